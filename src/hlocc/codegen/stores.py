@@ -88,9 +88,18 @@ def _combine_atomically(w: Writer, value: Reg, address: Reg, dtype: DType, combi
     elif combiner.opcode in _INTEGER_ATOMICS and dtype.is_integer and dtype.bits >= 32:
         op = _INTEGER_ATOMICS[combiner.opcode]
         op = "u" + op if op in ("max", "min") and dtype.kind == "unsigned" else op
-        w.effect(f"atomicrmw {op} {address}, {value} {ordering}{promises}", value.element)
+        with w.when(_could_change(w, value, address, dtype, op)):
+            w.effect(f"atomicrmw {op} {address}, {value} {ordering}{promises}", value.element)
     else:
         _compare_and_swap(w, value, address, dtype, combiner, ordering)
+
+
+def _could_change(w: Writer, value: Reg, address: Reg, dtype: DType, op: str) -> Reg | None:
+    """An extreme only moves one way, so even a stale value spares most of the atomics on a busy element."""
+    beats = {"max": "sgt", "min": "slt", "umax": "ugt", "umin": "ult"}.get(op)
+    return (
+        w.binary(f"icmp {beats}", value, w.load(address, value.element, 0, dtype.itemsize)) if beats else None
+    )
 
 
 def _compare_and_swap(

@@ -131,6 +131,15 @@ def _scatter(apply: Apply, inst: Instruction, *operands: Array) -> Value:
     return _combine_at(apply, a["to_apply"], xs, places[inside], [update[inside] for update in updates])
 
 
+def _sorted_scatter(
+    apply: Apply, inst: Instruction, table: Array, keys: Array, updates: Array, order: Array | None = None
+) -> Value:
+    inside, width = (keys >= 0) & (keys < len(table)), table.shape[1]
+    places = keys[inside, None].astype(np.int64) * width + np.arange(width)
+    rows = (updates if order is None else updates[order])[inside]
+    return _combine_at(apply, inst.attrs["to_apply"], [table], places.ravel(), [rows.ravel()])
+
+
 def _select_and_scatter(apply: Apply, inst: Instruction, x: Array, source: Array, init: Array) -> Value:
     window = inst.attrs["window"]
     places = np.arange(x.size).reshape(x.shape)
@@ -178,4 +187,5 @@ MEANINGS: dict[str, Meaning] = {
     "scatter": _scatter,
     "select-and-scatter": _select_and_scatter,
     "sort": _sort,
+    "sorted-scatter": _sorted_scatter,
 }

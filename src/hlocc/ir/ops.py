@@ -209,3 +209,6 @@ define(
 
 # What a program may hold. Ops that later stages define are the compiler's own.
 INPUT_OPS = frozenset(OPS)
+
+# Of a matrix, row numbers with equal ones together, rows of updates, and perhaps which of those goes with each number.
+define("sorted-scatter", ANY, rules.like_operand, "to_apply")

@@ -47,12 +47,12 @@ class Strip(NamedTuple):
 
     def load_raw(self, position: Operand, lanes: int = 0, aligned: bool = False) -> Reg:
         """The bits as they are stored. Several lanes are neighbours in memory."""
-        alignment = min(self.dtype.itemsize * (lanes if aligned else 1), 16)
+        alignment = min(self.dtype.itemsize * (lanes or 1 if aligned else 1), 16)
         return self.w.load(self._address(position), types.memory_type(self.dtype), lanes, alignment)
 
     def store_raw(self, position: Operand, raw: Reg, aligned: bool = False) -> None:
         self.w.store(
-            raw, self._address(position), min(self.dtype.itemsize * (raw.lanes if aligned else 1), 16)
+            raw, self._address(position), min(self.dtype.itemsize * (raw.lanes or 1 if aligned else 1), 16)
         )
 
     def load(self, position: Operand, lanes: int = 0, aligned: bool = False) -> Reg:

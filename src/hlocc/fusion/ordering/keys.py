@@ -21,6 +21,13 @@ class Key(NamedTuple):
     def dtype(self) -> DType:
         return self.function.nodes[self.function.results[0]].dtype
 
+    @property
+    def bits(self) -> int:
+        """How many of the low bits can differ, which is fewer if the key is masked."""
+        nodes, result = self.function.nodes, self.function.nodes[self.function.results[0]]
+        masks = [nodes[arg].attr for arg in result.args if result.op == "and" and nodes[arg].op == "constant"]
+        return max(min([self.dtype.bits, *(mask.bit_length() for mask in masks)]), 1)
+
 
 def identity_key(dtype: DType, descending: bool) -> Key:
     return Key(Function((Node("argument", dtype, attr=0),), (0,)), descending, total_order=True)

@@ -46,7 +46,7 @@ def add_radix_sort(
 ) -> None:
     target, types = launches.target, types_of(operands)
     chunk = chunk_length(rows, target, DIGITS, TILE if target.is_gpu else _SHORTEST_CPU_CHUNK, TILE)
-    passes = [(key, shift) for key in reversed(keys) for shift in range(0, key.dtype.bits, DIGIT_BITS)]
+    passes = [(key, shift) for key in reversed(keys) for shift in range(0, key.bits, DIGIT_BITS)]
     for number, (key, shift) in enumerate(passes, 1):
         counting, moving = (RadixPass(rows, chunk, types, key, counts) for counts in (True, False))
         table = Rows(rows.number, moving.chunks, DIGITS)

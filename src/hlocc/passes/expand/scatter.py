@@ -6,6 +6,7 @@ from math import prod
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.shape import other_axes, row_major_strides
+from hlocc.passes.expand import fixed_point
 from hlocc.passes.expand.arrays import (
     Array,
     full,
@@ -20,6 +21,10 @@ from hlocc.passes.expand.arrays import (
     while_loop,
 )
 from hlocc.passes.expand.basic import separate, vectorize
+
+_MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
+_WIDEST_IN_FIXED_POINT = 3  # wider rows share the cost of a sort among enough elements
+_MOST_SUMS_IN_CACHE = 1 << 21
 
 
 def scatter(inst: Instruction, deterministic: bool) -> Array | None:
@@ -36,6 +41,11 @@ def scatter(inst: Instruction, deterministic: bool) -> Array | None:
             return make("scatter", arrays[0], operands[1], updates[0], **inst.attrs)
         if not deterministic or inst.attrs["unique_indices"] or _order_is_immaterial(combiner):
             return None
+        if inst.dtype.is_complex:
+            return None  # its parts come back here
+        if combiner.root.opcode == "subtract" and list(combiner.root.operands) == combiner.parameters:
+            add = build.combiner("add", inst.dtype)
+            return make("scatter", arrays[0], operands[1], -updates[0], **inst.attrs | {"to_apply": add})
     overwrites = list(combiner.results) == combiner.parameters[count:]
     # Where overwrites collide, every operand has to keep the same update.
     if count > 1 and (inst.attrs["unique_indices"] or not overwrites) and (parts := separate(combiner)):
@@ -47,10 +57,9 @@ def scatter(inst: Instruction, deterministic: bool) -> Array | None:
     if inst.attrs["unique_indices"]:
         tables = _combine_once(combiner, tables, keys, updates)
     elif overwrites:
-        last = _is_chosen(keys, tables[0].dims[0], "maximum")
-        tables = [_put(table, where(last, keys, -1), y) for table, y in zip(tables, updates)]
-    elif count == 1 and (opcode := combiner_opcode(combiner)) and not inst.dtype.is_complex:
-        tables = [_sorted_and_scanned(opcode, tables[0], keys, updates[0])]
+        tables = [_overwritten(table, keys, y) for table, y in zip(tables, updates)]
+    elif count == 1:
+        tables = [_without_races(combiner, tables[0], keys, updates[0])]
     else:
         tables = _in_rounds(combiner, tables, keys, updates)
     return pack_like(inst, [table.reshape(arrays[0].dims) for table in tables])
@@ -115,13 +124,15 @@ def _put(table: Array, keys: Array, rows: Array, opcode: str | None = None, uniq
     )
 
 
-def _is_chosen(keys: Array, rows: int, opcode: str) -> Array:
-    """Whether each update is the first (minimum) or the last (maximum) of those with its key."""
-    order = iota(keys.dims, 0, keys.dtype)
-    chosen = _put(
-        full([rows], identity_of(opcode, keys.dtype), keys.dtype), keys, order, opcode, unique=False
+def _first_of_each(keys: Array, rows: int) -> Array:
+    """For each row, the position of its first update, or the number of updates if it has none."""
+    return _put(
+        full([rows], keys.size, keys.dtype), keys, iota(keys.dims, 0, keys.dtype), "minimum", unique=False
     )
-    return chosen.take(keys).eq(order)
+
+
+def _is_first(keys: Array, rows: int) -> Array:
+    return _first_of_each(keys, rows).take(keys).eq(iota(keys.dims, 0, keys.dtype))
 
 
 def _combine_once(
@@ -138,7 +149,7 @@ def _in_rounds(
     count = len(tables)
 
     def step(pending: Array, *state: Array) -> list[Array]:
-        first = _is_chosen(pending, tables[0].dims[0], "minimum")
+        first = _is_first(pending, tables[0].dims[0])
         combined = _combine_once(combiner, state[:count], where(first, pending, -1), state[count:])
         return [where(first, -1, pending), *combined, *state[count:]]
 
@@ -148,24 +159,48 @@ def _in_rounds(
     return while_loop(any_left, step, [keys, *tables, *updates])[1 : 1 + count]
 
 
-def _sorted_and_scanned(opcode: str, table: Array, keys: Array, updates: Array) -> Array:
-    """Sorts the updates by row, combines each run of them in a segmented scan, and applies the totals."""
-    key = Shape(keys.dtype)
-    before = build.trace("before", [key] * 4, lambda a, b, *_: build.compare("LT", a, b))
-    order = iota(keys.dims, 0, keys.dtype)
-    keys, order = unpack(make("sort", keys, order, dimension=0, to_apply=before, is_stable=True))
-    starts, ends = keys.ne(keys.pad([1], [-1], -1)), keys.ne(keys.pad([-1], [1], -1))
-    dtype = dtypes.F32 if table.dtype.bits < 32 else table.dtype
+def _overwritten(table: Array, keys: Array, rows: Array) -> Array:
+    """The last update of each row wins. Counting backwards lets the winners mostly arrive first."""
+    count, backwards = keys.size, make("reverse", keys, dimensions=(0,))
+    if table.dims[0] > count:
+        last = make("reverse", _is_first(backwards, table.dims[0]), dimensions=(0,))
+        return _put(table, where(last, keys, -1), rows)
+    winners = count - 1 - _first_of_each(backwards, table.dims[0])
+    return where((winners >= 0)[:, None], rows.take(winners), table)
 
-    def segmented(*parameters: Instruction) -> Instruction:
-        total, started, value, starts = map(Array, parameters)
-        return pack([where(starts, value, make(opcode, total, value)), started | starts]).inst
 
-    scanned = make(
-        "scan",
-        *(updates.take(order).astype(dtype), starts.broadcast(updates.dims, [0])),
-        *(full((), identity_of(opcode, dtype), dtype), full((), False, dtypes.PRED)),
-        dimension=0,
-        to_apply=build.trace("segmented", [Shape(dtype), Shape(dtypes.PRED)] * 2, segmented),
+def _without_races(combiner: Computation, table: Array, keys: Array, updates: Array) -> Array:
+    opcode, (rows, width), count = combiner_opcode(combiner), table.dims, keys.size
+    if opcode and table.dtype.is_narrow:
+        wide = [x.astype(dtypes.F32) for x in (table, updates)]
+        return _without_races(build.combiner(opcode, dtypes.F32), wide[0], keys, wide[1]).astype(table.dtype)
+    if opcode and count * table.size <= _MOST_TERMS_MASKED:
+        return _masked(opcode, table, keys, updates)
+    if opcode == "add" and width <= _WIDEST_IN_FIXED_POINT and table.size <= _MOST_SUMS_IN_CACHE:
+        return _in_fixed_point(table, keys, updates)
+    mask, key = (1 << rows.bit_length()) - 1, Shape(keys.dtype)
+    before = build.trace(
+        "before",
+        [key] * 2 + [Shape(table.dtype) if width == 1 else key] * 2,
+        lambda a, b, *_: ((Array(a) & mask) < (Array(b) & mask)).inst,
     )
-    return _put(table, where(ends, keys, -1), unpack(scanned)[0].astype(table.dtype), opcode)
+    carried = updates[:, 0] if width == 1 else iota([count], 0, keys.dtype)
+    keys, carried = unpack(make("sort", keys, carried, dimension=0, to_apply=before, is_stable=True))
+    sources = [carried[:, None]] if width == 1 else [updates, carried]
+    return make("sorted-scatter", table, keys, *sources, to_apply=combiner)
+
+
+def _masked(opcode: str, table: Array, keys: Array, updates: Array) -> Array:
+    """Every row of a small table looks at every update."""
+    identity = -0.0 if opcode == "add" else identity_of(opcode, table.dtype)
+    is_hit = iota([table.dims[0], 1, 1], 0, keys.dtype).eq(keys)
+    return make(opcode, table, where(is_hit, updates.mT, identity).reduce(opcode, identity, -1))
+
+
+def _in_fixed_point(table: Array, keys: Array, updates: Array) -> Array:
+    def accumulate(opcode: str, terms: Array) -> Array:
+        return _put(full(table.dims, 0, terms.dtype), keys, terms, opcode, unique=False)
+
+    dtype = dtypes.F32 if table.dtype.bits < 32 else table.dtype
+    totals = fixed_point.sums(updates.astype(dtype), keys.size, accumulate, lambda x: x.take(keys))
+    return (table.astype(dtype) + totals).astype(table.dtype)
