@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hlocc.ir import dtypes
-from hlocc.passes.expand.arrays import Array, is_finite, maximum, where
+from hlocc.passes.expand.arrays import Array, constant, is_finite, maximum, minimum, where
 
 # For each group of terms, their sum or maximum, from 0.
 Accumulate = Callable[[str, Array], Array]
@@ -17,30 +17,20 @@ Accumulate = Callable[[str, Array], Array]
 
 def sums(terms: Array, most: int, accumulate: Accumulate, of_group: Callable[[Array], Array]) -> Array:
     """The sum of each group of at most `most` terms, f32 or f64. `of_group` gives each term its group's value."""
-    dtype, bits = terms.dtype, terms.bits()
-    fraction, sign = np.finfo(dtype.numpy).nmant, dtype.bits - 1
+    dtype, bits, info = terms.dtype, terms.bits(), np.finfo(terms.dtype.numpy)
     # With the sign inverted and last, 0 stands for -0, which is the sum of no terms.
-    ranks = (bits << 1) | (~bits >> sign)
-    top = accumulate("maximum", ranks)
-    largest, ceiling = ((top >> 1) | (~top << sign)).view(dtype), of_group(top)
-
-    def exponent(rank: Array) -> Array:
-        return maximum(rank >> fraction + 1, 1)
-
-    significand = ((ranks >> 1) - ((exponent(ranks) - 1) << fraction)).astype(dtypes.S64)
-    below = (exponent(ceiling) - exponent(ranks)).astype(dtypes.S32)
-    is_finite_group = exponent(ceiling) < (1 << sign - fraction) - 1
-    width, parts = 63 - most.bit_length(), []
-    for end in range(width, fraction + 1 + width, width):
-        shift = end - fraction - 1 - below
-        digits = where(
-            shift >= 0, significand << shift.astype(dtypes.S64), significand >> (-shift).astype(dtypes.S64)
-        )
-        digits = digits & (1 << width) - 1
-        digits = where((ranks & 1).eq(1), digits, -digits)
-        # Beside an infinity, all that matters is whether one is negative.
-        digits = where(is_finite_group, digits, terms.eq(-np.inf).astype(dtypes.S64))
-        parts.append(accumulate("add", digits).astype(dtype) * 2.0 ** (1 - end))
+    top = accumulate("maximum", (bits << 1) | (~bits >> dtype.bits - 1))
+    largest = ((top >> 1) | (~top << dtype.bits - 1)).view(dtype)
+    # The scale and its inverse are both normal numbers, and a scaled term is below 4.
+    exponent = minimum(maximum(top >> info.nmant + 1, 1), 2 * info.maxexp - 3)
+    scale, inverse = ((e << info.nmant).view(dtype) for e in (exponent, 2 * info.maxexp - 2 - exponent))
+    width = 63 - most.bit_length()
+    scaled = (terms * of_group(where(is_finite(largest), inverse, 0)) * 2.0 ** (width - 2))[..., None]
+    if info.nmant + 2 > width:  # a second integer holds what the first cuts off
+        scaled = scaled * constant([1, 2.0**width], dtype)
+        scaled = scaled - (scaled * 2.0**-width).astype(dtypes.S64).astype(dtype) * 2.0**width
+    # Beside an infinity, every term has become 0, and all that matters is whether one was -inf.
+    totals = accumulate("add", scaled.astype(dtypes.S64) + terms.eq(-np.inf).astype(dtypes.S64)[..., None])
+    parts = [totals[..., n].astype(dtype) * 2.0 ** (2 - (n + 1) * width) for n in range(totals.dims[-1])]
     total = sum(parts[1:], parts[0])
-    special = where(total > 0, largest - np.inf, largest)
-    return where(is_finite(largest) & top.ne(0), total * (exponent(top) << fraction).view(dtype), special)
+    return where(is_finite(largest) & top.ne(0), total * scale, where(total > 0, largest - np.inf, largest))

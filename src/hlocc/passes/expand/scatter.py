@@ -23,7 +23,8 @@ from hlocc.passes.expand.arrays import (
 from hlocc.passes.expand.basic import separate, vectorize
 
 _MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
-_WIDEST_IN_FIXED_POINT = 3  # wider rows share the cost of a sort among enough elements
+_WIDEST_IN_FIXED_POINT = 8  # wider rows share the cost of a sort among enough elements
+_MOST_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of a sort
 _MOST_SUMS_IN_CACHE = 1 << 21
 
 
@@ -176,7 +177,8 @@ def _without_races(combiner: Computation, table: Array, keys: Array, updates: Ar
         return _without_races(build.combiner(opcode, dtypes.F32), wide[0], keys, wide[1]).astype(table.dtype)
     if opcode and count * table.size <= _MOST_TERMS_MASKED:
         return _masked(opcode, table, keys, updates)
-    if opcode == "add" and width <= _WIDEST_IN_FIXED_POINT and table.size <= _MOST_SUMS_IN_CACHE:
+    is_cheaper_than_sorting = width <= _WIDEST_IN_FIXED_POINT or updates.size <= _MOST_TERMS_OF_ANY_WIDTH
+    if opcode == "add" and is_cheaper_than_sorting and table.size <= _MOST_SUMS_IN_CACHE:
         return _in_fixed_point(table, keys, updates)
     mask, key = (1 << rows.bit_length()) - 1, Shape(keys.dtype)
     before = build.trace(
@@ -199,7 +201,7 @@ def _masked(opcode: str, table: Array, keys: Array, updates: Array) -> Array:
 
 def _in_fixed_point(table: Array, keys: Array, updates: Array) -> Array:
     def accumulate(opcode: str, terms: Array) -> Array:
-        return _put(full(table.dims, 0, terms.dtype), keys, terms, opcode, unique=False)
+        return _put(full([table.dims[0], *terms.dims[1:]], 0, terms.dtype), keys, terms, opcode, unique=False)
 
     dtype = dtypes.F32 if table.dtype.bits < 32 else table.dtype
     totals = fixed_point.sums(updates.astype(dtype), keys.size, accumulate, lambda x: x.take(keys))
