@@ -12,6 +12,7 @@ import pytest
 from jax import lax
 from jaxlib import xla_client
 
+from hlocc.errors import UnsupportedError
 from hlocc.frontend import Source, parse, read
 from hlocc.interpreter import interpret
 from hlocc.ir import Location
@@ -288,3 +289,29 @@ def test_whole_models_are_valid_and_read_back_the_same(corpus):
     for path in sorted(corpus("xla-models").glob("*.hlo")):
         read(path, fill_constants=True)
         assert_round_trips(path)
+
+
+def test_a_constant_without_braces_sets_only_the_first_element_as_in_xla():
+    np.testing.assert_array_equal(evaluate("c = f32[2,2] constant(3)")[0], [[3, 0], [0, 0]])
+
+
+def test_only_what_the_entry_calls_can_be_out_of_scope():
+    text = """
+    inner { x = f32[<=4] parameter(0)  y = f32[] custom-call(x), custom_call_target="unknown" }
+    outer { x = f32[<=4] parameter(0)  y = f32[] call(x), to_apply=inner }
+    ENTRY main { one = f32[] constant(1)  LAST }"""
+    assert interpret(parse(text.replace("LAST", ""), custom_calls=()), []) == [1]
+    with pytest.raises(UnsupportedError, match=r"(?s)2:17: dynamic shapes.*the custom call unknown"):
+        parse(
+            text.replace("LAST", "x = f32[4] parameter(0)  y = f32[] call(x), to_apply=outer"),
+            custom_calls=(),
+        )
+
+
+def test_onednn_layer_norm():
+    config = json.dumps({"onednn_layer_norm_config": {"epsilon_typecast": 0x3F000000}})
+    text = f"""y = f32[3,5] custom-call(f32[3,5] x, f32[5] scale, f32[5] shift),
+      custom_call_target="__onednn$layernorm", backend_config={config}"""
+    x, scale, shift = normal(3, 5), normal(5), normal(5)[::-1]
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.5) * scale + shift
+    assert_close(evaluate(text, x, scale, shift), [expected])

@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from hlocc.errors import Error, ParseError, UnsupportedError
@@ -25,7 +25,7 @@ class Cursor:
         self.filename = filename
         self.position = 0
         self._depth = 0
-        self._out_of_scope: dict[str, tuple[int, Location | None]] = {}
+        self.out_of_scope: dict[int, tuple[str, Location | None]] = {}  # by position
         self._line_starts = [0, *(newline.end() for newline in re.finditer("\n", text))]
         self.move_to(0)
 
@@ -91,14 +91,19 @@ class Cursor:
 
     def note_out_of_scope(self, what: str, position: int, source: Location | None = None) -> None:
         """Reading goes on, so that one error can list all such things."""
-        self._out_of_scope.setdefault(what, (position, source))
+        self.out_of_scope.setdefault(position, (what, source))
 
-    def refuse_out_of_scope(self) -> None:
-        if self._out_of_scope:
-            found = sorted(self._out_of_scope.items(), key=lambda entry: entry[1][0])
+    def refuse_out_of_scope(self, unused: Sequence[range] = ()) -> None:
+        """`unused` are the stretches of the text, in order, that nothing calls."""
+        found: dict[str, tuple[int, Location | None]] = {}
+        for position, (what, source) in sorted(self.out_of_scope.items()):
+            before = bisect_right(unused, position, key=lambda span: span.start)
+            if not before or position not in unused[before - 1]:
+                found.setdefault(what, (position, source))
+        if found:
             lines = "".join(
                 f"\n  {self.location(position)}: {what}" + f" (from {source})" * bool(source)
-                for what, (position, source) in found
+                for what, (position, source) in found.items()
             )
             raise UnsupportedError(f"the program uses what hlocc does not support:{lines}")
 

@@ -51,6 +51,8 @@ class _Parser(HloReader):
         super().__init__(text, filename)
         self.settings = settings
         self.computations: dict[str, Computation] = {}
+        self.spans: dict[Computation, range] = {}
+        self.mentions: list[tuple[int, Computation]] = []
         self.first_error: Error | None = None
 
     def module(self) -> Module:
@@ -68,12 +70,14 @@ class _Parser(HloReader):
             last = self._computation()
             entry = last if is_entry else entry
             self.read_tables()
+        entry = entry or last
+        if name := self.settings.entry:
+            entry = self.computations.get(name) or self.fail(f"{name} is not defined", start)
         # What is out of scope is read as something else, so it may be the cause of any other error.
-        if self.settings.verify:
-            self.refuse_out_of_scope()
+        if self.out_of_scope and self.settings.verify:
+            self.refuse_out_of_scope(self._unused_spans(entry))
         if self.first_error:
             raise self.first_error
-        entry = self._callee(self.settings.entry, start) if self.settings.entry else entry or last
         try:
             replicas, partitions = (int(header.get(key, 1)) for key in ("replica_count", "num_partitions"))
             if min(replicas, partitions) < 1:
@@ -85,6 +89,18 @@ class _Parser(HloReader):
             self.fail("the module's aliases, donors or device counts do not fit its entry computation", start)
         return Module(title[1].lstrip("%") if title else entry.name, entry, donations, replicas, partitions)
 
+    def _unused_spans(self, entry: Computation) -> list[range]:
+        """A callee is defined before its callers, so one walk backwards finds all that the entry needs."""
+        used, unused, mentions = {entry}, [], list(self.mentions)
+        for computation, span in reversed(self.spans.items()):
+            while mentions and mentions[-1][0] >= span.start:
+                callee = mentions.pop()[1]
+                if computation in used:
+                    used.add(callee)
+            if computation not in used:
+                unused.append(span)
+        return unused[::-1]
+
     def _computation(self) -> Computation:
         position, name = self.position, self.need(_NAME, "a computation")[1]
         if name in self.computations:
@@ -95,6 +111,7 @@ class _Parser(HloReader):
             self.shape() if self.at("(") else self.need(_RESULT_TYPE, "a shape")
         self.computations[name] = self._body(name)
         self._attributes()
+        self.spans[self.computations[name]] = range(position, self.position)
         return self.computations[name]
 
     def _body(self, name: str, is_snippet: bool = False) -> Computation:
@@ -240,7 +257,9 @@ class _Parser(HloReader):
         return self._body("region") if self.at("{") else self._callee(self.need(_NAME, "a name")[1], position)
 
     def _callee(self, name: str, position: int) -> Computation:
-        return self.computations.get(name) or self._undefined(name, position, r"\s*[({]")
+        callee = self.computations.get(name) or self._undefined(name, position, r"\s*[({]")
+        self.mentions.append((position, callee))
+        return callee
 
 
 def _donations(entry: Computation, header: dict[str, str]) -> dict[int, int]:

@@ -81,9 +81,10 @@ class HloReader(Cursor):
         return self.array(found[0], found.start())
 
     def array(self, text: str, position: int) -> Declared:
-        if text not in self._arrays:
-            self._arrays[text] = self._new_array(_COMMENT.sub("", text), position)
-        return self._arrays[text]
+        declared = self._arrays.get(text) or self._new_array(_COMMENT.sub("", text), position)
+        if position not in self.out_of_scope:
+            self._arrays[text] = declared
+        return declared
 
     def _new_array(self, text: str, position: int) -> Declared:
         parts = _ARRAY_PARTS.match(text) or self.fail(f"{text} is not a shape", position)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -244,8 +245,22 @@ def _top_k(written: Written) -> Instruction:
     return result if len(written.result.parts) == 2 else _with_scratch(written, *build.unpack(result))
 
 
-def _uninitialized(written: Written) -> Instruction:
-    return build.full(written.result.shape, 0)
+def _layer_norm(written: Written) -> Instruction:
+    """Over the last axis. The epsilon is given as the bits of an f32."""
+    config, shape = _config(written, "onednn_layer_norm_config"), written.result.shape
+    x, scale, shift = (build.convert(x, dtypes.F32) for x in written.operands)
+    (epsilon,) = struct.unpack("<f", int(config.get("epsilon_typecast", 0)).to_bytes(4, "little"))
+    *rows, last = range(shape.rank)
+
+    def mean(y: Instruction) -> Instruction:
+        return build.broadcast(_with("divide", build.sum_over(y, [last]), x.dims[last]), x.dims, rows)
+
+    x = build.make("subtract", x, mean(x))
+    inverse = build.make("rsqrt", _with("add", mean(build.make("multiply", x, x)), epsilon))
+    scale, shift = (build.broadcast(y, x.dims, [last]) for y in (scale, shift))
+    return build.convert(
+        _plus(build.make("multiply", build.make("multiply", x, inverse), scale), shift), shape.dtype
+    )
 
 
 LIBRARY_CALLS: dict[str, Callable[[Written], Instruction]] = {
@@ -263,5 +278,5 @@ LIBRARY_CALLS: dict[str, Callable[[Written], Instruction]] = {
     "xla.gpu.ext.cub_sort_pairs": _radix_sort,
     "__gpu$TopK": _top_k,
     "TopK": _top_k,
-    "AllocateBuffer": _uninitialized,
+    "__onednn$layernorm": _layer_norm,
 }

@@ -107,7 +107,13 @@ def hlo_constant(text: str, shape: Shape) -> Instruction:
     if not shape.is_tuple:
         if not shape.dtype.bits:
             raise ParseError("a constant must be an array")
-        return constant(from_text(text, shape, splat="{" not in text), shape)
+        values = from_text(text, shape, splat="{" not in text)
+        if values.shape == shape.dims or not shape.size or not any(values.tobytes()):
+            return constant(values, shape)
+        # XLA reads a value without braces as the first element, and the others as zeros.
+        none, rest = (0,) * shape.rank, tuple(size - 1 for size in shape.dims)
+        first, zero = build.constant(values.reshape((1,) * shape.rank)), build.constant(np.zeros_like(values))
+        return build.make("pad", first, zero, low=none, high=rest, interior=none)
     words = iter(_ELEMENT.findall(_HLO_SHAPE.sub(" ", _COMMENT.sub(" ", text))))
 
     def part(shape: Shape) -> Instruction:
