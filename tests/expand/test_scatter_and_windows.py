@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 from support import TARGETS, assert_matches_xla, run
 
+import hlocc
 from hlocc.frontend import parse
 from hlocc.interpreter import interpret
 from hlocc.ir import dtypes
@@ -68,8 +69,8 @@ def row_scatter(table, updates, body):
     [
         (1500, 3000, 1, np.float32, "c = add(a, b)"),
         (1500, 1000, 3, np.float64, "c = subtract(a, b)"),
-        (300, 2500, 8, np.float32, "c = add(a, b)"),
-        (4000, 277, 6, ml_dtypes.bfloat16, "c = add(a, b)"),
+        (300, 2500, 8, np.float32, "c = multiply(a, b)"),
+        (350_000, 277, 6, ml_dtypes.bfloat16, "c = add(a, b)"),
         (5000, 1000, 1, np.float32, "c = multiply(a, b)"),
         (1500, 3000, 1, np.complex64, "c = add(a, b)"),
         (7, 50, 4, np.int32, "twice = add(a, a)  c = xor(twice, b)"),
@@ -186,6 +187,32 @@ def test_rng_has_its_distribution():
     assert 2 <= uniform.min() < uniform.max() < 5 and set(whole) == set(range(-2, 3))
     moments = [uniform.mean(), gauss.mean(), gauss.std(), np.corrcoef(uniform, gauss)[0, 1] * 3]
     np.testing.assert_allclose(moments, [3.5, 2, 5, 0], atol=0.1)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_rng_moves_on_in_each_iteration_and_each_run(target, tmp_path):
+    text = """
+    more { p = (s32[], f64[3,50]) parameter(0)  n = s32[] constant(3)  c = compare(p#0, n), direction=LT }
+    draw {
+      p = (s32[], f64[3,50]) parameter(0)  low = f64[] constant(0)  high = f64[] constant(1)
+      row = f64[1,50] rng(low, high), distribution=rng_uniform  zero = s32[] constant(0)  one = s32[] constant(1)
+      t = tuple(add(p#0, one), dynamic-update-slice(p#1, row, p#0, zero))
+    }
+    ENTRY main {
+      zero = s32[] constant(0)  rows = f64[3,50] constant(0)  start = tuple(zero, rows)
+      end = (s32[], f64[3,50]) while(start), condition=more, body=draw
+      lookalike = u64[1] constant({117515157})  t = tuple(end#1, lookalike)
+    }"""
+    executable, device = hlocc.compile(text, target), "emulator" if target.startswith("gfx") else None
+    runs = [[np.asarray(x) for x in executable(device=device)] for _ in range(3)]
+    assert len(np.unique([rows for rows, _ in runs])) == 3 * 3 * 50 and runs[-1][1] == 117515157
+    executable.save(tmp_path / "draws.hlx")
+    np.testing.assert_array_equal(hlocc.load(tmp_path / "draws.hlx")(device=device)[0], runs[0][0])
+
+
+def test_the_random_state_counts_as_xlas_does():
+    executable = hlocc.compile("state = u64[2] rng-get-and-update-state(), delta=131072", "cpu")
+    assert [np.asarray(executable()[0]).tolist() for _ in range(2)] == [[117515157, 0], [117646229, 0]]
 
 
 def test_batch_norm_and_map():

@@ -102,3 +102,18 @@ def test_names_from_the_input_stay_out_of_the_header():
     assert elf.read_object(files["model.o"]).machine == elf.AARCH64
     with pytest.raises(hlocc.Error, match="C identifier"):
         aot.files(program, "a;b")
+
+
+def test_rng_keeps_its_state_in_a_c_library(tmp_path):
+    executable = hlocc.compile("state = u64[2] rng-get-and-update-state(), delta=5", "cpu")
+    for filename, data in aot.files(executable._program, "m").items():
+        (tmp_path / filename).write_bytes(data)
+    (tmp_path / "main.c").write_text("""#include "m.h"
+        int main(void) {
+          unsigned long long states[2][2];
+          void *results[2] = {states[0], states[1]};
+          m_context *m;
+          return m_create(&m, 0) || m_run(m, 0, results) || m_run(m, 0, results + 1) ? 1 : *states[1] - *states[0];
+        }""")
+    subprocess.run(["cc", "main.c", "m.o", "-lm", "-lpthread", "-ldl"], cwd=tmp_path, check=True)
+    assert subprocess.run(["./a.out"], cwd=tmp_path).returncode == 5

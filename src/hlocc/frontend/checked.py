@@ -12,7 +12,7 @@ from hlocc.ir.verifier import verify_instruction
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 _INTEGERS = "dimensions starts limits strides low high interior sizes slice_sizes fft_length"
-_INTEGER = "number iota_dimension dimension index k feature_index exponent_bits mantissa_bits"
+_INTEGER = "number iota_dimension dimension index k delta feature_index exponent_bits mantissa_bits"
 # The types of attributes whose default does not show it.
 _TYPES: dict[str, type] = {
     **dict.fromkeys(_INTEGERS.split(), tuple),

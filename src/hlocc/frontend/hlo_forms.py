@@ -17,7 +17,7 @@ from hlocc.ir.ops import ELEMENTWISE, INPUT_OPS, OPS
 
 # XLA's ops that hlocc cannot run. They are kept as custom calls, so that a dump can be read and printed.
 _OUT_OF_SCOPE = frozenset(
-    "infeed outfeed send send-done recv recv-done rng-get-and-update-state ragged-all-to-all "
+    "infeed outfeed send send-done recv recv-done ragged-all-to-all "
     "stochastic-convert set-dimension-size dynamic-reshape collective-reduce".split()
 )
 # XLA lets these mix floats of different widths, and computes in the result's.

@@ -1,7 +1,7 @@
 """Turns a computation of core ops into steps."""
 
 from hlocc.errors import UnsupportedError
-from hlocc.fusion import attention, calls, convolution, matmul, ordering
+from hlocc.fusion import attention, calls, convolution, matmul, ordering, random_state
 from hlocc.fusion.batching import batch_launches
 from hlocc.fusion.cost import REDUCTIONS, WIDEST_CONCATENATE, Storage, behind_reshapes, has_index_map
 from hlocc.fusion.elements import Elements, is_generated
@@ -106,5 +106,5 @@ def _switch(inst: Instruction, operands: list[Value], results: list[Value], cont
 
 
 STEP_MAKERS: dict[str, StepMaker] = {"loop": _loop, "switch": _switch}
-for _area in (attention, calls, convolution, matmul, ordering):
+for _area in (attention, calls, convolution, matmul, ordering, random_state):
     STEP_MAKERS |= _area.STEP_MAKERS

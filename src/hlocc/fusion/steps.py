@@ -15,6 +15,7 @@ class Value:
     shape: Shape
     origin: Instruction  # for reports
     literal: Literal | None = None
+    outlives_run: bool = False  # then steps write it, and `literal` is only what it starts as
 
 
 class Launch(NamedTuple):

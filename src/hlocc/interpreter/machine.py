@@ -12,6 +12,7 @@ from hlocc.interpreter import combining, elementwise, movement, numerical
 from hlocc.interpreter.random_bits import generate_bits, threefry
 from hlocc.interpreter.values import Array, Meaning, Value, convert, leaves, one_or_tuple, widest
 from hlocc.ir import Computation, Instruction, Module, Shape
+from hlocc.ir.ops import FIRST_RANDOM_STATE
 
 _PLAIN: dict[str, Meaning] = {
     **elementwise.MEANINGS,
@@ -75,6 +76,7 @@ class _Machine:
     def __init__(self, custom_calls: Mapping[str, Callable[..., Value]]) -> None:
         self.custom_calls = custom_calls
         self.random: np.random.Generator | None = None
+        self.random_state = FIRST_RANDOM_STATE
         self.last_uses: dict[Computation, dict[Instruction, Instruction]] = {}
         self.liftable: dict[Computation, bool] = {}
 
@@ -164,6 +166,10 @@ class _Machine:
             return _CUSTOM_CALLS[target](inst, *operands)
         raise UnsupportedError(f"the reference interpreter does not know the custom call {target!r}")
 
+    def advance(self, inst: Instruction) -> Array:
+        state, self.random_state = self.random_state, (self.random_state + inst.attrs["delta"]) % 2**64
+        return np.array([state, 0], np.uint64)
+
     def rng(self, inst: Instruction, a: Array, b: Array) -> Array:
         """Only the distribution is specified, so compiled code draws other numbers."""
         random = self.random = self.random or np.random.default_rng(0)
@@ -208,6 +214,7 @@ _STATEFUL: dict[str, Meaning] = {
     "switch": _Machine.branch,
     "custom-call": _Machine.custom_call,
     "rng": _Machine.rng,
+    "rng-get-and-update-state": _Machine.advance,
 }
 _ON_ONE_DEVICE: dict[str, Meaning] = {
     **dict.fromkeys(("replica-id", "partition-id"), lambda inst: np.zeros((), inst.dtype.numpy)),

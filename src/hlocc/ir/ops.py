@@ -170,7 +170,10 @@ define("batch-norm-training", 3, special.batch_norm_training, "epsilon", "featur
 define("batch-norm-inference", 5, special.batch_norm_inference, "epsilon", "feature_index")
 define("batch-norm-grad", 5, special.batch_norm_grad, "epsilon", "feature_index")
 define("rng-bit-generator", 1, special.rng_bit_generator, algorithm="default")  # or three_fry, philox
-define("rng", 2, special.rng, "distribution")  # uniform or normal
+define("rng", 2, special.rng, "distribution", has_side_effect=True)  # uniform or normal
+# Gives a 128-bit counter, and adds `delta` to it. The counter lasts from run to run, and starts as XLA's does.
+define("rng-get-and-update-state", 0, special.random_state, "delta", has_side_effect=True)
+FIRST_RANDOM_STATE = 0x7012395
 define(
     "ragged-dot",
     3,

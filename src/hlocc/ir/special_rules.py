@@ -65,9 +65,13 @@ def batch_norm_grad(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
 
 def rng_bit_generator(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
     require(attrs["algorithm"] in ("default", "three_fry", "philox"), "unknown algorithm")
-    require(shapes[0].rank == 1 and shapes[0].dtype.is_integer, "the state must be a vector of integers")
+    require(shapes[0].rank == 1, "the state must be a vector")
     require(len(shape.elements) == 2, "the result must be the new state and the random bits")
     return Shape.tuple_of([shapes[0], shape.elements[1]])
+
+
+def random_state(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
+    return Shape(dtypes.U64, (2,))
 
 
 def rng(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:

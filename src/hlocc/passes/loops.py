@@ -152,7 +152,7 @@ def _captures(
     order = _up_to(outer, roots)
     varying = set(carried)
     for inst in order:
-        if inst.opcode == "rng" or not varying.isdisjoint(inst.operands):
+        if not varying.isdisjoint(inst.operands):
             varying.add(inst)
     captured: dict[Instruction, None] = {}
     inside, pending = set(carried), list(roots)

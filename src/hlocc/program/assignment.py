@@ -64,21 +64,20 @@ class _Memory:
         self.scratch: dict[Block, Value] = {}
         self.kernels: dict[Any, int] = {}
         self.constant_bytes = bytearray()
-        self._constants: dict[Literal, Block] = {}
+        self._constants: dict[tuple[Literal, bool], Block] = {}
 
     def temporary(self, value: Value) -> Block:
         block = Block(value.shape.nbytes, self.time, self.time)
         self.scratch[block] = value
         return block
 
-    def constant(self, literal: Literal) -> Block:
-        if literal not in self._constants:
+    def constant(self, literal: Literal, is_written: bool) -> Block:
+        key = literal, is_written
+        if key not in self._constants:
             data = literal.array.tobytes()
-            self._constants[literal] = Block(
-                len(data), allocation=t.CONSTANTS, offset=len(self.constant_bytes)
-            )
+            self._constants[key] = Block(len(data), allocation=t.CONSTANTS, offset=len(self.constant_bytes))
             self.constant_bytes += data.ljust(aligned(len(data)), b"\0")
-        return self._constants[literal]
+        return self._constants[key]
 
 
 class _Scope:
@@ -122,7 +121,9 @@ class _Scope:
 
     def block(self, value: Value) -> Block:
         if value not in self.home:  # no step writes a constant or an empty array
-            self.home[value] = self.memory.constant(value.literal) if value.literal else Block(0)
+            self.home[value] = (
+                self.memory.constant(value.literal, value.outlives_run) if value.literal else Block(0)
+            )
         self.home[value].last = self.memory.time
         return self.home[value]
 
@@ -137,6 +138,8 @@ class _Scope:
         return next((v for v in dying if v in self.made), None)
 
     def _place(self, value: Value, step: Step, number: int) -> Block:
+        if value.outlives_run:
+            return self.block(value)
         earlier, block = self._replaced(value, number), self.wanted.get(value)
         is_free = block is not None and self._is_free(block, value, step, number)
         inherits = (

@@ -143,3 +143,8 @@ class Program:
     features: str = ""
     replicas: int = 1
     partitions: int = 1
+
+    def writes_constants(self) -> bool:
+        """The state of `rng` lies among them."""
+        steps = (thunk for thunk in walk(self.thunks) if isinstance(thunk, KernelThunk))
+        return any(x.allocation == CONSTANTS for step in steps for x in step.arguments[step.first_written :])

@@ -6,7 +6,6 @@ ops that work on them, and narrow types are widened last.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.ir import Instruction, Module
@@ -45,6 +44,7 @@ _EXPANSIONS: dict[str, Expansion] = {
     "reduce": basic.reduce,
     "reduce-window": windows.reduce_window,
     "select-and-scatter": windows.select_and_scatter,
+    "rng": random.rng,
     "rng-bit-generator": random.rng_bit_generator,
     "custom-call": custom_call,
     "ragged-dot": ragged.ragged_dot,
@@ -56,12 +56,10 @@ _EXPANSIONS: dict[str, Expansion] = {
 
 
 def expand(module: Module, context: Context) -> None:
-    streams = count()
     expansions: dict[str, Expansion] = _EXPANSIONS | {
         "scatter": partial(
             scatter.scatter, deterministic=context.options.deterministic and context.target.is_gpu
         ),
-        "rng": lambda inst: random.rng(inst, next(streams)),
     }
 
     def by_opcode(inst: Instruction) -> Array | None:

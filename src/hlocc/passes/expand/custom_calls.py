@@ -20,7 +20,7 @@ from hlocc.passes.expand.arrays import (
     where,
 )
 from hlocc.passes.expand.linalg import as_matrices, columns_of, rows_of
-from hlocc.passes.expand.random import threefry
+from hlocc.passes.expand.random import fresh_bits, threefry
 
 # Takes the call and then its operands, and gives its results.
 Handler = Callable[..., Sequence[Array]]
@@ -145,6 +145,7 @@ _HANDLERS: dict[str, Handler] = {
     "ProductOfElementaryHouseholderReflectors": _orgqr,
     "LuDecomposition": _lu,
     "AllocateBuffer": lambda inst: [full(shape.dims, 0, shape.dtype) for shape in inst.shape.leaves()],
+    "GetRngSeed": lambda _: [fresh_bits(())],
     "mhlo.topk": _top_k,
     "mhlo.erf": lambda _, x: [apply("erf", x)],
     "mhlo.tan": lambda _, x: [apply("tan", x)],

@@ -11,8 +11,8 @@ from hlocc.passes.expand.arrays import (
     Array,
     apply,
     concatenate,
-    constant,
     iota,
+    make,
     operands_of,
     pack,
     stack,
@@ -96,13 +96,18 @@ def rng_bit_generator(inst: Instruction) -> Array:
     return pack([state, bits.astype(dtypes.unsigned(dtype.bits)).view(dtype)])
 
 
-def rng(inst: Instruction, stream: int) -> Array:
-    """There is no hidden state: each `rng` of a program has its own stream, and repeats it on every run."""
+def fresh_bits(dims: tuple[int, ...]) -> Array:
+    """u64 from the next stretch of the program's one stream."""
+    state = make("rng-get-and-update-state", delta=prod(dims))
+    return _threefry_bits(stack([state[1], state[0]]), dims, wide=True)[1]
+
+
+def rng(inst: Instruction) -> Array:
     a, b = operands_of(inst)
     dtype = inst.dtype
     if dtype.is_complex:
         raise InvalidProgramError(f"cannot draw numbers of type {dtype}")
-    bits = _threefry_bits(constant([stream, 0], U64), inst.dims, wide=True)[1]
+    bits = fresh_bits(inst.dims)
     if not dtype.is_float:
         return (a.astype(U64) + bits % (b.astype(U64) - a.astype(U64))).astype(dtype)
     working = dtypes.F64 if dtype is dtypes.F64 else dtypes.F32

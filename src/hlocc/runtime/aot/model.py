@@ -29,6 +29,12 @@ class _Data:
         self.read_only += bytes(-len(self.read_only) % alignment) + data
         return elf.Symbol("", _READ_ONLY, len(self.read_only) - len(data), False)
 
+    def writable_blob(self, data: bytes) -> elf.Symbol:
+        self.writable += bytes(-len(self.writable) % t.ALIGNMENT)
+        start = len(self.writable)
+        self.writable += data + bytes(-len(data) % WORD)
+        return elf.Symbol("", _WRITABLE, start, False)
+
     def text(self, text: str | None) -> Word:
         return self.blob(text.encode() + b"\0", 1) if text else 0
 
@@ -60,7 +66,7 @@ def model_object(program: t.Program, machine: int) -> elf.Object:
         "length": len(code),
         "functions": data.words(kernels),
         "graph_count": encoder.graph_count,
-        "constants": data.blob(program.constants),
+        "constants": (data.writable_blob if program.writes_constants() else data.blob)(program.constants),
         "temp_bytes": program.temp_bytes,
         "first_result": t.FIRST_PARAMETER + len(program.parameters),
         "result_count": len(program.results),
@@ -79,7 +85,7 @@ def model_object(program: t.Program, machine: int) -> elf.Object:
     model = data.record(entry.Model, fields)._replace(name=symbol_of(entry.MODEL), is_global=True)
     sections = {
         _READ_ONLY: elf.Section(bytes(data.read_only), elf.ALLOC, t.ALIGNMENT, []),
-        _WRITABLE: elf.Section(bytes(data.writable), elf.ALLOC | elf.WRITE, WORD, data.relocations),
+        _WRITABLE: elf.Section(bytes(data.writable), elf.ALLOC | elf.WRITE, t.ALIGNMENT, data.relocations),
     }
     return elf.Object(machine, sections, [*data.symbols, model])
 
