@@ -2,14 +2,17 @@
 
 import csv
 import functools
+import itertools
 import math
 import os
 import re
 
 import numpy as np
 from cases import COMPILED, INVALID, PASS, WRONG, Outcome
+from parallel import run_together
 
-from hlocc.errors import InvalidProgramError, ParseError
+from hlocc.api import Executable
+from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.frontend import parse
 from hlocc.ir.dtypes import BY_NAME, BY_NUMPY
 from hlocc.ir.match import combiner_opcode, identity_of
@@ -22,44 +25,78 @@ _HALF_TOLERANCE = 2e-2
 _LOOSEST_BOUND = 0.9
 _WIDER = {"bf16": "f32", "f16": "f32", "f32": "f64"}
 _LARGEST_INPUT = 1 << 29  # bytes; larger programs are only compiled
+_MOST_DEVICES = 8
+_NOT_WIDENABLE = re.compile(r"bitcast-convert|custom_call_target=")
 _ELIDED = re.compile(r"((\w+)\[([\d,]*)\](?:\{[^{}]*\})? constant\()\{\.\.\.\}\)")
 
 
 def judge(case, setup):
     text = case.text() if setup.compile_only else _fill_constants(case.text())
-    xla_runs = _runs_on_xla(case.path)
+    read = functools.partial(parse, filename=case.name, fill_constants=setup.compile_only)
     try:
-        module = parse(text, case.name, fill_constants=setup.compile_only, custom_calls=CUSTOM_CALLS)
-    except (InvalidProgramError, ParseError) as error:
-        if xla_runs:
-            raise
-        return Outcome(INVALID, str(error))
+        module, refusal = read(text, custom_calls=CUSTOM_CALLS), None
+    except (InvalidProgramError, UnsupportedError) as error:
+        module, refusal = read(text, verify=False), error
     printed = print_module(module)
-    if print_module(parse(printed, "printed")) != printed:
+    if print_module(read(printed, verify=not refusal)) != printed:
         return Outcome(WRONG, "the printed module reads back as another")
-    executable = setup.compile(module)
-    shapes = [leaf for parameter in module.entry.parameters for leaf in parameter.shape.leaves()]
-    if setup.compile_only or not xla_runs or sum(shape.nbytes for shape in shapes) > _LARGEST_INPUT:
+    xla_runs = _runs_on_xla(case.path)
+    if isinstance(refusal, InvalidProgramError) and not xla_runs:
+        return Outcome(INVALID, str(refusal))
+    if refusal:
+        raise refusal
+    program = setup.build(module)
+    if setup.compile_only or not xla_runs or sum(x.nbytes for x in program.parameters) > _LARGEST_INPUT:
         return Outcome(COMPILED)
-    if module.replicas * module.partitions > 1:
+    replicas = _replicas(module)
+    if replicas > 1 and (replicas > _MOST_DEVICES or not setup.target.startswith("cpu")):
         return Outcome(COMPILED, "it is a program for several devices")
-    reference = _compile_with_xla(text)
+    reference = _compile_with_xla(text, replicas)
     for draw in (_signed, _positive):
-        arrays = _inputs(module, draw)
+        arrays = [x for replica in range(replicas) for x in _inputs(module, draw, replica)]
         expected = reference(arrays)
         if finite := all(np.isfinite(_numbers(x)).all() for x in expected):
             break
-    actual = setup.run(executable, [x.copy() for x in arrays])
-    if any(inst.opcode == "rng" for each in module.computations() for inst in each.instructions):
-        return Outcome(COMPILED, "it ran, but rng's values are each compiler's own")
+    copies = [x.copy() for x in arrays]
+    actual = (
+        run_together([program] * replicas, copies)
+        if replicas > 1
+        else setup.run(Executable([program]), copies)
+    )
+    compared = _not_random(module) * replicas
+    if compared and not any(compared):
+        return Outcome(COMPILED, "it ran, but random values are each compiler's own")
+    actual, expected = (list(itertools.compress(results, compared)) for results in (actual, expected))
     outcome = _compare(actual, expected)
-    if outcome.status == WRONG and "bitcast-convert" not in text:
+    if outcome.status == WRONG and not _NOT_WIDENABLE.search(text):
         wide = re.sub(r"\b(bf16|f16|f32)(?=\[)", lambda match: _WIDER[match[0]], text)
-        exact = _compile_with_xla(wide)([_widened(x) for x in arrays])
-        outcome = _compare(actual, expected, exact)
+        exact = _compile_with_xla(wide, replicas)([_widened(x) for x in arrays])
+        outcome = _compare(actual, expected, list(itertools.compress(exact, compared)))
     return (
         outcome if finite else outcome._replace(detail=f"{outcome.detail}; the reference is not all finite")
     )
+
+
+def _replicas(module):
+    """How many devices the collectives need, since few files say."""
+    count = 1
+    for inst in (inst for each in module.computations() for inst in each.instructions):
+        count = max(count, *(max(group) + 1 for group in inst.attrs.get("replica_groups") or [[0]]))
+        if inst.opcode == "all-gather":
+            count = max(count, inst.shape.leaves()[0].size // inst.operands[0].shape.size)
+    return count
+
+
+def _not_random(module):
+    """For each result of an inlined module, whether it is free of `rng` and its kin."""
+    instructions = [inst for each in module.computations() for inst in each.instructions]
+    random = {x for x in instructions if x.opcode == "rng" or x.attrs.get("target") == "GetRngSeed"}
+    if random:  # how far those advance the state is each compiler's choice
+        random.update(x for x in instructions if x.opcode == "rng-get-and-update-state")
+    for inst in instructions:
+        if not random.isdisjoint([*inst.operands, *(x for f in inst.called() for x in f.instructions)]):
+            random.add(inst)
+    return [result not in random for result in module.entry.results]
 
 
 @functools.cache
@@ -108,10 +145,10 @@ def _draw(dtype, dims, draw, rng):
     return np.asarray(values).astype(dtype.numpy)
 
 
-def _inputs(module, draw):
+def _inputs(module, draw, seed):
     """A reduction may apply its initial value any number of times, so that one has to be the identity."""
     inline(module)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     arrays = {p: _draw(p.dtype, p.dims, draw, rng) for p in module.entry.parameters}
     for inst in module.entry.instructions:
         if (
@@ -128,8 +165,10 @@ def _widened(array):
     return array.astype(BY_NAME[_WIDER.get(name, name)].numpy)
 
 
-def _compile_with_xla(text):
+def _compile_with_xla(text, replicas):
+    """A function from the flat arguments of all replicas to their flat results."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(_MOST_DEVICES))
     import jax
     from jax._src.lib import _jax
     from jaxlib import _hlo
@@ -137,16 +176,27 @@ def _compile_with_xla(text):
     jax.config.update("jax_enable_x64", True)
     # XLA:CPU takes few fusions that it did not make itself, and a fusion means what a call does.
     text = re.sub(r"\bfusion\(", "call(", text)
+    text = text.replace("must-alias", "may-alias")
     text = re.sub(r",\s*kind=k\w+", "", text)
     text = re.sub(r"(?m)^(?!.*async).*$", lambda line: line[0].replace("calls=", "to_apply="), text)
     proto = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    device = jax.devices("cpu")[0]
-    program = device.client.compile_and_load(
-        _jax.mlir.hlo_to_stablehlo(proto), [device], _jax.CompileOptions()
-    )
-    return lambda arrays: [
-        np.asarray(x) for x in program.execute([jax.device_put(x, device) for x in arrays])
-    ]
+    devices, options = jax.devices("cpu")[:replicas], _jax.CompileOptions()
+    options.num_replicas = replicas
+    program = devices[0].client.compile_and_load(_jax.mlir.hlo_to_stablehlo(proto), devices, options)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "replica"), jax.P())
+
+    def run(arrays):
+        count = len(arrays) // replicas
+        arguments = [
+            jax.make_array_from_single_device_arrays(
+                x.shape, sharding, jax.device_put(arrays[n::count], devices)
+            )
+            for n, x in enumerate(arrays[:count])
+        ]
+        results = program.execute_sharded(arguments).disassemble_into_single_device_arrays()
+        return [np.asarray(shards[replica]) for replica in range(replicas) for shards in results]
+
+    return run
 
 
 def _numbers(array):

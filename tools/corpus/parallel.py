@@ -1,4 +1,4 @@
-"""`interpreter.run_parallel`, by which StableHLO's tests of collectives run a grid of functions together."""
+"""Programs for several devices, such as the grids that `interpreter.run_parallel` runs in StableHLO's tests."""
 
 import json
 from itertools import islice
@@ -30,7 +30,9 @@ def resolve_grids(module, case, setup):
             ran = False
             return build.pack_like(inst, [build.full(shape, 0) for shape in inst.shape.leaves()])
         source = Module("operands", Computation.of("operands", [], build.pack(inst.operands)))
-        results = _run([built[name] for row in grid for name in row], setup.run(setup.compile(source), []))
+        results = run_together(
+            [built[name] for row in grid for name in row], setup.run(setup.compile(source), [])
+        )
         return build.pack_like(inst, [build.constant(np.array(result)) for result in results])
 
     rewrite(module.entry, results_of)
@@ -43,9 +45,10 @@ def _build(name, grid, case, setup):
     return setup.build(module)
 
 
-def _run(programs, operands):
+def run_together(programs, operands):
+    """Each program on a CPU device of its own. Operands and results are flat, over all programs."""
     supply, team = iter(operands), collectives.local_team(len(programs))
     arguments = [list(islice(supply, len(program.parameters))) for program in programs]
     loaded = [LoadedProgram(p, devices.host_device(m.rank), member=m) for p, m in zip(programs, team)]
     results = collectives.run_together(team, lambda rank: loaded[rank](arguments[rank]))
-    return [result for own in results for result in own]
+    return [np.asarray(result) for own in results for result in own]
