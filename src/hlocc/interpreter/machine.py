@@ -166,7 +166,7 @@ class _Machine:
             return _CUSTOM_CALLS[target](inst, *operands)
         raise UnsupportedError(f"the reference interpreter does not know the custom call {target!r}")
 
-    def advance(self, inst: Instruction) -> Array:
+    def advance(self, inst: Instruction, *_: Value) -> Array:
         state, self.random_state = self.random_state, (self.random_state + inst.attrs["delta"]) % 2**64
         return np.array([state, 0], np.uint64)
 
