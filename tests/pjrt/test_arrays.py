@@ -142,3 +142,15 @@ def test_orbax(tmp_path, plugin):
         restored = checkpointer.restore(tmp_path / "state", state)
     assert restored["w"].devices() == {plugin}
     np.testing.assert_array_equal(restored["w"], GRID)
+
+
+def test_arrays_can_be_offloaded_to_host_memory(plugin):
+    if "pinned_host" not in [memory.kind for memory in plugin.addressable_memories()]:
+        pytest.skip("a GPU has only its own memory")
+    usual = jax.NamedSharding(jax.sharding.Mesh([plugin], "one"), jax.sharding.PartitionSpec())
+    host, values = usual.with_memory_kind("pinned_host"), np.arange(6.0, dtype=np.float32)
+    step = jax.jit(lambda x: jax.device_put(x, usual) + 1, out_shardings=host)
+    for source in (values, values[::-1], jnp.array(values)):
+        result = step(jax.device_put(source, host))
+        assert result.addressable_shards[0].data.sharding.memory_kind == "pinned_host"
+        np.testing.assert_array_equal(2 * jax.device_put(result, usual), 2 * (source + 1))

@@ -1,9 +1,10 @@
 """Everyday JAX, with gradients and vmap, against JAX's CPU back end."""
 
+import jax
 import numpy as np
 import pytest
+from jax.experimental.sparse.linalg import spsolve
 
-jax = pytest.importorskip("jax")
 jnp, lax, nn, scipy, random = jax.numpy, jax.lax, jax.nn, jax.scipy, jax.random
 
 
@@ -81,6 +82,10 @@ OTHERS = {
     "tridiagonal_solve": lambda x: lax.linalg.tridiagonal_solve(
         x[0].at[0].set(0), x[1] + 2, x[2].at[-1].set(0), x
     ),
+    "spsolve": jax.custom_batching.sequential_vmap(
+        lambda x: spsolve(definite(x).ravel(), jnp.tile(jnp.arange(6), 6), 6 * jnp.arange(7), x[0])
+    ),
+    "irfft of one point": lambda x: jnp.fft.irfft(x[:, :1]),
     "cg": lambda x: scipy.sparse.linalg.cg(definite(x), x[0])[0],
     **{
         name: lambda x, f=f: f(key_of(x), (9,))
@@ -100,6 +105,8 @@ QUICK = (
     "svd",
     "scan",
     "approx_max_k",
+    "spsolve",
+    "irfft of one point",
     "jax.random.normal",
 )
 

@@ -61,7 +61,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     def character(escape: re.Match[bytes]) -> bytes:
         code = escape[1]
         return bytes([int(code, 16)]) if len(code) == 2 else {b"n": b"\n", b"t": b"\t"}.get(code, code)
@@ -162,7 +162,7 @@ class AttributeReader(Cursor):
             self.take(":")
             return tuple(self.items(">", self.attribute))
         if text := self.match(QUOTED):
-            return _unescaped(text[1])
+            return unescaped(text[1])
         if symbol := self.match(SYMBOL):
             return symbol[1] or symbol[2]
         if self.at("("):
@@ -228,7 +228,7 @@ class AttributeReader(Cursor):
             self._sources[location] = None
             for file, line, column, alias in _LOCATION_PART.findall(location):
                 if line:
-                    self._sources[location] = Location(_unescaped(file[1:-1]), int(line), int(column or 0))
+                    self._sources[location] = Location(unescaped(file[1:-1]), int(line), int(column or 0))
                 elif isinstance(self.aliases.get(alias), str) and depth < limits.NESTING:
                     self._sources[location] = self.source(self.aliases[alias], depth + 1)
                 if self._sources[location]:

@@ -157,18 +157,19 @@ class _Importer:
         return found
 
     def _sharded_entry(self, main: Operation) -> Computation:
-        def stated(key: str, number: int) -> sharding.Sharding | None:
+        def stated(key: str, number: int) -> sharding.Sharding:
             attrs: dict[str, Any] = [*main.attrs.get(key, ())[number : number + 1], {}][0]
-            return next(iter(sharding.parse_shardings(attrs.get("sdy.sharding", ""), self.meshes)), None)
+            found = sharding.parse_shardings(attrs.get("sdy.sharding", ""), self.meshes)
+            return found[0] if found else sharding.Sharding()
 
         parameters, scope, region = [], {}, main.regions[0]
         for number, (name, shape) in enumerate(region.arguments):
-            split = stated("arg_attrs", number) or ()
+            split = stated("arg_attrs", number)
             parameters.append(build.parameter(number, sharding.local_shape(shape, split)))
             scope[name] = self.blocks.gather(parameters[-1], split)
         made: list[Instruction] = []
         wholes = self._run(region, scope, made)
-        results = [self.blocks.shard(x, stated("res_attrs", n) or ()) for n, x in enumerate(wholes)]
+        results = [self.blocks.shard(x, stated("res_attrs", n)) for n, x in enumerate(wholes)]
         root = results[0] if len(results) == 1 else build.pack(results)
         return Computation("main", parameters, root, post_order([*parameters, *made, root]))
 
@@ -288,7 +289,7 @@ class _Importer:
     ) -> Instruction:
         def shardings(key: str, values: Sequence[Instruction]) -> list[sharding.Sharding]:
             if op.name != "sdy.manual_computation":
-                return [()] * len(values)
+                return [sharding.Sharding()] * len(values)
             return sharding.parse_shardings(op.attrs[key], self.meshes, manual_axes)
 
         region, manual_axes = op.regions[0], sharding.axis_names(op.attrs.get("manual_axes", ""))

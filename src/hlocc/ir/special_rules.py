@@ -15,7 +15,9 @@ def fft(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
     require(1 <= len(length) <= min(3, operand.rank), "an FFT covers one to three of the operand's axes")
     whole = (*operand.dims[: -len(length)], *length)
     half = (*whole[:-1], whole[-1] // 2 + 1 if whole[-1] else 0)
-    require(operand.dims == (half if kind == "IRFFT" else whole), f"{operand} does not fit {list(length)}")
+    # JAX asks for no points of a spectrum of one.
+    fitting = (half, (*whole[:-1], whole[-1] // 2 + 1)) if kind == "IRFFT" else (whole,)
+    require(operand.dims in fitting, f"{operand} does not fit {list(length)}")
     if kind == "RFFT":
         require(operand.dtype in (dtypes.F32, dtypes.F64), "a real FFT takes f32 or f64")
         return Shape(dtypes.C64 if operand.dtype is dtypes.F32 else dtypes.C128, half)

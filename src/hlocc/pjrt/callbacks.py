@@ -13,7 +13,9 @@ import numpy as np
 from jax._src import callback as jax_callback
 from jax._src import dtypes
 from jax._src.interpreters import mlir
+from jax.interpreters import mlir as public_mlir
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from hlocc.errors import UsageError
 from hlocc.passes.callbacks import CALLBACK
@@ -31,9 +33,12 @@ class Callback:
         self._is_once = is_once
 
     def on_device(self, position: int) -> Callable[..., Sequence[Any]]:
-        """Outside a `shard_map` every device runs the same code, but one print is enough."""
+        """Outside a `shard_map` every device runs the same code, but only the first calls the function."""
         if self._is_once and position:
-            return lambda *arguments: arguments[: self._takes_token]
+            return lambda *arguments: [
+                *arguments[: self._takes_token],
+                *(np.zeros(result.shape, result.dtype) for result in self._results),
+            ]
         return self
 
     def __call__(self, *arguments: np.ndarray) -> list[np.ndarray]:
@@ -80,8 +85,8 @@ def emit(
     """Stands in for JAX's `emit_python_callback`."""
     tokens = [] if token is None else [token]
     number = next(_numbers)
-    is_once = not result_avals and not getattr(ctx.module_context.axis_context, "manual_axes", ())
-    _filed[number] = callback = Callback(function, result_avals, bool(tokens), is_once)
+    partitions = _replicating_partitions(ctx.module_context.axis_context)
+    _filed[number] = callback = Callback(function, result_avals, bool(tokens), is_once=partitions > 1)
     ctx.module_context.add_keepalive(callback)
     types = [ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)) for aval in result_avals]
     results = mlir.custom_call(
@@ -91,7 +96,26 @@ def emit(
         backend_config={"index": mlir.i64_attr(number)},
         has_side_effect=has_side_effect,
     ).results
-    return list(results)[len(tokens) :], results[0] if tokens else None, callback
+    values = list(results)[len(tokens) :]
+    if partitions > 1:
+        everyone = ir.DenseIntElementsAttr.get(np.arange(partitions, dtype=np.int64)[None])
+        channel = stablehlo.ChannelHandle.get(1, mlir.DEVICE_TO_DEVICE_TYPE)
+        values = [_from_first(value, everyone, channel) for value in values]
+    return values, results[0] if tokens else None, callback
+
+
+def _replicating_partitions(axis_context: Any) -> int:
+    """How many devices run the code at this place on the same values."""
+    if getattr(axis_context, "manual_axes", ()):
+        return 1
+    return int(
+        axis_context.mesh.size if hasattr(axis_context, "mesh") else getattr(axis_context, "num_devices", 1)
+    )
+
+
+def _from_first(value: Any, groups: Any, channel: Any) -> Any:
+    attributes = {"replica_groups": groups, "channel_handle": channel}
+    return ir.Operation.create("stablehlo.collective_broadcast", [value.type], [value], attributes).result
 
 
 def register() -> None:
@@ -101,4 +125,5 @@ def register() -> None:
         is_ours = tuple(ctx.module_context.platforms) == (PLATFORM,)
         return (emit if is_ours else original)(ctx, *arguments, **keywords)
 
-    jax_callback.emit_python_callback = emit_for_platform
+    for module in (jax_callback, public_mlir):
+        vars(module)["emit_python_callback"] = emit_for_platform

@@ -16,7 +16,6 @@ from hlocc.runtime.native import libc
 from hlocc.runtime.native.language import WORD, Words
 from hlocc.targets import Target, parse_target, runs_on
 
-MEMORY_KIND = b"device"
 _MOST_CPU_DEVICES = 256
 
 
@@ -43,12 +42,16 @@ class Client(bridge.Storage):
         self.options = api.resolve_options(self.target)
         toolchain.start_workers(self.target)
         self.devices = _open_devices(self.target)
+        # The host's own memory can answer to all three names, so programs that offload arrays run there.
+        self.memory_kinds = ("device",) if self.target.is_gpu else ("device", "pinned_host", "unpinned_host")
+        self.memories: list[dict[str, int]] = []  # for each device, by kind
         self.records = [self._describe(number, device) for number, device in enumerate(self.devices)]
         self.by_address = {record.address: device for record, device in zip(self.records, self.devices)}
         self._libraries = bridge.library(), native_library()
         self.layouts = [self._layout(rank) for rank in range(records.MAX_RANK + 1)]
         bridge.state().layouts = Words(self.words(self.layouts))
         listed = self.words(record.address for record in self.records), len(self.records)
+        memories = [address for by_kind in self.memories for address in by_kind.values()]
         self._handle = records.Handle.new(
             answers=self.answers(
                 Client_PlatformName=self.text(PLATFORM),
@@ -58,7 +61,7 @@ class Client(bridge.Storage):
                 Client_ProcessIndex=0,
                 Client_Devices=listed,
                 Client_AddressableDevices=listed,
-                Client_AddressableMemories=(self.words(r.memory for r in self.records), len(self.records)),
+                Client_AddressableMemories=(self.words(memories), len(memories)),
             )
         )
 
@@ -69,16 +72,10 @@ class Client(bridge.Storage):
     def _describe(self, number: int, device: Device) -> records.Device:
         """A device is also its own description."""
         address = bridge.library().address
-        table = [
-            5 * WORD,
-            0,
-            records.Memory.SIZE,
-            address(buffers.get_user_data),
-            address(buffers.set_user_data),
-        ]
         record = records.Device.new(machine=device.machine)
-        memory = records.Memory.new(table=self.words(table), device=record)
-        record.memory = self.keep(memory)
+        memories = {kind: self._memory(record, number, kind) for kind in self.memory_kinds}
+        self.memories.append(memories)
+        record.memory = memories["device"]
         record.mutex, record.wakeup = (self.words([0] * (libc.OPAQUE_BYTES // WORD)) for _ in range(2))
         if isinstance(device, GpuDevice):
             record.is_emulated, record.is_hip = device.driver.is_emulated, device.vendor == "amd"
@@ -97,19 +94,28 @@ class Client(bridge.Storage):
             Device_GetAttributes=(0, 0, 0, address(errors.do_nothing)),
             Device_IsAddressable=1,
             Device_LocalHardwareId=number,
-            Device_AddressableMemories=(self.words([memory.address]), 1),
-            Device_DefaultMemory=memory.address,
-        )
-        name = self.text(f"HloccMemory(id={number})")
-        memory.answers = self.answers(
-            Memory_Id=number,
-            Memory_Kind=self.text(MEMORY_KIND),
-            Memory_Kind_Id=0,
-            Memory_DebugString=name,
-            Memory_ToString=name,
-            Memory_AddressableByDevices=(self.words([record.address]), 1),
+            Device_AddressableMemories=(self.words(memories.values()), len(memories)),
+            Device_DefaultMemory=record.memory,
         )
         return record
+
+    def _memory(self, device: records.Device, device_number: int, kind: str) -> int:
+        accessors = map(bridge.library().address, (buffers.get_user_data, buffers.set_user_data))  # type: ignore[arg-type]
+        memory = records.Memory.new(
+            table=self.words([5 * WORD, 0, records.Memory.SIZE, *accessors]), device=device
+        )
+        kind_number = self.memory_kinds.index(kind)
+        number = device_number * len(self.memory_kinds) + kind_number
+        name = self.text(f"HloccMemory(id={number}, kind={kind})")
+        memory.answers = self.answers(
+            Memory_Id=number,
+            Memory_Kind=self.text(kind),
+            Memory_Kind_Id=kind_number,
+            Memory_DebugString=name,
+            Memory_ToString=name,
+            Memory_AddressableByDevices=(self.words([device.address]), 1),
+        )
+        return self.keep(memory)
 
     def plugin_attributes(self, args: protocol.Plugin_Attributes) -> None:
         """JAX writes programs in the newest version of StableHLO that the plugin says it reads."""

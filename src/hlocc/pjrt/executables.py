@@ -1,28 +1,41 @@
 """Compiles and loads programs, and answers JAX's questions about them."""
 
 import ctypes
+import os
 import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
+import hlocc
 from hlocc import api, toolchain
 from hlocc.errors import Error, UnsupportedError, UsageError
 from hlocc.ir import Shape
 from hlocc.options import environment_flag
 from hlocc.pjrt import bridge, callbacks, programs, protocol
-from hlocc.pjrt.client import MEMORY_KIND, Client
+from hlocc.pjrt.client import Client
 from hlocc.pjrt.native import errors, execution, records
+from hlocc.pjrt.placement import Placement, Side
 from hlocc.program.thunks import Program
 from hlocc.runtime import collectives
 from hlocc.runtime.loaded import LoadedProgram
 from hlocc.runtime.native.language import Words
 
 _REPLICATED_WARNING = (
-    "hlocc does not partition programs automatically: {name} takes sharded arrays outside a shard_map, so "
-    "every device gathers them and computes the whole of that part. Use jax.shard_map or jax.pmap to divide "
-    "the work."
+    "hlocc does not partition programs automatically: {name} works on sharded arrays outside a shard_map, so "
+    "every device holds them whole and computes all of that part. The results are right, but more devices "
+    "save no time or memory. Use jax.shard_map or jax.pmap to divide the work."
 )
+_NOT_THE_USERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (hlocc, jax))
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, skip_file_prefixes=_NOT_THE_USERS)
+    except UserWarning:  # the user has made warnings errors
+        raise UnsupportedError(message) from None
 
 
 class Executable(bridge.Storage):
@@ -36,12 +49,14 @@ class Executable(bridge.Storage):
         if max(numbers) >= len(client.devices):
             raise UsageError(f"the program needs device {max(numbers)}, and there are {len(client.devices)}")
         replicas, partitions = len(assignment.devices), len(assignment.devices[0])
-        source, program = self._compile(partitions)
-        if source.needs_partitioner:
-            warnings.warn(_REPLICATED_WARNING.format(name=program.name), stacklevel=2)
+        placement, program = self._compile(partitions)
+        if placement.needs_partitioner:
+            _warn(_REPLICATED_WARNING.format(name=program.name))
+        parameter_kinds = self._kinds(placement.parameters, len(program.parameters))
+        result_kinds = self._kinds(placement.results, len(program.results))
         self.members = collectives.local_team(len(numbers))
         self.loaded = self._load(program, numbers)
-        loaded = [self._describe(one, client.records[number]) for one, number in zip(self.loaded, numbers)]
+        loaded = [self._describe(one, number, result_kinds) for one, number in zip(self.loaded, numbers)]
         self.record = records.Executable.new(loaded=Words(self.words(loaded)), device_count=len(numbers))
         places = [(replica, partition) for replica in range(replicas) for partition in range(partitions)]
         self.record.answers = self.answers(
@@ -56,19 +71,21 @@ class Executable(bridge.Storage):
             Executable_NumPartitions=partitions,
             Executable_GetCompileOptions=self.owned_text(options),
             Executable_Fingerprint=self.text(toolchain.cache_key(bytecode, options)),
-            Executable_ParameterShardings=self._shardings(source.parameter_shardings),
-            Executable_OutputShardings=self._shardings(source.result_shardings),
+            Executable_ParameterShardings=self._shardings(placement.parameters.shardings),
+            Executable_OutputShardings=self._shardings(placement.results.shardings),
+            Executable_ParameterMemoryKinds=self.texts([kind.encode() for kind in parameter_kinds]),
+            Executable_OutputMemoryKinds=self.texts([kind.encode() for kind in result_kinds]),
             **self._properties(program),
         )
 
-    def _compile(self, partitions: int) -> tuple[programs.Source, Program]:
+    def _compile(self, partitions: int) -> tuple[Placement, Program]:
         """Source locations double the text to print and parse, so they are left out until they are needed."""
 
-        def attempt(with_locations: bool) -> tuple[programs.Source, Program]:
-            source = programs.read_program(self.bytecode, partitions, with_locations)
-            text, self.callbacks = callbacks.bind(source.text)
+        def attempt(with_locations: bool) -> tuple[Placement, Program]:
+            text, placement = programs.read_program(self.bytecode, partitions, with_locations)
+            text, self.callbacks = callbacks.bind(text)
             client = self._client
-            return source, api.compile_program(text, client.target, client.options, sharded_interface=True)
+            return placement, api.compile_program(text, client.target, client.options, sharded_interface=True)
 
         if not environment_flag("HLOCC_FIND_NAN"):
             try:
@@ -86,20 +103,25 @@ class Executable(bridge.Storage):
         # Several load side by side, since GPUs wait for each other as they join a communicator.
         return [load(0)] if len(numbers) == 1 else collectives.run_together(self.members, load)
 
-    def _describe(self, loaded: LoadedProgram, device: records.Device) -> int:
-        def empty_buffer(shape: Shape) -> int:
+    def _describe(self, loaded: LoadedProgram, number: int, result_kinds: Sequence[str]) -> int:
+        def empty_buffer(shape: Shape, kind: str) -> int:
             fields = {"type": protocol.TYPE_CODES[shape.dtype], "rank": shape.rank, "size": shape.nbytes}
+            fields["memory"] = self._client.memories[number][kind]
             return self.words([*(fields.get(name, 0) for name in records.Buffer.FIELDS), *shape.dims])
 
         program = loaded.program
         record = records.Loaded.new(
             plan=loaded.plan,
-            device=device,
+            device=self._client.records[number],
             parameter_count=len(program.parameters),
             parameter_sizes=self.words(shape.nbytes for shape in program.parameters),
-            results=self.words(map(empty_buffer, program.results)),
+            results=self.words(map(empty_buffer, program.results, result_kinds)),
         )
         return self.keep(record)
+
+    def _kinds(self, side: Side, count: int) -> list[str]:
+        known = self._client.memory_kinds
+        return [kind if kind and kind in known else known[0] for kind in side.memory_kinds or [None] * count]
 
     def _shardings(self, shardings: list[bytes] | None) -> tuple[int, int, int]:
         return (0, 0, 0) if shardings is None else self.texts(shardings)
@@ -129,8 +151,6 @@ class Executable(bridge.Storage):
             ),
             "Executable_GetParameterLayouts": self._layouts(parameters),
             "Executable_GetOutputLayouts": self._layouts(results),
-            "Executable_ParameterMemoryKinds": self.texts([MEMORY_KIND] * len(parameters)),
-            "Executable_OutputMemoryKinds": self.texts([MEMORY_KIND] * len(results)),
             "Executable_SizeOfGeneratedCodeInBytes": code,
             "Executable_GetCompiledMemoryStats": (
                 *(code, arguments, outputs, aliases, program.temp_bytes),

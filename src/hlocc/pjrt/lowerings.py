@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax._src import checkify, debugging
+import jax
+from jax._src import checkify, core, custom_partitioning, debugging
 from jax._src.interpreters import mlir
 from jax._src.lax import linalg
 from jaxlib.mlir import ir
@@ -27,9 +28,24 @@ def register(target: Target) -> None:
         linalg.tridiagonal_p: lapack.lowering(lapack.tridiagonal),
         linalg.geqp3_p: lapack.lowering(lapack.geqp3),
         linalg.tridiagonal_solve_p: _tridiagonal_solve,
+        debugging.inspect_sharding_p: _inspect_sharding,
+        custom_partitioning.custom_partitioning_p: _unpartitioned,
     }
     for primitive, rule in rules.items():
         mlir.register_lowering(primitive, rule, platform=PLATFORM)
+    tables = mlir._platform_specific_lowerings
+    rules_of_cpu, tables["cpu"] = tables["cpu"], _SharingRules()
+    for primitive, entry in rules_of_cpu.items():
+        tables["cpu"][primitive] = entry
+
+
+class _SharingRules(dict[Any, Any]):
+    """The CPU's rules. That of `spsolve` calls SciPy and suits hlocc too, but its module is slow to import."""
+
+    def __setitem__(self, primitive: Any, entry: Any) -> None:
+        super().__setitem__(primitive, entry)
+        if primitive.name == "spsolve":
+            mlir._platform_specific_lowerings[PLATFORM][primitive] = entry
 
 
 def _eigh(ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
@@ -42,6 +58,20 @@ def _eigh(ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
     return mlir.custom_call(
         "Eigh", result_types=types, operands=[a], backend_config=config, api_version=1
     ).results
+
+
+def _unpartitioned(ctx: Any, *operands: Any, call: Any, **_: Any) -> Sequence[Any]:
+    """Outside a `shard_map` each device has whole arrays, so the function's own definition serves."""
+    return mlir.lower_fun(core.jaxpr_as_fun(call), multiple_results=True)(ctx, *operands)
+
+
+def _inspect_sharding(ctx: Any, value: Any, *, callback: Any) -> Sequence[Any]:
+    context = ctx.module_context.axis_context
+    devices = context.mesh.devices.ravel() if hasattr(context, "mesh") else context.device_assignment
+    if len(devices) == 1:
+        return debugging._inspect_sharding_lowering_rule(ctx, value, callback=callback)
+    callback(jax.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.sharding.PartitionSpec()))
+    return []
 
 
 def _tridiagonal_solve(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:

@@ -70,6 +70,7 @@ class Transfers:
         shape = shape_of(element_type, args.dims, args.rank)
         values = _view(args.data, shape, bridge.read_words(args.strides, args.stride_count))
         args.buffer = self._put(device, values, element_type, args.dims, args.rank)
+        records.Buffer(args.buffer).memory = args.memory
 
     def buffer_tohostbuffer(self, args: protocol.Buffer_ToHostBuffer) -> None:
         buffer = records.Buffer(args.buffer)
@@ -96,3 +97,4 @@ class Transfers:
 
     def buffer_copytomemory(self, args: protocol.Buffer_CopyToMemory) -> None:
         args.copy = self._copy(records.Buffer(args.buffer), records.Memory(args.memory).device)
+        records.Buffer(args.copy).memory = args.memory

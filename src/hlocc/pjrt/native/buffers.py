@@ -93,7 +93,7 @@ def client_bufferfromhostbuffer(args: protocol.Client_BufferFromHostBuffer) -> i
             release(device, data, size)
             return events.driver_error(device, status)
     buffer = new_buffer(device, element_type, args.rank, args.dims, size, data)
-    buffer.ticket = events.take_ticket(device)
+    buffer.memory, buffer.ticket = args.memory, events.take_ticket(device)
     args.buffer = buffer.address
     return 0
 
@@ -139,7 +139,7 @@ def buffer_device(args: protocol.Buffer_Device) -> None:
 
 
 def buffer_memory(args: protocol.Buffer_Memory) -> None:
-    args.memory = Buffer(args.buffer).device.memory
+    args.memory = Buffer(args.buffer).memory or Buffer(args.buffer).device.memory
 
 
 def buffer_isoncpu(args: protocol.Buffer_IsOnCpu) -> None:

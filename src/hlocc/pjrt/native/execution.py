@@ -104,7 +104,7 @@ def _publish(args: protocol.LoadedExecutable_Execute, position: int, results: Wo
     for index in range(loaded.plan.result_count):
         like, data = Buffer(loaded.results[index]), results[index] if results else 0
         buffer = buffers.new_buffer(device, like.type, like.rank, like.address + Buffer.SIZE, like.size, data)
-        buffer.ticket = ticket
+        buffer.memory, buffer.ticket = like.memory, ticket
         outputs[index] = buffer.address
     if args.events:
         Words(args.events)[position] = events.new_event(device if results else Device(0), ticket)

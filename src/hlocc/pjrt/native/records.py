@@ -81,6 +81,7 @@ class Buffer(Struct):
     """The dimensions follow."""
 
     device: Device
+    memory: int  # null for the device's default
     type: int
     rank: int
     size: int
