@@ -133,6 +133,8 @@ def test_agrees_with_xla(name, plugin):
     for got, wanted in zip(ours, theirs, strict=True):
         assert got.devices() == {plugin}
         if jnp.issubdtype(wanted.dtype, jnp.inexact):
-            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4 * np.abs(np.asarray(wanted)).max())
+            np.testing.assert_allclose(
+                got, wanted, rtol=1e-4, atol=1e-4 * np.abs(np.asarray(wanted)).max(initial=0)
+            )
         else:
             np.testing.assert_array_equal(got, wanted)
