@@ -166,6 +166,8 @@ def _convert(w: Writer, x: Reg, source: DType, result: DType) -> Reg:
     if not result.is_float:
         if not source.is_float:
             return w.resize(x, element, source.kind == "signed")
+        if not w.target.is_gpu and result.integer_range[1] < 2**31:
+            return _saturated(w, types.rounded(w, x, source), result)
         name = f"llvm.fpto{result.kind[0]}i.sat.{mangled(element, x.lanes)}.{mangled(x.element, x.lanes)}"
         return w.call(name, element, x.lanes, types.rounded(w, x, source))
     if not source.is_float:
@@ -175,6 +177,15 @@ def _convert(w: Writer, x: Reg, source: DType, result: DType) -> Reg:
     else:
         x = w.cast("fpext" if result is dtypes.F64 else "fptrunc", x, element)
     return types.rounded(w, x, result)
+
+
+def _saturated(w: Writer, x: Reg, result: DType) -> Reg:
+    """A float as an integer that fits s32. LLVM's own saturating conversion takes one lane at a time."""
+    low, high = result.integer_range
+    x = w.select(w.binary("fcmp ord", x, x), x, 0.0)
+    x = w.select(w.binary("fcmp ogt", x, float(low)), x, float(low))
+    whole = w.select(w.binary("fcmp olt", x, float(high)), w.cast("fptosi", x, "i32"), high)
+    return w.resize(whole, types.register_type(result))
 
 
 def _narrowed_to_odd(w: Writer, x: Reg) -> Reg:

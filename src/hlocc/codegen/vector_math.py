@@ -189,18 +189,36 @@ def _sine_f32(w: Writer, x: Reg, is_cosine: bool) -> Reg:
     result = w.cast("fptrunc", w.cast("bitcast", bits, "double"), "float")
     result = result if is_cosine else w.select(w.binary("fcmp oeq", x, 0.0), x, result)
     is_huge = w.binary("fcmp ogt", w.intrinsic("fabs", x), 2.0**24)
-    any_huge = w.call(f"llvm.vector.reduce.or.v{x.lanes}i1", "i1", 0, is_huge) if x.lanes else is_huge
-    held = w.stack_array("float", max(x.lanes, 1))
+    return _with_exceptions(w, result, is_huge, "cosf" if is_cosine else "sinf", x)
+
+
+def _remainder_f32(w: Writer, x: Reg, y: Reg) -> Reg:
+    """In f64, every step is exact while the quotient has few enough bits."""
+    x, y = w.matched(x, y)
+    wide, divisor = (w.cast("fpext", value, "double") for value in (x, y))
+    times = w.intrinsic("trunc", w.binary("fdiv", wide, divisor))
+    rest = w.cast("fptrunc", w.binary("fsub", wide, w.binary("fmul", times, divisor)), "float")
+    is_huge = w.binary("fcmp ugt", w.intrinsic("fabs", times), 2.0**28)
+    is_rare = w.binary("or", is_huge, w.binary("fcmp uno", rest, rest))
+    return _with_exceptions(w, w.intrinsic("copysign", rest, x), is_rare, "fmodf", x, y)
+
+
+def _with_exceptions(w: Writer, result: Reg, is_rare: Reg, function: str, *args: Reg) -> Reg:
+    """The result, with the C library's in each lane that is rare."""
+    lanes = result.lanes
+    held = w.stack_array("float", max(lanes, 1))
     w.spill(result, held, 0)
 
     def exactly(lane: Reg, _: list[Reg]) -> None:
-        value = w.pure(f"extractelement {x}, {lane}", "float") if x.lanes else x
-        with w.when(w.binary("fcmp ogt", w.intrinsic("fabs", value), 2.0**24)):
-            w.spill(w.call("cosf" if is_cosine else "sinf", "float", 0, value), held, lane)
+        chosen, *values = (
+            w.pure(f"extractelement {x}, {lane}", x.element) if lanes else x for x in (is_rare, *args)
+        )
+        with w.when(chosen):
+            w.spill(w.call(function, "float", 0, *values), held, lane)
 
-    with w.when(any_huge):
-        w.loop(0, integer(max(x.lanes, 1), "i32"), exactly)
-    return w.fill(held, 0, "float", x.lanes)
+    with w.when(w.any_lane(is_rare)):
+        w.loop(0, integer(max(lanes, 1), "i32"), exactly)
+    return w.fill(held, 0, "float", lanes)
 
 
 def _rsqrt(w: Writer, x: Reg) -> Reg:
@@ -217,6 +235,7 @@ _ANY_WIDTH: dict[str, Callable[..., Reg]] = {
 VECTOR_FUNCTIONS = {(op, element): function for op, function in _ANY_WIDTH.items() for element in _FORMATS}
 VECTOR_FUNCTIONS |= {
     ("power", "float"): _power_f32,
+    ("remainder", "float"): _remainder_f32,
     ("erf", "float"): _erf_f32,
     ("exponential-minus-one", "float"): _expm1_f32,
     ("sine", "float"): lambda w, x: _sine_f32(w, x, is_cosine=False),

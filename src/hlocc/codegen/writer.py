@@ -116,6 +116,8 @@ class Writer:
         return self.pure(f"{op} {x} to {vector_type(element, x.lanes)}", element, x.lanes)
 
     def resize(self, x: Reg, element: str, signed: bool = False) -> Reg:
+        if x.name.isdigit() and int(x.name) < 2**31 and element in ("i32", "i64"):
+            return Reg(x.name, element)
         grows = int(element[1:]) > int(x.element[1:])
         return self.cast(("sext" if signed else "zext") if grows else "trunc", x, element)
 
@@ -133,6 +135,9 @@ class Writer:
         if not lanes:
             return function(*values)
         return self.vector([function(*(self.lane(v, lane) for v in values)) for lane in range(lanes)])
+
+    def any_lane(self, x: Reg) -> Reg:
+        return self.call(f"llvm.vector.reduce.or.v{x.lanes}i1", "i1", 0, x) if x.lanes else x
 
     def shuffle(self, x: Reg, picks: Sequence[int], y: Reg | None = None) -> Reg:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
@@ -163,13 +168,13 @@ class Writer:
     def load(self, address: Reg, element: str, lanes: int, align: int) -> Reg:
         return self.effect(f"load {vector_type(element, lanes)}, {address}, align {align}", element, lanes)
 
-    def store(self, value: Reg, address: Reg, align: int) -> None:
-        self.do(f"store {value}, {address}, align {align}")
+    def store(self, value: Reg, address: Reg, align: int, volatile: bool = False) -> None:
+        self.do(f"store {'volatile ' * volatile}{value}, {address}, align {align}")
 
-    def spill(self, value: Reg, array: Reg, offset: Operand) -> None:
+    def spill(self, value: Reg, array: Reg, offset: Operand, volatile: bool = False) -> None:
         """Stores into an array of registers, on the stack or in LDS."""
         value = self.resize(value, "i8") if value.element == "i1" else value
-        self.store(value, self.address(array, value.element, offset), SIZES[value.element])
+        self.store(value, self.address(array, value.element, offset), SIZES[value.element], volatile)
 
     def fill(self, array: Reg, offset: Operand, element: str, lanes: int = 0) -> Reg:
         held = "i8" if element == "i1" else element
@@ -216,6 +221,7 @@ class Writer:
         body: Callable[[Reg, list[Reg]], Sequence[Reg] | None],
         carried: Sequence[Reg] = (),
         step: int = 1,
+        while_: Callable[[list[Reg]], Reg] | None = None,
     ) -> list[Reg]:
         """`for i in range(begin, end, step): carried = body(i, carried)`. One bound must be a register."""
         begin, end = self.matched(begin, end)
@@ -225,11 +231,11 @@ class Writer:
         self.do(f"br label %{head}")
         self.start(head)
         phis_at = len(self.lines)
-        self.do(
-            f"br {self.effect(f'icmp slt {state[0]}, {end.name}', 'i1')}, label %{inside}, label %{after}"
-        )
-        self.start(inside)
         with self.scope():
+            goes_on = self.effect(f"icmp slt {state[0]}, {end.name}", "i1")
+            goes_on = self.binary("and", goes_on, while_(state[1:])) if while_ else goes_on
+            self.do(f"br {goes_on}, label %{inside}, label %{after}")
+            self.start(inside)
             results = [
                 self.spread(new, old.lanes) for new, old in zip(body(state[0], state[1:]) or (), carried)
             ]
