@@ -57,7 +57,7 @@ def test_a_loop_is_counted_and_loses_its_counter_and_invariant_work():
     parts = f"s = {state} parameter(0) \n i = s32[] get-tuple-element(s), index=0"
     before = f"""
         test {{ {parts}
-            n = s32[] constant(10)
+            n = s32[] constant(100)
             ROOT more = pred[] compare(i, n), direction=LT }}
         step {{ {parts}
             v = f32[4,6] get-tuple-element(s), index=1
@@ -73,7 +73,7 @@ def test_a_loop_is_counted_and_loses_its_counter_and_invariant_work():
         end = {state} while(start), condition=test, body=step
         ROOT y = f32[4,6] get-tuple-element(end), index=1"""
     (loop,) = (inst for inst in optimized(body, before).instructions if inst.opcode == "loop")
-    assert loop.attrs["trip_count"] == 4
+    assert loop.attrs["trip_count"] == 34
     assert [i.opcode for i in loop.attrs["body"].instructions] == [
         "parameter",
         "parameter",

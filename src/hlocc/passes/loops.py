@@ -8,6 +8,8 @@ from hlocc.ir.match import splat_value
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import instantiate, rewrite
 from hlocc.passes.cleanup import through_tuple
+from hlocc.passes.context import Context
+from hlocc.passes.folding import fold_constants
 
 _LARGEST_UNROLLED = 300  # instructions
 _FREE = (
@@ -21,16 +23,17 @@ _FREE = (
     "tuple",
     "get-tuple-element",
 )
-_SMALL_STATE = 1024  # elements
+_COUNTING = ("iota", "broadcast", "reshape", "convert", "add", "multiply", "shift-right-logical", "compare")
+_SMALL_TABLE = 64  # elements
+_SMALL_STATE = 1024
 _OPAQUE = ("loop", "switch", "dot", "convolution", "sort", "custom-call")
-_POINTWISE = ELEMENTWISE | {"parameter", "broadcast", "iota", "bitcast-convert"}
+_POINTWISE = ELEMENTWISE | {"parameter", "broadcast", "reshape", "iota", "bitcast-convert"}
 _SHIFTS = ("slice", "pad", "reverse", "transpose", "reduce-window", "concatenate")
 
 
-def optimize_loops(module: Module) -> None:
-    for computation in module.computations():
-        if not any(inst.opcode == "loop" for inst in computation.instructions):
-            continue
+def optimize_loops(module: Module, context: Context) -> None:
+    with_loops = [c for c in module.computations() if any(inst.opcode == "loop" for inst in c.instructions)]
+    for computation in with_loops:
         users = users_of(computation)
 
         def improve(
@@ -41,19 +44,19 @@ def optimize_loops(module: Module) -> None:
             return build.pack(_improved(inst, {user.attrs["index"] for user in users[inst]}))
 
         rewrite(computation, improve)
+    if with_loops and "constant-folding" not in context.options.disable_passes:
+        fold_constants(module, context)  # an unrolled step knows its counter
 
 
 def _trip_count(loop: Instruction) -> int | None:
     """Of `for (i = a; i < b; i += c)` with constant a, b and c."""
     condition, body = loop.attrs["condition"], loop.attrs["body"]
     test = condition.root
-    if (
-        test.opcode != "compare"
-        or test.attrs["direction"] not in ("LT", "LE")
-        or test.operands[0].opcode != "parameter"
-    ):
+    if test.opcode != "compare" or test.attrs["direction"] in ("EQ", "NE"):
         return None
-    counter, limit = test.operands
+    counter, limit = test.operands if test.attrs["direction"][0] == "L" else test.operands[::-1]
+    if counter.opcode != "parameter":
+        return None
     number = counter.attrs["number"]
     if (
         limit.opcode == "parameter"
@@ -70,7 +73,7 @@ def _trip_count(loop: Instruction) -> int | None:
     start, end, step = map(int, values)
     if step <= 0:
         return None
-    trips = len(range(start, end + (test.attrs["direction"] == "LE"), step))
+    trips = len(range(start, end + (test.attrs["direction"][1] == "E"), step))
     return trips if start + trips * step <= counter.dtype.integer_range[1] else None
 
 
@@ -154,6 +157,12 @@ def _captures(
     for inst in order:
         if not varying.isdisjoint(inst.operands):
             varying.add(inst)
+    counted: set[Instruction] = set()  # from iotas alone, with cheap ops
+    for inst in order:
+        if inst.opcode in _COUNTING and all(
+            x in counted or splat_value(x) is not None for x in inst.operands
+        ):
+            counted.add(inst)
     captured: dict[Instruction, None] = {}
     inside, pending = set(carried), list(roots)
     while pending:
@@ -161,9 +170,12 @@ def _captures(
         if inst in inside or inst in captured:
             continue
         is_splat = inst.opcode in ("broadcast", "constant") and splat_value(inst) is not None
+        is_known = (
+            is_splat or inst in counted or (inst.opcode == "constant" and inst.shape.size <= _SMALL_TABLE)
+        )
         repeats = inst.opcode in _FREE or all(x.opcode in ("broadcast", "iota") for x in inst.operands)
         is_element = inst.opcode == "get-tuple-element"
-        if inst in varying or is_splat or (inst not in outer and repeats and not is_element):
+        if inst in varying or is_known or (inst not in outer and repeats and not is_element):
             inside.add(inst)
             pending.extend(inst.operands)
         else:
@@ -186,15 +198,17 @@ def _unroll_factor(body: Computation, trips: int) -> int:
     if size > _LARGEST_UNROLLED or any(inst.opcode in _OPAQUE for inst in body.instructions):
         return 1
     large = {inst.opcode for inst in body.instructions if inst.shape.size > _SMALL_STATE}
-    if large and large <= _POINTWISE:  # the state then stays in registers from one step to the next
-        return (
-            trips
-            if trips * size <= 2 * _LARGEST_UNROLLED
-            else max(min(_LARGEST_UNROLLED // (2 * size), 4), 1)
-        )
-    # A stencil cannot update in place, but two steps can go there and back without a copy.
     users = users_of(body)
     changing = [old for old, new in zip(body.parameters, body.results) if old is not new]
+    only_fuses = large or {inst.opcode for inst in body.instructions} <= _POINTWISE | {*_FREE, "concatenate"}
+    if only_fuses and large <= _POINTWISE:  # the state then stays in registers from one step to the next
+        if trips * size <= 2 * _LARGEST_UNROLLED and (large or trips <= 8):
+            return trips
+        # If no element needs another's state, fusion puts the whole loop in one kernel.
+        mixes = (u for old in changing if old.shape.size > _SMALL_STATE for u in users[old])
+        if any(user.opcode not in _POINTWISE for user in mixes):
+            return max(min(_LARGEST_UNROLLED // (2 * size), 4), 1)
+    # A stencil cannot update in place, but two steps can go there and back without a copy.
     shifts = (
         old
         for old in changing

@@ -3,7 +3,9 @@
 sum(x[1000000])  becomes  sum(sum(reshape(x, [125, 8000]), axis 1))
 """
 
+from itertools import accumulate
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 from hlocc.ir import Instruction, Module, build, dtypes
@@ -12,10 +14,14 @@ from hlocc.ir.rewrite import rewrite_module
 from hlocc.ir.shape import other_axes
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.context import Context
+from hlocc.passes.pairwise import across_pairs
 from hlocc.targets import Target
 
 MOST_INTERLEAVED = (
     4  # a minor dimension this short, as the x, y, z of a point, does not make a column reduction
+)
+NARROWEST_TWO_WAY = (
+    128  # columns, for sums along both axes in one GPU kernel: a block takes one row at a time
 )
 _SHORTEST_RUN = 128
 
@@ -39,8 +45,9 @@ class _Extents(NamedTuple):
 
 
 def split_reductions(module: Module, context: Context) -> None:
-    reductions = [inst for c in module.computations() for inst in c.instructions if inst.opcode == "reduce"]
-    extents = {inst: _Extents.of(inst) for inst in reductions if inst.operands[0].shape.size > 1}
+    if any(map(_reoriented, _reductions(module))):
+        rewrite_module(module, lambda inst: _reoriented(inst) if _is_reduction(inst) else through_tuple(inst))
+    extents = {inst: _Extents.of(inst) for inst in _reductions(module)}
     rows = {(each.major, each.length) for each in extents.values() if each.minor == 1}
 
     def split(inst: Instruction) -> Instruction | None:
@@ -50,14 +57,40 @@ def split_reductions(module: Module, context: Context) -> None:
         if own.minor <= MOST_INTERLEAVED and _SHORTEST_RUN <= own.run < own.length:
             return _in_two(inst, own, own.length // own.run)  # each part is then contiguous
         wanted = _wanted_parts(own, (own.major * own.length, own.minor) in rows, context.target)
-        if wanted < 4:
-            return None
-        # Prefer parts that need no padding, and whose length keeps vectors aligned.
-        exact = [parts for parts in range(wanted, wanted // 3, -1) if own.length % parts == 0]
-        aligned = (parts for parts in exact if own.minor > MOST_INTERLEAVED or own.length // parts % 8 == 0)
-        return _in_two(inst, own, next(aligned, wanted))
+        return _in_two(inst, own, _nearest_parts(inst, own, wanted, context.target)) if wanted >= 4 else None
 
     rewrite_module(module, split)
+
+
+def _is_reduction(inst: Instruction) -> bool:
+    return inst.opcode == "reduce" and inst.operands[0].shape.size > 1
+
+
+def _reductions(module: Module) -> list[Instruction]:
+    return [inst for c in module.computations() for inst in c.instructions if _is_reduction(inst)]
+
+
+def _reoriented(inst: Instruction) -> Instruction | None:
+    _, length, minor, run = _Extents.of(inst)
+    if minor <= MOST_INTERLEAVED and 1 < run < _SHORTEST_RUN and length >= 8 * run:
+        return _outer_axes_first(inst)
+    return across_pairs(inst)
+
+
+def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target) -> int:
+    """Parts that need no padding can share a kernel with the reduction's producers."""
+    exact = [parts for parts in range(wanted, wanted // 3, -1) if own.length % parts == 0]
+    if own.minor > MOST_INTERLEAVED:
+        return next(iter(exact), wanted)
+    sizes = (inst.operands[0].dims[axis] for axis in sorted(inst.attrs["dimensions"]))
+    leading = list(accumulate(sizes, mul))
+    more = range(wanted + 1, min(8 * wanted, own.length // _SHORTEST_RUN))
+    exact += [parts for parts in more if own.length % parts == 0]
+    exact += [parts for parts in leading if wanted < parts <= own.length // _SHORTEST_RUN]
+    # Whole lines of the operand keep its indices simple, which the CPU needs; a GPU needs aligned vectors.
+    lines = [parts for parts in exact if all(parts % count == 0 or count % parts == 0 for count in leading)]
+    aligned = [parts for parts in exact if own.length // parts % 8 == 0]
+    return next(iter(aligned + lines if target.is_gpu else lines + aligned), wanted)
 
 
 def _wanted_parts(own: _Extents, has_row_twin: bool, target: Target) -> int:
@@ -65,40 +98,63 @@ def _wanted_parts(own: _Extents, has_row_twin: bool, target: Target) -> int:
     major, length, minor, _ = own
     results = major * minor
     if not target.is_gpu:
-        return min(32 // major, length * results >> 15, length // 64)
+        # A few long rows are already tasks enough, and whole rows fuse with what uses their results.
+        tasks = 32 if major <= 4 or minor > MOST_INTERLEAVED else 0
+        return min(tasks // major, length * results >> 15, length // 64)
     if minor <= MOST_INTERLEAVED:
         return min(length // 4096, 1024 // major) if length > 16384 and major <= target.compute_units else 1
     if length * results <= 1 << 20 and length <= 4096:
         return 1
-    if has_row_twin:
+    if has_row_twin and minor >= NARROWEST_TWO_WAY:
         return min(length // 8, (1 << 20) // results, 1024)
     return min(length // 64, (1 << 17) // results, 512)
 
 
+def _outer_axes_first(inst: Instruction) -> Instruction:
+    """Short runs, as the channels of one group in a group norm, are read with the gaps between them."""
+    dims, axes, own = inst.operands[0].dims, sorted(inst.attrs["dimensions"]), _Extents.of(inst)
+    outer = [axis for axis in axes if prod(dims[axis:]) > own.run * own.minor]
+    return _two_reductions(inst, _widened(inst)[0], outer, [axis - len(outer) for axis in axes[len(outer) :]])
+
+
 def _in_two(inst: Instruction, extents: _Extents, parts: int) -> Instruction:
-    count, combiner, axes = len(inst.operands) // 2, inst.attrs["to_apply"], sorted(inst.attrs["dimensions"])
-    arrays, inits = list(inst.operands[:count]), list(inst.operands[count:])
-    results, (major, length, minor, _) = inst.shape.leaves(), extents
-    opcode, neutral = combiner_opcode(combiner), inits
-    if opcode:  # partial results start from the identity and keep f32, as they would inside one kernel
-        dtype = dtypes.F32 if results[0].dtype in (dtypes.BF16, dtypes.F16) else results[0].dtype
-        combiner, neutral = build.combiner(opcode, dtype), [build.constant(identity_of(opcode, dtype))]
-        inits = [build.convert(inits[0], dtype)]
-    dims = arrays[0].dims
+    dims, axes, (major, length, minor, _) = inst.operands[0].dims, sorted(inst.attrs["dimensions"]), extents
     kept = other_axes(len(dims), axes)
     last = max(axis for axis in axes if dims[axis] > 1)
     order = [*(a for a in kept if a < last), *axes, *(a for a in kept if a > last)]
     each = length // parts if length % parts == 0 else -(-length // (8 * parts)) * 8
     parts = -(-length // each)
     pieces = []
-    for x, filler in zip(arrays, neutral):
-        x = build.reshape(build.transpose(build.convert(x, filler.dtype), order), (major, length, minor))
+    for x, filler in zip(*_widened(inst)):
+        x = build.reshape(build.transpose(x, order), (major, length, minor))
         if parts * each > length:
             x = build.make(
                 "pad", x, filler, low=(0, 0, 0), high=(0, parts * each - length, 0), interior=(0, 0, 0)
             )
         pieces.append(build.reshape(x, (major, parts, each, minor)))
-    first = build.make("reduce", *pieces, *neutral, dimensions=(2,), to_apply=combiner)
-    second = build.make("reduce", *build.unpack(first), *inits, dimensions=(1,), to_apply=combiner)
-    finals = [build.convert(build.reshape(x, r.dims), r.dtype) for x, r in zip(build.unpack(second), results)]
-    return build.pack_like(inst, finals)
+    return _two_reductions(inst, pieces, [2], [1])
+
+
+def _widened(inst: Instruction) -> tuple[list[Instruction], list[Instruction]]:
+    """The arrays, and neutral values. Partial results keep f32, as they would inside one kernel."""
+    count, opcode = len(inst.operands) // 2, combiner_opcode(inst.attrs["to_apply"])
+    neutral = list(inst.operands[count:])
+    if opcode:
+        dtype = dtypes.F32 if inst.dtype in (dtypes.BF16, dtypes.F16) else inst.dtype
+        neutral = [build.constant(identity_of(opcode, dtype))]
+    return [build.convert(x, filler.dtype) for x, filler in zip(inst.operands, neutral)], neutral
+
+
+def _two_reductions(
+    inst: Instruction, arrays: list[Instruction], first_axes: list[int], second_axes: list[int]
+) -> Instruction:
+    neutral, combiner = _widened(inst)[1], inst.attrs["to_apply"]
+    if opcode := combiner_opcode(combiner):
+        combiner = build.combiner(opcode, neutral[0].dtype)
+    inits = [build.convert(init, x.dtype) for init, x in zip(inst.operands[len(arrays) :], arrays)]
+    first = build.make("reduce", *arrays, *neutral, dimensions=tuple(first_axes), to_apply=combiner)
+    second = build.make(
+        "reduce", *build.unpack(first), *inits, dimensions=tuple(second_axes), to_apply=combiner
+    )
+    results = zip(build.unpack(second), inst.shape.leaves())
+    return build.pack_like(inst, [build.convert(build.reshape(x, r.dims), r.dtype) for x, r in results])
