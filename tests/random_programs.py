@@ -261,6 +261,23 @@ class Scope:
             make("concatenate", *self.rng.sample(pieces, len(pieces)), dimension=axis), *pieces
         )
 
+    def stack(self, x):
+        """Equal pieces, as the x, y and z of a vector, some of which come from its own fields."""
+        axis, pieces = self.rng.choice([len(x.dims), self.rng.randint(0, len(x.dims))]), [x]
+        pieces += [self.binary(self.rng.choice(pieces)) for _ in range(self.rng.randint(1, 4))]
+        dims = (*x.dims[:axis], 1, *x.dims[axis:])
+        stacked = make("concatenate", *(build.reshape(p, dims) for p in pieces), dimension=axis)
+        return self.bounded(stacked, *pieces) if len(dims) <= 4 else None
+
+    def pairs(self, x):
+        """A reduction over all pairs of the rows of two arrays."""
+        count = self.rng.choice([9, 64, 70])
+        if len(x.dims) != 2 or x.shape.size * count > 4 * MOST_ELEMENTS:
+            return None
+        dims, other = (x.dims[0], count, x.dims[1]), self.small(self.operand(x.dtype, (count, x.dims[1])))
+        spread = build.broadcast(self.small(x), dims, (0, 2)), build.broadcast(other, dims, (1, 2))
+        return self.reduce(self.binary(*spread), [2])
+
     def dynamic_slice(self, x):
         return make("dynamic-slice", x, *(self.index() for _ in x.dims), sizes=tuple(map(self.part, x.dims)))
 
@@ -442,6 +459,50 @@ class Scope:
         )
         return self._small_results(make("while", state, condition=condition, body=body), -2)
 
+    def lanes(self, x):
+        """A loop whose state mixes along one axis at most: a scan over a batch, or a loop under `vmap`."""
+        if self.depth == 2 or not 0 < x.shape.size <= MOST_ELEMENTS // 8:
+            return None
+        rng, zero, one = self.rng, build.constant(np.int32(0)), build.constant(np.int32(1))
+        steps, axes = rng.randint(1, 19), range(len(x.dims))
+        inputs, others = self.small(self.operand(x.dtype, (5, *x.dims))), [zero] * len(x.dims)
+        limit = make("and", self.operand(dtypes.S32, ()), build.constant(np.int32(7)))
+        limit = limit if rng.random() < 0.3 else build.constant(np.int32(steps))
+        state = build.pack([self.small(x), inputs, inputs, limit, zero])
+
+        def step(inner, own):
+            value, inputs, outputs, limit, count = own
+            given = make("dynamic-slice", inputs, count, *others, sizes=(1, *x.dims))
+            inner.pool = [count, build.reshape(given, x.dims), value]
+            inner.ops = [Scope.binary, Scope.binary, Scope.select, Scope.unary, rng.choice(MIXING)]
+            inner.grow(rng.randint(1, 5))
+            value = inner.small(inner.binary(value))
+            written = build.broadcast(value, given.dims, [axis + 1 for axis in axes])
+            outputs = make("dynamic-update-slice", outputs, written, count, *others)
+            return [value, inputs, outputs, limit, make("add", count, one)]
+
+        def below(s):
+            return build.compare("GT", *build.unpack(s)[-2:])
+
+        def wishes(s):
+            return build.compare("LT", build.element(s, 1), build.full(Shape(dtypes.S32, x.dims), 6))
+
+        def some(s):
+            either = build.combiner("or", dtypes.PRED)
+            return make("reduce", wishes(s), build.constant(False), dimensions=tuple(axes), to_apply=either)
+
+        def masked_step(inner, own):
+            inner.pool, counts = own[:], make("add", own[1], build.full(own[1].shape, 1))
+            new = [inner.small(inner.binary(own[0])), counts]
+            return [make("select", wishes(build.pack(own)), *pair) for pair in zip(new, own)]
+
+        if is_masked := rng.random() < 0.25:
+            counts = self.operand(dtypes.S32, x.dims)
+            state = build.pack([self.small(x), make("and", counts, build.full(counts.shape, 7))])
+        condition = build.trace("condition", [state.shape], some if is_masked else below)
+        body = self._callee(state, masked_step if is_masked else step)
+        return self._small_results(make("while", state, condition=condition, body=body), 3)
+
     def conditional(self, x):
         if self.depth == 2:
             return None
@@ -458,9 +519,11 @@ class Scope:
         return build.pack(results[::-1])
 
 
+MIXING = [Scope.normalize, Scope.reverse, Scope.dynamic_update_slice, Scope.gather, Scope.convert]
 OPS = [
     getattr(Scope, name)
     for name in """binary unary convert select transpose transpose reverse reshape reshape broadcast slice pad shift
+    stack stack pairs lanes lanes
     concatenate dynamic_slice dynamic_update_slice dynamic_update_slice gather scatter scatter reduce reduce reduce
     normalize normalize normalize argmax reduce_window scan sort dot loop loop conditional""".split()
 ]

@@ -1,15 +1,19 @@
 """What a kernel's indices say about the best way to walk its domain."""
 
+from collections import Counter
 from collections.abc import Sequence
-from math import prod
+from itertools import accumulate, pairwise
+from math import gcd, prod
+from operator import mul
 from typing import NamedTuple
 
 from hlocc.fusion import index as ix
 from hlocc.fusion.cost import op_cost
 from hlocc.fusion.index import LOADED, QUOTIENT, Index
-from hlocc.fusion.kernel import COLUMN, ROW, Kernel
+from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Kernel
 
 _SHORTEST_TILED = 8
+_LINE = 3  # a variable beside those of the domain
 
 
 def element_cost(kernel: Kernel) -> int:
@@ -33,15 +37,46 @@ def column_dims(kernel: Kernel) -> tuple[int, ...]:
     return (kernel.domain[COLUMN] // stride, *reversed(dims))
 
 
+def line_length(kernel: Kernel, shortest: int) -> int:
+    """How many columns in a row have indices that need no division."""
+    dims = column_dims(kernel)
+    return next((size for size in accumulate(reversed(dims), mul) if size >= shortest), prod(dims))
+
+
+def plain_stretches(kernel: Kernel, length: int) -> list[range]:
+    """Cuts a line where a pad or concatenate passes from one part to the next. Empty if there is no such place."""
+    lines = ix.variable(_LINE, kernel.domain[COLUMN] // length)
+    own = [ix.variable(number, size) for number, size in enumerate((*kernel.domain[:COLUMN], length))]
+    at, cuts = (*own[:COLUMN], own[COLUMN].plus(lines, length)), set[int]()
+    for node in kernel.nodes:
+        if node.op == "within" and node.index is not None:
+            index = ix.substitute(node.index, at)
+            if len(index.terms) == 1 and (stride := index.stride(COLUMN)):
+                edges = (edge - index.offset for edge in (0, node.attr))
+                cuts.update(-(-edge // stride) if stride > 0 else edge // stride + 1 for edge in edges)
+    inner = sorted(cut for cut in cuts if 0 < cut < length)
+    return [range(*pair) for pair in pairwise([0, *inner, length])] if inner else []
+
+
+def longest_chain(kernel: Kernel) -> int:
+    depths: list[int] = []
+    for node in kernel.nodes:
+        depths.append(1 + max((depths[arg] for arg in node.args), default=0))
+    return max(depths)
+
+
 def with_rows(kernel: Kernel, columns: int) -> Kernel:
-    """A kernel of one row as the same kernel over rows of this length."""
-    rows = kernel.domain[COLUMN] // columns
-    variables = (ix.ZERO, ix.ZERO, ix.variable(ROW, rows).times(columns).plus(ix.variable(COLUMN, columns)))
+    """The same kernel with its rows cut into shorter ones. With reductions, it serves only to judge indices."""
+    batches, rows, length = kernel.domain
+    row, line = ix.split(ix.variable(ROW, rows * length // columns), (rows, length // columns))
+    variables = (ix.variable(BATCH, batches), row, ix.variable(COLUMN, columns).plus(line, columns))
     nodes = [
         n if n.index is None else n._replace(index=ix.substitute(n.index, variables)) for n in kernel.nodes
     ]
     stores = [store._replace(index=ix.substitute(store.index, variables)) for store in kernel.stores]
-    return kernel._replace(domain=(1, rows, columns), nodes=tuple(nodes), stores=tuple(stores))
+    return kernel._replace(
+        domain=(batches, rows * length // columns, columns), nodes=tuple(nodes), stores=tuple(stores)
+    )
 
 
 def varying_nodes(kernel: Kernel, variable: int) -> set[int]:
@@ -59,10 +94,34 @@ def varying_nodes(kernel: Kernel, variable: int) -> set[int]:
     return varying
 
 
+def stepwise_nodes(kernel: Kernel) -> tuple[int, frozenset[int]]:
+    """A period, and the nodes whose values change only at columns that are multiples of it."""
+    period, varying = column_dims(kernel)[-1], varying_nodes(kernel, COLUMN)
+    if period == kernel.domain[COLUMN]:
+        return period, frozenset()
+    line = ix.variable(_LINE, kernel.domain[COLUMN] // period)
+    at = (
+        *(ix.variable(n, kernel.domain[n]) for n in (BATCH, ROW)),
+        ix.variable(COLUMN, period).plus(line, period),
+    )
+    found: set[int] = set()
+    for number in sorted(varying):
+        node = kernel.nodes[number]
+        is_level = node.index is None or ix.substitute(node.index, at).stride(COLUMN) == 0
+        if is_level and node.op != "reduce" and all(n in found or n not in varying for n in node.needs()):
+            found.add(number)
+    return period, frozenset(found)
+
+
 def narrowest_stream(kernel: Kernel) -> int:
-    """The smallest element, in bytes, of the buffers that are about as large as the domain."""
-    large = [b for b in kernel.buffers if 4 * b.size >= prod(kernel.domain)] or kernel.buffers
-    return min(buffer.dtype.itemsize for buffer in large)
+    """The fewest bytes in a row that a point touches, of the buffers that are about as large as the domain."""
+    fields = Counter(store.buffer for store in kernel.stores if store.index.stride(COLUMN) in (2, 3, 4))
+    for node in kernel.nodes:
+        if node.op == "load" and node.index and (stride := node.index.stride(COLUMN)) in (2, 3, 4):
+            fields[node.attr] = stride or 1
+    sizes = [buffer.dtype.itemsize * max(fields[n], 1) for n, buffer in enumerate(kernel.buffers)]
+    large = [size for size, b in zip(sizes, kernel.buffers) if 4 * b.size >= prod(kernel.domain)]
+    return min(large or sizes, key=lambda size: gcd(size, 16))
 
 
 class Transposition(NamedTuple):

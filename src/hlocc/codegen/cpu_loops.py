@@ -2,9 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from statistics import median_low
 
 from hlocc.codegen import types
-from hlocc.codegen.access import Transposition, column_dims, element_cost, varying_nodes, with_rows
+from hlocc.codegen.access import (
+    Transposition,
+    element_cost,
+    line_length,
+    longest_chain,
+    plain_stretches,
+    varying_nodes,
+    with_rows,
+)
 from hlocc.codegen.evaluator import Frame, Point
 from hlocc.codegen.reductions import Reductions, phases
 from hlocc.codegen.source import LlvmSource
@@ -14,16 +23,19 @@ from hlocc.fusion import index as ix
 from hlocc.fusion.cost import op_cost
 from hlocc.fusion.index import Index
 from hlocc.fusion.kernel import COLUMN, Kernel, reachable
+from hlocc.ir import dtypes
 from hlocc.targets import Target
 
-_TASK_COST = 1 << 17  # scalar operations that are worth handing to another thread
+TASK_COST = 1 << 17  # scalar operations that are worth handing to another thread
 _SUMMED_COLUMNS = 2048  # whose running sums stay in the first-level cache
 _LONGEST_KEPT_ROW = 1 << 15
 _MOST_KEPT_VALUES = 2
 _TILE = 64, 256
+_SHORTEST_LINE = 4
+_WORTH_MORE_CODE = 1 << 14  # points
 
 
-def _function(
+def task_function(
     kernel: Kernel, name: str, target: Target, tasks: int, task: Callable[[Frame, Index], None]
 ) -> LlvmSource:
     w = Writer(target)
@@ -44,39 +56,63 @@ def _function(
     return LlvmSource(text, (tasks * kernel.copies, 1, 1))
 
 
-def _lanes(kernel: Kernel, target: Target) -> int:
-    """Two registers of f32 at a time hide the latency of a short chain; a long body has enough work."""
-    lanes = target.vector_bytes // max(4, *(node.dtype.itemsize for node in kernel.nodes))
+def vector_lanes(kernel: Kernel, target: Target) -> int:
+    """Two registers at a time hide the latency of a chain; a body that is long and broad has enough work."""
     if any(store.combiner and store.index.stride(COLUMN) != 1 for store in kernel.stores):
         return 1
-    strides = [node.index.stride(COLUMN) for node in kernel.nodes if node.op == "load" and node.index]
-    is_light = len(kernel.nodes) <= 40 and all(stride in (0, 1) for stride in strides)
-    lanes *= 2 if is_light else 1
-    return min(lanes, kernel.domain[COLUMN])
+    varying = [kernel.nodes[number] for number in varying_nodes(kernel, COLUMN)]
+    sizes = [node.dtype.itemsize for node in varying if node.dtype.bits >= 8] or [4]
+    strides = [node.index.stride(COLUMN) for node in varying if node.op == "load" and node.index]
+    if not all(stride in (0, 1) for stride in strides):
+        return target.vector_bytes // max(median_low(sizes), 4)
+    is_chain = len(varying) <= min(2 * longest_chain(kernel), 200) and element_cost(kernel) <= 300
+    # Without mask registers, logic on two vectors of comparisons packs and unpacks them.
+    has_logic = any(
+        node.attr[1].opcode is None
+        if node.op == "reduce"
+        else node.op in ("and", "or") and node.dtype is dtypes.PRED
+        for node in kernel.nodes
+    )
+    registers = 2 if (len(kernel.nodes) <= 40 or is_chain) and not has_logic else 1
+    return min(
+        registers * target.vector_bytes // median_low(sizes),
+        target.vector_bytes,
+        8 * target.vector_bytes // max(sizes),
+    )
 
 
 def emit_loops(kernel: Kernel, name: str, target: Target) -> LlvmSource:
     if kernel.is_flat:
-        dims = list(column_dims(kernel))
-        while len(dims) > 1 and dims[-1] < 4:
-            dims[-2:] = [dims[-2] * dims[-1]]
-        kernel = with_rows(kernel, dims[-1])
-    nest = _Nest(kernel, _lanes(kernel, target))
-    return _function(kernel, name, target, prod(nest.grid), nest.task)
+        kernel = with_rows(kernel, line_length(kernel, _SHORTEST_LINE))
+    nest = _Nest(kernel, target)
+    return task_function(kernel, name, target, prod(nest.grid), nest.task)
 
 
 class _Nest:
-    """A task is a block of rows and of vectors of one batch. A dimension that is reduced is not divided."""
+    """A task is a block of rows and of vectors of one batch. A dimension that is reduced is not divided.
 
-    def __init__(self, kernel: Kernel, lanes: int) -> None:
-        self.kernel, self.lanes, self.parts = kernel, lanes, phases(kernel)
-        self.varying = varying_nodes(kernel, COLUMN)
+    A row that is reduced may span several dimensions of its operands. It is then walked in lines of the last.
+    """
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.parts = kernel, phases(kernel)
         batches, rows, columns = kernel.domain
-        self.vectors, self.leftover = divmod(columns, lanes)
-        elements = max(_TASK_COST // element_cost(kernel), lanes)
+        self.varying = varying_nodes(kernel, COLUMN)
+        self.length = line_length(kernel, 2 * _SHORTEST_LINE) if self.parts.row_passes else columns
+        self.lines = columns // self.length
+        lanes = vector_lanes(with_rows(kernel, self.length) if self.lines > 1 else kernel, target)
+        self.lanes = lanes = min(lanes, self.length)
+        self.vectors, self.leftover = divmod(self.length, lanes)
+        self.pitch = 1 << (lanes - 1).bit_length()  # of vectors on the stack
+        is_ordered = any(store.atomic for store in kernel.stores)  # updates may collide
+        may_peel = prod(kernel.domain) >= _WORTH_MORE_CODE and lanes > 1 and not is_ordered
+        stretches = plain_stretches(kernel, self.length) if may_peel else []
+        inside = (range(-(-part.start // lanes), part.stop // lanes) for part in stretches)
+        self.stretches = [part for part in inside if 4 * len(part) > self.vectors]
+        elements = max(TASK_COST // element_cost(kernel), lanes)
         sums_columns = bool(self.parts.column_sums.members or self.parts.column_stores)
-        if any(store.atomic for store in kernel.stores):
-            self.block = rows, self.vectors  # updates may collide, so they stay in order
+        if is_ordered:
+            self.block = rows, self.vectors
         elif self.parts.row_passes or self.parts.row_stores:
             self.block = rows if sums_columns else max(elements // columns, 1), self.vectors
         elif sums_columns:
@@ -91,17 +127,16 @@ class _Nest:
         w, sums = frame.w, self.parts.column_sums
         self.batch, row_block, column_block = ix.split(number, self.grid)
         self.vector_range = self._range(column_block, self.block[1], self.vectors)
-        self.sums = [
-            w.stack_array(types.register_type(self.kernel.nodes[n].dtype), (self.block[1] + 1) * self.lanes)
-            for n in sums.inits
-        ]
+        self.sums = [self._array(number) for number in sums.inits]
 
-        def start_sums(point: Point, slot: Reg, _: list[Reg]) -> None:
+        def start_sums(point: Point, slot: Operand, _: list[Reg]) -> None:
             for array, init in zip(self.sums, point.evaluate(sums.inits)):
-                w.spill(w.spread(init, point.lanes), array, slot)
+                self._keep(w.spread(init, self.pitch if self.pitch > 1 else 0), array, slot)
 
-        def finish_sums(point: Point, slot: Reg, _: list[Reg]) -> None:
-            point.values |= sums.results(self._running_sums(point, slot))
+        def finish_sums(point: Point, slot: Operand, _: list[Reg]) -> None:
+            point.values |= sums.results(
+                [self._recall(point, n, a, slot) for n, a in zip(sums.inits, self.sums)]
+            )
             write_all(point, self.parts.column_stores)
 
         if sums.members:
@@ -123,43 +158,99 @@ class _Nest:
         first = self.frame.compute(block.times(size))
         return first, self.w.intrinsic("umin", self.w.binary("add", first, size), total)
 
-    def _running_sums(self, point: Point, slot: Reg) -> list[Reg]:
-        elements = [types.register_type(self.kernel.nodes[n].dtype) for n in self.parts.column_sums.inits]
-        return [self.w.fill(array, slot, element, point.lanes) for array, element in zip(self.sums, elements)]
+    def _array(self, node: int) -> Reg:
+        """Room on the stack for a node's value in each column of the task."""
+        element = types.register_type(self.kernel.nodes[node].dtype)
+        return self.w.stack_array(element, self.lines * (self.block[1] + 1) * self.pitch)
+
+    def _widened(self, value: Reg, lanes: int, filler: Reg) -> Reg:
+        own = value.lanes or 1
+        if own == lanes:
+            return value
+        vector = value if value.lanes else self.w.spread(value, lanes)
+        filler = self.w.spread(self.w.lane(filler, 0), vector.lanes)
+        return self.w.shuffle(vector, [*range(own), *[vector.lanes] * (lanes - own)], filler)
+
+    def _keep(self, value: Reg, array: Reg, slot: Operand) -> None:
+        """Always a whole vector, since a load stalls if it follows several narrower stores."""
+        # Left to itself, LLVM makes a masked store of a new minimum, which is slow on AMD's CPUs.
+        self.w.spill(
+            self._widened(value, self.pitch, Reg("poison", value.element)), array, slot, self.vectors > 1
+        )
+
+    def _whole(self, node: int, array: Reg, slot: Operand) -> Reg:
+        element = types.register_type(self.kernel.nodes[node].dtype)
+        return self.w.fill(array, slot, element, self.pitch if self.pitch > 1 else 0)
+
+    def _recall(self, point: Point, node: int, array: Reg, slot: Operand) -> Reg:
+        whole = self._whole(node, array, slot)
+        if point.lanes == whole.lanes:
+            return whole
+        return self.w.shuffle(whole, range(point.lanes)) if point.lanes else self.w.lane(whole, 0)
 
     def _columns(
         self,
         row: Index,
         known: dict[int, Reg],
-        body: Callable[[Point, Reg, list[Reg]], Sequence[Reg] | None],
+        body: Callable[[Point, Operand, list[Reg]], Sequence[Reg] | None],
         carried: Sequence[Reg] = (),
-        between: Callable[[list[Reg]], list[Reg]] = list,
     ) -> list[Reg]:
-        """Runs `body` on each vector of the task, then on the short one that ends the row.
+        """Runs `body` on each vector of the task, with its place in the arrays on the stack."""
+        w, frame, (first, end) = self.w, self.frame, self.vector_range
 
-        It is given the vector's first column counted from the task's, for arrays on the stack.
-        """
+        def walk(line: Index, state: list[Reg]) -> list[Reg]:
+            def visit(vector: Index, lanes: int, state: list[Reg]) -> list[Reg]:
+                slot = frame.compute(vector.plus(line, self.vectors + 1).times(self.pitch))
+                if self.grid[2] > 1:
+                    slot = w.binary("sub", slot, w.binary("mul", first, self.pitch))
+                column = vector.times(self.lanes).plus(line, self.length)
+                return list(body(Point(frame, (self.batch, row, column), lanes, known), slot, state) or ())
+
+            def sweep(begin: Reg, stop: Reg, bounds: range, state: list[Reg]) -> list[Reg]:
+                def step(vector: Reg, state: list[Reg]) -> list[Reg]:
+                    at = frame.variable(w.binary("sub", vector, bounds.start), len(bounds))
+                    return visit(at.plus(bounds.start), self.lanes, state)
+
+                return w.loop(begin, stop, step, state)
+
+            if self.vectors == 1:
+                state = visit(ix.ZERO, self.lanes, state)
+            elif self.stretches:
+                state = self._in_stretches(sweep, state)
+            else:
+                state = sweep(first, end, range(self.vectors), state)
+            if self.leftover:
+                with w.when(w.binary("icmp eq", end, self.vectors) if self.grid[2] > 1 else None):
+                    state = visit(Index((), self.vectors), self.leftover, state)
+            return state
+
+        if self.lines == 1:
+            return walk(ix.ZERO, list(carried))
+        count = frame.integer(self.lines)
+        return w.loop(0, count, lambda line, state: walk(frame.variable(line, self.lines), state), carried)
+
+    def _in_stretches(
+        self, sweep: Callable[[Reg, Reg, range, list[Reg]], list[Reg]], state: list[Reg]
+    ) -> list[Reg]:
+        """Each long stretch between the edges of pads gets code without range tests. The gaps share the rest."""
         w, (first, end) = self.w, self.vector_range
 
-        def visit(vector: Operand, column: Index, lanes: int, state: list[Reg]) -> Sequence[Reg] | None:
-            slot = w.binary("mul", w.binary("sub", vector, first), self.lanes)
-            return body(Point(self.frame, (self.batch, row, column), lanes, known), slot, state)
+        def clipped(vector: int) -> Reg:
+            return w.intrinsic("smin", w.intrinsic("smax", first, vector), end)
 
-        def full(vector: Reg, state: list[Reg]) -> Sequence[Reg] | None:
-            return visit(
-                vector, self.frame.variable(vector, self.vectors).times(self.lanes), self.lanes, state
-            )
+        for part in self.stretches:
+            state = sweep(clipped(part.start), clipped(part.stop), part, state)
+        edges = [0, *(edge for part in self.stretches for edge in (part.start, part.stop)), self.vectors]
+        gaps = [(low, high) for low, high in zip(edges[::2], edges[1::2]) if low < high]
 
-        state = (
-            list(full(first, list(carried)) or ()) if self.vectors == 1 else w.loop(first, end, full, carried)
-        )
-        state = between(state)
-        if self.leftover:
-            with w.when(w.binary("icmp eq", end, self.vectors) if self.grid[2] > 1 else None):
-                state = list(
-                    visit(self.vectors, Index((), self.vectors * self.lanes), self.leftover, state) or ()
-                )
-        return state
+        def gap(number: Reg, state: list[Reg]) -> list[Reg]:
+            bounds = [clipped(edge) for edge in gaps[0]]
+            for other, pair in enumerate(gaps[1:], 1):
+                is_other = w.binary("icmp eq", number, other)
+                bounds = [w.select(is_other, clipped(edge), old) for edge, old in zip(pair, bounds)]
+            return sweep(bounds[0], bounds[1], range(self.vectors), state)
+
+        return w.loop(0, self.frame.integer(len(gaps)), gap, state) if gaps else state
 
     def _row(self, row: Index) -> None:
         w, parts, nodes = self.w, self.parts, self.kernel.nodes
@@ -172,11 +263,8 @@ class _Nest:
                 [n for n in reachable(nodes, roots, whole_row.values) if n not in self.varying]
             )
 
-        def recall(point: Point, slot: Reg, arrays: dict[int, Reg]) -> None:
-            point.values |= {
-                n: w.fill(a, slot, types.register_type(nodes[n].dtype), point.lanes)
-                for n, a in arrays.items()
-            }
+        def recall(point: Point, slot: Operand, arrays: dict[int, Reg]) -> None:
+            point.values |= {n: self._recall(point, n, array, slot) for n, array in arrays.items()}
 
         def reduce(group: Reductions, later: list[int]) -> list[Reg]:
             hoist(group.values + group.inits)
@@ -184,33 +272,33 @@ class _Nest:
             results = {n for other in parts.row_passes for member in other.members for n in member.results}
             again = set(reachable(nodes, later, done | results)) & set(reachable(nodes, group.values, done))
             costly = sorted((n for n in again if op_cost(nodes[n].op) > 4), reverse=True)
-            columns = self.kernel.domain[COLUMN]
-            new = {
-                n: w.stack_array("double", columns)
-                for n in costly[: _MOST_KEPT_VALUES - len(kept)]
-                if columns <= _LONGEST_KEPT_ROW
-            }
+            has_room = self.kernel.domain[COLUMN] <= _LONGEST_KEPT_ROW
+            new = {n: self._array(n) for n in costly[: _MOST_KEPT_VALUES - len(kept)] if has_room}
             kept.update(new)
+            inits = [whole_row.values[n] for n in group.inits]
 
-            def step(point: Point, slot: Reg, totals: list[Reg]) -> list[Reg]:
+            def step(point: Point, slot: Operand, totals: list[Reg]) -> list[Reg]:
                 recall(point, slot, earlier)
                 values = [w.spread(value, point.lanes) for value in point.evaluate(group.values)]
                 for number, array in new.items():
-                    w.spill(w.spread(point.values[number], point.lanes), array, slot)
-                return group.combine(w, totals, values if totals[0].lanes else group.across_lanes(w, values))
+                    self._keep(w.spread(point.values[number], point.lanes), array, slot)
+                return group.combine(
+                    w, totals, [self._widened(v, self.pitch, i) for v, i in zip(values, inits)]
+                )
 
-            inits = [w.spread(whole_row.values[n], self.lanes if self.lanes > 1 else 0) for n in group.inits]
-            return self._columns(
-                row, whole_row.values, step, inits, lambda totals: group.across_lanes(w, totals)
-            )
+            starts = [w.spread(init, self.pitch if self.pitch > 1 else 0) for init in inits]
+            return group.across_lanes(w, self._columns(row, whole_row.values, step, starts))
 
-        def finish(point: Point, slot: Reg, _: list[Reg]) -> None:
+        def finish(point: Point, slot: Operand, _: list[Reg]) -> None:
             recall(point, slot, kept)
-            values = point.evaluate(parts.column_sums.values)
-            for array, total in zip(
-                self.sums, parts.column_sums.combine(w, self._running_sums(point, slot), values)
-            ):
-                w.spill(total, array, slot)
+            sums = parts.column_sums
+            values = [w.spread(value, point.lanes) for value in point.evaluate(sums.values)]
+            values = [
+                self._widened(x, self.pitch, init) for x, init in zip(values, point.evaluate(sums.inits))
+            ]
+            totals = [self._whole(n, array, slot) for n, array in zip(sums.inits, self.sums)]
+            for array, total in zip(self.sums, sums.combine(w, totals, values)):
+                self._keep(total, array, slot)
             write_all(point, parts.element_stores)
 
         for count, group in enumerate(parts.row_passes, 1):
@@ -242,7 +330,7 @@ def emit_transpose(kernel: Kernel, plan: Transposition, name: str, target: Targe
     grid, pitch = (prod(plan.outer_dims), -(-sizes[0] // height), -(-sizes[1] // width)), width + lanes
     elements = {number: types.memory_type(kernel.nodes[number].dtype) for number in plan.loads}
     down = prod(plan.dims[plan.axis + 1 :])
-    tiles_per_task = max(_TASK_COST // (height * width * element_cost(kernel)), 1)
+    tiles_per_task = max(TASK_COST // (height * width * element_cost(kernel)), 1)
 
     def tile_at(frame: Frame, number: Index) -> None:
         w = frame.w
@@ -285,7 +373,7 @@ def emit_transpose(kernel: Kernel, plan: Transposition, name: str, target: Targe
         end = frame.w.intrinsic("umin", frame.w.binary("add", first, tiles_per_task), prod(grid))
         frame.w.loop(first, end, lambda tile, _: tile_at(frame, frame.variable(tile, prod(grid))))
 
-    return _function(kernel, name, target, -(-prod(grid) // tiles_per_task), task)
+    return task_function(kernel, name, target, -(-prod(grid) // tiles_per_task), task)
 
 
 def _tile_side(size: int, most: int, lanes: int) -> int:

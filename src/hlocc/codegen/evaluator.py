@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from math import gcd, prod
 
 from hlocc.codegen import types
+from hlocc.codegen.access import stepwise_nodes
 from hlocc.codegen.scalar_ops import scalar_op
 from hlocc.codegen.writer import Reg, Writer, integer, mangled, vector_type
 from hlocc.fusion import index as ix
 from hlocc.fusion.index import LOADED, QUOTIENT, Atom, Index
 from hlocc.fusion.kernel import Kernel, Node, reachable
 
+_WIDEST_STRIDE = 4  # at which whole vectors are still worth loading
 LANE = 3  # the variable that runs over the lanes of a vector; emitters number their own from here on
 
 
@@ -22,6 +24,7 @@ class Frame:
         self.pointers = pointers
         self.index_type = "i64" if needs_wide_indices(kernel) else "i32"
         self.variables: dict[int, Reg] = {}
+        self.period, self.stepwise = stepwise_nodes(kernel)
 
     def variable(self, value: Reg, extent: int) -> Index:
         """An index that stands for `value`, which is in [0, extent)."""
@@ -63,11 +66,30 @@ class Point:
         self.lanes = lanes if lanes > 1 else 0
         self.at = (at[0], at[1], at[2].plus(ix.variable(LANE, lanes), step))
         self.values: dict[int, Reg] = dict(known or {})
+        may_cross = bool(frame.stepwise) and step == 1 and 0 < self.lanes <= frame.period
+        self._straddles = may_cross and ix.quotient(self.at[2], frame.period).stride(LANE) != 0
 
     def evaluate(self, numbers: Sequence[int]) -> list[Reg]:
+        if self._straddles:
+            self._evaluate_at_both_ends(numbers)
         for number in reachable(self.nodes, list(numbers), self.values):
             self.values[number] = self._node(self.nodes[number])
         return [self.values[number] for number in numbers]
+
+    def _evaluate_at_both_ends(self, numbers: Sequence[int]) -> None:
+        """What belongs to a row, as its mean does, has at most two values in a vector that may cross rows."""
+        stepwise, period = self.frame.stepwise, self.frame.period
+        others = reachable(self.nodes, list(numbers), stepwise | self.values.keys())
+        needed = {*numbers, *(need for number in others for need in self.nodes[number].needs())}
+        if wanted := sorted(needed & stepwise - self.values.keys()):
+            known = {number: value for number, value in self.values.items() if number not in stepwise}
+            columns = [self.in_lane(self.at[2], lane) for lane in (0, self.lanes - 1)]
+            ends = [
+                Point(self.frame, (*self.at[:2], column), 0, known).evaluate(wanted) for column in columns
+            ]
+            place = ix.remainder(columns[0], period).plus(ix.variable(LANE, self.lanes))
+            is_first = self.w.binary("icmp ult", self.compute(place), period)
+            self.values |= {n: self.w.select(is_first, *pair) for n, *pair in zip(wanted, *ends)}
 
     def located(self, index: Index) -> Index:
         return ix.substitute(index, self.at)
@@ -101,9 +123,10 @@ class Point:
 
     def stride(self, index: Index) -> int | None:
         """The distance between the elements of neighbouring lanes, if it is constant."""
-        if any(atom.kind == LOADED and self.values[atom.number].lanes for atom in index.atoms()):
-            return None
-        return index.stride(LANE)
+        return None if self._varies_by_data(index) else index.stride(LANE)
+
+    def _varies_by_data(self, index: Index) -> bool:
+        return any(atom.kind == LOADED and self.values[atom.number].lanes for atom in index.atoms())
 
     def compute(self, index: Index) -> Reg:
         """Terms that do not vary by lane are summed first, in scalar registers."""
@@ -134,7 +157,7 @@ class Point:
 
     def offsets(self, index: Index) -> list[Reg]:
         """The index in each lane."""
-        if any(atom.kind == LOADED and self.values[atom.number].lanes for atom in index.atoms()):
+        if self._varies_by_data(index):
             return [self.w.lane(self.compute(index), lane) for lane in range(self.lanes)]
         return [self.compute(self.in_lane(index, lane)) for lane in range(self.lanes or 1)]
 
@@ -149,53 +172,98 @@ class Point:
         return gcd(16, itemsize * gcd(first.offset, *(factor for _, factor in first.terms)))
 
     def load(self, buffer: int, index: Index, guard: Reg | None = None) -> Reg:
-        """Where the guard is false this reads the start of the buffer, which needs no branch."""
-        w, (dtype, size) = self.w, self.frame.kernel.buffers[buffer]
-        element, stride, (low, high) = types.memory_type(dtype), self.stride(index), index.bounds()
+        """Where the guard is false, the index may be out of range and the value is anything."""
+        w, size = self.w, self.frame.kernel.buffers[buffer].size
+        stride, (low, high) = self.stride(index), index.bounds()
         if guard is not None and (guard.name == "true" or (low >= 0 and high < size)):
             guard = None
-
-        def read(offset: Reg, allowed: Reg | None, lanes: int, align: int) -> Reg:
-            address = self.address(buffer, offset if allowed is None else w.select(allowed, offset, 0))
-            return w.pure(f"load {vector_type(element, lanes)}, {address}, align {align}", element, lanes)
-
         if stride == 0:
             if guard is not None and guard.lanes:
                 guard = w.binary("icmp ult", self.compute(index), size)
-            return read(self.compute(index), guard, 0, dtype.itemsize)
-        first = self.in_lane(index, 0)
-        if (
-            stride == 1
-            and w.target.is_gpu
-            and not gcd(size, *(factor for _, factor in first.terms)) % self.lanes
-        ):
-            skew = first.offset % self.lanes
-            if skew or (guard is not None and guard.lanes):
-                # A stencil's neighbours: whole aligned vectors, which each lie inside the buffer or outside.
-                halves = []
-                for start in (first.plus(-skew), first.plus(self.lanes - skew))[: 1 + bool(skew)]:
-                    offset = w.intrinsic("umin", self.compute(start), size - self.lanes)
-                    halves.append(read(offset, None, self.lanes, gcd(16, self.lanes * dtype.itemsize)))
-                return w.shuffle(halves[0], range(skew, skew + self.lanes), halves[-1])
-        if stride in (1, -1) and size >= self.lanes and (guard is None or not guard.lanes):
-            first = self.in_lane(index, 0 if stride == 1 else self.lanes - 1)
-            value = read(self.compute(first), guard, self.lanes, self.alignment(buffer, first))
-            return value if stride == 1 else w.shuffle(value, range(self.lanes - 1, -1, -1))
-        # LLVM 22 aborts on masked loads of odd widths, and drops a mask that is partly constant.
-        is_maskable = dtype.itemsize >= 4 and self.lanes.bit_count() == 1 and not w.target.is_gpu
-        if stride == 1 and guard is not None and is_maskable:
-            first_offset = w.resize(self.compute(self.in_lane(index, 0)), "i64", signed=True)
-            args = [
-                self.address(buffer, first_offset),
-                w.binary("icmp ult", self.compute(index), size),
-                Reg("zeroinitializer", element, self.lanes),
-            ]
-            name = f"llvm.masked.load.{mangled(element, self.lanes)}.p0"
-            text = w.call_text(name, vector_type(element, self.lanes), args).replace(
-                "(ptr ", "(ptr align 1 ", 1
-            )
-            return w.pure(text, element, self.lanes)
-        offsets = enumerate(self.offsets(index))
+            return self._read(buffer, index, guard)
+        if stride is not None and abs(stride) <= _WIDEST_STRIDE:
+            special = self._aligned_vectors if w.target.is_gpu else self._span
+            if value := special(buffer, index, stride, guard):
+                return value
+            if abs(stride) == 1 and size >= self.lanes and (guard is None or not guard.lanes):
+                first = self.in_lane(index, 0 if stride == 1 else self.lanes - 1)
+                value = self._read(buffer, first, guard, self.lanes)
+                return value if stride == 1 else w.shuffle(value, range(self.lanes - 1, -1, -1))
+        if self._varies_by_data(index):
+            offsets = enumerate(self.offsets(index))
+            return w.vector([self._read(buffer, at, guard and w.lane(guard, n)) for n, at in offsets])
+        lanes = range(self.lanes)
         return w.vector(
-            [read(offset, guard and w.lane(guard, n), 0, dtype.itemsize) for n, offset in offsets]
+            [self._read(buffer, self.in_lane(index, n), guard and w.lane(guard, n)) for n in lanes]
         )
+
+    def _read(self, buffer: int, at: Index | Reg, guard: Reg | None, lanes: int = 0, align: int = 0) -> Reg:
+        """Where the guard is false this reads the start of the buffer, which needs no branch."""
+        dtype = self.frame.kernel.buffers[buffer].dtype
+        if isinstance(at, Index):
+            align = self.alignment(buffer, at)
+            at = self.compute(at)
+        element = types.memory_type(dtype)
+        address = self.address(buffer, at if guard is None else self.w.select(guard, at, 0))
+        text = f"load {vector_type(element, lanes)}, {address}, align {align or dtype.itemsize}"
+        return self.w.pure(text, element, lanes)
+
+    def _aligned_vectors(self, buffer: int, index: Index, stride: int, guard: Reg | None) -> Reg | None:
+        """For a GPU, a stencil's neighbours or the fields of records, out of aligned vectors.
+
+        Each of those lies wholly inside the buffer or outside, and nodes that need the same one share it.
+        """
+        w, (dtype, size), first = self.w, self.frame.kernel.buffers[buffer], self.in_lane(index, 0)
+        most = self.lanes if stride == 1 else 16 // dtype.itemsize
+        width = gcd(most, size, *(factor for _, factor in first.terms))
+        is_plain = not first.offset % self.lanes and not (guard and guard.lanes)
+        if (
+            stride == -1
+            or width <= abs(stride) // 2 + 1
+            or (stride == 1 and (is_plain or width < self.lanes))
+        ):
+            return None
+        parts = []
+        for lane in range(self.lanes):
+            number, place = divmod(first.offset + lane * stride, width)
+            offset = self.compute(Index(first.terms, number * width))
+            offset = offset if guard is None else w.intrinsic("umin", offset, size - width)
+            parts.append(
+                w.lane(self._read(buffer, offset, None, width, gcd(16, width * dtype.itemsize)), place)
+            )
+        return w.vector(parts)
+
+    def _span(self, buffer: int, index: Index, stride: int, guard: Reg | None) -> Reg | None:
+        """For the CPU, the lanes out of one long vector that may reach past the buffer."""
+        w, (dtype, size), gap = self.w, self.frame.kernel.buffers[buffer], abs(stride)
+        if gap == 1 and not (guard and guard.lanes):
+            return None
+        element, count = types.memory_type(dtype), self.lanes * gap
+        first = self.in_lane(index, 0 if stride > 0 else self.lanes - 1)
+        # Starting at a whole record lets its fields share the load.
+        skew = 0 if any(factor % gap for _, factor in first.terms) else first.offset % gap
+        first, picks = first.plus(-skew), range(skew, count, gap)[:: stride // gap]
+        if first.bounds()[0] >= 0 and first.bounds()[1] + count <= size:
+            return w.shuffle(self._read(buffer, first, None, count), picks)
+        start = self.compute(first)
+        address = self.address(buffer, w.resize(start, "i64", signed=True))
+        # LLVM 22 aborts on masked loads of odd widths, and drops a mask that is partly constant.
+        if stride == 1 and dtype.itemsize >= 4 and count.bit_count() == 1:
+            args = [
+                address,
+                w.binary("icmp ult", self.compute(index), size),
+                Reg("zeroinitializer", element, count),
+            ]
+            text = w.call_text(
+                f"llvm.masked.load.{mangled(element, count)}.p0", vector_type(element, count), args
+            )
+            return w.pure(text.replace("(ptr ", "(ptr align 1 ", 1), element, count)
+        copy, is_cut = w.stack_array(element, count), w.binary("icmp uge", start, max(size - count + 1, 0))
+
+        def copy_element(number: Reg, _: list[Reg]) -> None:
+            offset = w.intrinsic("umin", w.binary("add", start, number), size - 1)
+            w.spill(self._read(buffer, offset, None), copy, number)
+
+        with w.when(is_cut):
+            w.loop(0, self.frame.integer(count), copy_element)
+        return w.shuffle(w.load(w.select(is_cut, copy, address), element, count, dtype.itemsize), picks)

@@ -56,7 +56,7 @@ def round_up(value: int, multiple: int) -> int:
 
 def vector_lanes(kernel: Kernel, length: int = 0) -> int:
     """How many neighbouring columns a thread takes, so that its accesses are 16 bytes wide."""
-    lanes = min(16 // narrowest_stream(kernel), 8)
+    lanes = min(16 // gcd(16, narrowest_stream(kernel)), 8)
     while lanes > 1 and lanes * len(kernel.nodes) > _MOST_VECTOR_NODES:
         lanes //= 2
     return gcd(lanes, length)

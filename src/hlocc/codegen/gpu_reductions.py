@@ -5,6 +5,7 @@ Threads past the end of the domain repeat its last element and store nothing, so
 
 from collections.abc import Callable, Sequence
 from itertools import product
+from math import prod
 
 from hlocc.codegen import types
 from hlocc.codegen.access import varying_nodes
@@ -56,7 +57,13 @@ def _row_shape(frame: GpuFrame, lanes: int, teams: int) -> tuple[int, int]:
     kernel, target = frame.kernel, frame.w.target
     vectors, is_light = kernel.domain[2] // lanes, len(kernel.nodes) <= _LIGHT_KERNEL
     is_plentiful = teams * kernel.copies * vectors >= 4 * _LARGEST_BLOCK * target.compute_units
-    each = min(max((16 if is_light else 8) // lanes, 1), 4) if is_plentiful and vectors > 16 else 1
+    each = min(max((16 if is_light else 8) // lanes, 1), 4) if is_plentiful else 1
+    if is_plentiful and vectors <= 16:
+        each = min(each, max(vectors // 2, 1))  # two neighbours still read a whole sector
+    # Where all that is read stays in cache, a thread does best with a row to itself.
+    is_cached = all(8 * buffer.size <= prod(kernel.domain) for buffer in kernel.buffers)
+    if is_cached and teams * kernel.copies >= _LARGEST_BLOCK * target.compute_units:
+        each = vectors
     threads = -(-vectors // each)
     threads = (
         _power_of_two_from(threads) if threads <= target.wave_size else round_up(threads, target.wave_size)

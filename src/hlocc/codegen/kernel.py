@@ -1,6 +1,6 @@
 """Picks the emitter for a fused kernel."""
 
-from hlocc.codegen import cpu_loops, gpu_loops, gpu_reductions
+from hlocc.codegen import cpu_loops, gpu_loops, gpu_reductions, lane_loops
 from hlocc.codegen.access import find_transposition
 from hlocc.codegen.gpu import GpuWriter
 from hlocc.codegen.gpu_loops import GpuFrame
@@ -13,6 +13,8 @@ from hlocc.targets import Target
 def emit(kernel: Kernel, name: str, target: Target) -> LlvmSource:
     if target.is_gpu:
         return emit_gpu(GpuFrame(kernel, GpuWriter(target)), name)
+    if kernel.has_loop:
+        return lane_loops.emit_cpu(kernel, name, target)
     # The CPU's tiles overlap at the edges, which would apply an update in place twice.
     if kernel.is_flat and not kernel.aliased and (transposition := find_transposition(kernel)):
         return cpu_loops.emit_transpose(kernel, transposition, name, target)
@@ -20,6 +22,8 @@ def emit(kernel: Kernel, name: str, target: Target) -> LlvmSource:
 
 
 def emit_gpu(frame: GpuFrame, name: str) -> LlvmSource:
+    if frame.kernel.has_loop:
+        return lane_loops.emit_gpu(frame, name)
     if frame.kernel.is_flat:
         transposition = find_transposition(frame.kernel)
         return (

@@ -1,6 +1,7 @@
 """Writes a kernel's results: plain stores, and the read-modify-write of a scatter."""
 
 from collections.abc import Sequence
+from math import gcd
 
 from hlocc.codegen import types
 from hlocc.codegen.evaluator import Point
@@ -20,8 +21,48 @@ def needs_of(stores: Sequence[Store]) -> list[int]:
 def write_all(point: Point, stores: Sequence[Store], active: Reg | None = None) -> None:
     """Every load comes before any store, so that a kernel may overwrite what it reads."""
     point.evaluate(needs_of(stores))
+    for record in _records(point, stores):
+        if len(record) > 1:
+            with point.w.when(active):
+                _write_records(point, record)
+        else:
+            _write(point, record[0], active)
+
+
+def _records(point: Point, stores: Sequence[Store]) -> list[list[Store]]:
+    """The stores in runs. Those of a longer run are fields that fill a stretch of memory together."""
+    runs: list[list[Store]] = []
     for store in stores:
-        _write(point, store, active)
+        last = runs[-1][-1] if runs else None
+        is_next = last and last._replace(index=last.index.plus(1), value=store.value) == store
+        if is_next and store.guard is None and not store.combiner:
+            runs[-1].append(store)
+        else:
+            runs.append([store])
+
+    def is_dense(run: list[Store]) -> bool:
+        return len(run) > 1 and (not point.lanes or point.stride(point.located(run[0].index)) == len(run))
+
+    return [part for run in runs for part in ([run] if is_dense(run) else [[store] for store in run])]
+
+
+def _write_records(point: Point, fields: list[Store]) -> None:
+    w, buffer, lanes = point.w, fields[0].buffer, point.lanes or 1
+    dtype, first = point.frame.kernel.buffers[buffer].dtype, point.in_lane(point.located(fields[0].index), 0)
+    values = [types.to_memory(w, w.spread(point.values[f.value], point.lanes), dtype) for f in fields]
+    if point.lanes and len(fields) <= 4 and not w.target.is_gpu:
+        pairs = [w.shuffle(x, range(2 * lanes), y) for x, y in zip(values[::2], [*values[1::2], values[0]])]
+        picks = [field * lanes + lane for lane in range(lanes) for field in range(len(fields))]
+        w.store(
+            w.shuffle(pairs[0], picks, pairs[-1]), point.address(buffer, point.compute(first)), dtype.itemsize
+        )
+        return
+    parts = [w.lane(value, lane) for lane in range(lanes) for value in values]
+    align = point.alignment(buffer, first) if w.target.is_gpu else dtype.itemsize
+    width = gcd(align // dtype.itemsize, len(parts))
+    for start in range(0, len(parts), width):
+        piece = w.vector(parts[start : start + width]) if width > 1 else parts[start]
+        w.store(piece, point.address(buffer, point.compute(first.plus(start))), width * dtype.itemsize)
 
 
 def adds_vectors_atomically(target: Target, store: Store, dtype: DType) -> bool:

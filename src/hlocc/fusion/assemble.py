@@ -15,10 +15,8 @@ from hlocc.fusion.kernel import (
     Kernel,
     Node,
     Nodes,
-    Store,
-    reachable,
     renumbered,
-    store_needs,
+    without_dead_nodes,
 )
 from hlocc.fusion.stages import Body, Stage
 from hlocc.fusion.steps import Launch, Step, Value
@@ -56,13 +54,15 @@ def _place(size: int, steps: int, kept: int, domain: Domain) -> Placement | None
     return None
 
 
-def assemble(stages: Sequence[Stage], domain: Domain, needed: Container[Value]) -> Step:
+def assemble(
+    stages: Sequence[Stage], bodies: Sequence[Body], domain: Domain, needed: Container[Value]
+) -> Step:
     """Values that the group makes stay in registers, and are stored only if they are `needed` outside."""
     made = {value: n for n, value in enumerate(value for stage in stages for value in stage.outputs)}
     reads = list(dict.fromkeys(value for stage in stages for value in stage.inputs if value not in made))
     writes = [value for value in made if value in needed]
     numbers = {value: n for n, value in enumerate(reads)} | {value: ~n for value, n in made.items()}
-    wiring = tuple((stage.body, tuple(numbers[value] for value in stage.inputs)) for stage in stages)
+    wiring = tuple((body, tuple(numbers[v] for v in stage.inputs)) for stage, body in zip(stages, bodies))
     buffers = tuple(Buffer(value.shape.dtype, value.shape.size) for value in reads + writes)
     kernel, overwrites = _kernel(wiring, domain, buffers, tuple(made[value] for value in writes))
     stored = [stage.origin for stage in stages]
@@ -110,38 +110,21 @@ def _kernel(
                 stores.append(store._replace(buffer=buffer, index=index, value=new[store.value], guard=guard))
                 levels.append(placement.level)
         first_output += 1 + max(store.buffer for store in body.stores)
-    kernel = Kernel(domain, buffers, *_without_dead_nodes(nodes.items, stores), tuple(levels))
+    kernel = Kernel(domain, buffers, *without_dead_nodes(nodes.items, stores), tuple(levels))
     return kernel, [_overwritable(kernel, buffer) for buffer in range(len(buffers) - len(kept), len(buffers))]
-
-
-def _without_dead_nodes(nodes: list[Node], stores: list[Store]) -> tuple[tuple[Node, ...], tuple[Store, ...]]:
-    live = reachable(nodes, [number for store in stores for number in store_needs(store)])
-    new = {old: number for number, old in enumerate(live)}
-    kept_nodes = [
-        Node(n.op, n.dtype, tuple([new[a] for a in n.args]), n.attr, n.index and renumbered(n.index, new))
-        for n in (nodes[old] for old in live)
-    ]
-    kept_stores = [
-        s._replace(
-            index=renumbered(s.index, new),
-            value=new[s.value],
-            guard=None if s.guard is None else new[s.guard],
-        )
-        for s in stores
-    ]
-    return tuple(kept_nodes), tuple(kept_stores)
 
 
 def _overwritable(kernel: Kernel, written: int) -> list[int]:
     """The buffers that are read only where `written` is written, by the thread that then writes there."""
     own = [(store, level) for store, level in zip(kernel.stores, kernel.levels) if store.buffer == written]
-    if len(own) != 1 or own[0][1] is not None:
+    if any(level is not None for _, level in own):
         return []
+    places = {store.index for store, _ in own}
     safe: dict[int, bool] = {}
     for node in kernel.nodes:
         if node.op == "load":
             read, output = kernel.buffers[node.attr], kernel.buffers[written]
-            same = node.index == own[0][0].index and (read.size, read.dtype.itemsize) == (
+            same = node.index in places and (read.size, read.dtype.itemsize) == (
                 output.size,
                 output.dtype.itemsize,
             )

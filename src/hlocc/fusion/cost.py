@@ -3,13 +3,15 @@
 from math import prod
 from typing import NamedTuple
 
-from hlocc.fusion.elements import INDEX_MAPS, SCALAR_OPS, reduced_dims
+from hlocc.fusion.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
 from hlocc.ir import Computation, Instruction
 from hlocc.ir.graph import users_of
+from hlocc.passes.pairwise import FEWEST_REPEATS, pairwise_terms
 from hlocc.targets import Target
 
 REDUCTIONS = ("reduce", "reduce-window")
 _LONGEST_UNROLLED = {"reduce": 4, "reduce-window": 27}
+_LONGEST_PAIRWISE = 32
 _LARGEST_EXPRESSION = 96  # nodes; it also bounds the depth of recursion in `Elements`
 WIDEST_CONCATENATE = 16
 _MOVES = {"reshape", "broadcast", "transpose", "slice", "reverse", "constant", "iota", "bitcast-convert"}
@@ -28,7 +30,15 @@ def op_cost(opcode: str) -> int:
 
 
 def is_unrolled(inst: Instruction) -> bool:
-    return prod(reduced_dims(inst)) <= _LONGEST_UNROLLED[inst.opcode]
+    steps = prod(reduced_dims(inst))
+    if steps <= _LONGEST_UNROLLED[inst.opcode]:
+        return True
+    # Distances between pairs then fuse with the search for the least of them.
+    is_short = (
+        inst.opcode == "reduce" and steps <= _LONGEST_PAIRWISE and kept_minor_size(inst) >= FEWEST_REPEATS
+    )
+    terms = pairwise_terms(inst) if is_short else None
+    return terms is not None and steps * sum(op_cost(x.opcode) for x in terms) <= 8 * _LONGEST_PAIRWISE
 
 
 def has_index_map(inst: Instruction) -> bool:
@@ -65,7 +75,7 @@ class Storage:
     def __init__(self, computation: Computation, target: Target, read_only: set[Instruction]) -> None:
         self.stored: set[Instruction] = set()
         self.in_place: set[Instruction] = set()
-        self._users = users_of(computation)
+        self.users = users_of(computation)
         self._read_only = read_only
         self._ops_per_byte = 8 if target.is_gpu else 1.5
         self._expressions: dict[Instruction, _Expression] = {}
@@ -79,7 +89,7 @@ class Storage:
     def has_base_to_itself(self, inst: Instruction) -> bool:
         """Then an update of a slice may share a kernel: whenever that runs, nothing needs the old value."""
         base = inst.operands[0]
-        return inst.opcode != "scatter" and base.opcode != "reshape" and self._users[base] == [inst]
+        return inst.opcode != "scatter" and base.opcode != "reshape" and self.users[base] == [inst]
 
     def _store_for_structure(self, inst: Instruction) -> None:
         if inst.opcode == "concatenate" and len(inst.operands) == WIDEST_CONCATENATE:
@@ -106,7 +116,7 @@ class Storage:
         uses: dict[Instruction, tuple[float, float]] = {}
         for inst in reversed(computation.instructions):
             count, repeats = 0.0, 1.0
-            for user in self._users[inst]:
+            for user in self.users[inst]:
                 growth = (
                     user.shape.leaves()[0].size / max(inst.shape.size, 1) if user.opcode in INDEX_MAPS else 1
                 )
@@ -161,16 +171,20 @@ class Storage:
     def _worth_storing(self, inst: Instruction, expression: _Expression) -> bool:
         if expression.nodes > _LARGEST_EXPRESSION:
             return True
+        if inst.opcode == "transpose" and inst.attrs["dimensions"][-1] != inst.shape.rank - 1:
+            return self._uses[inst][1] >= FEWEST_REPEATS  # reading it in strides is done once
         if inst.opcode in _MOVES or inst.shape.size == 0:
             return False
         (users, repeats), size = self._uses[inst], inst.shape.nbytes
         budget = 2 * inst.dtype.itemsize * self._ops_per_byte
-        if repeats > 1 and expression.reads and expression.cost * min(repeats - 1, 8) > budget / 2:
-            # Few repeats of a large array are cheaper to compute again than to send through memory.
-            return repeats > 4 or size < 1 << 20
+        is_free = not expression.reads and expression.cost < _OP_COSTS["exponential"]
+        is_costly = not is_free and expression.cost * min(repeats - 1, 8) > budget / 2
+        # Few repeats of a large array are cheaper to compute again than to send through memory.
+        if is_costly and (repeats > 4 or size < 1 << 20):
+            return True
         if users <= 1:
             return False
-        shifts = sum(map(_shifts, self._users[inst]))
+        shifts = sum(map(_shifts, self.users[inst]))
         if (shifts > 1 and expression.cost > 2) or (shifts and expression.is_shifted):
             return True  # a stencil reads each element at several places, so sharing a kernel saves nothing
         return sum(expression.reads.values()) * (users - 1) >= size * users or expression.cost > budget

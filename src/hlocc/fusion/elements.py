@@ -221,6 +221,19 @@ def reduced_dims(inst: Instruction) -> tuple[int, ...]:
     return tuple(w.size for w in inst.attrs["window"])
 
 
+def kept_minor_size(inst: Instruction) -> int:
+    """The number of results between one step of a reduction and the next, in its operand."""
+    dims = inst.operands[0].dims
+    if inst.opcode == "reduce":
+        axes = [axis for axis in inst.attrs["dimensions"] if dims[axis] > 1]
+    else:
+        axes, dims = (
+            [a for a, w in enumerate(inst.attrs["window"]) if w.size > 1],
+            inst.shape.leaves()[0].dims,
+        )
+    return prod(dims[max(axes, default=-1) + 1 :])
+
+
 def scalar_function(computation: Computation) -> Function:
     elements = Elements(())
     args = [elements.node("argument", p.dtype, attr=n) for n, p in enumerate(computation.parameters)]

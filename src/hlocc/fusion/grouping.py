@@ -1,13 +1,16 @@
 """Merges stages into kernels: producers with their consumers, and readers of one large array."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hlocc.fusion import index as ix
 from hlocc.fusion.assemble import Domain, assemble, natural_domain, place
+from hlocc.fusion.interleaving import Axes, Axis, interleaved, short_axes
 from hlocc.fusion.kernel import COLUMN, ROW
-from hlocc.fusion.stages import Stage
+from hlocc.fusion.stages import Body, Stage
 from hlocc.fusion.steps import Step, Value
+from hlocc.passes.split_reductions import NARROWEST_TWO_WAY
 from hlocc.targets import Target
 
 _MOST_NODES = 1200
@@ -17,6 +20,14 @@ _LONGEST_SEARCH = 128  # groups visited to rule out a cycle; past that, a merge 
 _RECENT_READERS = 4
 _WIDEST_TWO_WAY = 8192  # columns whose sums fit in one block's registers
 _FEWEST_TWO_WAY_BATCHES = 64
+_LARGEST_CACHED = 1 << 18  # elements
+
+
+class _Form(NamedTuple):
+    """A stage as its group runs it."""
+
+    body: Body
+    axes: Axes = ()  # those of its elements that are interleaved
 
 
 @dataclass(eq=False)
@@ -44,6 +55,7 @@ class Grouping:
         self._groups: dict[_Group, None] = {}
         self._home: dict[Stage, _Group] = {}
         self._position: dict[Stage, int] = {}
+        self._forms: dict[Stage, _Form] = {}
         self._writer: dict[Value, Stage | _Group] = {}
         self._readers: dict[Value, list[Stage]] = {}
         self._count = 0
@@ -60,7 +72,8 @@ class Grouping:
 
     def add_stage(self, stage: Stage) -> None:
         group = self._new_group(stage.inputs + stage.bases)
-        group.stages, group.domain = [stage], natural_domain(stage.body)
+        self._forms[stage] = self._own_form(stage.body)
+        group.stages, group.domain = [stage], natural_domain(self._forms[stage].body)
         self._home[stage], self._position[stage] = group, self._count
         partners = self._partners(stage)
         self._writer.update(dict.fromkeys(stage.outputs, stage))
@@ -79,7 +92,8 @@ class Grouping:
         for group in sorted(self._groups, key=lambda group: -group.order):
             writes = group.fixed.writes if group.fixed else [v for s in group.stages for v in s.outputs]
             if any(value in needed for value in writes) or (group.fixed and group.fixed.has_side_effect):
-                steps.append(group.fixed or assemble(group.stages, group.domain, needed))
+                bodies = [self._forms[stage].body for stage in group.stages]
+                steps.append(group.fixed or assemble(group.stages, bodies, group.domain, needed))
                 needed.update(steps[-1].inputs())
                 steps[-1].refusals += [
                     f"not merged with {stage.origin.name or stage.origin.opcode}: {reason}"
@@ -87,6 +101,13 @@ class Grouping:
                     if self._home[stage] is not group
                 ]
         return steps[::-1]
+
+    def _own_form(self, body: Body) -> _Form:
+        if body.record > 1:
+            return _Form(body, (Axis(1, body.record),))
+        # A GPU's threads write a wide record in scattered pieces, which only a cache forgives.
+        axes = short_axes(body, 4 if self._target.is_gpu and body.size > _LARGEST_CACHED else 16)
+        return _Form(interleaved(body, axes) or body, axes)
 
     def _new_group(self, inputs: list[Value]) -> _Group:
         self._count += 1
@@ -113,20 +134,24 @@ class Grouping:
 
     def _try_merge(self, first: _Group, second: _Group) -> None:
         stages = sorted(first.stages + second.stages, key=self._position.__getitem__)
-        if not _small_enough(stages):
+        if not _small_enough(stages, [self._forms[stage].body for stage in stages]):
             first.refuse(second, "the kernel would be too large")
             return
-        domain = next(
-            (d for d in dict.fromkeys((first.domain, second.domain)) if self._fits(stages, d)), None
+        fitting = (
+            (forms, domain)
+            for forms in self._common_forms(stages)
+            for domain in dict.fromkeys((first.domain, second.domain))
+            if self._fits(stages, [form.body for form in forms], domain)
         )
-        if domain is None:
+        if (found := next(fitting, None)) is None:
             first.refuse(second, "it goes through the values in another order, or needs a finished reduction")
             return
         if not self._make_adjacent(first, second):
             first.refuse(second, "another kernel must run between them")
             return
         first.refusals |= second.refusals
-        first.stages, first.domain = stages, domain
+        first.stages, first.domain = stages, found[1]
+        self._forms.update(zip(stages, found[0]))
         self._home.update(dict.fromkeys(second.stages, first))
         for group in second.before:
             del group.after[second]
@@ -137,7 +162,23 @@ class Grouping:
             self._link(first, group)
         del self._groups[second]
 
-    def _fits(self, stages: list[Stage], domain: Domain) -> bool:
+    def _common_forms(self, stages: list[Stage]) -> Iterator[list[_Form]]:
+        """The stages as they are, and then with one's interleaving taken over by all of its size."""
+        forms = [self._forms[stage] for stage in stages]
+        yield forms
+        if not any(form.axes for form in forms):
+            return
+        leaders = [(s.body.elements, f.axes) for s, f in zip(stages, forms) if f.axes or s.body.steps]
+        for elements, axes in dict.fromkeys(leaders):
+            trial = list(forms)
+            for number, stage in enumerate(stages):
+                follows = stage.body.size == elements and not stage.body.steps
+                if follows and (body := interleaved(stage.body, axes)):
+                    trial[number] = _Form(body, axes)
+            if trial != forms and _small_enough(stages, [form.body for form in trial]):
+                yield trial
+
+    def _fits(self, stages: list[Stage], bodies: list[Body], domain: Domain) -> bool:
         """Whether every stage has a place, and finds each of the group's values where it was made."""
         written: dict[Value, tuple[int | None, set[ix.Index]]] = {}
         reduced, levels = set(), set()
@@ -146,28 +187,29 @@ class Grouping:
         made = {value for stage in stages for value in stage.outputs}
         if any(not updated.isdisjoint(stage.inputs) or not made.isdisjoint(stage.bases) for stage in stages):
             return False
-        for stage in stages:
-            placement = place(stage.body, domain)
+        for stage, body in zip(stages, bodies):
+            placement = place(body, domain)
             if placement is None or (stage.bases and placement.level is not None):
                 return False
             levels.add(placement.level)
-            reduced.add(placement.level if stage.body.steps else None)
-            for node in stage.body.nodes:
+            reduced.add(placement.level if body.steps else None)
+            for node in body.nodes:
                 if node.index is not None and node.op == "load" and stage.inputs[node.attr] in written:
                     level, places = written[stage.inputs[node.attr]]
                     # Sums over rows are complete only at the very end, too late for anything but their own kind.
-                    if level == ROW and (placement.level != ROW or stage.body.steps):
+                    if level == ROW and (placement.level != ROW or body.steps):
                         return False
                     if ix.substitute(node.index, placement.variables) not in places:
                         return False
-            for store in stage.body.stores:
+            for store in body.stores:
                 places = written.setdefault(stage.outputs[store.buffer], (placement.level, set()))[1]
                 places.add(ix.substitute(store.index, placement.variables))
         if not levels <= reduced | {None}:
             return False
         if {ROW, COLUMN} <= reduced:
             fewest = _FEWEST_TWO_WAY_BATCHES if self._target.is_gpu else 2
-            return domain[0] >= fewest and domain[2] <= _WIDEST_TWO_WAY
+            narrowest = NARROWEST_TWO_WAY if self._target.is_gpu else 0
+            return domain[0] >= fewest and narrowest <= domain[2] <= _WIDEST_TWO_WAY
         return True
 
     def _make_adjacent(self, first: _Group, second: _Group) -> bool:
@@ -203,11 +245,11 @@ def _reach(
     return sorted(found, key=lambda group: group.order)
 
 
-def _small_enough(stages: list[Stage]) -> bool:
+def _small_enough(stages: list[Stage], bodies: list[Body]) -> bool:
     made = {value for stage in stages for value in stage.outputs}
     read = {value for stage in stages for value in stage.inputs} - made
     return (
-        sum(len(stage.body.nodes) for stage in stages) <= _MOST_NODES
+        sum(len(body.nodes) for body in bodies) <= _MOST_NODES
         and max(len(read), len(made)) <= _MOST_BUFFERS
         and sum(1 for stage in stages if stage.body.steps) <= _MOST_REDUCTIONS
     )

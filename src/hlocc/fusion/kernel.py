@@ -21,7 +21,9 @@ class Node(NamedTuple):
       load      element `index` of buffer attr; where the optional argument is false, anything
       round     a bf16 value, which may carry the precision of f32, as it would be stored
       reduce    args: N values and N initial values; attr: (ROW or COLUMN, Function)
-      result    one result of a reduce; attr: which
+      state     one scalar of a loop's state, at the start of a step; it has an index if it differs by column
+      loop      args: N states, their first values, their next ones, and perhaps whether to go on; attr: the most steps
+      result    one result of a reduce or loop; attr: which
       argument  of a Function; attr: which
     """
 
@@ -63,7 +65,8 @@ class Kernel(NamedTuple):
     """A fused loop over batch x row x column. Its arguments are `buffers`: those read, then those written.
 
     A reduction over COLUMN gives one value for each batch and row, and one over ROW for each batch and
-    column. A store runs once for each value of the variables that its level has: see `levels`.
+    column. A store runs once for each value of the variables that its level has: see `levels`. In a kernel
+    with a loop, the steps take the place of the rows.
     """
 
     domain: tuple[int, int, int]
@@ -80,6 +83,10 @@ class Kernel(NamedTuple):
         return (
             self.domain[:2] == (1, 1) and not any(self.levels) and all(n.op != "reduce" for n in self.nodes)
         )
+
+    @property
+    def has_loop(self) -> bool:
+        return any(node.op == "loop" for node in self.nodes)
 
     @property
     def first_written(self) -> int:
@@ -139,3 +146,21 @@ def reachable(nodes: "list[Node] | tuple[Node, ...]", roots: list[int], stop: An
 
 def store_needs(store: Store) -> list[int]:
     return [store.value, *loaded_nodes(store.index), *(() if store.guard is None else (store.guard,))]
+
+
+def without_dead_nodes(nodes: list[Node], stores: list[Store]) -> tuple[tuple[Node, ...], tuple[Store, ...]]:
+    live = reachable(nodes, [number for store in stores for number in store_needs(store)])
+    new = {old: number for number, old in enumerate(live)}
+    kept_nodes = [
+        Node(n.op, n.dtype, tuple([new[a] for a in n.args]), n.attr, n.index and renumbered(n.index, new))
+        for n in (nodes[old] for old in live)
+    ]
+    kept_stores = [
+        s._replace(
+            index=renumbered(s.index, new),
+            value=new[s.value],
+            guard=None if s.guard is None else new[s.guard],
+        )
+        for s in stores
+    ]
+    return tuple(kept_nodes), tuple(kept_stores)

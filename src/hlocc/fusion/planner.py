@@ -1,13 +1,16 @@
 """Turns a computation of core ops into steps."""
 
+from collections.abc import Callable
+
 from hlocc.errors import UnsupportedError
 from hlocc.fusion import attention, calls, convolution, matmul, ordering, random_state
 from hlocc.fusion.batching import batch_launches
 from hlocc.fusion.cost import REDUCTIONS, WIDEST_CONCATENATE, Storage, behind_reshapes, has_index_map
 from hlocc.fusion.elements import Elements, is_generated
 from hlocc.fusion.grouping import Grouping
+from hlocc.fusion.lane_loops import LaneLoop, as_lane_loop
 from hlocc.fusion.stages import Stage, lower
-from hlocc.fusion.steps import Loop, Plan, Step, StepMaker, Switch, Value
+from hlocc.fusion.steps import Launch, Loop, Plan, Step, StepMaker, Switch, Value
 from hlocc.ir import Computation, Instruction, Module, build
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.context import Context
@@ -76,6 +79,8 @@ class _Planner:
             self.grouping.add_stage(
                 Stage(inst, body, inputs, outputs, bases, fuses, list(elements.computed.values()))
             )
+        elif inst.opcode == "loop" and (step := self._counted_lane_loop(inst, outputs)):
+            self.grouping.add_step(step)
         elif inst.opcode in STEP_MAKERS:
             operands = map(self._to_overwrite if inst.opcode == "loop" else self.value_of, inst.operands)
             for step in STEP_MAKERS[inst.opcode](inst, list(operands), outputs, self.context):
@@ -84,14 +89,53 @@ class _Planner:
             raise UnsupportedError(f"{inst.location}: the op {inst.opcode} is not supported")
         return outputs
 
+    def _counted_lane_loop(self, inst: Instruction, results: list[Value]) -> Step | None:
+        if inst.attrs["trip_count"] is None or "loops" in self.context.options.disable_passes:
+            return None
+        used = {user.attrs["index"] for user in self.storage.users[inst]}
+        if not (found := as_lane_loop(inst, inst.operands, used, self.context.target)):
+            return None
+        step = _lane_step(inst, found, self.value_of, results)
+        step.bases = {results[n]: self._to_overwrite(inst.operands[n]) for n in found.updated}
+        results[:] = [
+            results[n] if n in found.writes else self.value_of(x) for n, x in enumerate(inst.operands)
+        ]
+        return step
+
     def _to_overwrite(self, inst: Instruction) -> Value:
         """Zeros and the like are written afresh for each update, which is cheaper than copying them."""
         return self.compute(behind_reshapes(inst))[0] if is_generated(inst) else self.value_of(inst)
 
 
+def _lane_step(
+    inst: Instruction, found: LaneLoop, value_of: Callable[[Instruction], Value], results: list[Value]
+) -> Step:
+    reads = [
+        Value(x.shape, x, x.attrs["literal"]) if x.opcode == "constant" else value_of(x) for x in found.reads
+    ]
+    return Step(Launch(found.kernel), reads, [results[n] for n in found.writes], [*found.computed, inst])
+
+
+def _many_steps(inst: Instruction, context: Context) -> Plan | None:
+    """For a loop without a trip count, a body that takes many steps in one kernel."""
+    if inst.attrs["trip_count"] is not None or "loops" in context.options.disable_passes:
+        return None
+    given = [build.parameter(number, x.shape) for number, x in enumerate(inst.operands)]
+    if not (found := as_lane_loop(inst, given, range(len(given)), context.target)):
+        return None
+    before = [Value(x.shape, inst) for x in given]
+    after = [Value(x.shape, inst) if n in found.writes else before[n] for n, x in enumerate(given)]
+    step = _lane_step(inst, found, lambda x: before[x.attrs["number"]], after)
+    step.bases = {after[n]: before[n] for n in found.updated}
+    if context.target.is_gpu:  # on the CPU a lane may run twice
+        step.overwrites = {after[n]: [before[n]] for n in found.private}
+    return Plan(before, [step], after)
+
+
 def _loop(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
     """State that the body leaves as it is is read where it lies; the rest is updated in place."""
-    condition, body = (plan(inst.attrs[key], context, set()) for key in ("condition", "body"))
+    condition = plan(inst.attrs["condition"], context, set())
+    body = _many_steps(inst, context) or plan(inst.attrs["body"], context, set())
     changes = [before is not after for before, after in zip(body.parameters, body.results)]
     bases = {result: start for result, start, changed in zip(results, operands, changes) if changed}
     reads = [start for start, changed in zip(operands, changes) if not changed]

@@ -39,5 +39,11 @@ class ResidentLoop(NamedTuple):
 
 def suits_one_block(kernel: Kernel) -> bool:
     elements = prod(kernel.domain) * kernel.copies
-    operations = elements * sum(op_cost(node.op) for node in kernel.nodes if node.op != "load")
+    trips = prod(min(node.attr, _MOST_ELEMENTS) for node in kernel.nodes if node.op == "loop")
+    # A loop that one round of the block's threads covers is no slower there.
+    operations = (
+        elements
+        * (trips if elements > 256 else 1)
+        * sum(op_cost(node.op) for node in kernel.nodes if node.op != "load")
+    )
     return elements <= _MOST_ELEMENTS and operations <= _MOST_OPERATIONS and kernel.copies <= 8

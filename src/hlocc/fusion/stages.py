@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from hlocc.fusion import index as ix
 from hlocc.fusion.cost import REDUCTIONS, is_unrolled
-from hlocc.fusion.elements import Elements, Guard, paired_coordinates, reduced_dims, scalar_function
+from hlocc.fusion.elements import (
+    Elements,
+    Guard,
+    kept_minor_size,
+    paired_coordinates,
+    reduced_dims,
+    scalar_function,
+)
 from hlocc.fusion.index import Index
 from hlocc.fusion.kernel import Function, Node, Store
 from hlocc.fusion.steps import Value
@@ -16,6 +23,7 @@ from hlocc.ir.shape import other_axes
 from hlocc.passes.split_reductions import MOST_INTERLEAVED
 
 OUTPUT, STEP = range(2)  # a stage's variables: the flat position of a result, and the step of its reduction
+_FEWEST_COLUMNS = 8
 
 
 class Body(NamedTuple):
@@ -26,6 +34,11 @@ class Body(NamedTuple):
     columns: int  # for a reduction that strides over rows of this many results; else 0
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
+    record: int = 1  # neighbouring results that each of a reduction's `size` points computes
+
+    @property
+    def elements(self) -> int:
+        return self.size * self.record * max(self.steps, 1)
 
 
 @dataclass(eq=False)
@@ -40,16 +53,18 @@ class Stage:
 
 
 def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
-    steps = columns = 0
+    steps, columns, record = 0, 0, 1
     if inst.opcode == "scatter":
         size, stores = _scatter(e, inst)
     elif in_place:
         size, stores = _update_slice(e, inst)
     elif inst.opcode in REDUCTIONS and not is_unrolled(inst):
-        steps, columns, interleaved = prod(reduced_dims(inst)), *_orientation(inst)
-        size = inst.shape.leaves()[0].size // interleaved
-        places = [ix.variable(OUTPUT, size).times(interleaved).plus(n) for n in range(interleaved)]
+        steps, columns, record = prod(reduced_dims(inst)), *_orientation(inst)
+        size = inst.shape.leaves()[0].size // record
+        places = [ix.variable(OUTPUT, size).times(record).plus(n) for n in range(record)]
         stores = [store for place in places for store in _reduction(e, inst, place, steps)]
+        if not columns and record == 1 and _reads_across_results(e, inst, size):
+            columns = inst.shape.leaves()[0].dims[-1]
     else:
         result = inst.shape.leaves()[0]
         size, flat = result.size, ix.variable(OUTPUT, result.size)
@@ -59,26 +74,36 @@ def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
             else [e.compute(inst, ix.split(flat, result.dims))]
         )
         stores = [Store(number, flat, value) for number, value in enumerate(values)]
-    return Body(size, steps, columns, tuple(e.nodes.items), tuple(stores))
-
-
-def kept_minor_size(inst: Instruction) -> int:
-    """The number of results between one step of a reduction and the next, in its operand."""
-    dims = inst.operands[0].dims
-    if inst.opcode == "reduce":
-        axes = [axis for axis in inst.attrs["dimensions"] if dims[axis] > 1]
-    else:
-        axes, dims = (
-            [a for a, w in enumerate(inst.attrs["window"]) if w.size > 1],
-            inst.shape.leaves()[0].dims,
-        )
-    return prod(dims[max(axes, default=-1) + 1 :])
+    return Body(size, steps, columns, tuple(e.nodes.items), tuple(stores), record)
 
 
 def _orientation(inst: Instruction) -> tuple[int, int]:
     """Body.columns, and how many neighbouring results one row computes together, as the x, y, z of a point."""
     minor = kept_minor_size(inst)
+    if inst.opcode == "reduce-window" and minor <= MOST_INTERLEAVED:
+        # Windows that overlap much are best read as their results lie, one offset at a time.
+        sizes = zip(inst.shape.leaves()[0].dims, inst.attrs["window"])
+        count, window = next((n, w) for n, w in reversed(list(sizes)) if w.size > 1)
+        if count * minor >= _FEWEST_COLUMNS and window.stride <= 2:
+            return count * minor, 1
     return (minor, 1) if minor > MOST_INTERLEAVED else (0, minor)
+
+
+def _reads_across_results(e: Elements, inst: Instruction, size: int) -> bool:
+    """Whether what looks like a row lies in memory as a column, behind a transpose."""
+    width = inst.shape.leaves()[0].dims[-1] if size > 1 else 1
+    if width < _FEWEST_COLUMNS:
+        return False
+    at = (
+        ix.variable(OUTPUT, width).plus(ix.variable(STEP + 1, size // width), width),
+        ix.variable(STEP, prod(reduced_dims(inst))),
+    )
+    inputs, votes = list(e.inputs), 0
+    for node in e.nodes.items:
+        if node.op == "load" and node.index is not None and (stride := node.index.stride(STEP)):
+            is_across = ix.substitute(node.index, at).stride(OUTPUT) == 1 and abs(stride) >= _FEWEST_COLUMNS
+            votes += inputs[node.attr].shape.nbytes * (1 if is_across else -1)
+    return votes > 0
 
 
 def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[Store]:

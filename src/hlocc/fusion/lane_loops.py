@@ -1,0 +1,282 @@
+"""Puts a whole loop inside one kernel, if its state falls into lanes that never read each other's.
+
+An ensemble of ODEs, a scan over a batch, a binary search for many keys and a loop over a few scalars are such
+loops. Each lane keeps its part of the state in registers from the first step to the last.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from hlocc.fusion import index as ix
+from hlocc.fusion.cost import REDUCTIONS, has_index_map, op_cost
+from hlocc.fusion.elements import Coordinates, Elements, Guard, reduced_dims
+from hlocc.fusion.index import Index
+from hlocc.fusion.kernel import COLUMN, ROW, Buffer, Kernel, Store
+from hlocc.ir import Instruction, dtypes
+from hlocc.ir.graph import users_of
+from hlocc.ir.match import combiner_opcode, splat_value
+from hlocc.targets import Target
+
+_MOST_FIELDS = 48  # scalars of state in one lane
+_MOST_NODES = 1500
+_MOST_BUFFERS = 64
+_MOST_COST = 2500
+_MOST_SERIAL_COST = 500  # with lanes too few to fill a vector
+_DEEPEST_RECURSION = 64
+# The host sees Ctrl-C only between kernels.
+_MOST_TRIPS = 1 << 24
+_TRIPS_AT_A_TIME = 1 << 14
+
+
+class LaneLoop(NamedTuple):
+    """Without a trip count the kernel takes a limited number of steps, and must be run until the loop ends."""
+
+    kernel: Kernel
+    reads: list[Instruction]  # given operands, and constants of the loop
+    writes: list[int]  # places in the state
+    updated: list[int]  # those of them that are written in slices, over their initial value
+    private: list[int]  # those whose initial value only the lane that writes them reads
+    computed: list[Instruction]  # for reports
+
+
+class _Unfit(Exception):
+    pass
+
+
+class _TooDeep(Exception):
+    """Its arguments are an element that must be computed first."""
+
+
+def as_lane_loop(
+    loop: Instruction, operands: Sequence[Instruction], used: Container[int], target: Target
+) -> LaneLoop | None:
+    condition, body, trips = (loop.attrs[key] for key in ("condition", "body", "trip_count"))
+    instructions = body.instructions + (condition.instructions if trips is None else [])
+    if loop.has_side_effect() or (trips or 0) > _MOST_TRIPS or len(instructions) > 2 * _MOST_NODES:
+        return None
+    if not all(map(_is_plain, instructions)):
+        return None
+    changing = [n for n, (old, new) in enumerate(zip(body.parameters, body.results)) if old is not new]
+    updates = _slice_updates(loop, changing)
+    carried = [n for n in changing if n not in updates]
+    shapes = [body.parameters[n].dims for n in carried] + [u[0].operands[1].dims for u in updates.values()]
+    for lanes in _candidates(shapes):
+        try:
+            found = _Lanes(loop, operands, lanes, carried).build(updates, used)
+        except _Unfit:
+            continue
+        cost = sum(op_cost(node.op) for node in found.kernel.nodes)
+        is_serial = prod(lanes.dims) < (target.wave_size if target.is_gpu else 4)
+        return found if cost <= (_MOST_SERIAL_COST if is_serial else _MOST_COST) else None
+    return None
+
+
+def _is_plain(inst: Instruction) -> bool:
+    if not all(leaf.size for leaf in inst.shape.leaves()):
+        return False
+    others = ("parameter", "constant", "tuple", "get-tuple-element", *REDUCTIONS)
+    return inst.opcode in others or has_index_map(inst)
+
+
+def _slice_updates(loop: Instruction, changing: list[int]) -> dict[int, list[Instruction]]:
+    """The state that is written in slices and never read, as the outputs of a scan are, with its updates."""
+    condition, body = loop.attrs["condition"], loop.attrs["body"]
+    users, tests = users_of(body), users_of(condition)
+    found = {}
+    for number in changing:
+        chain, value = [], body.parameters[number]
+        while len(users[value]) == 1 and (user := users[value][0]).opcode == "dynamic-update-slice":
+            if value in user.operands[1:]:
+                break
+            chain.append(value := user)
+        ends_there = body.results[number] is value and users[value] == [body.root]
+        is_unread = ends_there and body.results.count(value) == 1 and not tests[condition.parameters[number]]
+        if is_unread and len({update.operands[1].dims for update in chain}) == 1:
+            found[number] = chain
+    return found
+
+
+class _LaneDims(NamedTuple):
+    """Neighbouring dimensions that count the lanes. An array that lacks them is the same in every lane."""
+
+    dims: tuple[int, ...]
+    is_last: bool  # where an array has them twice
+
+    def axes(self, dims: tuple[int, ...]) -> range:
+        axes = [axis for axis, size in enumerate(dims) if size != 1]
+        runs = [axes[first : first + len(self.dims)] for first in range(len(axes))] if self.dims else []
+        found = [range(run[0], run[-1] + 1) for run in runs if tuple(dims[a] for a in run) == self.dims]
+        return found[-1 if self.is_last else 0] if found else range(0)
+
+
+def _candidates(shapes: list[tuple[int, ...]]) -> Iterator[_LaneDims]:
+    """The most lanes first."""
+    dims = tuple(size for size in max(shapes, key=prod, default=()) if size != 1)
+    runs = [(first, end) for first in range(len(dims)) for end in range(first + 1, len(dims) + 1)]
+    options = [_LaneDims(dims[first:end], first > 0) for first, end in runs] + [_LaneDims((), False)]
+    for lanes in sorted(dict.fromkeys(options), key=lambda lanes: -prod(lanes.dims)):
+        if sum(prod(s) // prod(s[a] for a in lanes.axes(s)) for s in shapes) <= _MOST_FIELDS:
+            yield lanes
+
+
+class _Lanes(Elements):
+    """Builds what one lane computes, and gives up at the first read of another lane's state."""
+
+    def __init__(
+        self, loop: Instruction, operands: Sequence[Instruction], lanes: _LaneDims, carried: list[int]
+    ) -> None:
+        self.condition, self.body, self.trips = (loop.attrs[k] for k in ("condition", "body", "trip_count"))
+        parts = self.condition, self.body
+        self.members = {inst for part in parts for inst in part.instructions}
+        super().__init__({*operands, *filter(_is_table, self.members)})
+        self.operands, self.lanes, self.depth = operands, lanes, 0
+        self.lane = ix.variable(COLUMN, prod(lanes.dims))
+        self.numbers = {p: number for c in parts for number, p in enumerate(c.parameters)}
+        self.fields: dict[int, list[int]] = {}
+        for number in carried:
+            dtype, is_own = operands[number].dtype, bool(lanes.axes(operands[number].dims))
+            self.fields[number] = [
+                self.node("state", dtype, attr=(number, field), index=self.lane if is_own else None)
+                for field in range(len(self._places(operands[number].dims)))
+            ]
+
+    def _places(self, dims: tuple[int, ...]) -> list[Coordinates]:
+        """The elements of an array that are this lane's."""
+        axes = self.lanes.axes(dims)
+        own, others = (
+            ix.split(self.lane, dims[axes.start : axes.stop]),
+            dims[: axes.start] + dims[axes.stop :],
+        )
+        fields = (ix.split(Index((), field), others) for field in range(prod(others)))
+        return [(*field[: axes.start], *own, *field[axes.start :]) for field in fields]
+
+    def at(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
+        if len(self.nodes.items) > _MOST_NODES:
+            raise _Unfit
+        if (number := self.numbers.get(inst)) is not None:
+            if number in self.fields:
+                return self._state(number, coordinates)
+            inst = self.operands[number]
+        if _is_table(inst) and not (place := ix.join(coordinates, inst.dims)).terms:
+            return self.constant(np.take(inst.attrs["literal"].array, place.offset, mode="clip"), inst.dtype)
+        return super().at(inst, coordinates, guard)
+
+    def compute(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
+        reduction = inst.operands[0] if inst.opcode == "get-tuple-element" else inst
+        if reduction.opcode in REDUCTIONS and prod(reduced_dims(reduction)) > _MOST_FIELDS:
+            raise _Unfit
+        if self.depth >= _DEEPEST_RECURSION and inst in self.members:
+            raise _TooDeep(inst, coordinates, guard)
+        self.depth += 1
+        if reduction is inst:
+            value = super().compute(inst, coordinates, guard)
+        else:
+            value = self.unrolled(reduction, coordinates, guard)[inst.attrs["index"]]
+        self.depth -= 1
+        return value
+
+    def _deep(self, inst: Instruction, coordinates: Coordinates) -> int:
+        """`at`, for a chain of any length."""
+        pending: list[tuple[Instruction, Coordinates, Guard]] = [(inst, coordinates, None)]
+        while pending:
+            self.depth = 0
+            try:
+                value = self.at(*pending[-1])
+                pending.pop()
+            except _TooDeep as first:
+                pending.append(first.args)
+        return value
+
+    def _state(self, number: int, at: Coordinates) -> int:
+        dims, fields = self.operands[number].dims, self.fields[number]
+        axes = self.lanes.axes(dims)
+        own = ix.split(self.lane, dims[axes.start : axes.stop])
+        if any(dims[axis] > 1 and at[axis] != mine for axis, mine in zip(axes, own)):
+            raise _Unfit
+        which = ix.join((*at[: axes.start], *at[axes.stop :]), dims[: axes.start] + dims[axes.stop :])
+        (low, high), step = which.bounds(), gcd(*(factor for _, factor in which.terms)) or 1
+        possible = [
+            n for n in range(max(low, 0), min(high + 1, len(fields))) if (n - which.offset) % step == 0
+        ]
+        value = fields[possible[0] if possible else 0]
+        for field in possible[1:]:
+            is_it = self.node("within", dtypes.PRED, attr=1, index=which.plus(-field))
+            value = self.node("select", self.operands[number].dtype, is_it, fields[field], value)
+        return value
+
+    def build(self, updates: dict[int, list[Instruction]], used: Container[int]) -> LaneLoop:
+        places = {number: self._places(self.operands[number].dims) for number in self.fields}
+        state = [field for fields in self.fields.values() for field in fields]
+        after = [self._deep(self.body.results[n], at) for n in self.fields for at in places[n]]
+        test = [] if self.trips is not None else [self._test(state, after, bool(updates))]
+        slices = [store for n, chain in updates.items() for u in chain for store in self._slice(n, u)]
+        starts = [self._deep(self.operands[n], at) for n in self.fields for at in places[n]]
+        args = (*state, *starts, *map(self.rounded, after), *test)
+        loop = self.node("loop", dtypes.TUPLE, *args, attr=_TRIPS_AT_A_TIME if test else self.trips)
+        finals = [
+            Store(
+                n,
+                ix.join(at, self.operands[n].dims),
+                self.node("result", self.operands[n].dtype, loop, attr=state.index(field)),
+            )
+            for n in self.fields
+            for at, field in zip(places[n], self.fields[n])
+            if n in used
+        ]
+        reads, writes = list(self.inputs), sorted({store.buffer for store in slices + finals})
+        if not writes or len(reads) + len(writes) > _MOST_BUFFERS:
+            raise _Unfit
+        kernel = Kernel(
+            (1, 1, prod(self.lanes.dims)),
+            tuple(Buffer(x.dtype, x.shape.size) for x in reads + [self.operands[n] for n in writes]),
+            tuple(self.nodes.items),
+            tuple(s._replace(buffer=len(reads) + writes.index(s.buffer)) for s in slices + finals),
+            (None,) * len(slices) + (ROW,) * len(finals),
+        )
+        private = [n for n in self.fields if self.lanes.axes(self.operands[n].dims)]
+        return LaneLoop(kernel, reads, writes, list(updates), private, list(self.computed.values()))
+
+    def _test(self, state: list[int], after: list[int], writes_slices: bool) -> int:
+        """Whether this lane goes on."""
+        wishes = self.condition.root
+        while _keeps_any(wishes):
+            wishes = wishes.operands[0]
+        if wishes.shape.size == 1 or wishes.shape.size != prod(self.lanes.dims):
+            return self._deep(self.condition.root, ())
+        # Under `vmap`, a loop runs while any lane wants to, and the others keep their state.
+        wants = self._deep(wishes, ix.split(self.lane, wishes.dims))
+        nodes = [self.nodes.items[value] for value in after]
+        waits = all(new.op == "select" and new.args[::2] == (wants, old) for old, new in zip(state, nodes))
+        if not waits or writes_slices:
+            raise _Unfit
+        return wants
+
+    def _slice(self, number: int, inst: Instruction) -> list[Store]:
+        _, update, *starts = inst.operands
+        if any(update.dims[axis] != inst.dims[axis] for axis in self.lanes.axes(update.dims)):
+            raise _Unfit  # in another step, another lane could write the same place
+        corner = [
+            self.clamped(self._deep(start, ()), whole - size)
+            for start, whole, size in zip(starts, inst.dims, update.dims)
+        ]
+        return [
+            Store(number, ix.join([i.plus(c) for i, c in zip(at, corner)], inst.dims), self._deep(update, at))
+            for at in self._places(update.dims)
+        ]
+
+
+def _keeps_any(inst: Instruction) -> bool:
+    """Whether it holds a true element just if its operand does, as each part of a split `any` does."""
+    if inst.opcode not in ("reduce", "pad"):
+        return inst.opcode == "reshape"
+    if inst.opcode == "reduce" and combiner_opcode(inst.attrs["to_apply"]) != "or":
+        return False
+    cuts = inst.opcode == "pad" and min(inst.attrs["low"] + inst.attrs["high"], default=0) < 0
+    return not cuts and inst.operands[0].dtype is dtypes.PRED and splat_value(inst.operands[1]) == 0
+
+
+def _is_table(inst: Instruction) -> bool:
+    return inst.opcode == "constant" and inst.shape.size > 1
