@@ -1,4 +1,7 @@
-"""Cholesky and triangular solve: halved into matrix products, down to blocks done one row at a time."""
+"""Cholesky and triangular solve: halved into matrix products, down to blocks.
+
+A real block has a kernel. A complex one is a loop over its rows.
+"""
 
 import numpy as np
 
@@ -7,6 +10,7 @@ from hlocc.ir import Instruction, dtypes
 from hlocc.passes.expand.arrays import Array, concatenate, for_loop, iota, make, operands_of, sqrt, where
 
 _BLOCK = 64
+_FORWARD = {"left_side": True, "lower": True, "transpose_a": "NO_TRANSPOSE"}
 
 
 def as_matrices(x: Array, square: bool = True) -> Array:
@@ -29,7 +33,13 @@ def _half(n: int) -> int:
     return _BLOCK * -(-n // (2 * _BLOCK))
 
 
-def cholesky(inst: Instruction) -> Array:
+def _has_kernel(a: Array) -> bool:
+    return a.dtype in (dtypes.F32, dtypes.F64) and a.dims[-1] <= _BLOCK
+
+
+def cholesky(inst: Instruction) -> Array | None:
+    if inst.attrs["lower"] and _has_kernel(Array(inst)) and inst.shape.size:
+        return None
     a, lower = as_matrices(Array(inst.operands[0])), inst.attrs["lower"]
     if not a.size:
         return a.astype(inst.dtype)
@@ -43,6 +53,8 @@ def cholesky(inst: Instruction) -> Array:
 def _factor(a: Array) -> Array:
     """The lower factor, from the lower triangle."""
     n = a.dims[-1]
+    if _has_kernel(a):
+        return make("cholesky", a, lower=True)
     if n > _BLOCK:
         h = _half(n)
         top = _factor(a[..., :h, :h])
@@ -60,8 +72,10 @@ def _factor(a: Array) -> Array:
     return for_loop(n, column, [a])[0]
 
 
-def triangular_solve(inst: Instruction) -> Array:
+def triangular_solve(inst: Instruction) -> Array | None:
     a, b = operands_of(inst)
+    if inst.attrs.items() >= _FORWARD.items() and _has_kernel(a) and b.size:
+        return None
     a, b, attrs = as_matrices(a), as_matrices(b, square=False), inst.attrs
     left, mode = attrs["left_side"], attrs["transpose_a"]
     if not b.size:
@@ -81,6 +95,8 @@ def triangular_solve(inst: Instruction) -> Array:
 def _substitute(a: Array, b: Array, unit_diagonal: bool) -> Array:
     """Solves a x = b, reading only the lower triangle."""
     n = a.dims[-1]
+    if _has_kernel(a):
+        return make("triangular-solve", a, b, unit_diagonal=unit_diagonal, **_FORWARD)
     if n > _BLOCK:
         h = _half(n)
         top = _substitute(a[..., :h, :h], b[..., :h, :], unit_diagonal)
