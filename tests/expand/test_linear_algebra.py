@@ -73,6 +73,21 @@ def test_triangular_solve(dtype, n):
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("dtype", "n", "columns"), [(np.float32, 21, 11), (np.float64, 3, 1)])
+def test_the_kernels_for_blocks_read_only_what_they_should(dtype, n, columns, target):
+    def function(a, b):
+        factor = lax.linalg.cholesky(a, symmetrize_input=False)
+        return factor, lax.linalg.triangular_solve(a, b, left_side=True, lower=True)
+
+    x, b = normal(dtype, 2, n, n), normal(dtype, 2, n, columns)
+    a = np.where(np.tri(n), x @ adjoint(x) + n * np.eye(n), np.nan).astype(dtype)
+    a[1, -1, -1], b[0, -1, 0] = -1, np.inf
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        for actual, expected in zip(run_as_on_tpu(function, a, b, target=target), function(a, b)):
+            np.testing.assert_allclose(actual, expected, atol=100 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize(("dtype", "dims"), [(np.float32, (2, 7, 4)), (np.complex64, (3, 5))])
 def test_qr_and_lu_equal_lapack(dtype, dims):
     def function(a):
@@ -116,6 +131,31 @@ def test_svd(dtype, dims):
     np.testing.assert_allclose(u[..., :rank] * values[:, None] @ vt[:, :rank], a, atol=1e-5)
     for factor in (u, vt):
         np.testing.assert_allclose(factor @ adjoint(factor) - np.eye(factor.shape[-1]), 0, atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", [lax.linalg.SvdAlgorithm.JACOBI, lax.linalg.SvdAlgorithm.QR])
+@pytest.mark.parametrize(("dims", "full"), [((3, 5), True), ((3, 5), False), ((4, 2), False)])
+def test_svd_as_lowered_for_a_gpu(dims, full, algorithm):
+    def function(a):
+        u, values, vt = lax.linalg.svd(a, full_matrices=full, algorithm=algorithm)
+        alone = lax.linalg.svd(a, compute_uv=False, algorithm=algorithm)
+        return u[:, : len(values)] * values @ vt[: len(values)], alone
+
+    a = normal(np.complex64, *dims)
+    product, values = run(jax.jit(function).trace(a).lower(lowering_platforms=("rocm",)), [a])
+    np.testing.assert_allclose(product, a, atol=1e-5)
+    np.testing.assert_allclose(values, np.linalg.svd(a)[1], atol=1e-5)
+
+
+def test_an_optimized_dump_with_calls_into_lapack_and_a_long_constant():
+    weights = normal(np.float32, 6, 6)
+    a = weights @ weights.T + np.eye(6, dtype=np.float32)
+    compiled = (
+        jax.jit(lambda a: jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(a), True), weights))
+        .lower(a)
+        .compile()
+    )
+    np.testing.assert_allclose(run(compiled, [a])[0], np.linalg.solve(a, weights), atol=1e-4)
 
 
 def test_tridiagonal_solve_pivots():

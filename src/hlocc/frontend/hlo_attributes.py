@@ -1,5 +1,6 @@
 """Turns the text of an HLO instruction's attributes into the attributes of `ir.ops`."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import limits
 from hlocc.frontend.hlo_syntax import unquoted
+from hlocc.frontend.mlir_attributes import AttributeReader, as_json
 from hlocc.frontend.sharding import Groups, Mesh
 from hlocc.ir import Computation
 from hlocc.ir.attributes import ConvDims, WindowDim
@@ -31,6 +33,7 @@ _OUR_NAMES = {(opcode, theirs): ours for (opcode, ours), theirs in HLO_NAMES.ite
 _INTEGER = re.compile(r"-?\d{1,19}")
 _FLAT_LIST = re.compile(r"\{([^{}]*)\}")
 _IOTA = re.compile(r"\[([\d,\s]+)\](?:T\(([\d,\s]+)\))?")
+_MLIR_DICTIONARY = re.compile(r"\s*\{\s*[\w.]+\s*=")
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 
 
@@ -110,6 +113,15 @@ def _padding(text: str) -> Attrs:
     return {key: tuple(edge[n] for edge in edges) for n, key in enumerate(("low", "high", "interior"))}
 
 
+def backend_config(text: str) -> str:
+    """As JSON if it is a dictionary, which a call through XLA's FFI writes in MLIR's syntax."""
+    text = unquoted(text)
+    if _MLIR_DICTIONARY.match(text):
+        with contextlib.suppress(ParseError):  # only the call's own handler knows whether that matters
+            return as_json(AttributeReader(text, "backend_config").dictionary())
+    return text
+
+
 def precision(levels: str, algorithm: str = "") -> str:
     """An algorithm that keeps all of f32's bits, at once or in several passes, rules out TF32."""
     if "highest" in levels.lower() or re.search(r"dot_f(32|64)_|_x\d", algorithm.lower()):
@@ -152,7 +164,7 @@ _READERS: dict[str, Callable[[str, str], Attrs]] = {
     "direction": lambda _, text: {"direction": text.upper()},
     "transpose_a": lambda _, text: {"transpose_a": text.upper()},
     "custom_call_target": lambda _, text: {"target": unquoted(text)},
-    "backend_config": lambda _, text: {"backend_config": unquoted(text)},
+    "backend_config": lambda _, text: {"backend_config": backend_config(text)},
 }
 
 

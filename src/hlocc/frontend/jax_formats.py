@@ -1,6 +1,7 @@
-"""A script that has JAX print one of its binary formats as text, from standard input to standard output."""
+"""Has JAX print its binary formats as text. As a script, it does so from standard input to standard output."""
 
 import sys
+from typing import Any
 
 
 def _bytecode(data: bytes) -> str:
@@ -32,18 +33,24 @@ def _first_field(message: bytes) -> bytes:
     return b""
 
 
-def _proto(data: bytes) -> str:
+def _hlo_classes() -> Any:
     from jaxlib import xla_client
 
-    hlo = getattr(xla_client, "hlo", xla_client._xla)  # newer releases keep these classes apart
+    return getattr(xla_client, "hlo", xla_client._xla)  # newer releases keep them apart
 
+
+def whole_text(module: Any) -> str:
+    options = _hlo_classes().HloPrintOptions()
+    options.print_large_constants = True
+    return module.to_string(options)
+
+
+def _proto(data: bytes) -> str:
     for _ in range(2):
         inner = _first_field(data)
         if inner.startswith(b"\n"):  # a module's own first field is its name
             data = inner
-    options = hlo.HloPrintOptions()
-    options.print_large_constants = True
-    return hlo.HloModule.from_serialized_hlo_module_proto(data).to_string(options)
+    return whole_text(_hlo_classes().HloModule.from_serialized_hlo_module_proto(data))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ import ml_dtypes
 
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import checked
-from hlocc.frontend.hlo_attributes import dim_labels, precision, window
-from hlocc.frontend.hlo_syntax import Declared, unquoted
+from hlocc.frontend.hlo_attributes import backend_config, dim_labels, precision, window
+from hlocc.frontend.hlo_syntax import Declared
 from hlocc.frontend.hlo_values import Value, Written, as_stored, from_stored
 from hlocc.ir import DType, Instruction, Shape, build, dtypes
 from hlocc.ir.attributes import ConvDims, WindowDim
@@ -20,7 +20,7 @@ from hlocc.ir.attributes import ConvDims, WindowDim
 
 def _config(written: Written, section: str = "") -> dict[str, Any]:
     try:
-        config = json.loads(unquoted(written.attrs.get("backend_config", "")) or "{}")
+        config = json.loads(backend_config(written.attrs.get("backend_config", "")) or "{}")
     except (ValueError, RecursionError):
         raise ParseError("backend_config is not JSON") from None
     return config.get(section, config)
@@ -227,8 +227,9 @@ def _cholesky(written: Written) -> Instruction:
 
 
 def _radix_sort(written: Written) -> Instruction:
-    # The configuration is JSON in older dumps, and an MLIR dictionary in current ones.
-    descending = re.search(r'descending"?\s*[:=]\s*true', unquoted(written.attrs.get("backend_config", "")))
+    descending = re.search(
+        r'"descending"\s*:\s*true', backend_config(written.attrs.get("backend_config", ""))
+    )
     operands, direction = written.operands, "GT" if descending else "LT"
     comparator = build.trace(
         "order",

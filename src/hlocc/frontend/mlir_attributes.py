@@ -1,5 +1,6 @@
 """MLIR's types, attributes and source locations."""
 
+import json
 import re
 import struct
 from typing import Any, NamedTuple
@@ -55,6 +56,15 @@ class Dense(NamedTuple):
         if max(self.shape.size, *self.shape.dims, 0) > limits.LIST_LENGTH:
             raise ValueError(f"{self.shape} is too large for an attribute")
         return _frozen(np.broadcast_to(self.array(), self.shape.dims).tolist())
+
+
+def as_json(attribute: Any) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return value.values() if isinstance(value, Dense) else value
+
+    return json.dumps(plain(attribute), default=str)
 
 
 def _frozen(value: Any) -> Any:

@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from hlocc.errors import ParseError, UnsupportedError, UsageError
-from hlocc.frontend import limits
+from hlocc.frontend import jax_formats, limits
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open, b"BZh": bz2.open}
 # UTF-32's marks start with UTF-16's.
@@ -73,11 +73,17 @@ def load_source(source: Any, filename: str | None = None) -> Source:
         constants = getattr(getattr(source, "_lowering", None), "const_args", ())
         return Source(source.as_text(debug_info=True), filename or "<jax>", tuple(map(np.asarray, constants)))
     if hasattr(source, "as_text"):  # jax.stages.Compiled
-        return Source(source.as_text(), filename or "<jax>")
+        return Source(_compiled_text(source), filename or "<jax>")
     hint = "; call .lower(*arguments) on it first" * hasattr(source, "lower")
     raise UsageError(
         f"a program is text, bytes, a pathlib.Path or a jax.stages.Lowered, not {type(source).__name__}{hint}"
     )
+
+
+def _compiled_text(compiled: Any) -> str:
+    """`as_text` leaves out all but the shortest constants."""
+    text = compiled.as_text()
+    return jax_formats.whole_text(compiled.runtime_executable().hlo_modules()[0]) if "{...}" in text else text
 
 
 def _too_large(filename: str) -> UnsupportedError:
@@ -160,7 +166,7 @@ def _deserialize(data: bytes, filename: str) -> str:
     if importlib.util.find_spec("jaxlib") is None:
         raise UnsupportedError(f"{filename}: reading {what} needs JAX: pip install 'hlocc[jax]'")
     # jaxlib aborts on some damaged files, so it gets a process of its own.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("jax_formats.py")), kind]
+    command = [sys.executable, "-P", jax_formats.__file__, kind]
     environment = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
     done = subprocess.run(
         command, input=data, capture_output=True, env=environment | {"JAX_PLATFORMS": "cpu"}

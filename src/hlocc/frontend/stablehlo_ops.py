@@ -1,13 +1,12 @@
 """The StableHLO and CHLO operations that are one op of the IR, and their attributes."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlocc.frontend import checked
 from hlocc.frontend.annotations import ANNOTATIONS, annotated
-from hlocc.frontend.mlir_attributes import Dense
+from hlocc.frontend.mlir_attributes import Dense, as_json
 from hlocc.frontend.mlir_syntax import Operation
 from hlocc.ir import Computation, Instruction, Shape, build
 from hlocc.ir.attributes import ConvDims, WindowDim
@@ -149,19 +148,13 @@ def custom_call_target(op: Operation) -> str:
     return str(op.bare[0] if op.bare else op.attrs["call_target_name"])
 
 
-def _plain_data(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain_data(item) for key, item in value.items()}
-    return value.values() if isinstance(value, Dense) else value
-
-
 def _custom_call(op: Operation) -> Attrs:
     target = custom_call_target(op)
     config = _CHECK_BOUNDS.get(
         target, op.attrs.get("mhlo.backend_config") or op.attrs.get("backend_config", "")
     )
     if not isinstance(config, str):
-        config = json.dumps(_plain_data(config), default=str)
+        config = as_json(config)
     effect = target in _CHECK_BOUNDS or op.attrs.get("has_side_effect", False)
     return {"target": target, "backend_config": config, "has_side_effect": effect}
 

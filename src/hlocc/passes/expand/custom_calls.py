@@ -88,10 +88,14 @@ def _ormqr(inst: Instruction, a: Array, taus: Array, c: Array) -> list[Array]:
     return [q @ c if config["left"] else c @ q]
 
 
-def _gesdd(inst: Instruction, a: Array) -> list[Array]:
-    u, vt = inst.shape.elements[2:4]
-    complete = u.dims[-1] != vt.dims[-2]
-    values, *factors = jacobi.svd(as_matrices(a, square=False), complete)
+def _svd(inst: Instruction, a: Array) -> list[Array]:
+    """The GPU's routines may give V for its adjoint, the factors in the other order, or scalars for both."""
+    first, second = inst.shape.elements[2:4]
+    complete = all(len(set(factor.dims[-2:])) == 1 for factor in (first, second))
+    values, u, vt = jacobi.svd(as_matrices(a, square=False), complete)
+    factors = [u, vt.conj().mT if inst.attrs["target"].endswith(("gesvdj_ffi", "gesvdp_ffi")) else vt]
+    factors = factors[::-1] if _config(inst).get("transposed") else factors
+    factors = factors if first.dims else [full((), 0, a.dtype)] * 2
     return [a, values, *factors, _failed(values, -1)]
 
 
@@ -134,6 +138,7 @@ def _trsm(inst: Instruction, a: Array, b: Array, alpha: Array | None = None) -> 
 
 _SOLVERS: dict[str, Handler] = {
     **{"geqrf": _geqrf, "orgqr": _orgqr, "ungqr": _orgqr, "getrf": _getrf, "gtsv": _gtsv},
+    **dict.fromkeys(("gesdd", "gesvd", "gesvdj", "gesvdp"), _svd),
     **{"ormqr": _ormqr, "unmqr": _ormqr},
     **{"potrf": _potrf, "trsm": _trsm, "syevd": _syevd, "heevd": _syevd},
 }
@@ -153,8 +158,6 @@ _HANDLERS: dict[str, Handler] = {
 for _routine, _handler in _SOLVERS.items():
     for _library in ("lapack_s", "lapack_d", "lapack_c", "lapack_z", "cusolver_", "hipsolver_"):
         _HANDLERS[f"{_library}{_routine}_ffi"] = _handler
-for _library in ("lapack_s", "lapack_d", "lapack_c", "lapack_z"):
-    _HANDLERS[f"{_library}gesdd_ffi"] = _HANDLERS[f"{_library}gesvd_ffi"] = _gesdd
 for _vendor in ("cpu", "cu", "hip"):
     _HANDLERS[f"{_vendor}_lgamma_ffi"] = lambda _, x: [apply("lgamma", x)]
     _HANDLERS[f"{_vendor}_digamma_ffi"] = lambda _, x: [apply("digamma", x)]
