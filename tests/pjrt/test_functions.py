@@ -86,6 +86,7 @@ OTHERS = {
         lambda x: spsolve(definite(x).ravel(), jnp.tile(jnp.arange(6), 6), 6 * jnp.arange(7), x[0])
     ),
     "irfft of one point": lambda x: jnp.fft.irfft(x[:, :1]),
+    "short complex cumlogsumexp": lambda x: lax.cumlogsumexp(lax.complex(x, x.T)[:3]),
     "cg": lambda x: scipy.sparse.linalg.cg(definite(x), x[0])[0],
     **{
         name: lambda x, f=f: f(key_of(x), (9,))
@@ -106,6 +107,7 @@ QUICK = (
     "scan",
     "approx_max_k",
     "spsolve",
+    "short complex cumlogsumexp",
     "irfft of one point",
     "jax.random.normal",
 )

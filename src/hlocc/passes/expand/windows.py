@@ -31,7 +31,9 @@ def reduce_window(inst: Instruction) -> Array | None:
         return None
     axis, window = moving[0]
     size = inst.operands[0].dims[axis]
-    if size < _SHORTEST_SCAN or window not in (WindowDim(size, low=size - 1), WindowDim(size, high=size - 1)):
+    # A window combines its padding too, and complex infinities do not stay identities when they meet.
+    fuses = size < _SHORTEST_SCAN and not inst.operands[0].dtype.is_complex
+    if fuses or window not in (WindowDim(size, low=size - 1), WindowDim(size, high=size - 1)):
         return None
     types = [shape.dtype for shape in inst.shape.leaves()] * 2
     operands = [x.astype(dtype) for x, dtype in zip(operands_of(inst), types)]
