@@ -1,6 +1,7 @@
 """Collectives among local devices and MPI ranks, against NumPy and JAX's own meaning of them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -145,12 +146,15 @@ ENTRY e {
   ROOT next = f32[4] subtract(w, change)
 }"""
 TRAIN = """
-import os, sys, time, numpy as np, hlocc
+import logging, os, sys, time, numpy as np, hlocc
 from hlocc.runtime.collectives import world
+logging.basicConfig(level=logging.DEBUG)
+os.environ["HLOCC_CACHE_DIR"] = os.path.abspath("cache")
 rank, step, w = world().rank, hlocc.compile(sys.argv[1], "cpu"), np.ones(4, np.float32)
 for _ in range(5):
     [w] = step(w, np.load("x.npy")[rank])
 np.save(f"w{rank}.npy", w)
+print(len(step.kernels), end=" ", flush=True)
 if rank == 1:
     time.sleep(600)
 os.environ["HLOCC_COLLECTIVE_TIMEOUT"] = "2"
@@ -158,19 +162,37 @@ step(w, np.load("x.npy")[rank])
 """
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs MPI")
-def test_four_mpi_ranks_train_like_one_and_notice_one_that_hangs(tmp_path):
+def mpirun(ranks, script, folder):
     pytest.importorskip("mpi4py")
-    np.save(tmp_path / "x.npy", X)
+    if not shutil.which("mpirun"):
+        pytest.skip("needs MPI")
     flags = ("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe")
-    done = subprocess.run(
-        ["mpirun", "-n", "4", sys.executable, "-c", TRAIN, STEP],
-        cwd=tmp_path,
+    return subprocess.run(
+        ["mpirun", "-n", str(ranks), sys.executable, "-c", script, STEP],
+        cwd=folder,
         env=os.environ | dict.fromkeys(flags, "1"),
         capture_output=True,
         text=True,
         timeout=300,
     )
+
+
+def test_a_rank_that_hangs_before_it_joins_ends_the_job(tmp_path):
+    script = """
+import os, time
+from hlocc.runtime.collectives import world
+os.environ["HLOCC_COLLECTIVE_TIMEOUT"] = "1"
+world() if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == "0" else time.sleep(600)
+"""
+    done = mpirun(2, script, tmp_path)
+    assert done.returncode and "waited 1 s for MPI to start" in done.stderr
+
+
+def test_four_mpi_ranks_train_like_one_and_notice_one_that_hangs(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    done = mpirun(4, TRAIN, tmp_path)
+    assert done.stderr.count("kernels: ") == 4
+    assert sum(map(int, re.findall(r"(\d+) compiled", done.stderr))) == int(done.stdout.split()[0])
     assert done.returncode and "another rank has died, hangs" in done.stderr
     w, batch = np.ones(4), X.reshape(-1, 4)
     for _ in range(5):

@@ -1,16 +1,14 @@
-"""The devices that run one program together, and how their hosts exchange bytes: by MPI, or between threads."""
+"""The devices that run one program together, and how threads of one process exchange their bytes."""
 
 import abc
-import atexit
 import contextlib
-import functools
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,9 +16,7 @@ from hlocc.errors import DeviceError, UsageError
 
 DEFAULT_TIMEOUT_SECONDS = 300.0
 COMBINERS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
-_WORLD_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_POLL_SECONDS = 0.05
-_MPI_PIECE_BYTES = 1 << 30  # MPI counts in 32 bits
+POLL_SECONDS = 0.05
 
 T = TypeVar("T")
 Parcels = Mapping[int, np.ndarray]  # flat arrays, by the other side's rank
@@ -95,7 +91,7 @@ class LocalMember(Member):
                 if self._team.is_broken:
                     raise _Abandoned("a collective was abandoned, because another device failed")
                 try:
-                    values[:] = self._team.mail[peer][self.rank].get(timeout=_POLL_SECONDS)
+                    values[:] = self._team.mail[peer][self.rank].get(timeout=POLL_SECONDS)
                     break
                 except queue.Empty:
                     if time.monotonic() > deadline:
@@ -133,52 +129,3 @@ def run_together(members: Sequence[LocalMember], work: Callable[[int], T]) -> li
         if not isinstance(future.exception(), _Abandoned):
             future.result()
     return [future.result() for future in futures]
-
-
-class MpiMember(Member):
-    def __init__(self) -> None:
-        try:
-            from mpi4py import MPI
-        except (ImportError, RuntimeError) as error:
-            raise DeviceError(
-                f"running under mpirun needs mpi4py: pip install 'hlocc[mpi]' ({error})"
-            ) from None
-        self._mpi: Any = MPI
-        self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
-        # Our own communicator keeps our messages apart from the user's.
-        self._world, request = MPI.COMM_WORLD.Idup()
-        self._wait([request])
-
-    def exchange(self, sends: Parcels, receives: Parcels) -> None:
-        self._wait(
-            [
-                start(values.view(np.uint8)[offset : offset + _MPI_PIECE_BYTES], peer, 0)
-                for start, parcels in ((self._world.Irecv, receives), (self._world.Isend, sends))
-                for peer, values in parcels.items()
-                for offset in range(0, values.nbytes, _MPI_PIECE_BYTES)
-            ]
-        )
-
-    def all_reduce(self, group: Sequence[int], values: np.ndarray, combiner: str) -> None:
-        is_plain = combiner == "add" and values.dtype.itemsize >= 4 and values.nbytes <= _MPI_PIECE_BYTES
-        if is_plain and len(group) == self.size:
-            self._wait([self._world.Iallreduce(self._mpi.IN_PLACE, values, self._mpi.SUM)])
-        else:
-            super().all_reduce(group, values, combiner)
-
-    def _wait(self, requests: list[Any]) -> None:
-        start, limit = time.monotonic(), timeout_seconds()
-        while not self._mpi.Request.Testall(requests):
-            waited = time.monotonic() - start
-            if waited > limit:
-                atexit.register(self._mpi.COMM_WORLD.Abort, 1)  # MPI_Finalize would wait for ever too
-                raise timed_out(self.rank)
-            if waited > _POLL_SECONDS:
-                time.sleep(0)
-
-
-@functools.cache
-def world() -> Member | None:
-    """This process, if mpirun started several."""
-    is_one_of_many = any(os.environ.get(name, "1") != "1" for name in _WORLD_SIZE_VARIABLES)
-    return MpiMember() if is_one_of_many else None

@@ -10,7 +10,8 @@ import numpy as np
 from hlocc.errors import UsageError
 from hlocc.ir import dtypes
 from hlocc.program import thunks as t
-from hlocc.runtime.collectives.members import Member, local_team, world
+from hlocc.runtime.collectives.members import Member, local_team
+from hlocc.runtime.collectives.mpi import world
 from hlocc.runtime.collectives.nccl import Nccl
 from hlocc.runtime.collectives.transports import Groups, Span, ThroughHost, Transport, blocks, group_of
 from hlocc.runtime.device import Device
