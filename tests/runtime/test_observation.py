@@ -73,3 +73,13 @@ def test_watching_and_profiling_see_every_step(target):
     np.testing.assert_array_equal(written["ordered"], X)
     np.testing.assert_allclose(written["logs"], np.log(X), rtol=1e-6)
     assert [sample.thunk for sample in observe.profile(program, device, [X])] == list(program.thunks)
+
+
+def test_a_nan_made_in_the_epilogue_of_a_product_has_its_source_line(target, monkeypatch):
+    monkeypatch.setenv("HLOCC_FIND_NAN", "1")
+    text = """x = f32[64,64] parameter(0)
+        p = f32[64,64] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        n = f32[64,64] negate(p)
+        y = f32[64,64] log(n), metadata={source_file="model.py" source_line=7}"""
+    with pytest.raises(hlocc.Error, match=r"log y at model\.py:7"):
+        hlocc.compile(text, target)(np.ones((64, 64), np.float32), device=request(target))

@@ -84,6 +84,7 @@ class _Planner:
         elif inst.opcode in STEP_MAKERS:
             operands = map(self._to_overwrite if inst.opcode == "loop" else self.value_of, inst.operands)
             for step in STEP_MAKERS[inst.opcode](inst, list(operands), outputs, self.context):
+                step.origins[:0] = _absorbed(inst)
                 self.grouping.add_step(step)
         else:
             raise UnsupportedError(f"{inst.location}: the op {inst.opcode} is not supported")
@@ -130,6 +131,12 @@ def _many_steps(inst: Instruction, context: Context) -> Plan | None:
     if context.target.is_gpu:  # on the CPU a lane may run twice
         step.overwrites = {after[n]: [before[n]] for n in found.private}
     return Plan(before, [step], after)
+
+
+def _absorbed(inst: Instruction) -> list[Instruction]:
+    """The ops of the input that became an epilogue, so that reports give their source lines too."""
+    epilogue = inst.attrs.get("epilogue")
+    return [x for x in epilogue.instructions if x.location] if epilogue else []
 
 
 def _loop(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:

@@ -48,6 +48,10 @@ def _is_supported(inst: Instruction) -> bool:
     return inst.opcode in _ARITHMETIC and inst.dtype in _FLOATS
 
 
+def _scalar(inst: Instruction, operands: list[Instruction]) -> Instruction:
+    return Instruction(inst.opcode, Shape(inst.dtype), operands, inst.attrs, inst.name, inst.location)
+
+
 class _Builder:
     """Writes the scalar computation, one instruction of the graph at a time."""
 
@@ -69,7 +73,7 @@ class _Builder:
         args = [self.scalars.get(x) or self._other(Placed(x, self.layout)) for x in inst.operands]
         if None in args:
             return False
-        self.scalars[inst] = Instruction(inst.opcode, Shape(inst.dtype), list(filter(None, args)), inst.attrs)
+        self.scalars[inst] = _scalar(inst, list(filter(None, args)))
         return len(self.inputs) <= _MOST_INPUTS and sum(map(_is_full, self.inputs)) <= _MOST_MATRICES
 
     def _other(self, placed: Placed) -> Instruction | None:
@@ -84,8 +88,7 @@ class _Builder:
             args = [self._other(Placed(x, layout)) for x in array.operands]
             if None in args:
                 return None
-            scalar = Instruction(array.opcode, Shape(array.dtype), list(filter(None, args)), array.attrs)
-            self._recomputed[found] = scalar
+            self._recomputed[found] = _scalar(array, list(filter(None, args)))
         if found in self._recomputed:
             return self._recomputed[found]
         # A mask made of indices costs nothing in a loop kernel, and a pass over memory here.
@@ -165,7 +168,7 @@ def _with_activation(builder: _Builder, value: Instruction) -> Epilogue | None:
             continue
         if all(x in known or splat_value(x) is not None for x in inst.operands):
             args = [known.get(x) or build.constant(splat_value(x)) for x in inst.operands]
-            known[inst] = Instruction(inst.opcode, Shape(inst.dtype), args, inst.attrs)
+            known[inst] = _scalar(inst, args)
             if inst.dtype in _FLOATS and graph.feeds_dot(inst):
                 builder.scalars = scalars | known
                 found = builder.finish(value, inst)
