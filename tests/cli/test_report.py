@@ -61,3 +61,11 @@ def test_an_artifact_gives_a_report_too(hlocc, examples):
     hlocc("compile", examples / "softmax.hlo", "-t", "gfx942", "-o", "model.hlx")
     hlocc("inspect", "model.hlx", "--html", "report.html")
     assert '"occupancy":' in Path("report.html").read_text()
+
+
+def test_a_dump_without_its_constants_can_be_inspected_but_not_run(hlocc):
+    Path("dump.hlo").write_text(
+        "x = f32[64] parameter(0)  w = f32[64] constant({...})  y = f32[64] add(x, w)"
+    )
+    assert "made up" in hlocc("inspect", "dump.hlo", "--html", "report.html").err
+    assert "leaves out" in hlocc("run", "dump.hlo", status=1).err

@@ -102,6 +102,8 @@ def test_names_from_the_input_stay_out_of_the_header():
     assert elf.read_object(files["model.o"]).machine == elf.AARCH64
     with pytest.raises(hlocc.Error, match="C identifier"):
         aot.files(program, "a;b")
+    with pytest.raises(hlocc.Error, match="would define pthread_create"):
+        aot.files(program, "pthread")
 
 
 def test_rng_keeps_its_state_in_a_c_library(tmp_path):

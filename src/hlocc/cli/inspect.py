@@ -1,5 +1,6 @@
 """`hlocc inspect`."""
 
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +21,8 @@ from hlocc.cli.analysis import (
 )
 from hlocc.cli.console import counted, remark, say, table
 from hlocc.cli.request import Request, choose_target, require_writable, timed, write_file
-from hlocc.ir import Shape
+from hlocc.errors import ParseError
+from hlocc.ir import Module, Shape
 from hlocc.program import thunks as t
 from hlocc.runtime import devices
 from hlocc.runtime.device import format_bytes
@@ -50,7 +52,7 @@ def inspect(
             programs = request.programs(target)
         else:
             chip = choose_target(target)
-            analysis = analyze(request.module(), chip, request.options(chip), listings=html is not None)
+            analysis = analyze(_module(request), chip, request.options(chip), listings=html is not None)
             programs = [analysis.program]
         if html:
             program = devices.best_program(programs)
@@ -62,6 +64,17 @@ def inspect(
             say("\nnotes")
             for (location, note), count in Counter(analysis.optimized.notes).items():
                 say(f"  {f'{location}: ' * bool(location)}{note}{f' ({count} times)' * (count > 1)}")
+
+
+def _module(request: Request) -> Module:
+    """Nothing runs here, so a dump that leaves out its constants still shows what becomes of the program."""
+    try:
+        return request.module()
+    except ParseError:
+        request.fill_constants = True
+    module = request.module()
+    warnings.warn("the file leaves out the values of constants, so they were made up", stacklevel=1)
+    return module
 
 
 def _shapes(shapes: list[Shape]) -> str:

@@ -38,8 +38,8 @@ def files(program: t.Program, name: str = "model") -> dict[str, bytes]:
         entry.error_string,
         *[entry.run_on_device] * is_gpu,
     ]
-    binary = merge(
-        [model_object(program, support.machine), support, *map(elf.read_object, kernels)],
-        {symbol_of(function): f"{name}_{function.__name__}" for function in functions},
-    )
+    exports = {symbol_of(function): f"{name}_{function.__name__}" for function in functions}
+    if taken := set(exports.values()) & {symbol.name for symbol in support.symbols}:
+        raise UsageError(f"the name {name!r} would define {min(taken)}, which belongs to the C library")
+    binary = merge([model_object(program, support.machine), support, *map(elf.read_object, kernels)], exports)
     return {f"{name}.o": binary, f"{name}.h": header(program, name).encode()}
