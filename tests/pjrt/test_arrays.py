@@ -154,3 +154,14 @@ def test_arrays_can_be_offloaded_to_host_memory(plugin):
         result = step(jax.device_put(source, host))
         assert result.addressable_shards[0].data.sharding.memory_kind == "pinned_host"
         np.testing.assert_array_equal(2 * jax.device_put(result, usual), 2 * (source + 1))
+
+
+def test_cost_analysis_counts_like_xla(plugin):
+    x = np.ones((96, 64), np.float32)
+    step = jax.jit(lambda x: jax.lax.cond(x[0, 0] > 0, lambda: x @ x.T + 1, lambda: jnp.zeros((96, 96))))
+    ours, theirs = (
+        step.lower(jax.device_put(x, device)).compile().cost_analysis()
+        for device in (plugin, jax.devices("cpu")[0])
+    )
+    assert ours["flops"] == pytest.approx(theirs["flops"], rel=0.02)
+    assert ours["bytes accessed"] >= x.nbytes + 96 * 96 * 4

@@ -87,6 +87,7 @@ OTHERS = {
     ),
     "irfft of one point": lambda x: jnp.fft.irfft(x[:, :1]),
     "short complex cumlogsumexp": lambda x: lax.cumlogsumexp(lax.complex(x, x.T)[:3]),
+    "angle of a real ifft": lambda x: jnp.angle(jnp.fft.ifft(-x)[:, 0]),
     "cg": lambda x: scipy.sparse.linalg.cg(definite(x), x[0])[0],
     **{
         name: lambda x, f=f: f(key_of(x), (9,))
@@ -107,6 +108,7 @@ QUICK = (
     "scan",
     "approx_max_k",
     "spsolve",
+    "angle of a real ifft",
     "short complex cumlogsumexp",
     "irfft of one point",
     "jax.random.normal",

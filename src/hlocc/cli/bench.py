@@ -18,6 +18,7 @@ from hlocc.cli.console import counted, format_seconds, remark, say, table
 from hlocc.cli.request import Request, choose_target, require_writable, timed, write_file
 from hlocc.cli.run import arguments_for
 from hlocc.ir import DType, Shape, dtypes
+from hlocc.ir import operations as counting
 from hlocc.program import thunks as t
 from hlocc.runtime import devices, observe
 from hlocc.runtime.device import Device, format_bytes
@@ -146,12 +147,12 @@ def _table(
         thunk, spent = group[0].thunk, sum(sample.seconds for sample in group)
         each, moved = max(spent / len(group), 1e-9), work.bytes_moved(thunk, analysis)
         computed = analysis.instructions(thunk) if analysis and analysis.step(thunk) else []
-        operations = sum(map(work.operations, computed))
+        operations = sum(map(counting.operations, computed))
         share = "-"
         if roofline:
             floor = moved / roofline.bandwidth
             for inst in computed:
-                if inst.opcode in work.MATRIX_OPS:
+                if inst.opcode in counting.MATRIX_OPS:
                     floor = max(floor, operations / roofline.peak(_factor_type(inst.attrs)))
             share = f"{floor / each:.0%}"
         rows.append(

@@ -1,16 +1,10 @@
-"""How many bytes a step moves and how many operations it does, as far as its instructions tell."""
-
-import math
+"""How many bytes a step moves, as far as its instructions tell."""
 
 from hlocc.cli.analysis import Analysis, Work
 from hlocc.fusion.cost import behind_reshapes
-from hlocc.ir import Instruction, attention
-from hlocc.ir.ops import ELEMENTWISE
 from hlocc.program import thunks as t
 
 _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
-_FREE = ("convert", "reinterpret")
-MATRIX_OPS = ("matmul", "planned-convolution", "attention", "attention-gradient")
 
 
 def bytes_moved(thunk: Work | t.CopyThunk, analysis: Analysis | None) -> int:
@@ -36,27 +30,3 @@ def bytes_moved(thunk: Work | t.CopyThunk, analysis: Analysis | None) -> int:
         else:
             total += value.shape.nbytes
     return total
-
-
-def operations(inst: Instruction) -> int:
-    """A multiply-add counts as two, and any other elementwise op as one. Attention counts masked tiles too."""
-    if inst.opcode == "matmul":
-        return sum(2 * p.batches * p.m * p.n * p.k for p in inst.attrs["problems"])
-    if inst.opcode == "planned-convolution":
-        c = inst.attrs["convolution"]
-        return int(2 * c.pixels * c.patch * c.groups * c.features)
-    if inst.opcode in MATRIX_OPS:
-        form = inst.attrs["form"]
-        products = [form.product] if isinstance(form, attention.Forward) else form.products
-        depths = [form.scores.query.depth, *(product.factor.depth for product in products)]
-        depths += [form.upstream[0].depth] if getattr(form, "upstream", None) else []
-        return 2 * form.scores.batch * form.scores.rows * form.scores.keys * sum(depths)
-    if inst.opcode in ("reduce", "scan"):
-        return inst.operands[0].shape.size
-    if inst.opcode == "reduce-window":
-        return inst.shape.leaves()[0].size * math.prod(dim.size for dim in inst.attrs["window"])
-    if inst.opcode == "scatter":
-        return inst.operands[-1].shape.size
-    if inst.opcode in ELEMENTWISE and inst.opcode not in _FREE and inst.operands[-1].dtype.is_float:
-        return inst.shape.size * (2 if inst.opcode == "fma" else 1)
-    return 0

@@ -1,7 +1,9 @@
 """Compiles and loads programs, and answers JAX's questions about them."""
 
 import ctypes
+import functools
 import os
+import struct
 import threading
 import warnings
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ from hlocc.ir import Shape
 from hlocc.options import environment_flag
 from hlocc.pjrt import bridge, callbacks, programs, protocol
 from hlocc.pjrt.client import Client
+from hlocc.pjrt.costs import costs
 from hlocc.pjrt.native import errors, execution, records
 from hlocc.pjrt.placement import Placement, Side
 from hlocc.program.thunks import Program
@@ -119,6 +122,17 @@ class Executable(bridge.Storage):
         )
         return self.keep(record)
 
+    @functools.cached_property
+    def cost_properties(self) -> tuple[int, int]:
+        program, client = self.loaded[0].program, self._client
+        text, _ = programs.read_program(self.bytecode, program.partitions, with_locations=False)
+        found = costs(text, program, client.target, client.options)
+        words: list[int] = []
+        for name, value in found.items():
+            [bits] = struct.unpack("I", struct.pack("f", value))
+            words += [protocol.NamedValue.SIZE, 0, *self.text(name), protocol.FLOAT_VALUE, bits, 1]
+        return len(found), self.words(words)
+
     def _kinds(self, side: Side, count: int) -> list[str]:
         known = self._client.memory_kinds
         return [kind if kind and kind in known else known[0] for kind in side.memory_kinds or [None] * count]
@@ -195,6 +209,9 @@ class Executables:
         program.size = len(executable.bytecode)
         if program.code:
             ctypes.memmove(program.code, executable.bytecode, program.size)
+
+    def executable_getcostanalysis(self, args: protocol.Executable_GetCostAnalysis) -> None:
+        args.count, args.properties = self._live[args.executable].cost_properties
 
     def executable_serialize(self, args: protocol.Executable_Serialize) -> None:
         """The source will do, since loading it again finds the code in hlocc's own cache."""

@@ -15,7 +15,7 @@ VERSION = (0, 114)
 SLOT_COUNT = 138
 
 CANCELLED, INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNIMPLEMENTED, INTERNAL = 1, 3, 8, 12, 13
-INT64_VALUE, INT64_LIST_VALUE = 1, 2
+INT64_VALUE, INT64_LIST_VALUE, FLOAT_VALUE = 1, 2, 3
 
 _TYPE_NAMES = (
     "invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn f8e4m3b11fnuz "
@@ -76,6 +76,7 @@ _CORE = """
 43  Executable_NumPartitions          executable count
 44  Executable_NumOutputs             executable count
 45  Executable_SizeOfGeneratedCodeInBytes  executable size
+46  Executable_GetCostAnalysis        executable count properties
 47  Executable_OutputMemoryKinds      executable count texts sizes
 48  Executable_OptimizedProgram       executable program
 49  Executable_Serialize              executable text size owner deleter

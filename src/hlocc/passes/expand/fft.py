@@ -36,7 +36,8 @@ def fft(inst: Instruction) -> Array:
     if kind == "IRFFT":
         mirrored = make("reverse", x[..., 1 : (lengths[-1] + 1) // 2].conj(), dimensions=(x.rank - 1,))
         return _transform(concatenate([x, mirrored], -1)).real / np.prod(lengths)
-    return complex_(x.real / np.prod(lengths), -x.imag / np.prod(lengths)) if inverse else x
+    # Negation would make a real result's imaginary part -0, which is across the branch cut of log and sqrt.
+    return complex_(x.real / np.prod(lengths), (0 - x.imag) / np.prod(lengths)) if inverse else x
 
 
 def _transform(x: Array) -> Array:

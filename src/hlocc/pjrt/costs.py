@@ -1,0 +1,34 @@
+"""The answer to `compiled.cost_analysis()`. As in XLA, a loop's body counts once."""
+
+from hlocc import frontend
+from hlocc.ir import Computation
+from hlocc.ir.operations import operations
+from hlocc.options import Options
+from hlocc.passes.context import Context
+from hlocc.passes.pipeline import optimize
+from hlocc.program import thunks as t
+from hlocc.runtime.queries import Queries
+from hlocc.targets import Target
+
+
+def costs(text: str, program: t.Program, target: Target, options: Options) -> dict[str, float]:
+    """A cached program keeps no instructions, so the passes run again."""
+    module = frontend.read(text, sharded_interface=True)
+    optimized = optimize(module, Context(target, options, Queries(target, options)))
+    steps = [x for x in t.walk(program.thunks) if not isinstance(x, t.WhileThunk | t.ConditionalThunk)]
+    return {
+        "flops": _flops(optimized.entry),
+        "bytes accessed": sum(piece.size for step in steps for piece in t.slices_of(step)),
+    }
+
+
+def _flops(computation: Computation) -> int:
+    total = 0
+    for inst in computation.instructions:
+        if inst.opcode == "loop":
+            total += _flops(inst.attrs["condition"]) + _flops(inst.attrs["body"])
+        elif inst.opcode == "switch":
+            total += max(map(_flops, inst.attrs["branches"]))
+        else:
+            total += operations(inst)
+    return total
