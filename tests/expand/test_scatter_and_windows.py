@@ -70,15 +70,17 @@ def row_scatter(table, updates, body):
         (1500, 3000, 1, np.float32, "c = add(a, b)"),
         (1500, 1000, 3, np.float64, "c = subtract(a, b)"),
         (300, 2500, 8, np.float32, "c = multiply(a, b)"),
-        (350_000, 277, 6, ml_dtypes.bfloat16, "c = add(a, b)"),
+        (4000, 277, 6, ml_dtypes.bfloat16, "c = multiply(a, b)"),
+        (500, 2100, 12, np.float32, "c = add(a, b)"),
         (5000, 1000, 1, np.float32, "c = multiply(a, b)"),
         (1500, 3000, 1, np.complex64, "c = add(a, b)"),
         (7, 50, 4, np.int32, "twice = add(a, a)  c = xor(twice, b)"),
         (90, 50, 2, np.float32, ""),
     ],
 )
-def test_each_method_of_deterministic_scatter(rows, count, width, dtype, body, target):
+def test_each_method_of_deterministic_scatter(rows, count, width, dtype, body, target, monkeypatch):
     """Half of the updates go to one row, and some to none."""
+    monkeypatch.setattr("hlocc.passes.expand.scatter._MOST_TERMS_OF_ANY_WIDTH", 0)
     rng = np.random.default_rng(0)
     table, updates = (rng.integers(1, 4, (n, width)) * rng.choice([-1, 1], (n, width)) for n in (rows, count))
     updates = np.sign(updates) if "multiply" in body else updates

@@ -25,7 +25,7 @@ from hlocc.passes.expand.basic import separate, vectorize
 _MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
 _WIDEST_IN_FIXED_POINT = 8  # wider rows share the cost of a sort among enough elements
 _MOST_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of a sort
-_MOST_SUMS_IN_CACHE = 1 << 21
+_MOST_SUMS_IN_FIXED_POINT = 1 << 23  # past that, their integers miss the cache too often
 
 
 def scatter(inst: Instruction, deterministic: bool) -> Array | None:
@@ -178,7 +178,7 @@ def _without_races(combiner: Computation, table: Array, keys: Array, updates: Ar
     if opcode and count * table.size <= _MOST_TERMS_MASKED:
         return _masked(opcode, table, keys, updates)
     is_cheaper_than_sorting = width <= _WIDEST_IN_FIXED_POINT or updates.size <= _MOST_TERMS_OF_ANY_WIDTH
-    if opcode == "add" and is_cheaper_than_sorting and table.size <= _MOST_SUMS_IN_CACHE:
+    if opcode == "add" and is_cheaper_than_sorting and table.size <= _MOST_SUMS_IN_FIXED_POINT:
         return _in_fixed_point(table, keys, updates)
     mask, key = (1 << rows.bit_length()) - 1, Shape(keys.dtype)
     before = build.trace(
