@@ -218,26 +218,30 @@ def _joined(
 ) -> tuple[Instruction, Instruction, Instruction]:
     """The output and statistics of all the keys, from those of each split."""
 
-    def largest(x: Instruction) -> Instruction:
-        start, combiner = build.full(Shape(x.dtype), -inf), build.combiner("maximum", x.dtype)
-        return build.make("reduce", x, start, dimensions=(0,), to_apply=combiner)
-
-    def combined(maxima: Instruction, *addends: Instruction) -> list[Instruction]:
-        top = largest(maxima)
-        finite = build.make("maximum", top, build.full(top.shape, -3.4028235e38))
-        gaps = build.make(
-            "subtract", maxima, build.broadcast(finite, maxima.dims, range(1, maxima.shape.rank))
-        )
-        scale = build.make("exponential", gaps)
-        return [top, *(build.sum_over(build.make("multiply", x, scale), [0]) for x in addends)]
-
     # The output has statistics of its own shape, so that one kernel computes all of it.
     wide_maxima, wide_sums = (build.broadcast(x, partial.dims, range(3)) for x in (maxima, sums))
-    _, total, output = combined(wide_maxima, wide_sums, partial)
+    _, total, output = _rescaled_sums(wide_maxima, wide_sums, partial)
     if normalized:
         output = build.make("divide", output, total)
     if empty_is_zero:
         zero = build.full(total.shape, 0)
         output = build.make("select", build.compare("EQ", total, zero), zero, output)
-    top, total = combined(maxima, sums)
+    top, total = _rescaled_sums(maxima, sums)
     return output, top, total
+
+
+def _rescaled_sums(maxima: Instruction, *addends: Instruction) -> list[Instruction]:
+    """Over the first axis: the largest maximum, then the sums of each `addend * exp(maximum - largest)`."""
+    scalar, count = Shape(dtypes.F32), 1 + len(addends)
+
+    def combine(*values: Instruction) -> Instruction:
+        sides = values[:count], values[count:]
+        top = build.make("maximum", values[0], values[count])
+        finite = build.make("maximum", top, build.full(scalar, -3.4028235e38))
+        scales = [build.make("exponential", build.make("subtract", side[0], finite)) for side in sides]
+        terms = [[build.make("multiply", x, scale) for x in side[1:]] for side, scale in zip(sides, scales)]
+        return build.pack([top, *(build.make("add", *pair) for pair in zip(*terms))])
+
+    starts = [build.full(scalar, -inf), *[build.full(scalar, 0)] * len(addends)]
+    combiner = build.trace("rescaled_sum", [scalar] * 2 * count, combine)
+    return build.unpack(build.make("reduce", maxima, *addends, *starts, dimensions=(0,), to_apply=combiner))
