@@ -128,7 +128,8 @@ def vector_length(problem: Problem, side: int, most: int) -> int:
 def lane_share(problems: Sequence[Problem]) -> tuple[int, int]:
     """The terms and columns of the right factor that a lane of a streaming kernel takes at each step."""
     length = min(vector_length(problem, 1, 8) for problem in problems)
-    return (gcd(problems[0].k, 4), length) if problems[0].rhs.column == 1 else (length, 4)
+    terms = 8 if problems[0].m * problems[0].sum_type.itemsize <= 16 else 4
+    return (gcd(problems[0].k, terms), length) if problems[0].rhs.column == 1 else (length, 4)
 
 
 def _partial_sum_bytes(problem: Problem, tiling: Tiling, across: int, target: Target) -> int:
