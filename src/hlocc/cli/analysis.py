@@ -40,7 +40,7 @@ class Analysis(NamedTuple):
     stored: set[Instruction]
 
     def step(self, thunk: t.Thunk) -> Step | None:
-        """None for a copy, or a kernel that holds a whole loop."""
+        """None for a copy, a bundle, or a kernel that holds a whole loop."""
         step = self.steps.get(_origins(thunk))
         return step if step and len(step.reads) + len(step.writes) == len(t.slices_of(thunk)) else None
 

@@ -78,6 +78,7 @@ class Storage:
         self.users = users_of(computation)
         self._read_only = read_only
         self._ops_per_byte = 8 if target.is_gpu else 1.5
+        self._launch_bytes = 1 << 19 if target.is_gpu else 0  # read in less time than one more kernel takes
         self._expressions: dict[Instruction, _Expression] = {}
         for inst in computation.instructions:
             self._store_for_structure(inst)
@@ -184,6 +185,9 @@ class Storage:
             return True
         if users <= 1:
             return False
+        is_slight = sum(expression.reads.values()) * users <= self._launch_bytes and expression.cost <= budget
+        if is_slight and all(user.opcode == "slice" and not _shifts(user) for user in self.users[inst]):
+            return False  # stored, it would be a launch of its own, since its users read it in another order
         shifts = sum(map(_shifts, self.users[inst]))
         if (shifts > 1 and expression.cost > 2) or (shifts and expression.is_shifted):
             return True  # a stencil reads each element at several places, so sharing a kernel saves nothing

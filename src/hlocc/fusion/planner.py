@@ -20,6 +20,7 @@ def plan_module(module: Module, context: Context) -> Plan:
     kept = {p for number, p in enumerate(module.entry.parameters) if number not in module.donations}
     entry = plan(module.entry, context, kept)
     entry.allows_resident_loops = context.target.is_gpu and "loops" not in context.options.disable_passes
+    entry.allows_bundles = context.target.is_gpu
     return entry
 
 

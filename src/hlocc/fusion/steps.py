@@ -66,6 +66,7 @@ class Plan:
     steps: list[Step]
     results: list[Value]
     allows_resident_loops: bool = False
+    allows_bundles: bool = False
 
 
 # The steps of an op that does not fuse, given the values of its operands and of its results.

@@ -8,16 +8,45 @@ from hlocc.ir.shape import other_axes
 
 
 def without_scatter(inst: Instruction) -> Instruction | None:
+    return (_one_known_window(inst) or _one_element_a_batch(inst)) if _is_plain(inst) else None
+
+
+def while_copying(inst: Instruction) -> Instruction | None:
+    """For a scatter whose operand must be copied anyway: the pass that copies can put one window in."""
+    sizes = _is_plain(inst) and _only_window(inst)
+    if not sizes:
+        return None
+    (x, indices, update), index = inst.operands, Shape(dtypes.S64)
+    given = build.convert(build.reshape(indices, [indices.shape.size]), index.dtype)
+    starts, is_inside = [build.full(index, 0)] * x.shape.rank, build.constant(True)
+    for entry, axis in enumerate(inst.attrs["scatter_dims_to_operand_dims"]):
+        starts[axis] = build.reshape(build.slice_(given, [entry], [entry + 1]), ())
+        for direction, bound in (("GE", 0), ("LE", x.dims[axis] - sizes[axis])):
+            holds = build.compare(direction, starts[axis], build.full(index, bound))
+            is_inside = build.make("and", is_inside, holds)
+    old = build.make("dynamic-slice", x, *starts, sizes=tuple(sizes))
+    new = build.make("dynamic-update-slice", x, _combined(inst, old, build.reshape(update, sizes)), *starts)
+    return build.make("select", build.broadcast(is_inside, x.dims, ()), new, x)
+
+
+def _is_plain(inst: Instruction) -> bool:
     if len(inst.operands) != 3 or not inst.shape.size:
-        return None
-    (x, indices, update), attrs, combiner = inst.operands, inst.attrs, inst.attrs["to_apply"]
-    if not x.dtype is update.dtype is inst.dtype or not indices.shape.size:
-        return None
-    if combiner_opcode(combiner) is None and combiner.root is not combiner.parameters[1]:
-        return None
+        return False
+    (x, indices, update), combiner = inst.operands, inst.attrs["to_apply"]
+    is_known = combiner_opcode(combiner) is not None or combiner.root is combiner.parameters[1]
+    return is_known and x.dtype is update.dtype is inst.dtype and indices.shape.size > 0
+
+
+def _only_window(inst: Instruction) -> list[int] | None:
+    """Its size along each axis of the operand, if there is just one."""
+    (x, indices, update), attrs = inst.operands, inst.attrs
     window_axes = other_axes(x.shape.rank, attrs["inserted_window_dims"], attrs["input_batching_dims"])
     window = dict(zip(window_axes, attrs["update_window_dims"]))
-    return _one_known_window(inst, window) or _one_element_a_batch(inst, window)
+    sizes = [update.dims[window[axis]] if axis in window else 1 for axis in range(x.shape.rank)]
+    is_one = (
+        indices.shape.size == len(attrs["scatter_dims_to_operand_dims"]) and prod(sizes) == update.shape.size
+    )
+    return sizes if is_one else None
 
 
 def _combined(inst: Instruction, old: Instruction, update: Instruction) -> Instruction:
@@ -33,16 +62,11 @@ def _known_values(indices: Instruction) -> list[int] | None:
     return None if any(value is None for value in values) else [int(value) for value in values]
 
 
-def _one_known_window(inst: Instruction, window: dict[int, int]) -> Instruction | None:
+def _one_known_window(inst: Instruction) -> Instruction | None:
     """`x.at[1:-1].add(u)` is an update of a slice."""
     (x, indices, update), axes = inst.operands, inst.attrs["scatter_dims_to_operand_dims"]
-    sizes = [update.dims[window[axis]] if axis in window else 1 for axis in range(x.shape.rank)]
-    given = (
-        _known_values(indices)
-        if indices.shape.size == len(axes) and prod(sizes) == update.shape.size
-        else None
-    )
-    if given is None:
+    sizes = _only_window(inst)
+    if sizes is None or (given := _known_values(indices)) is None:
         return None
     corner = [dict(zip(axes, given)).get(axis, 0) for axis in range(x.shape.rank)]
     if not all(0 <= start <= whole - size for start, size, whole in zip(corner, sizes, x.dims)):
@@ -52,7 +76,7 @@ def _one_known_window(inst: Instruction, window: dict[int, int]) -> Instruction 
     return build.make("dynamic-update-slice", x, _combined(inst, old, build.reshape(update, sizes)), *starts)
 
 
-def _one_element_a_batch(inst: Instruction, window: dict[int, int]) -> Instruction | None:
+def _one_element_a_batch(inst: Instruction) -> Instruction | None:
     """The gradient of `take_along_axis` puts one value in each row of zeros: `where(iota == index, u, 0)`."""
     (x, indices, update), attrs = inst.operands, inst.attrs
     paired, axes = attrs["input_batching_dims"], attrs["scatter_dims_to_operand_dims"]

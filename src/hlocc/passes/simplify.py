@@ -11,9 +11,9 @@ import numpy as np
 from hlocc.ir import DType, Instruction, Module, Shape, build
 from hlocc.ir.match import combiner_opcode, identity_of, splat_value
 from hlocc.ir.ops import ELEMENTWISE
-from hlocc.ir.rewrite import Rule, rewrite_module
+from hlocc.ir.rewrite import Rule, rewrite, rewrite_module
 from hlocc.passes.cleanup import through_tuple
-from hlocc.passes.dense_scatter import without_scatter
+from hlocc.passes.dense_scatter import while_copying, without_scatter
 
 _RULES: dict[str, list[Rule]] = {"get-tuple-element": [through_tuple], "scatter": [without_scatter]}
 
@@ -29,6 +29,10 @@ def _rule(*opcodes: str) -> Callable[[Rule], Rule]:
 
 def simplify(module: Module) -> None:
     rewrite_module(module, _first_match)
+    kept = {p for number, p in enumerate(module.entry.parameters) if number not in module.donations}
+    into_kept = {x for x in module.entry.instructions if x.opcode == "scatter" and x.operands[0] in kept}
+    if into_kept:
+        rewrite(module.entry, lambda inst: while_copying(inst) if inst in into_kept else None)
 
 
 def _first_match(inst: Instruction) -> Instruction | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.steps import Launch, LibraryCall, Loop, Plan, Step, Switch, Value
 from hlocc.ir import Instruction, Literal
+from hlocc.program import bundles
 from hlocc.program import thunks as t
 from hlocc.program.heap import Block, aligned, pack
 from hlocc.program.resident import with_resident_loops
@@ -37,7 +38,7 @@ def assign(plan: Plan, donations: dict[int, int]) -> Assignment:
         parameters[parameter] = results[result]
     memory = _Memory()
     pending = _Scope(memory, plan, parameters, results).run()
-    temp_bytes = pack(list(memory.scratch))
+    temp_bytes = pack(list(memory.scratch), _lingering if plan.allows_bundles else lambda _: 0)
     reports = [
         t.BufferReport(block.slice(), repr(value.shape), _origin(value.origin), block.first, block.last)
         for block, value in memory.scratch.items()
@@ -45,7 +46,14 @@ def assign(plan: Plan, donations: dict[int, int]) -> Assignment:
     thunks, descriptions = _written(pending), list(memory.kernels)
     if plan.allows_resident_loops:
         thunks, descriptions = with_resident_loops(thunks, descriptions)
+    if plan.allows_bundles:
+        thunks, descriptions, temp_bytes = bundles.with_bundles(thunks, descriptions, temp_bytes)
     return Assignment(thunks, descriptions, bytes(memory.constant_bytes), temp_bytes, reports)
+
+
+def _lingering(block: Block) -> int:
+    """If the next step reused a small value's memory, it could not share a launch with the value's reader."""
+    return bundles.FARTHEST_MOVE // 2 if block.size <= bundles.LARGEST_BYTES else 0
 
 
 def _origin(inst: Instruction) -> t.Origin:

@@ -1,6 +1,6 @@
 """Gives offsets in one allocation to blocks of known lifetime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,21 +26,18 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def pack(blocks: Sequence[Block]) -> int:
-    """Places the largest first, each in the lowest gap that is free for its whole life. Returns the total."""
+def pack(blocks: Sequence[Block], lingering: Callable[[Block], int]) -> int:
+    """Places the largest first, each in the lowest gap that is free for its whole life and for as many steps
+    as it lingers. Returns the total."""
     ordered = sorted(blocks, key=lambda block: (-block.size, block.first))
     firsts, lasts, starts, ends = (np.zeros(len(ordered), np.int64) for _ in range(4))
     for count, block in enumerate(ordered):
-        size = aligned(block.size)
-        busy = np.flatnonzero((firsts[:count] <= block.last) & (lasts[:count] >= block.first))
+        size, last = aligned(block.size), block.last + lingering(block)
+        busy = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= block.first))
         busy = busy[np.argsort(starts[busy], kind="stable")]
         free_from = np.concatenate(([0], np.maximum.accumulate(ends[busy])))
         gaps = np.flatnonzero(starts[busy] - free_from[:-1] >= size)
         block.offset = int(free_from[gaps[0] if len(gaps) else -1])
-        firsts[count], lasts[count], starts[count], ends[count] = (
-            block.first,
-            block.last,
-            block.offset,
-            block.offset + size,
-        )
+        firsts[count], lasts[count] = block.first, last
+        starts[count], ends[count] = block.offset, block.offset + size
     return int(ends.max(initial=0))

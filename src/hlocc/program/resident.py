@@ -69,7 +69,7 @@ class _Builder:
             branches = tuple(tuple(map(self.step, branch)) for branch in thunk.branches)
             return Choose(self.argument(thunk.selector), thunk.selector.size == 1, branches)
         if isinstance(thunk, t.CopyThunk):
-            return self._run(_copy_kernel(thunk.source.size), (thunk.source, thunk.destination))
+            return self._run(copy_kernel(thunk.source.size), (thunk.source, thunk.destination))
         if not isinstance(thunk, t.KernelThunk):
             raise _TooLarge
         self.origins += thunk.origins
@@ -82,7 +82,7 @@ class _Builder:
         return Run(kernel, tuple(map(self.argument, places)))
 
 
-def _copy_kernel(size: int) -> Kernel:
+def copy_kernel(size: int) -> Kernel:
     word = dtypes.unsigned(8 * gcd(size, 4))
     count = size // word.itemsize
     index = ix.variable(COLUMN, count)
