@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
+from quantized import QUANTIZED
 from support import EMULATED, TARGETS, assert_matches_xla
 
 BF16 = ml_dtypes.bfloat16
@@ -85,7 +86,33 @@ def test_weights_are_widened_in_the_load(rows, target):
 
 
 @on_all
-@pytest.mark.parametrize("spec", ["mk,kn->mn", "mk,nk->mn", "nk,km->nm", "bmk,bkn->bmn"])
+@pytest.mark.parametrize("rows", [3, 24])
+@pytest.mark.parametrize("form", QUANTIZED)
+def test_weights_are_dequantized_in_the_load(form, rows, target):
+    function, shapes = QUANTIZED[form]
+    weights = RNG.integers(-8, 8, shapes[0]).astype(np.int8)
+    scales = [(2.0 ** RNG.integers(-2, 3, shape)).astype(BF16) for shape in shapes[1:]]
+    args = RNG.integers(-4, 5, (rows, 160)).astype(BF16), weights, *scales
+    assert_matches_xla(function, *args, target=target, tolerance=0)
+
+
+@on_all
+@pytest.mark.parametrize("side", [5, 16, 27])
+def test_many_small_matrices(side, target):
+    args = normal(3, side, 20, dtype=BF16), normal(3, 20, side + 2, dtype=BF16)
+    assert_matches_xla(einsum("bmk,bkn->bmn", preferred_element_type=np.float32), *args, target=target)
+
+
+@on_all
+def test_a_loop_adds_products_to_its_state(target):
+    def function(xs, total):
+        return lax.scan(lambda total, x: (total + einsum("km,kn")(x, x[:, :40]), None), total, xs)[0]
+
+    assert_matches_xla(function, normal(3, 16, 48), normal(48, 40), target=target)
+
+
+@on_all
+@pytest.mark.parametrize("spec", ["mk,kn->mn", "mk,nk->mn", "nk,km->nm", "km,kn->mn", "bmk,bkn->bmn"])
 @pytest.mark.parametrize(
     "m, n, k, dtype", [(4, 136, 520, BF16), (3, 67, 301, np.float32), (1, 200, 96, np.float16)]
 )
@@ -161,13 +188,14 @@ def test_fp8_factors(dtype, target):
 
 @on_all
 @pytest.mark.parametrize("layer", [-1, 1, 7])
-def test_a_layer_of_stacked_weights(layer, target):
+@pytest.mark.parametrize("rows", [2, 24])
+def test_a_layer_of_stacked_weights(rows, layer, target):
     def function(x, stacks, layer):
         layers = [lax.dynamic_index_in_dim(w, layer, 0, False, allow_negative_indices=False) for w in stacks]
         return [einsum("mk,kn")(x, w) for w in layers]
 
     stacks = [normal(3, 128, 128), normal(3, 128, 160)]
-    assert_matches_xla(function, normal(2, 128), stacks, np.int32(layer), target=target)
+    assert_matches_xla(function, normal(rows, 128), stacks, np.int32(layer), target=target)
 
 
 @pytest.mark.parametrize("spec", ["mk,kn->mn", "mk,nk->mn"])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from quantized import QUANTIZED
 
 from hlocc.frontend import parse
 from hlocc.fusion.planner import plan_module
@@ -86,8 +87,26 @@ def test_narrow_weights_are_read_as_they_are(rows, dtype, name):
     assert matmul["problems"][0].rhs.dtype.name == name
 
 
-def test_a_layer_of_stacked_weights_is_not_copied():
-    args = array(2, 512), array(6, 512, 512), array(dtype=jnp.int32)
+@pytest.mark.parametrize("form", QUANTIZED)
+@pytest.mark.parametrize("rows", [4, 64])
+def test_quantized_weights_are_read_as_they_are(rows, form):
+    function, (weights, *scales) = QUANTIZED[form]
+    args = array(rows, 160), array(*weights, dtype=jnp.int8), *(array(*shape) for shape in scales)
+    (matmul,), _ = lowered(function, *args, target="sm_90", libraries=True)
+    (problem,) = matmul["problems"]
+    assert (problem.lhs, problem.rhs)[problem.quantized].dtype.name == "s8"
+    assert len(problem.scales) == len(scales)
+
+
+def test_the_library_has_room_to_split_a_long_sum():
+    tall = array(1 << 20, 40, dtype=jnp.float32)
+    (matmul,), _ = lowered(lambda x: x.T @ x, tall, target="sm_90", libraries=True)
+    assert json.loads(matmul["plan"])["workspace_bytes"] >= 256 * 40 * 40 * 4
+
+
+@pytest.mark.parametrize("rows", [2, 32])
+def test_a_layer_of_stacked_weights_is_not_copied(rows):
+    args = array(rows, 512), array(6, 512, 512), array(dtype=jnp.int32)
     (matmul,), _ = lowered(lambda x, w, layer: x @ w[layer], *args)
     assert [start[1:] for start in matmul["problems"][0].starts] == [(5, 512 * 512)]
 

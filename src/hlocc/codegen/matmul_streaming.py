@@ -11,6 +11,7 @@ from math import gcd
 from hlocc.codegen import types
 from hlocc.codegen.matmul_arrays import Array, MatmulWriter
 from hlocc.codegen.matmul_microkernel import multiply_add
+from hlocc.codegen.scalar_ops import apply_function
 from hlocc.codegen.source import LlvmSource
 from hlocc.codegen.writer import Operand, Reg
 from hlocc.fusion.matmul import StreamingMatmul
@@ -26,7 +27,7 @@ def emit_streaming_matmul(kernel: StreamingMatmul, name: str, target: Target) ->
 
 class _Emitter:
     def __init__(self, w: MatmulWriter, kernel: StreamingMatmul) -> None:
-        problems, tiling = kernel
+        problems, tiling, self.dequantize = kernel
         self.w, self.problem, self.tiling = w, problems[0], tiling
         w.choose_index_type(problems, tiling.splits)
         self.lanes, self.columns = tiling.waves * w.target.wave_size, lane_share(problems)[1]
@@ -46,13 +47,17 @@ class _Emitter:
 
     def _locate_block(self, kernel: StreamingMatmul) -> None:
         w, problems, count = self.w, kernel.problems, len(kernel.problems)
-        reads = 1 + count + len(self.problem.starts)
+        first_scale = 1 + count + len(self.problem.starts)
+        reads = first_scale + len(self.problem.scales)
         pointers = w.arguments(reads + count, reads)
         indices = [w.clamped(x, *start[:2]) for x, start in zip(pointers[1 + count :], self.problem.starts)]
         starts = list(accumulate((-(-p.n // self.tiling.columns) for p in problems), initial=0))
         self.blocks = starts[-1] * self.problem.batches * self.tiling.splits
         self.split, *batch, strip = w.digits(w.index(w.block_id()), [*self.problem.batch, starts[-1]])
         self.lhs = Array.of(w, pointers[0], self.problem.lhs, batch)
+        self.scales = [
+            Array.of(w, x, view, batch) for x, (view, _) in zip(pointers[first_scale:], self.problem.scales)
+        ]
 
         def own(values: Sequence[Operand]) -> Reg:
             """The value for the right factor that this block reads."""
@@ -80,18 +85,36 @@ class _Emitter:
         self.n = own([p.n for p in problems])
         self.first_column = w.binary("mul", w.binary("sub", strip, own(starts[:-1])), self.tiling.columns)
 
-    def fetch_right(self, term: Reg) -> list[Reg]:
-        """A lane's share of the right factor. Past the last column it reads the last again."""
+    def own_columns(self) -> list[Reg]:
+        """A lane's columns. Past the last it takes the last again."""
         w = self.w
-        column = w.sum_of((self.first_column, 1), (self.column_lane, self.columns))
+        first = w.sum_of((self.first_column, 1), (self.column_lane, self.columns))
         if self.by_rows:
-            column = w.intrinsic("smin", column, w.binary("sub", self.n, self.columns))
-            return [
-                self.rhs.fetch(w, w.binary("add", term, n), column, self.columns) for n in range(self.terms)
-            ]
+            first = w.intrinsic("smin", first, w.binary("sub", self.n, self.columns))
+            return [w.binary("add", first, n) for n in range(self.columns)]
         last = w.binary("sub", self.n, 1)
-        columns = [w.intrinsic("smin", w.binary("add", column, n), last) for n in range(self.columns)]
+        return [w.intrinsic("smin", w.binary("add", first, n), last) for n in range(self.columns)]
+
+    def fetch_right(self, term: Reg) -> list[Reg]:
+        w, columns = self.w, self.own_columns()
+        if self.by_rows:
+            return [
+                self.rhs.fetch(w, w.binary("add", term, n), columns[0], self.columns)
+                for n in range(self.terms)
+            ]
         return [self.rhs.fetch(w, term, column, self.terms) for column in columns]
+
+    def scales_at(self, term: Reg) -> list[list[Reg]]:
+        """Each scale's value for each of the lane's columns."""
+        w, found = self.w, []
+        for array, (view, group) in zip(self.scales, self.problem.scales):
+            row = w.binary("udiv", term, group) if view.row else 0
+            run = 1
+            if self.by_rows and view.column == 1:
+                run = gcd(self.columns, 16 // view.dtype.itemsize, view.offset, view.row, *view.batch)
+            pieces = [array.fetch(w, row, column, run) for column in self.own_columns()[::run]]
+            found.append([value for raw in pieces for value in array.unpack(w, raw, self.problem.sum_type)])
+        return found
 
     def fetch_left(self, term: Reg) -> list[Reg]:
         places = [self.w.binary("add", term, n) for n in range(0, self.terms, self.left_run)]
@@ -99,12 +122,15 @@ class _Emitter:
             self.lhs.fetch(self.w, row, at, self.left_run) for row in range(self.problem.m) for at in places
         ]
 
-    def add_products(self, sums: list[Reg], fetched: list[Reg]) -> list[Reg]:
+    def add_products(self, term: Reg, sums: list[Reg], fetched: list[Reg]) -> list[Reg]:
         w, p = self.w, self.problem
         pieces = p.m * self.terms // self.left_run
         left = [value for raw in fetched[:pieces] for value in self.lhs.unpack(w, raw, p.sum_type)]
         right = [self.rhs.unpack(w, raw, p.sum_type) for raw in fetched[pieces:]]
+        scales = self.scales_at(term)
         for n, values in enumerate(right if self.by_rows else zip(*right)):
+            if self.dequantize:
+                values = [apply_function(w, self.dequantize, args)[0] for args in zip(values, *scales)]
             products = [(x, y) for x in left[n :: self.terms] for y in values]
             sums = [multiply_add(w, x, y, total) for (x, y), total in zip(products, sums)]
         return sums
@@ -121,12 +147,14 @@ class _Emitter:
             return self.fetch_left(term) + right
 
         if self.tiling.stages == 1:
-            return w.loop(begin, end, lambda term, sums: self.add_products(sums, fetch(term)), zeros, depth)
+            return w.loop(
+                begin, end, lambda term, sums: self.add_products(term, sums, fetch(term)), zeros, depth
+            )
 
         def step(term: Reg, state: list[Reg]) -> list[Reg]:
             following = w.binary("add", term, depth)
             ahead = fetch(w.select(w.binary("icmp slt", following, end), following, term))
-            return self.add_products(state[: len(zeros)], state[len(zeros) :]) + ahead
+            return self.add_products(term, state[: len(zeros)], state[len(zeros) :]) + ahead
 
         first = fetch(w.intrinsic("smin", begin, p.k - self.terms))
         return w.loop(begin, end, step, zeros + first, depth)[: len(zeros)]

@@ -9,7 +9,7 @@ from math import gcd
 from hlocc.codegen import triton_text as text
 from hlocc.codegen.source import TritonSource
 from hlocc.fusion.matmul import MatrixUnitMatmul
-from hlocc.ir import dtypes
+from hlocc.ir import DType, dtypes
 from hlocc.ir.matmul import View
 from hlocc.targets import Target
 
@@ -22,14 +22,19 @@ def emit_triton_matmul(kernel: MatrixUnitMatmul, target: Target) -> TritonSource
     writer.locate_block()
     writer.multiply("tf32" if target.vendor == "nvidia" and not problem.exact else "ieee")
     writer.finish()
-    inputs = [view.dtype for view in (problem.lhs, problem.rhs, *problem.extras)]
-    pointers = ["a", "b", *(f"x{n}" for n in range(len(problem.extras)))]
-    pointers += [f"y{n}" for n in range(len(kernel.output_types))]
+    groups = {
+        "start": [dtype for dtype, _, _ in problem.starts],
+        "x": [view.dtype for view in problem.extras],
+        "s": [scale.view.dtype for scale in problem.scales],
+        "y": list(kernel.output_types),
+    }
+    pointers = {"a": problem.lhs.dtype, "b": problem.rhs.dtype}
+    pointers |= {f"{stem}{n}": dtype for stem, group in groups.items() for n, dtype in enumerate(group)}
     header = f"def kernel({', '.join([*pointers, *writer.scalars])}):"
     tiles = -(-problem.m // tiling.rows) * -(-problem.n // tiling.columns)
     return TritonSource(
         text.jit("\n    ".join([header, *writer.lines]) + "\n"),
-        tuple(map(text.pointer_type, (*inputs, *kernel.output_types))),
+        tuple(map(text.pointer_type, pointers.values())),
         tuple(writer.scalars.values()),
         {},
         (tiles * problem.batches * tiling.splits, 1, 1),
@@ -111,10 +116,16 @@ class _Writer:
             f"a = {self.pointers('a', p.lhs, 'i', 'l', whole=True)}",
             f"b = {self.pointers('b', p.rhs, 'l', 'j', whole=True)}",
         ]
+        for number, (_, highest, stride) in enumerate(p.starts):
+            start = f"tl.maximum(tl.load(start{number}).to(tl.int64), 0)"
+            start = f"tl.minimum({start}, {self.count(f'highest{number}', highest)})"
+            self.lines.append(f"b += {start} * {self.aligned(f'b_moved{number}', stride)}")
         a_step = "".join(self.times("1", "a_column", p.lhs.column)) or "0"
         b_step = "".join(self.times("1", "b_row", p.rhs.row)) or "0"
+        first_term = "0"
         if t.splits > 1:
             share = self.aligned("share", -(-p.k // (t.splits * t.depth)) * t.depth)
+            first_term = f"outer * {share}"
             self.lines += [
                 f"a += outer * {share} * {a_step}",
                 f"b += outer * {share} * {b_step}",
@@ -128,20 +139,49 @@ class _Writer:
         options = f", input_precision='{precision}'" if p.factor_type is dtypes.F32 else ""
         if p.factor_type.is_narrow:  # by default Hopper sums fp8 products with fewer bits than f32 has
             options = f", max_num_imprecise_acc={t.depth}"
+        body = []
+        for side, (name, masks, view) in enumerate((("left", a_masks, p.lhs), ("right", b_masks, p.rhs))):
+            if side == p.quantized:
+                wide = dtypes.BF16 if view.dtype.is_float else dtypes.F32
+                body.append(f"{name} = {self.factor('ab'[side], masks, view, wide)}.to(tl.float32)")
+                body += self.dequantized(name, f"{first_term} + step * {t.depth}", masks)
+            else:
+                body.append(f"{name} = {self.factor('ab'[side], masks, view, p.factor_type)}")
+        body += [
+            f"total = tl.dot(left, right, total, out_dtype={total}{options})",
+            f"a += {t.depth} * {a_step}",
+            f"b += {t.depth} * {b_step}",
+        ]
         self.lines += [
             f"total = tl.zeros(({t.rows}, {t.columns}), {total})",
             f"for step in range((K + {t.depth - 1}) // {t.depth}):",
-            f"    left = {self.factor('a', a_masks, p.lhs)}",
-            f"    right = {self.factor('b', b_masks, p.rhs)}",
-            f"    total = tl.dot(left, right, total, out_dtype={total}{options})",
-            f"    a += {t.depth} * {a_step}",
-            f"    b += {t.depth} * {b_step}",
+            *(f"    {line}" for line in body),
         ]
 
-    def factor(self, pointer: str, masks: list[str], view: View) -> str:
+    def dequantized(self, name: str, first_term: str, masks: list[str]) -> list[str]:
+        p, depth, lines, arguments = self.problem, self.tiling.depth, [], [name]
+        free_masks = self.column_masks if p.quantized else self.row_masks
+        for number, (view, group) in enumerate(p.scales):
+            along, across = (view.row, view.column) if p.quantized else (view.column, view.row)
+            # A step within one group loads a single line of scales.
+            terms = "tl.arange(0, 1)" if group % depth == 0 or not along else "l"
+            last = self.count(f"s{number}_last", p.k // group - 1)
+            size = self.count(f"s{number}_group", group)
+            lines.append(f"group{number} = tl.minimum(({first_term} + {terms}) // {size}, {last})")
+            place = (f"group{number}", "j") if p.quantized else ("i", f"group{number}")
+            loaded = (
+                f"tl.load({self.pointers(f's{number}', view, *place)}, {_all(free_masks * bool(across))})"
+            )
+            arguments.append(f"{loaded}.to(tl.float32)")
+        assert self.kernel.dequantize
+        statements, (result,) = text.function_lines(self.kernel.dequantize, arguments, "w")
+        if p.k % depth:  # the padding must stay zero
+            result = f"tl.where({masks[-1]}, {result}, 0.0)"
+        return [*lines, *statements, f"{name} = {result}.to({text.element_type(p.factor_type)})"]
+
+    def factor(self, pointer: str, masks: list[str], view: View, wanted: DType) -> str:
         padding = 0.0 if view.dtype.is_float else 0
         loaded = f"tl.load({pointer}, {_all(masks)}, {padding if masks else None})"
-        wanted = self.problem.factor_type
         if view.dtype is dtypes.F8E5M2 and wanted is not view.dtype:
             # It is the upper byte of an f16. Triton's own conversion makes infinity and NaN finite.
             loaded = f"({loaded}.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)"

@@ -68,17 +68,19 @@ def rounded(value: str, dtype: DType) -> str:
     return f"({value}).to({element_type(dtype)}).to(tl.float32)" if dtype in _HALVES else value
 
 
-def function_lines(function: Function, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+def function_lines(
+    function: Function, arguments: Sequence[str], stem: str = "v"
+) -> tuple[list[str], list[str]]:
     """Statements that apply `function` to tensors of register types, and the names of its results."""
     lines = []
     for number, node in enumerate(function.nodes):
-        value = arguments[node.attr] if node.op == "argument" else _expression(node)
-        lines.append(f"v{number} = {value}")
-    return lines, [f"v{result}" for result in function.results]
+        value = arguments[node.attr] if node.op == "argument" else _expression(node, stem)
+        lines.append(f"{stem}{number} = {value}")
+    return lines, [f"{stem}{result}" for result in function.results]
 
 
-def _expression(node: Node) -> str:
-    args = [f"v{arg}" for arg in node.args]
+def _expression(node: Node, stem: str) -> str:
+    args = [f"{stem}{arg}" for arg in node.args]
     if node.op == "constant":
         value = np.array(node.attr, f"u{node.dtype.itemsize}").view(node.dtype.numpy)
         number = repr(float(value)) if node.dtype.is_float else repr(int(value))

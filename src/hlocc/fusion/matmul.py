@@ -23,6 +23,7 @@ class MatrixUnitMatmul(NamedTuple):
     tiling: Tiling
     epilogue: Function | None
     output_types: tuple[DType, ...]
+    dequantize: Function | None = None
 
 
 class LaneMatmul(NamedTuple):
@@ -37,6 +38,7 @@ class StreamingMatmul(NamedTuple):
 
     problems: tuple[Problem, ...]
     tiling: Tiling
+    dequantize: Function | None = None
 
 
 class CpuMatmul(NamedTuple):
@@ -106,15 +108,27 @@ def cpu_launch(p: Problem, streams: bool) -> tuple[CpuMatmul, Literal]:
 
 
 def gpu_kernel(inst: Instruction) -> MatrixUnitMatmul | LaneMatmul | StreamingMatmul:
-    problems, method, tiling, epilogue = (
-        inst.attrs[key] for key in ("problems", "method", "plan", "epilogue")
+    problems, method, tiling = (inst.attrs[key] for key in ("problems", "method", "plan"))
+    epilogue, dequantize = (
+        inst.attrs[key] and scalar_function(inst.attrs[key]) for key in ("epilogue", "dequantize")
     )
     if method == "streaming":
-        return StreamingMatmul(problems, tiling)
+        return StreamingMatmul(problems, tiling, dequantize)
     if method == "lanes":
         return LaneMatmul(problems[0], tiling)
     output_types = tuple(shape.dtype for shape in inst.shape.elements)
-    return MatrixUnitMatmul(problems[0], tiling, epilogue and scalar_function(epilogue), output_types)
+    return MatrixUnitMatmul(problems[0], tiling, epilogue, output_types, dequantize)
+
+
+def _accumulators(inst: Instruction, operands: list[Value], result: Value) -> list[Value]:
+    """The epilogue's inputs that lie as the result does, so that `c += a @ b` needs no copy."""
+    problem = inst.attrs["problems"][0]
+    extras = operands[2 + len(problem.starts) :]
+    return [
+        value
+        for value, view in zip(extras, problem.extras)
+        if view == problem.result and value.shape.nbytes == result.shape.nbytes and operands.count(value) == 1
+    ]
 
 
 def _steps(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
@@ -122,11 +136,14 @@ def _steps(inst: Instruction, operands: list[Value], results: list[Value], conte
     if isinstance(plan, int):
         kernel, table = cpu_launch(_as_batches(inst.attrs["problems"][0], plan), method == "streaming")
         return [Step(Launch(kernel), [*operands, Value(table.shape, inst, table)], results, [inst])]
+    overwrites = {results[0]: _accumulators(inst, operands, results[0])}
     if isinstance(plan, Tiling):
-        return [Step(Launch(gpu_kernel(inst)), operands, results, [inst])]
+        return [Step(Launch(gpu_kernel(inst)), operands, results, [inst], overwrites=overwrites)]
     settings = json.loads(plan)
     workspace = Value(Shape(dtypes.U8, (settings["workspace_bytes"],)), inst)
-    return [Step(LibraryCall(method, settings), operands, [*results, workspace], [inst])]
+    return [
+        Step(LibraryCall(method, settings), operands, [*results, workspace], [inst], overwrites=overwrites)
+    ]
 
 
 STEP_MAKERS: dict[str, StepMaker] = {"matmul": _steps}

@@ -1,8 +1,9 @@
 """The `matmul` op: a batched matrix product that reads and writes its arrays through strides.
 
-Its operands are the left matrix, the right matrices, their `starts` and the epilogue's inputs. Only their
-element types and row-major order matter, not their shapes. It returns a tuple: the product with each right
-matrix, or else the results of `epilogue`, a scalar computation of the product and the other inputs.
+Its operands are the left matrix, the right matrices, their `starts`, the epilogue's inputs and the `scales`.
+Only their element types and row-major order matter, not their shapes. It returns a tuple: the product with each
+right matrix, or else the results of `epilogue`, a scalar computation of the product and the other inputs.
+`dequantize`, if there is one, computes an element of one factor from what is stored there and from its scales.
 """
 
 from math import prod
@@ -28,6 +29,13 @@ class View(NamedTuple):
         return (*self.batch, self.row, self.column)
 
 
+class Scale(NamedTuple):
+    """It lies as its factor does, but has one element for each `group` of terms."""
+
+    view: View
+    group: int
+
+
 class Problem(NamedTuple):
     """result[b, i, j] = sum over l of lhs[b, i, l] * rhs[b, l, j]. An axis of size 1 has stride 0."""
 
@@ -43,6 +51,8 @@ class Problem(NamedTuple):
     extras: tuple[View, ...] = ()  # the epilogue's other inputs, seen as m x n
     # For each index that moves the right factor, as a dynamic slice does: its type, highest value and stride.
     starts: tuple[tuple[DType, int, int], ...] = ()
+    scales: tuple[Scale, ...] = ()
+    quantized: int | None = None  # the side, 0 or 1, of the factor that `dequantize` computes
 
     @property
     def batches(self) -> int:
@@ -61,11 +71,14 @@ class Problem(NamedTuple):
             rhs=self.lhs.transposed(),
             result=self.result.transposed(),
             extras=tuple(view.transposed() for view in self.extras),
+            scales=tuple(Scale(view.transposed(), group) for view, group in self.scales),
+            quantized=None if self.quantized is None else 1 - self.quantized,
         )
 
     def span(self) -> int:
         """More than any index into any of the arrays."""
         shapes = [(self.lhs, self.m, self.k), (self.rhs, self.k, self.n)]
+        shapes += [(view, *shapes[self.quantized or 0][1:]) for view, _ in self.scales]
         shapes += [(view, self.m, self.n) for view in (self.result, *self.extras)]
         moved = sum(highest * stride for _, highest, stride in self.starts)
         return (
@@ -98,4 +111,4 @@ class Tiling(NamedTuple):
 
 # `problems` has one entry for each right matrix. `method` names the kernel or library that does the work,
 # and `plan` is what that needs: a Tiling, the CPU's number of splits, or a library's settings as JSON text.
-ops.define("matmul", ops.ANY, rules.declared, "problems", "method", "plan", epilogue=None)
+ops.define("matmul", ops.ANY, rules.declared, "problems", "method", "plan", epilogue=None, dequantize=None)

@@ -1,5 +1,6 @@
 """Reads one layer of stacked weights where it lies, as in a scan over layers."""
 
+from hlocc.ir import dtypes
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.matmul.graph import Graph
 from hlocc.passes.matmul.layouts import Layout
@@ -12,6 +13,8 @@ def through_dynamic_slice(product: Product, graph: Graph) -> Product:
     if window.opcode != "dynamic-slice" or window not in graph.users or window in graph.stored:
         return product
     whole, *starts = window.operands
+    if any(start.dtype not in (dtypes.S32, dtypes.U32, dtypes.S64) for start in starts):
+        return product
     runs = zip((*p.batch, p.k, p.n), p.rhs.strides())
     steps = row_major_strides(whole.dims)
     layout = Layout(tuple((run,) for run in runs), p.rhs.offset).moved(window.dims, steps)

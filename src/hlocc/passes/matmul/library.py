@@ -8,6 +8,7 @@ from hlocc.ir.matmul import Problem, View
 
 LIBRARY = "blas_lt"
 _MOST_WORKSPACE_BYTES = 12 << 20
+_SHORTEST_PART = 128  # terms
 
 # A polynomial maps the sorted factors of each term to its coefficient. A factor is a parameter's number,
 # or `_TANH`.
@@ -42,7 +43,7 @@ def library_settings(problem: Problem, epilogue: Computation | None) -> dict[str
         **{"d": d | {"argument": 2 + len(problem.extras)}, "alpha": form.terms[0,], "beta": 0.0},
         "activation": form.activation,
         "tf32": dtype is dtypes.F32 and not problem.exact,
-        "workspace_bytes": min(_MOST_WORKSPACE_BYTES, 32 * problem.batches * problem.m * problem.n + 4096),
+        "workspace_bytes": _workspace_bytes(problem),
     }
     for number, view in enumerate(problem.extras, start=1):
         weight, matrix = form.terms.get((number,)), _matrix(view, problem.m, problem.n)
@@ -56,6 +57,13 @@ def library_settings(problem: Problem, epilogue: Computation | None) -> dict[str
         else:
             return None
     return settings
+
+
+def _workspace_bytes(problem: Problem) -> int:
+    """Room for the parts of a split sum. Given less than it wants, cuBLASLt does not split at all."""
+    parts = max(8, problem.k // _SHORTEST_PART)
+    part_bytes = problem.batches * problem.m * problem.n * problem.sum_type.itemsize
+    return min(_MOST_WORKSPACE_BYTES, parts * part_bytes + 4096)
 
 
 def _matrix(view: View, rows: int, columns: int) -> dict[str, Any] | None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
-from hlocc.ir.matmul import Problem, Tiling
+from hlocc.ir.matmul import Problem, Scale, Tiling
 from hlocc.ir.shape import other_axes
+from hlocc.passes.matmul.dequantization import Dequantization
 from hlocc.passes.matmul.epilogue import Epilogue
 from hlocc.passes.matmul.factors import Sizes, make_problem
 from hlocc.passes.matmul.layouts import Placed
@@ -37,13 +38,30 @@ class Product(NamedTuple):
     rhs: Instruction
     epilogue: Epilogue
     starts: tuple[Instruction, ...] = ()  # of the dynamic slice that the right factor is
+    dequantization: Dequantization | None = None
 
     @staticmethod
-    def of(dot: Instruction, factors: list[Placed], dtype: DType, epilogue: Epilogue) -> "Product":
+    def of(
+        dot: Instruction,
+        factors: list[Placed],
+        dtype: DType,
+        epilogue: Epilogue,
+        dequantization: Dequantization | None = None,
+    ) -> "Product":
         """The factors are exchanged if that makes the rows of the result contiguous."""
-        arrays = [*factors, Placed(epilogue.outputs[0], epilogue.layout), *epilogue.inputs]
+        factors, scales = list(factors), dequantization.scales if dequantization else ()
+        if dequantization:
+            factors[dequantization.side] = dequantization.weights
+        arrays = [*factors, Placed(epilogue.outputs[0], epilogue.layout), *epilogue.inputs, *scales]
         problem = make_problem(Sizes.of(dot), arrays, dtype, dot.attrs["precision"] != "default")
-        product = Product(dot, problem, factors[0].array, factors[1].array, epilogue)
+        if dequantization:
+            count = len(epilogue.inputs)
+            problem = problem._replace(
+                extras=problem.extras[:count],
+                scales=tuple(map(Scale, problem.extras[count:], dequantization.groups)),
+                quantized=dequantization.side,
+            )
+        product = Product(dot, problem, factors[0].array, factors[1].array, epilogue, (), dequantization)
         return product if problem.result.column == 1 else product.transposed()
 
     def transposed(self) -> "Product":
@@ -59,7 +77,8 @@ class Choice(NamedTuple):
 
     def operands(self) -> list[Instruction]:
         first = self.products[0]
-        extras = [placed.array for placed in first.epilogue.inputs]
+        scales = first.dequantization.scales if first.dequantization else ()
+        extras = [placed.array for placed in (*first.epilogue.inputs, *scales)]
         return [first.lhs, *(product.rhs for product in self.products), *first.starts, *extras]
 
     def outputs(self) -> list[Instruction]:
@@ -78,6 +97,7 @@ class Choice(NamedTuple):
             for product, shape in zip(self.products, shapes)
         )
         attrs = {"method": self.method, "plan": self.plan, "epilogue": first.epilogue.function}
+        attrs["dequantize"] = first.dequantization.function if first.dequantization else None
         matmul = build.make("matmul", *operands, shape=Shape.tuple_of(shapes), problems=problems, **attrs)
         matmul.name, matmul.location = first.dot.name, first.dot.location
         totals = [build.sum_over(x, [0]) if splits > 1 else x for x in build.unpack(matmul)]

@@ -12,6 +12,7 @@ from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
 from hlocc.passes.matmul import tiling
+from hlocc.passes.matmul.dequantization import Dequantization, find_dequantization
 from hlocc.passes.matmul.dynamic_slices import through_dynamic_slice
 from hlocc.passes.matmul.epilogue import Epilogue, find_epilogues
 from hlocc.passes.matmul.factors import Loading, Sizes, factor_type, find_factor
@@ -30,6 +31,7 @@ _THIN = 128  # with so few rows, a kernel reads each element of the other factor
 # Each epilogue is one more Triton kernel to compile. Among many dots, only a large result repays that.
 _MANY_DOTS, _FEWEST_FUSED_AMONG_MANY = 12, 1 << 19
 _LONG_SUM = 4096
+_SWARM, _SMALL_SIDE = 1024, 32  # so many matrices, with no more rows or columns
 _LIGHT_EPILOGUE = 8  # instructions
 _DECODED_IN_LOADS = (dtypes.F8E4M3FN, dtypes.F8E5M2)  # by the kernels that are not Triton's
 
@@ -71,7 +73,7 @@ class _Selector:
         is_tiny = few * many < 64 or many < 16 or sizes.k <= 4
         if dtype is None or not dot.shape.size:
             self.replacements[dot] = dot_as_reduce(dot)
-        elif few <= tiling.MOST_STREAMED_ROWS and is_large:
+        elif is_large and few <= self._most_streamed_rows(dtype):
             (self._stream if self.target.is_gpu else self._stream_on_cpu)(dot, dtype)
         elif few == 1 or is_tiny:
             self.replacements[dot] = dot_as_reduce(dot)
@@ -79,6 +81,11 @@ class _Selector:
             self._choose(self._gpu_choices(dot, dtype))
         else:
             self._pack(self._plain(dot, dtype))
+
+    def _most_streamed_rows(self, dtype: DType) -> int:
+        """With more, the multiply-adds for a narrow element take longer than reading it."""
+        is_narrow = dtype.itemsize <= 2 and tiling.has_matrix_unit(self.target, dtype, exact=True)
+        return tiling.MOST_STREAMED_ROWS // (2 if is_narrow else 1)
 
     def _choose(self, choices: Iterator[Choice]) -> None:
         """Takes the first, or with autotuning the fastest of those that replace the same values."""
@@ -100,8 +107,19 @@ class _Selector:
     def _plain(self, dot: Instruction, dtype: DType) -> Product:
         """For the kernels that widen factors as they load them, and do no arithmetic after the product."""
         factors = self._factors(dot, Loading(_widening_to(sum_type(dtype), _DECODED_IN_LOADS)))
-        moved = [epilogue for epilogue in find_epilogues(dot, self.graph) if epilogue.function is None]
-        return Product.of(dot, factors, sum_type(dtype), moved[-1])
+        return Product.of(dot, factors, sum_type(dtype), self._moves_after(dot))
+
+    def _moves_after(self, dot: Instruction) -> Epilogue:
+        return [epilogue for epilogue in find_epilogues(dot, self.graph) if epilogue.function is None][-1]
+
+    def _dequantization(
+        self, dot: Instruction, factors: list[Placed], types: tuple[DType, ...]
+    ) -> Dequantization | None:
+        """Of the larger factor, if the kernel reads each of its elements once."""
+        _, m, n, _ = Sizes.of(dot)
+        if min(m, n) > _THIN or dot.dtype is dtypes.F64:
+            return None
+        return find_dequantization(factors[m <= n], int(m <= n), self.graph, types)
 
     def _epilogues(self, dot: Instruction) -> list[Epilogue]:
         """Those worth fusing, the longest first. One that only widens the result would write more bytes."""
@@ -116,13 +134,24 @@ class _Selector:
 
     def _gpu_choices(self, dot: Instruction, dtype: DType) -> Iterator[Choice]:
         dtype, factors = self._matrix_factors(dot, dtype)
-        products = [Product.of(dot, factors, dtype, epilogue) for epilogue in self._epilogues(dot)]
-        if self.context.options.libraries and all(x.dtype is dtype for x, _ in factors):
+        has_unit = tiling.has_matrix_unit(self.target, dtype, dot.attrs["precision"] != "default")
+        decoded = (
+            self._dequantization(dot, factors, _widening_to(dtype, self._widened_fp8())) if has_unit else None
+        )
+        products = [Product.of(dot, factors, dtype, epilogue, decoded) for epilogue in self._epilogues(dot)]
+        if has_unit and products[0].problem.m <= _THIN:
+            products = [through_dynamic_slice(product, self.graph) for product in products]
+        is_plain = not decoded and not products[0].starts and all(x.dtype is dtype for x, _ in factors)
+        # The libraries' smallest tiles would be mostly empty.
+        is_swarm = (
+            has_unit and products[0].problem.batches >= _SWARM and max(Sizes.of(dot)[1:3]) <= _SMALL_SIDE
+        )
+        if self.context.options.libraries and is_plain and not is_swarm:
             call = next(filter(None, map(self._library_call, products)), None)
             if call:
                 yield call
                 products = products[products.index(call.products[0]) :]
-        if not tiling.has_matrix_unit(self.target, dtype, products[0].problem.exact):
+        if not has_unit:
             plain = self._plain(dot, dtype)
             yield from (Choice((plain,), "lanes", t) for t in tiling.lane_tilings(plain.problem, self.target))
             return
@@ -151,9 +180,15 @@ class _Selector:
             if all(x.dtype is left for x, _ in factors):
                 return left, factors
         is_tf32 = dtype is dtypes.F32 and dot.attrs["precision"] == "default"
-        fp8 = () if self.target.matrix_unit == "wmma" else fp8  # there Triton widens a NaN to a number
+        fp8 = self._widened_fp8()
         turns &= dtype is dtypes.S8 or (is_tf32 and not self.context.options.libraries)
         return dtype, self._factors(dot, Loading(_widening_to(dtype, fp8) if is_thin else (dtype,), turns))
+
+    def _widened_fp8(self) -> tuple[DType, ...]:
+        """Those that Triton may widen. On chips with WMMA it would turn a NaN into a number."""
+        return tuple(
+            t for t in FP8 if t.name in self.target.matrix_types and self.target.matrix_unit != "wmma"
+        )
 
     def _library_call(self, product: Product) -> Choice | None:
         settings = library_settings(product.problem, product.epilogue.function)
@@ -183,7 +218,11 @@ class _Selector:
             self._pack(product)
 
     def _stream(self, dot: Instruction, dtype: DType) -> None:
-        product = self._plain(dot, dtype)
+        types, (_, m, n, _) = _widening_to(sum_type(dtype), _DECODED_IN_LOADS), Sizes.of(dot)
+        # Every block reads the few rows, so they must lie along the terms.
+        factors = [find_factor(dot, side, self.graph, Loading(types, side != (m <= n))) for side in range(2)]
+        decoded = self._dequantization(dot, factors, types)
+        product = Product.of(dot, factors, sum_type(dtype), self._moves_after(dot), decoded)
         product = product.transposed() if product.problem.m > product.problem.n else product
         product = through_dynamic_slice(product, self.graph)
         p, weights = product.problem, product.rhs
@@ -194,9 +233,8 @@ class _Selector:
         # Weights that no other work produces can all be read in one launch.
         alike = p.batch, p.m, p.k, p.lhs, p.rhs.dtype, p.rhs.column == 1, [start[:2] for start in p.starts]
         key = product.lhs, product.starts, dot.dtype, repr(alike)
-        self._streams.setdefault(key if weights.opcode in ("parameter", "constant") else dot, []).append(
-            product
-        )
+        can_merge = weights.opcode in ("parameter", "constant") and not decoded
+        self._streams.setdefault(key if can_merge else dot, []).append(product)
 
     def merge_streams(self) -> None:
         for products in self._streams.values():

@@ -19,6 +19,7 @@ _TILES = {
     "mfma": ((256, 128, 8), (128, 128, 4), (64, 64, 4), (64, 16, 4), (16, 64, 4)),
     "wmma": ((128, 128, 8), (128, 64, 8), (64, 64, 4), (64, 16, 4), (16, 64, 4)),
 }
+_LARGEST_FOR_ONE_WAVE = 32  # rows and columns
 # The cost model counts multiply-adds of one compute unit.
 _LOAD_COST = 32  # of an element of a factor
 _BLOCK_TERMS = 256  # starting and finishing a block takes as long as this many terms of its sums
@@ -67,15 +68,24 @@ def _most_sums(problem: Problem, target: Target, is_heavy: bool) -> int:
     matrices = sum(bool(view.row and view.column) for view in problem.extras)
     if matrices > 1 and target.vendor == "amd" and target.registers <= 256:
         return 1 << 13
-    converts = not (problem.lhs.dtype is problem.rhs.dtype is problem.factor_type)
+    converts = problem.quantized is not None or not (
+        problem.lhs.dtype is problem.rhs.dtype is problem.factor_type
+    )
     return 1 << 14 if is_heavy or converts or (itemsize == 1 and target.vendor == "nvidia") else 1 << 15
+
+
+def _covering(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def matrix_unit_tilings(problem: Problem, target: Target, is_heavy: bool = False) -> list[Tiling]:
     """All that fit the chip, the best first. A heavy epilogue needs registers beside those of the sums."""
     itemsize, most_sums, tilings = problem.factor_type.itemsize, _most_sums(problem, target, is_heavy), []
     depth = max((64 if target.matrix_unit == "wmma" else 128) // itemsize, 16)
-    for rows, columns, waves in _TILES[target.matrix_unit]:
+    tiles = list(_TILES[target.matrix_unit])
+    if (side := _covering(max(problem.m, problem.n))) <= _LARGEST_FOR_ONE_WAVE:
+        tiles, depth = [(side, side, 1)], max(min(depth, _covering(problem.k)), 32 // itemsize)
+    for rows, columns, waves in tiles:
         stage_bytes = (rows + columns) * depth * itemsize
         if target.vendor == "nvidia":
             # Two blocks on a compute unit hide each other's epilogues.
