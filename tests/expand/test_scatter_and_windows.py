@@ -233,3 +233,30 @@ def test_batch_norm_and_map():
       ROOT all = ((f32[4,3,5], f32[3], f32[3]), (f32[4,3,5], f32[3], f32[3])) tuple(trained, d)
     }"""
     assert_matches_interpreter(text, normal(4, 3, 5), normal(3), normal(3))
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_combiners_that_hold_control_flow(target):
+    def function(x, rows):
+        window = lax.reduce_window(x, 0, jnp.gcd, (2, 2), (1, 2), ((1, 0), (0, 1)), (1, 2), (2, 1))
+        return lax.reduce(x, 0, jnp.gcd, (1,)), window, x.at[rows].apply(lambda y: jnp.gcd(y, 8) + 1)
+
+    x, rows = 6 * _RNG.integers(1, 9, (3, 4), np.int32), np.array([2, 0, 2], np.int32)
+    actual = run(jax.jit(function).lower(x, rows), [x, rows], target)
+    for ours, theirs in zip(actual, interpret(parse(jax.jit(function).lower(x, rows).as_text()), [x, rows])):
+        np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_array_equal(actual[0], np.gcd.reduce(x, 1))
+
+
+def test_a_comparator_that_looks_keys_up():
+    text = """
+    before {
+      a = s32[] parameter(0)  b = s32[] parameter(1)  ranks = s32[6] constant({2, 0, 1, 0, 2, 1})
+      x = s32[1] dynamic-slice(ranks, a), dynamic_slice_sizes={1}
+      y = s32[1] dynamic-slice(ranks, b), dynamic_slice_sizes={1}
+      c = pred[1] compare(x, y), direction=LT  r = pred[] reshape(c)
+    }
+    ENTRY main { x = s32[7,2] parameter(0)  y = s32[7,2] sort(x), dimensions={0}, is_stable=true, to_apply=before }"""
+    x = _RNG.integers(0, 6, (7, 2), np.int32)
+    order = np.argsort(np.array([2, 0, 1, 0, 2, 1])[x], 0, kind="stable")
+    np.testing.assert_array_equal(run(text, [x])[0], np.take_along_axis(x, order, 0))

@@ -315,3 +315,23 @@ def test_onednn_layer_norm():
     x, scale, shift = normal(3, 5), normal(5), normal(5)[::-1]
     expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.5) * scale + shift
     assert_close(evaluate(text, x, scale, shift), [expected])
+
+
+def test_stochastic_convert():
+    x = np.array([1.25, 1.25, -1.25, -1.25, 3, 300.5, -np.inf, np.nan], np.float32)
+    random = np.array([2**30 - 1, 2**30, 2**30 - 1, 2**30, 0, 0, 0, 0], np.uint32)
+    [y] = evaluate("y = s8[8] stochastic-convert(f32[8] x, u32[8] random)", x, random)
+    assert y.tolist() == [2, 1, -2, -1, 3, 127, -128, 0]
+
+
+def test_ops_for_dynamic_shapes_whose_results_are_static():
+    text = """x = f32[4] parameter(0)  two = s32[] constant(2)  y = f32[2,2] dynamic-reshape(x, two, two)
+      z = f32[2,2] set-dimension-size(y, two), dimensions={0}"""
+    assert_close(evaluate(text, normal(4)), [normal(4).reshape(2, 2)])
+
+
+def test_random_bits_without_the_next_state():
+    state = np.array([1, 2], np.uint64)
+    text = "bits = RESULT rng-bit-generator(u64[2] state), algorithm=rng_philox"
+    alone, both = (evaluate(text.replace("RESULT", shape), state) for shape in ("u32[5]", "(u64[2], u32[5])"))
+    np.testing.assert_array_equal(alone[0], both[1])

@@ -17,8 +17,7 @@ from hlocc.ir.ops import ELEMENTWISE, INPUT_OPS, OPS
 
 # XLA's ops that hlocc cannot run. They are kept as custom calls, so that a dump can be read and printed.
 _OUT_OF_SCOPE = frozenset(
-    "infeed outfeed send send-done recv recv-done ragged-all-to-all "
-    "stochastic-convert set-dimension-size dynamic-reshape collective-reduce".split()
+    "infeed outfeed send send-done recv recv-done ragged-all-to-all collective-reduce".split()
 )
 # XLA lets these mix floats of different widths, and computes in the result's.
 _MIXED_PRECISION = (ELEMENTWISE - {"convert", "reinterpret", "complex", "abs", "real", "imag"}) | {
@@ -139,6 +138,31 @@ def _scan(written: Written) -> Instruction:
     return result if written.result.shape.is_tuple else result.operands[0]
 
 
+def _random_bits(written: Written) -> Instruction:
+    """The result may be the bits alone, without the next state."""
+    if written.result.shape.is_tuple:
+        return _plain(written)
+    both = Declared(Shape.tuple_of([written.operands[0].shape, written.result.shape]))
+    return build.element(_plain(written._replace(declared=both)), 1)
+
+
+def _stochastic_convert(written: Written) -> Instruction:
+    """Rounds away from zero if the random bits, as a fraction, are below the value's own."""
+    (x, random), dtype = written.operands, written.result.shape.dtype
+    if not (x.dtype.is_float and dtype.is_integer and random.dtype.kind == "unsigned"):
+        raise InvalidProgramError("expected floats and unsigned integers, and a result of integers")
+    x = build.convert(x, dtypes.F64)
+    size = build.make("abs", x)
+    whole = build.make("floor", size)
+    fraction = build.make(
+        "multiply", build.make("subtract", size, whole), build.full(x.shape, 2.0**random.dtype.bits)
+    )
+    rises = build.convert(build.compare("LT", random, build.convert(fraction, random.dtype)), dtypes.F64)
+    return build.convert(
+        build.make("multiply", build.make("sign", x), build.make("add", whole, rises)), dtype
+    )
+
+
 def _fusion(written: Written) -> Instruction:
     return _plain(written._replace(opcode="call"))
 
@@ -153,6 +177,9 @@ _FORMS: dict[str, Callable[[Written], Instruction]] = {
     "scaled-dot": _scaled_dot,
     "get-dimension-size": _dimension_size,
     "mulhi": lambda written: multiply_high(*written.operands),
-    "add-dependency": lambda written: written.operands[0],
-    "domain": lambda written: written.operands[0],
+    "rng-bit-generator": _random_bits,
+    "stochastic-convert": _stochastic_convert,
+    # With a static result, the operands that give its sizes say nothing new.
+    "dynamic-reshape": lambda written: _plain(written._replace(opcode="reshape"), written.operands[:1]),
+    **dict.fromkeys(("add-dependency", "domain", "set-dimension-size"), lambda written: written.operands[0]),
 }

@@ -104,8 +104,8 @@ define(
     unique_indices=False,
 )
 define("reduce", ANY, rules.reduce, "dimensions", "to_apply")
-define("reduce-window", ANY, rules.reduce_window, "window", "to_apply")
-define("select-and-scatter", 3, rules.select_and_scatter, "window", "select", "scatter")
+define("reduce-window", ANY, rules.reduce_window, "to_apply", window=())
+define("select-and-scatter", 3, rules.select_and_scatter, "select", "scatter", window=())
 # An inclusive prefix reduction of N operands, from N initial values: what a cumulative window means.
 define("scan", ANY, rules.scan, "dimension", "to_apply", reverse=False)
 define("sort", ANY, rules.sort, "dimension", "to_apply", is_stable=False)

@@ -21,6 +21,7 @@ from hlocc.passes.expand import (
     ragged,
     random,
     scatter,
+    sequential,
     special,
     windows,
 )
@@ -63,7 +64,9 @@ def expand(module: Module, context: Context) -> None:
     }
 
     def by_opcode(inst: Instruction) -> Array | None:
-        return expansions[inst.opcode](inst) if inst.opcode in expansions else None
+        return sequential.sequential(inst) or (
+            expansions[inst.opcode](inst) if inst.opcode in expansions else None
+        )
 
     _rewrite(module, by_opcode)
     types = {inst.dtype for computation in module.computations() for inst in computation.instructions}

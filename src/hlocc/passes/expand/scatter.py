@@ -21,6 +21,7 @@ from hlocc.passes.expand.arrays import (
     while_loop,
 )
 from hlocc.passes.expand.basic import separate, vectorize
+from hlocc.passes.expand.sequential import fits_kernel
 
 _MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
 _WIDEST_IN_FIXED_POINT = 8  # wider rows share the cost of a sort among enough elements
@@ -37,7 +38,7 @@ def scatter(inst: Instruction, deterministic: bool) -> Array | None:
     updates = [x.astype(dtype) for x, dtype in zip(operands[count + 1 :], types)]
     if not updates[0].size or not arrays[0].size:
         return pack_like(inst, arrays)
-    if count == 1:
+    if count == 1 and fits_kernel(combiner):
         if operands[0].dtype is not inst.dtype or operands[2].dtype is not inst.dtype:
             return make("scatter", arrays[0], operands[1], updates[0], **inst.attrs)
         if not deterministic or inst.attrs["unique_indices"] or _order_is_immaterial(combiner):
@@ -59,7 +60,7 @@ def scatter(inst: Instruction, deterministic: bool) -> Array | None:
         tables = _combine_once(combiner, tables, keys, updates)
     elif overwrites:
         tables = [_overwritten(table, keys, y) for table, y in zip(tables, updates)]
-    elif count == 1:
+    elif count == 1 and fits_kernel(combiner):
         tables = [_without_races(combiner, tables[0], keys, updates[0])]
     else:
         tables = _in_rounds(combiner, tables, keys, updates)

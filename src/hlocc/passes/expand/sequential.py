@@ -1,0 +1,83 @@
+"""Reductions and sorts whose combiner is more than a kernel can compute for one element, such as a loop.
+
+Each becomes a loop that applies the combiner to whole arrays. That is slow, but such programs are rare.
+"""
+
+from math import prod
+
+from hlocc.ir import Computation, Instruction
+from hlocc.ir.attributes import WindowDim
+from hlocc.ir.ops import ELEMENTWISE
+from hlocc.ir.shape import row_major_strides
+from hlocc.passes.expand.arrays import (
+    Array,
+    for_loop,
+    iota,
+    make,
+    maximum,
+    minimum,
+    operands_of,
+    pack_like,
+    where,
+)
+from hlocc.passes.expand.basic import vectorize
+
+_STRAIGHT = ELEMENTWISE | {
+    *("parameter", "tuple", "iota", "bitcast-convert", "broadcast", "reshape", "transpose", "reverse"),
+    *("slice", "pad", "concatenate", "dynamic-slice", "gather"),
+}
+
+
+def fits_kernel(combiner: Computation) -> bool:
+    return all(
+        inst.opcode in _STRAIGHT or (inst.opcode == "constant" and inst.shape.size == 1)
+        for inst in combiner.instructions
+    )
+
+
+def sequential(inst: Instruction) -> Array | None:
+    if inst.opcode not in ("reduce", "reduce-window", "sort") or fits_kernel(inst.attrs["to_apply"]):
+        return None
+    return pack_like(inst, _sorted(inst) if inst.opcode == "sort" else _reduced(inst))
+
+
+def _reduced(inst: Instruction) -> list[Array]:
+    """One step for each position in the window. A `reduce` is a window over the whole of its axes."""
+    results, dims = inst.shape.leaves(), inst.operands[0].dims
+    count, axes = len(results), inst.attrs.get("dimensions", ())
+    window = inst.attrs.get("window") or [WindowDim(n if a in axes else 1) for a, n in enumerate(dims)]
+    operands = [x.astype(result.dtype) for x, result in zip(operands_of(inst), results * 2)]
+    sizes, totals = [w.size for w in window], [x.broadcast(results[0].dims) for x in operands[count:]]
+    if not prod(sizes) or not results[0].size:
+        return totals
+    low, high, interior = zip(*((w.low, w.high, w.base_dilation - 1) for w in window)) if dims else [()] * 3
+    padded = [make("pad", *operands[n::count], low=low, high=high, interior=interior) for n in range(count)]
+    spans = tuple((w.output_size(size) - 1) * w.stride + 1 for size, w in zip(dims, window))
+
+    def step(i: Array, *state: Array) -> list[Array]:
+        starts = [
+            i / after % w.size * w.window_dilation for w, after in zip(window, row_major_strides(sizes))
+        ]
+        strided = tuple(slice(None, None, w.stride) for w in window)
+        elements = [
+            make("dynamic-slice", x, *starts, sizes=spans)[strided].reshape(results[0].dims)
+            for x in state[count:]
+        ]
+        return [*vectorize(inst.attrs["to_apply"], [*state[:count], *elements]), *state[count:]]
+
+    return for_loop(prod(sizes), step, [*totals, *padded])[:count]
+
+
+def _sorted(inst: Instruction) -> list[Array]:
+    """Neighbours that are out of order change places: in turn the pairs that start at even and odd positions."""
+    axis, operands = inst.attrs["dimension"], operands_of(inst)
+    length = operands[0].dims[axis]
+
+    def step(i: Array, *rows: Array) -> list[Array]:
+        own = iota([length])
+        other = minimum(maximum(((own + i) ^ 1) - i, 0), length - 1)
+        pairs = [x.take(side, axis) for x in rows for side in (maximum(own, other), minimum(own, other))]
+        [swaps] = vectorize(inst.attrs["to_apply"], pairs)
+        return [where(swaps, x.take(other, axis), x) for x in rows]
+
+    return for_loop(length, step, operands) if operands[0].size else operands
