@@ -13,10 +13,18 @@ EMULATED = ["gfx942", "gfx1100"]
 TARGETS = os.environ.get("HLOCC_TEST_TARGETS", "").split() or ["cpu", *EMULATED]
 
 
+def device_of(target):
+    return "emulator" if target.startswith("gfx") else None
+
+
+def normal(*dims, dtype=np.float32, seed=0):
+    """The same values for the same shape and seed, in whatever order the tests run."""
+    return np.random.default_rng([seed, *dims]).standard_normal(dims).astype(dtype)
+
+
 def run(source, arrays, target="cpu", **options):
     executable = hlocc.compile(source, target=target, **options)
-    device = {"device": "emulator"} if target.startswith("gfx") else {}
-    return [np.asarray(result) for result in executable(*arrays, **device)]
+    return [np.asarray(result) for result in executable(*arrays, device=device_of(target))]
 
 
 def assert_matches_xla(function, *args, target="cpu", tolerance=1e-5, **options):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import pytest
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import TARGETS
+from support import TARGETS, device_of
 
 import hlocc
 from hlocc import api
@@ -128,8 +129,20 @@ ENTRY e {
 def test_one_rank(target):
     executable = hlocc.compile(ONE_RANK, target)
     for x in X:
-        [result] = executable(x, device="emulator" if target.startswith("gfx") else None)
+        [result] = executable(x, device=device_of(target))
         np.testing.assert_allclose(result, x * x + x, rtol=1e-5, atol=1e-6)
+
+
+def test_threads_that_share_one_rank_keep_their_own_values():
+    executable, interval = hlocc.compile(ONE_RANK, "cpu"), sys.getswitchinterval()
+    inputs = [np.full((8, 4), n, np.float32) for n in range(400)]
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            results = [result for [result] in threads.map(executable, inputs)]
+    finally:
+        sys.setswitchinterval(interval)
+    np.testing.assert_array_equal(results, [x * x + x for x in inputs])
 
 
 STEP = """HloModule step

@@ -34,6 +34,12 @@ _REPLICATED_WARNING = (
 _NOT_THE_USERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (hlocc, jax))
 
 
+@functools.cache
+def _team(numbers: tuple[int, ...]) -> list[collectives.LocalMember]:
+    """Programs for the same devices share their threads, and on GPUs their communicators."""
+    return collectives.local_team(len(numbers))
+
+
 def _warn(message: str) -> None:
     try:
         warnings.warn(message, skip_file_prefixes=_NOT_THE_USERS)
@@ -57,7 +63,7 @@ class Executable(bridge.Storage):
             _warn(_REPLICATED_WARNING.format(name=program.name))
         parameter_kinds = self._kinds(placement.parameters, len(program.parameters))
         result_kinds = self._kinds(placement.results, len(program.results))
-        self.members = collectives.local_team(len(numbers))
+        self.members = _team(tuple(numbers))
         self.loaded = self._load(program, numbers)
         loaded = [self._describe(one, number, result_kinds) for one, number in zip(self.loaded, numbers)]
         self.record = records.Executable.new(loaded=Words(self.words(loaded)), device_count=len(numbers))

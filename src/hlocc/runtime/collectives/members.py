@@ -84,10 +84,13 @@ class LocalMember(Member):
 
     def exchange(self, sends: Parcels, receives: Parcels) -> None:
         for peer, values in sends.items():
-            self._team.mail[self.rank][peer].put(values.copy())
+            if peer != self.rank:
+                self._team.mail[self.rank][peer].put(values.copy())
+        if self.rank in receives:  # not by mail, which threads that share a team of one would mix up
+            receives[self.rank][:] = sends[self.rank]
         deadline = time.monotonic() + timeout_seconds()
         for peer, values in receives.items():
-            while True:
+            while peer != self.rank:
                 if self._team.is_broken:
                     raise _Abandoned("a collective was abandoned, because another device failed")
                 try:
