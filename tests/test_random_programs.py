@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 from random_programs import Case, random_case
+from support import device_of
 
 import hlocc
 from hlocc.frontend import parse
@@ -28,7 +29,7 @@ def fault(case, target, **options):
     expected, arguments = interpret(*case), [x.copy() for x in case.arguments]
     try:
         executable = hlocc.compile(print_module(case.module), target, **options)
-        results = executable(*arguments, device="emulator" if target.startswith("gfx") else None)
+        results = executable(*arguments, device=device_of(target))
         results = [np.asarray(x) for x in results]
     except Exception as error:
         return f"{type(error).__name__}: {error}"

@@ -6,14 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
-from support import TARGETS, assert_matches_xla, run
+from support import TARGETS, assert_matches_xla, normal, run
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 BF16 = ml_dtypes.bfloat16
-
-
-def normal(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
 def indices(high, *shape, low=0):

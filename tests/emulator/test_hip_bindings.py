@@ -26,7 +26,6 @@ PRIMITIVES = {
 }
 CONSTANTS = {
     "ERROR_OUT_OF_MEMORY": "hipErrorOutOfMemory",
-    "ERROR_INSUFFICIENT_DRIVER": "hipErrorInsufficientDriver",
     "ERROR_NO_DEVICE": "hipErrorNoDevice",
     "ERROR_NO_BINARY_FOR_GPU": "hipErrorNoBinaryForGpu",
     "ERROR_NOT_READY": "hipErrorNotReady",

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
-from support import TARGETS, assert_matches_xla, run
+from support import TARGETS, assert_matches_xla, device_of, run
 
 import hlocc
 from hlocc.frontend import parse
@@ -205,7 +205,7 @@ def test_rng_moves_on_in_each_iteration_and_each_run(target, tmp_path):
       end = (s32[], f64[3,50]) while(start), condition=more, body=draw
       lookalike = u64[1] constant({117515157})  t = tuple(end#1, lookalike)
     }"""
-    executable, device = hlocc.compile(text, target), "emulator" if target.startswith("gfx") else None
+    executable, device = hlocc.compile(text, target), device_of(target)
     runs = [[np.asarray(x) for x in executable(device=device)] for _ in range(3)]
     assert len(np.unique([rows for rows, _ in runs])) == 3 * 3 * 50 and runs[-1][1] == 117515157
     executable.save(tmp_path / "draws.hlx")

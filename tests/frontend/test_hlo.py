@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jaxlib import xla_client
+from support import normal
 
 from hlocc.errors import UnsupportedError
 from hlocc.frontend import Source, parse, read
@@ -18,10 +19,6 @@ from hlocc.interpreter import interpret
 from hlocc.ir import Location
 from hlocc.ir.printer import print_module
 from hlocc.passes.inline import inline
-
-
-def normal(*dims):
-    return np.random.default_rng(sum(dims)).standard_normal(dims).astype(np.float32)
 
 
 def evaluate(text, *arrays):

@@ -5,6 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from support import normal
 
 from hlocc.frontend import parse
 from hlocc.interpreter import interpret
@@ -15,10 +16,6 @@ F32 = np.float32
 SPECIAL = F32(
     [0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 0.49999997, 30, -7.25, 3e9, np.inf, -np.inf, np.nan]
 )
-
-
-def normal(*dims, dtype=F32):
-    return np.random.default_rng(dims).standard_normal(dims).astype(dtype)
 
 
 def agree(function, *args, tolerance=0.0, signed_zeros=False):

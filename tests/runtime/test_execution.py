@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import TARGETS, assert_matches_xla
+from support import TARGETS, assert_matches_xla, device_of
 
 import hlocc
 from hlocc.runtime import commands, devices
@@ -22,19 +22,15 @@ pytestmark = pytest.mark.parametrize("target", TARGETS[:2])
 X = np.linspace(-1, 1, 35, dtype=np.float32).reshape(5, 7)
 
 
-def device_name(target):
-    return "emulator" if target.startswith("gfx") else None
-
-
 def build(function, *args, target, **jit_options):
     executable = hlocc.compile(jax.jit(function, **jit_options).lower(*args), target)
-    return lambda *arrays: executable(*arrays, device=device_name(target))
+    return lambda *arrays: executable(*arrays, device=device_of(target))
 
 
 @pytest.fixture
 def reused_addresses(target, monkeypatch):
     """The emulator never reuses an address, so it sees graphs only in loops, unless the allocator caches."""
-    if device_name(target):
+    if device_of(target):
         monkeypatch.setattr(devices, "_devices", {})
         allocator = devices.device_for(parse_target(target), "emulator").allocator
         allocator.is_exact = False
@@ -72,8 +68,8 @@ def test_a_long_data_dependent_loop_over_launches(target):
     zeros = np.zeros_like(X)
     # Without the pass, the loop does not become one kernel.
     executable = hlocc.compile(jax.jit(function).lower(zeros, 1.0), target, disable_passes=["loops"])
-    for limit in (0, 1, 2, 5, 3) if device_name(target) else (0, 1, 2, 700, 3, 256, 1):
-        np.testing.assert_array_equal(executable(zeros, limit, device=device_name(target))[0], zeros + limit)
+    for limit in (0, 1, 2, 5, 3) if device_of(target) else (0, 1, 2, 700, 3, 256, 1):
+        np.testing.assert_array_equal(executable(zeros, limit, device=device_of(target))[0], zeros + limit)
 
 
 def test_a_branch_index_out_of_range_picks_the_last(target):
@@ -85,7 +81,7 @@ def test_a_branch_index_out_of_range_picks_the_last(target):
       %r = "stablehlo.case"(%i) ({branches}) : (tensor<i32>) -> tensor<i32>
       return %r : tensor<i32> }}"""
     executable = hlocc.compile(text, target)
-    found = [int(executable(index, device=device_name(target))[0]) for index in (0, 1, 2, 3, -1)]
+    found = [int(executable(index, device=device_of(target))[0]) for index in (0, 1, 2, 3, -1)]
     assert found == [10, 11, 12, 12, 12]
 
 
@@ -102,7 +98,7 @@ def test_a_repeated_call_is_one_graph(target, reused_addresses):
     if target == "cpu":
         pytest.skip("graphs are for GPUs")
     program = hlocc.compile(jax.jit(several_kernels).lower(X), target)._program
-    loaded = LoadedProgram(program, devices.device_for_program(program, device_name(target)))
+    loaded = LoadedProgram(program, devices.device_for_program(program, device_of(target)))
     x = loaded.device.put(X)
     for _ in range(4):
         loaded([x])
@@ -153,7 +149,7 @@ def test_threads_share_one_executable(target):
 
 def test_calls_leave_device_memory_flat(target):
     run = build(several_kernels, X, target=target)
-    device, levels = devices.device_for(parse_target(target), device_name(target)), set()
+    device, levels = devices.device_for(parse_target(target), device_of(target)), set()
     gc.collect()
     for _ in range(5):
         run(X)
@@ -186,6 +182,4 @@ def test_a_loop_that_captures_its_constants_is_still_counted(target):
       return %r#1 : tensor<35xf32> }"""
     executable = hlocc.compile(text, target)
     assert not any(getattr(thunk, "predicate", None) for thunk in executable._program.thunks)
-    np.testing.assert_allclose(
-        executable(X.ravel(), device=device_name(target))[0], X.ravel() + 202, rtol=1e-5
-    )
+    np.testing.assert_allclose(executable(X.ravel(), device=device_of(target))[0], X.ravel() + 202, rtol=1e-5)

@@ -128,13 +128,13 @@ def launch_size(program: t.Program, thunk: Work) -> str:
     if isinstance(thunk, t.LibraryThunk):
         return "library"
     kernel = program.kernels[thunk.kernel]
-    if program.target.startswith("cpu"):
+    if not program.is_gpu:
         return counted(kernel.grid[0], "task")
     return f"{math.prod(kernel.grid):,} x {kernel.block}"
 
 
 def resources_of(program: t.Program, thunk: Work) -> dict[str, str]:
-    if isinstance(thunk, t.LibraryThunk) or program.target.startswith("cpu"):
+    if isinstance(thunk, t.LibraryThunk) or not program.is_gpu:
         return {}
     used = kernel_resources(program.kernels[thunk.kernel], parse_target(program.target))
     assert used

@@ -87,13 +87,12 @@ def _description(program: t.Program, analysis: Analysis | None) -> str:
     for thunk in work_of(program):
         key = thunk.kernel if isinstance(thunk, t.KernelThunk) else (thunk.name, repr(thunk.config))
         uses.setdefault(key, []).append(thunk)
-    is_gpu = not program.target.startswith("cpu")
     header = ["kernel", ">uses", "launch"]
-    header += [">registers", ">LDS", ">spills", ">occupancy"] * is_gpu + ["ops", "source"]
+    header += [">registers", ">LDS", ">spills", ">occupancy"] * program.is_gpu + ["ops", "source"]
     rows = []
     for first, *others in uses.values():
         used = resources_of(program, first)
-        figures = [used.get(key, "-") for key in ("registers", "LDS", "spills", "occupancy")] * is_gpu
+        figures = [used.get(key, "-") for key in ("registers", "LDS", "spills", "occupancy")] * program.is_gpu
         name, launch = title(program, first), launch_size(program, first)
         rows.append([name, 1 + len(others), launch, *figures, summary(first, analysis), main_location(first)])
     kernels, steps = counted(len(program.kernels), "kernel"), counted(sum(map(len, uses.values())), "step")

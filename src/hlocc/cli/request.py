@@ -131,7 +131,7 @@ class Request:
 
 def _is_for(program: Program, target_name: str) -> bool:
     wanted = parse_target(target_name)
-    if not wanted.is_gpu or program.target.startswith("cpu"):
+    if not wanted.is_gpu or not program.is_gpu:
         return program.target == wanted.name or program.target.startswith(f"{wanted.name}:")
     return program.target == wanted.name or runs_on(parse_target(program.target), wanted.name)
 

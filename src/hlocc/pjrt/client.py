@@ -27,7 +27,7 @@ def _open_devices(target: Target) -> list[Device]:
         if not count.isdecimal() or not 1 <= int(count) <= _MOST_CPU_DEVICES:
             raise UsageError(f"HLOCC_CPU_DEVICES must be from 1 to {_MOST_CPU_DEVICES}, not {count!r}")
         return [first] if int(count) == 1 else [devices.host_device(n) for n in range(int(count))]
-    if request not in (None, "gpu") or any(name in os.environ for name in devices._LOCAL_RANK_VARIABLES):
+    if request not in (None, "gpu") or devices.local_rank() is not None:
         return [first]
     gpus = [gpu for gpu in discovery.find_gpus(target.vendor) if runs_on(target, gpu.chip)]
     return [devices.device_for(target, f"gpu:{gpu.ordinal}") for gpu in gpus]

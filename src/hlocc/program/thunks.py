@@ -144,6 +144,10 @@ class Program:
     replicas: int = 1
     partitions: int = 1
 
+    @property
+    def is_gpu(self) -> bool:
+        return not self.target.startswith("cpu")
+
     def writes_constants(self) -> bool:
         """The state of `rng` lies among them."""
         steps = (thunk for thunk in walk(self.thunks) if isinstance(thunk, KernelThunk))

@@ -24,7 +24,7 @@ class Encoder:
         can_capture: Callable[[t.LibraryThunk], bool] = lambda _: True,
     ) -> None:
         self.program, self.call_number, self.can_capture = program, call_number, can_capture
-        self.is_gpu = not program.target.startswith("cpu")
+        self.is_gpu = program.is_gpu
         self.graph_count = 0
 
     def encode(self, thunks: Sequence[t.Thunk], graphs: bool) -> Code:

@@ -1,6 +1,5 @@
 """Chooses the target when none is given, and the device for a target. Each device is opened once."""
 
-import importlib
 import os
 import re
 import threading
@@ -26,6 +25,11 @@ _lock = threading.Lock()
 
 def requested_device(device: str | None = None) -> str | None:
     return device or os.environ.get("HLOCC_DEVICE") or None
+
+
+def local_rank() -> int | None:
+    """This process's number on its machine, if a launcher started it."""
+    return next((int(os.environ[name]) for name in _LOCAL_RANK_VARIABLES if name in os.environ), None)
 
 
 def default_target(device: str | None = None) -> str:
@@ -75,7 +79,7 @@ def best_program(programs: Sequence[Program], request: str | None = None) -> Pro
 
     def merit(program: Program) -> tuple[bool, int, int]:
         is_wanted = program.target.startswith(wanted)  # type: ignore[arg-type]
-        if not program.target.startswith("cpu"):
+        if program.is_gpu:
             return is_wanted, 3 if is_here(parse_target(program.target)) else 1, 0
         return is_wanted, 0 if _missing_features(program) else 2, program.features.count("+")
 
@@ -92,7 +96,7 @@ def check_loadable(program: Program) -> None:
 
 
 def _missing_features(program: Program) -> list[str]:
-    return missing_cpu_features(program.triple, program.features) if program.target.startswith("cpu") else []
+    return [] if program.is_gpu else missing_cpu_features(program.triple, program.features)
 
 
 def device_for_program(program: Program, request: str | None = None) -> Device:
@@ -139,12 +143,13 @@ def _choose_gpu(target: Target, ordinal: int | None) -> discovery.GpuInfo:
             f"the program was compiled for {target.name}, but {chosen[0].name} is {chosen[0].chip}; "
             f"compile it with --target {chosen[0].chip}"
         )
-    local_rank = next((int(os.environ[name]) for name in _LOCAL_RANK_VARIABLES if name in os.environ), 0)
-    return matching[local_rank % len(matching)]
+    return matching[(local_rank() or 0) % len(matching)]
 
 
 def _emulated(target: Target) -> Device:
-    library = importlib.import_module("hlocc.runtime.emulated_hip").EmulatedHip(target.name)
+    from hlocc.runtime.emulated_hip import EmulatedHip  # slow to import, and seldom wanted
+
+    library = EmulatedHip(target.name)
     return GpuDevice(discovery.list_gpus(Driver("amd", library, "the emulator"))[0])
 
 

@@ -29,6 +29,3 @@ class Target:
     def is_generic(self) -> bool:
         """Whether the code is for a whole AMD family, since LLVM does not know the chip."""
         return self.vendor == "amd" and self.chip.endswith("-generic")
-
-    def has_feature(self, feature: str) -> bool:
-        return "+" + feature in self.features.split(",")

@@ -27,16 +27,15 @@ def files(program: t.Program, name: str = "model") -> dict[str, bytes]:
             raise UnsupportedError(
                 f"a C object holds generated kernels alone, but {t.describe(thunk.origins)} is a {thunk.name} step"
             )
-    is_gpu = not program.target.startswith("cpu")
-    architecture = host_architecture() if is_gpu else program.triple.partition("-")[0]
+    architecture = host_architecture() if program.is_gpu else program.triple.partition("-")[0]
     support = elf.read_object(native.compile_modules([entry], parse_target(_BASELINES[architecture])))
-    kernels = [] if is_gpu else dict.fromkeys(kernel.binary for kernel in program.kernels)
+    kernels = [] if program.is_gpu else dict.fromkeys(kernel.binary for kernel in program.kernels)
     functions: list[Callable[..., object]] = [
         entry.create,
         entry.run,
         entry.destroy,
         entry.error_string,
-        *[entry.run_on_device] * is_gpu,
+        *[entry.run_on_device] * program.is_gpu,
     ]
     exports = {symbol_of(function): f"{name}_{function.__name__}" for function in functions}
     if taken := set(exports.values()) & {symbol.name for symbol in support.symbols}:

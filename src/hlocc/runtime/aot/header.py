@@ -75,7 +75,6 @@ int ${name}_run_on_device(${name}_context *context, const void *const *arguments
 
 
 def header(program: Program, name: str) -> str:
-    is_gpu = not program.target.startswith("cpu")
     return _HEADER.substitute(
         name=name,
         NAME=name.upper(),
@@ -87,11 +86,11 @@ def header(program: Program, name: str) -> str:
         max_rank=max([1, *(shape.rank for shape in program.parameters + program.results)]),
         arguments=_table(program.parameters),
         results=_table(program.results),
-        option="device" if is_gpu else "threads",
+        option="device" if program.is_gpu else "threads",
         option_meaning="`device` numbers the GPU, from 0."
-        if is_gpu
+        if program.is_gpu
         else "With 0 threads, it uses every CPU.",
-        run_on_device=_RUN_ON_DEVICE.substitute(name=name) if is_gpu else "",
+        run_on_device=_RUN_ON_DEVICE.substitute(name=name) if program.is_gpu else "",
     )
 
 

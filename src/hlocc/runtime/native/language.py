@@ -118,7 +118,6 @@ call_int: Intrinsic = _intrinsic  # the same, for a function that returns a C in
 load8: Intrinsic = _intrinsic  # (address), unsigned
 load32: Intrinsic = _intrinsic  # (address), signed
 store8: Intrinsic = _intrinsic  # (address, value)
-store32: Intrinsic = _intrinsic  # (address, value)
 atomic_load: Intrinsic = _intrinsic  # (place), a field or an element. All atomics are sequentially consistent
 atomic_store: Intrinsic = _intrinsic  # (place, value)
 atomic_add: Intrinsic = _intrinsic  # (place, value), giving the old value

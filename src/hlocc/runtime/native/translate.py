@@ -286,11 +286,9 @@ class _Function:
             case "load8" | "load32", [address]:
                 loaded = emit(f"load i{name[4:]}, ptr {self._pointer(self._value(address).word)}")
                 return Value(emit(f"{'zext i8' if name == 'load8' else 'sext i32'} {loaded} to i64"))
-            case "store8" | "store32", [address, value]:
-                narrow = emit(f"trunc i64 {self._value(value).word} to i{name[5:]}")
-                self.lines.append(
-                    f"store i{name[5:]} {narrow}, ptr {self._pointer(self._value(address).word)}"
-                )
+            case "store8", [address, value]:
+                narrow = emit(f"trunc i64 {self._value(value).word} to i8")
+                self.lines.append(f"store i8 {narrow}, ptr {self._pointer(self._value(address).word)}")
             case "atomic_load", [place]:
                 return Value(emit(f"load atomic i64, ptr {self._place(place)[0]} {ordering}"))
             case "atomic_store" | "atomic_add", [place, value]:
