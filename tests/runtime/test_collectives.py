@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -145,19 +146,7 @@ def test_threads_that_share_one_rank_keep_their_own_values():
     np.testing.assert_array_equal(results, [x * x + x for x in inputs])
 
 
-STEP = """HloModule step
-add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
-ENTRY e {
-  w = f32[4] parameter(0)
-  x = f32[8,4] parameter(1)
-  y = f32[8] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
-  t = f32[8] tanh(y)
-  g = f32[4] dot(t, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}
-  total = f32[4] all-reduce(g), replica_groups={}, to_apply=add
-  rate = f32[4] constant({0.01, 0.01, 0.01, 0.01})
-  change = f32[4] multiply(total, rate)
-  ROOT next = f32[4] subtract(w, change)
-}"""
+STEP = (Path(__file__).parents[2] / "examples/step.hlo").read_text()
 TRAIN = """
 import logging, os, sys, time, numpy as np, hlocc
 from hlocc.runtime.collectives import world
