@@ -34,6 +34,16 @@ CASES = {
     "depthwise": Case(
         (2, 10, 9, 9), (20, 1, 3, 3), settings={"feature_group_count": 10, "window_strides": (2, 2)}
     ),
+    "wide depthwise": Case((2, 24, 9, 11), (24, 1, 5, 5), settings={"feature_group_count": 24}),
+    "strided depthwise": Case(
+        (3, 18, 10, 13), (18, 1, 3, 3), settings={"feature_group_count": 18, "window_strides": (2, 2)}
+    ),
+    "dilated 1-D depthwise": Case(
+        (2, 16, 150),
+        (16, 1, 9),
+        ("NWC", "WIO", "NWC"),
+        {"feature_group_count": 16, "rhs_dilation": (2,), "padding": ((16, -3),)},
+    ),
 }
 
 

@@ -18,6 +18,16 @@ def test_layer_and_gradients(name):
     assert_matches_xla(function, *args, target=NATIVE, libraries=False)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-5), (jnp.bfloat16, 1e-2), (np.float16, 1e-3)])
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith(" depthwise")])
+def test_depthwise_kernel(name, dtype, tolerance):
+    function, args = layer(CASES[name], dtype)
+    target = TARGETS[-1 if dtype is np.float32 else len(TARGETS) // 2]
+    kernels = hlocc.compile(jax.jit(function).lower(*args), target).kernels
+    assert sum(kernel.name.startswith("depthwise") for kernel in kernels) >= 2
+    assert_matches_xla(function, *args, target=target, tolerance=tolerance)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)

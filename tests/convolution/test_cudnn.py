@@ -16,13 +16,14 @@ pytestmark = pytest.mark.skipif(not TARGETS[0].startswith("sm_"), reason="needs 
 @pytest.mark.parametrize("name", CASES)
 def test_layer_and_gradients(name, dtype, tolerance):
     function, args = layer(CASES[name], dtype)
-    assert library_calls(hlocc.compile(jax.jit(function).lower(*args), target=TARGETS[0]))
+    if name == "strided" or (dtype is np.float32 and "depthwise" not in name):
+        assert library_calls(hlocc.compile(jax.jit(function).lower(*args), target=TARGETS[0]))
     assert_matches_xla(function, *args, target=TARGETS[0], tolerance=tolerance)
 
 
 @pytest.mark.parametrize("options", [{}, {"autotune": True}, {"deterministic": True}])
 def test_scratch_survives_caching_and_saving(options, tmp_path):
-    function, args = layer(CASES["stem"], jnp.bfloat16)
+    function, args = layer(CASES["strided"], jnp.bfloat16)
     fresh, cached = (hlocc.compile(jax.jit(function).lower(*args), TARGETS[0], **options) for _ in range(2))
     cached.save(tmp_path / "layer.hlx")
     expected = jax.tree.leaves(function(*args))

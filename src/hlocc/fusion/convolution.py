@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hlocc.fusion.depthwise import DepthwiseConvolution
 from hlocc.fusion.steps import Launch, LibraryCall, Step, StepMaker, Value
 from hlocc.ir import DType, Instruction, Literal, Shape, dtypes
 from hlocc.ir.convolution import FORWARD, Algorithm, Convolution, Tiling
@@ -88,7 +89,8 @@ def _steps(inst: Instruction, operands: list[Value], results: list[Value], conte
         scratch = [Value(Shape(dtypes.U8, (plan.scratch_bytes,)), inst)] if plan.scratch_bytes else []
         return [Step(LibraryCall(LIBRARY, c.configuration(plan)), operands, [*results, *scratch], [inst])]
     if context.target.is_gpu:
-        return [Step(Launch(GpuConvolution(c, plan, inst.dtype)), operands, results, [inst])]
+        kind = DepthwiseConvolution if c.channels == 1 else GpuConvolution  # whose channels are padded
+        return [Step(Launch(kind(c, plan, inst.dtype)), operands, results, [inst])]
     kernel, table = _cpu_launch(c, plan)
     return [Step(Launch(kernel), [*operands, Value(table.shape, inst, table)], results, [inst])]
 

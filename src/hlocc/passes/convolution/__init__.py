@@ -1,13 +1,16 @@
 """Chooses how each convolution runs: in a library, in a generated kernel, or as plain ops."""
 
 from hlocc.ir import Instruction, Module, build, dtypes
+from hlocc.ir.convolution import Convolution
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.passes.context import Context
+from hlocc.passes.convolution.depthwise import depthwise, suits_depthwise_kernel
 from hlocc.passes.convolution.generated import generate
 from hlocc.passes.convolution.library import Library
 from hlocc.passes.convolution.patches import convolution_as_product
 from hlocc.passes.convolution.recognition import is_filter_gradient, recognize
 from hlocc.passes.convolution.stencils import as_stencil
+from hlocc.targets import Target
 
 _KERNEL_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)
 _THINNEST_GROUP = 8  # channels times features; with no more, a matrix tile would be mostly padding
@@ -30,17 +33,26 @@ def _lower(inst: Instruction, context: Context, library: Library) -> Instruction
         return convolution_as_product(inst, as_dot=True)
     call, order = recognize(inst)
     c, result = call.convolution, None
-    if target.is_gpu and context.options.libraries and c.dtype is inst.dtype:
-        result = library.call(call)
+    is_thin = c.channels * c.features <= _THINNEST_GROUP
+    is_stencil = is_thin and c.patch <= _LARGEST_STENCIL
+    if target.is_gpu and has_kernel and suits_depthwise_kernel(c):
+        result = depthwise(call, inst.dtype, target)
+    elif is_stencil:
+        result = as_stencil(call, inst.dtype)
+    elif target.is_gpu and context.options.libraries and c.dtype is inst.dtype:
+        result = library.call(call) if is_thin or not _beats_cudnn(c, target) else None
     if result is None:
-        is_thin = c.channels * c.features <= _THINNEST_GROUP
-        if is_thin and c.patch <= _LARGEST_STENCIL:
-            result = as_stencil(call, inst.dtype)
-        elif is_thin or (target.is_gpu and not (has_kernel and c.pixels < 2**30)):
+        if is_thin or (target.is_gpu and not (has_kernel and c.pixels < 2**30)):
             return convolution_as_product(inst, as_dot=not is_thin)
-        else:
-            result = generate(call, inst.dtype, target)
+        result = generate(call, inst.dtype, target)
     return build.transpose(result, [order.index(axis) for axis in range(len(order))])
+
+
+def _beats_cudnn(c: Convolution, target: Target) -> bool:
+    """cuDNN's fast 16-bit kernels need whole vectors of channels and features, and no dilation."""
+    is_ragged = c.groups == 1 and (c.channels % 8 or c.features % 8)
+    is_slow = is_ragged or any(axis.dilation > 1 for axis in c.axes)
+    return target.vendor == "nvidia" and c.dtype.itemsize == 2 and bool(is_slow) and c.pixels < 2**30
 
 
 def _is_dot(inst: Instruction) -> bool:

@@ -100,3 +100,15 @@ def transposed_filter(weights: Instruction, groups: int) -> Instruction:
     split = build.reshape(weights, (*taps, channels, groups, features // groups))
     turned = build.transpose(split, (*range(rank), rank + 2, rank + 1, rank))
     return build.reshape(turned, (*taps, features // groups, groups * channels))
+
+
+def with_inserted_zeros(call: Call) -> Call:
+    """An input gradient as a forward convolution."""
+    c, upstream, weights = call
+    upstream = padded(upstream, (), [0, *(axis.stride - 1 for axis in c.axes)])
+    axes = tuple(
+        Axis(size, a.taps, a.inputs, 1, a.dilation, (a.taps - 1) * a.dilation - a.pad)
+        for size, a in zip(upstream.dims[1:], c.axes)
+    )
+    forward = c._replace(kind=FORWARD, channels=c.features, features=c.channels, axes=axes)
+    return Call(forward, upstream, flipped(transposed_filter(weights, c.groups), range(len(axes))))

@@ -4,12 +4,12 @@ from functools import reduce
 from itertools import product
 
 from hlocc.ir import DType, Instruction, build, dtypes
-from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Axis
-from hlocc.passes.convolution.recognition import Call, flipped, padded, transposed_filter
+from hlocc.ir.convolution import FILTER_GRADIENT, INPUT_GRADIENT
+from hlocc.passes.convolution.recognition import Call, padded, with_inserted_zeros
 
 
 def as_stencil(call: Call, result_type: DType) -> Instruction:
-    c, x, other = _with_inserted_zeros(call) if call.convolution.kind == INPUT_GRADIENT else call
+    c, x, other = with_inserted_zeros(call) if call.convolution.kind == INPUT_GRADIENT else call
     dtype, rank = dtypes.F64 if c.dtype is dtypes.F64 else dtypes.F32, len(c.axes)
     x = padded(x, [(0, 0), *((axis.pad, max(axis.reach - axis.pad - axis.inputs, 0)) for axis in c.axes)])
     other, terms = build.convert(other, dtype), []
@@ -32,15 +32,3 @@ def as_stencil(call: Call, result_type: DType) -> Instruction:
     else:
         total = reduce(lambda total, term: build.make("add", total, term), terms)
     return build.convert(total, result_type)
-
-
-def _with_inserted_zeros(call: Call) -> Call:
-    """An input gradient as a forward convolution."""
-    c, upstream, weights = call
-    upstream = padded(upstream, (), [0, *(axis.stride - 1 for axis in c.axes)])
-    axes = tuple(
-        Axis(size, a.taps, a.inputs, 1, a.dilation, (a.taps - 1) * a.dilation - a.pad)
-        for size, a in zip(upstream.dims[1:], c.axes)
-    )
-    forward = c._replace(kind=FORWARD, channels=c.features, features=c.channels, axes=axes)
-    return Call(forward, upstream, flipped(transposed_filter(weights, c.groups), range(len(axes))))
