@@ -128,8 +128,20 @@ def test_skinny_products_of_one_operand(target):
 
 
 @on_all
-def test_long_sums_are_split(target):
-    assert_matches_xla(einsum("km,kn->mn"), normal(2100, 20), normal(2100, 24), target=target)
+@pytest.mark.parametrize("spec", ["km,kn->mn", "mk,nk->nm"])
+def test_long_sums_are_split(spec, target):
+    assert_matches_xla(einsum(spec), *operands(spec, m=20, n=24, k=2112), target=target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("spec, dtype", [("mk,kn->mn", BF16), ("mk,nk->nm", np.int8)])
+def test_few_rows_times_large_weights(spec, dtype, target):
+    def function(x, weights):
+        return einsum(spec, preferred_element_type=np.float32)(x, weights.astype(BF16))
+
+    x, weights = operands(spec, m=20, n=2064, k=4112)
+    assert_matches_xla(function, x.astype(BF16), (8 * weights).astype(dtype), target=target, libraries=False)
 
 
 @on_all

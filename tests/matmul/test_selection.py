@@ -98,10 +98,11 @@ def test_quantized_weights_are_read_as_they_are(rows, form):
     assert len(problem.scales) == len(scales)
 
 
-def test_the_library_has_room_to_split_a_long_sum():
-    tall = array(1 << 20, 40, dtype=jnp.float32)
+def test_the_library_gets_a_long_sum_in_parts():
+    tall = array(1000000, 40, dtype=jnp.float32)
     (matmul,), _ = lowered(lambda x: x.T @ x, tall, target="sm_90", libraries=True)
-    assert json.loads(matmul["plan"])["workspace_bytes"] >= 256 * 40 * 40 * 4
+    call = json.loads(matmul["plan"])
+    assert call["batches"] >= 128 and call["batches"] * call["k"] == 1000000
 
 
 @pytest.mark.parametrize("rows", [2, 32])

@@ -87,8 +87,8 @@ def _largest_tiles(
     head_bytes, is_gradient = depth * itemsize, isinstance(form, Gradient)
     summed = depth * (len(form.products) if isinstance(form, Gradient) else 1)
     parts = max(padded_depth(summed) // 128, 1)
-    if not has_unit and target.vendor == "nvidia":
-        return Tiles(64, 32 if is_gradient else 64, 4, 1, chunk=16, parts=parts)
+    if not has_unit and target.vendor == "nvidia" and depth <= 128:
+        return Tiles(64, 64, 4, 1, chunk=16) if depth <= 64 else Tiles(32, 32, 4, 1, chunk=16, parts=parts)
     if not has_unit:
         return Tiles(32, 16, 8, 1, chunk=16, parts=parts)
     if target.vendor == "nvidia":

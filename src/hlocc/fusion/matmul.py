@@ -75,16 +75,6 @@ class CpuTable(NamedTuple):
     blocks: Any
 
 
-def _as_batches(p: Problem, splits: int) -> Problem:
-    """Equal parts of the sum, as one more batch axis."""
-    k = p.k // splits
-    steps = (k * p.lhs.column, k * p.rhs.row, p.batches * p.m * p.n)
-    lhs, rhs, result = (
-        v._replace(batch=(step, *v.batch)) for v, step in zip((p.lhs, p.rhs, p.result), steps)
-    )
-    return p._replace(batch=(splits, *p.batch), k=k, lhs=lhs, rhs=rhs, result=result)
-
-
 def cpu_launch(p: Problem, streams: bool) -> tuple[CpuMatmul, Literal]:
     kernel = CpuMatmul(p.lhs.dtype, p.rhs.dtype, p.sum_type, p.m if streams else 0)
     # With few rows, the time goes to reading the right factor.
@@ -134,7 +124,7 @@ def _accumulators(inst: Instruction, operands: list[Value], result: Value) -> li
 def _steps(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
     method, plan = inst.attrs["method"], inst.attrs["plan"]
     if isinstance(plan, int):
-        kernel, table = cpu_launch(_as_batches(inst.attrs["problems"][0], plan), method == "streaming")
+        kernel, table = cpu_launch(inst.attrs["problems"][0].split(plan), method == "streaming")
         return [Step(Launch(kernel), [*operands, Value(table.shape, inst, table)], results, [inst])]
     overwrites = {results[0]: _accumulators(inst, operands, results[0])}
     if isinstance(plan, Tiling):

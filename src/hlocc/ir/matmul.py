@@ -75,6 +75,14 @@ class Problem(NamedTuple):
             quantized=None if self.quantized is None else 1 - self.quantized,
         )
 
+    def split(self, parts: int) -> "Problem":
+        """Equal parts of the sum, as one more batch axis."""
+        k = self.k // parts
+        steps = (k * self.lhs.column, k * self.rhs.row, self.batches * self.m * self.n)
+        views = (self.lhs, self.rhs, self.result._replace(dtype=self.sum_type))
+        lhs, rhs, result = (view._replace(batch=(step, *view.batch)) for view, step in zip(views, steps))
+        return self._replace(batch=(parts, *self.batch), k=k, lhs=lhs, rhs=rhs, result=result)
+
     def span(self) -> int:
         """More than any index into any of the arrays."""
         shapes = [(self.lhs, self.m, self.k), (self.rhs, self.k, self.n)]

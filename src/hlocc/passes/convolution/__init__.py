@@ -49,9 +49,9 @@ def _lower(inst: Instruction, context: Context, library: Library) -> Instruction
 
 
 def _beats_cudnn(c: Convolution, target: Target) -> bool:
-    """cuDNN's fast 16-bit kernels need whole vectors of channels and features, and no dilation."""
+    """cuDNN's fast 16-bit kernels need whole vectors of channels and features, and lose on a dilated sequence."""
     is_ragged = c.groups == 1 and (c.channels % 8 or c.features % 8)
-    is_slow = is_ragged or any(axis.dilation > 1 for axis in c.axes)
+    is_slow = is_ragged or (len(c.axes) == 1 and c.axes[0].dilation > 1)
     return target.vendor == "nvidia" and c.dtype.itemsize == 2 and bool(is_slow) and c.pixels < 2**30
 
 

@@ -60,7 +60,7 @@ def library_settings(problem: Problem, epilogue: Computation | None) -> dict[str
 
 
 def _workspace_bytes(problem: Problem) -> int:
-    """Room for the parts of a split sum. Given less than it wants, cuBLASLt does not split at all."""
+    """Room for the parts of a split sum."""
     parts = max(8, problem.k // _SHORTEST_PART)
     part_bytes = problem.batches * problem.m * problem.n * problem.sum_type.itemsize
     return min(_MOST_WORKSPACE_BYTES, parts * part_bytes + 4096)

@@ -74,6 +74,7 @@ class Choice(NamedTuple):
     products: tuple[Product, ...]
     method: str
     plan: Tiling | str | int
+    library_splits: int = 1
 
     def operands(self) -> list[Instruction]:
         first = self.products[0]
@@ -87,7 +88,7 @@ class Choice(NamedTuple):
     def build(self, operands: Sequence[Instruction]) -> list[Instruction]:
         """What replaces the `outputs`. Adding the parts of a split sum is left to fusion."""
         first, outputs = self.products[0], self.outputs()
-        splits = self.plan.splits if isinstance(self.plan, Tiling) else 1
+        splits = self.plan.splits if isinstance(self.plan, Tiling) else self.library_splits
         splits = self.plan if isinstance(self.plan, int) else splits
         shapes = [output.shape for output in outputs]
         if splits > 1 or isinstance(self.plan, int) or outputs[0].dtype.is_integer:

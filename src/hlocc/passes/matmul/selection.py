@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from hlocc.ir import DType, Instruction, Module, dtypes
-from hlocc.ir.matmul import sum_type
+from hlocc.ir.matmul import Problem, sum_type
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
@@ -31,6 +31,7 @@ _THIN = 128  # with so few rows, a kernel reads each element of the other factor
 # Each epilogue is one more Triton kernel to compile. Among many dots, only a large result repays that.
 _MANY_DOTS, _FEWEST_FUSED_AMONG_MANY = 12, 1 << 19
 _LONG_SUM = 4096
+_BRIEF = 1 << 23  # multiply-adds
 _SWARM, _SMALL_SIDE = 1024, 32  # so many matrices, with no more rows or columns
 _LIGHT_EPILOGUE = 8  # instructions
 _DECODED_IN_LOADS = (dtypes.F8E4M3FN, dtypes.F8E5M2)  # by the kernels that are not Triton's
@@ -40,12 +41,13 @@ def select_matmuls(module: Module, context: Context) -> None:
     if not context.target.is_gpu:
         prepack_weights(module, context.target)
     answers: dict[str, bool] = {}
+    bodies = {x.attrs["body"] for c in module.computations() for x in c.instructions if x.opcode == "loop"}
     for computation in module.computations():
         if not any(inst.opcode == "dot" for inst in computation.instructions):
             continue
         if context.target.matrix_unit:
             rewrite(computation, padded_dot)
-        selector = _Selector(Graph(computation), context, answers)
+        selector = _Selector(Graph(computation), context, answers, repeats=computation in bodies)
         for inst in computation.instructions:
             if inst.opcode == "dot":
                 selector.lower(inst)
@@ -59,8 +61,8 @@ def _widening_to(dtype: DType, fp8: tuple[DType, ...]) -> tuple[DType, ...]:
 
 
 class _Selector:
-    def __init__(self, graph: Graph, context: Context, answers: dict[str, bool]) -> None:
-        self.graph, self.context, self.target = graph, context, context.target
+    def __init__(self, graph: Graph, context: Context, answers: dict[str, bool], repeats: bool) -> None:
+        self.graph, self.context, self.target, self._repeats = graph, context, context.target, repeats
         self.replacements: dict[Instruction, Instruction] = {}
         self._answers = answers
         self._has_many_dots = sum(inst.opcode == "dot" for inst in graph.users) > _MANY_DOTS
@@ -142,20 +144,22 @@ class _Selector:
         if has_unit and products[0].problem.m <= _THIN:
             products = [through_dynamic_slice(product, self.graph) for product in products]
         is_plain = not decoded and not products[0].starts and all(x.dtype is dtype for x, _ in factors)
-        # The libraries' smallest tiles would be mostly empty.
-        is_swarm = (
-            has_unit and products[0].problem.batches >= _SWARM and max(Sizes.of(dot)[1:3]) <= _SMALL_SIDE
-        )
-        if self.context.options.libraries and is_plain and not is_swarm:
-            call = next(filter(None, map(self._library_call, products)), None)
-            if call:
+        bare = next(p for p in products if p.epilogue.function is None)
+        if (
+            self.context.options.libraries
+            and is_plain
+            and not (has_unit and self._beats_library(bare.problem))
+        ):
+            splits = tiling.library_splits(bare.problem, self.target)
+            offered = [bare] if splits > 1 else products
+            if call := next(filter(None, (self._library_call(product, splits) for product in offered)), None):
                 yield call
                 products = products[products.index(call.products[0]) :]
         if not has_unit:
             plain = self._plain(dot, dtype)
             yield from (Choice((plain,), "lanes", t) for t in tiling.lane_tilings(plain.problem, self.target))
             return
-        fused, bare = products[0], next(p for p in products if p.epilogue.function is None)
+        fused = products[0]
         if self._has_many_dots and prod(dot.dims) < _FEWEST_FUSED_AMONG_MANY:
             fused = bare
         length = len(fused.epilogue.function.instructions) if fused.epilogue.function else 0
@@ -190,15 +194,23 @@ class _Selector:
             t for t in FP8 if t.name in self.target.matrix_types and self.target.matrix_unit != "wmma"
         )
 
-    def _library_call(self, product: Product) -> Choice | None:
-        settings = library_settings(product.problem, product.epilogue.function)
+    def _beats_library(self, p: Problem) -> bool:
+        """A library's smallest tiles are too large for many small matrices, and its f32 kernels start slowly.
+        That is worth compiling a kernel for if the product runs many times."""
+        is_swarm = p.batches >= _SWARM and max(p.m, p.n) <= _SMALL_SIDE
+        is_brief = p.factor_type is dtypes.F32 and p.batches * p.m * p.n * p.k <= _BRIEF
+        return is_swarm or (is_brief and self._repeats and self.target.vendor == "nvidia")
+
+    def _library_call(self, product: Product, splits: int) -> Choice | None:
+        problem = product.problem.split(splits) if splits > 1 else product.problem
+        settings = library_settings(problem, product.epilogue.function)
         if settings is None:
             return None
         text = json.dumps(settings)
         if text not in self._answers:
             answer = self.context.device.ask(LIBRARY, settings)
             self._answers[text] = answer is None or answer["supported"]
-        return Choice((product,), LIBRARY, text) if self._answers[text] else None
+        return Choice((product,), LIBRARY, text, splits) if self._answers[text] else None
 
     def _pack(self, product: Product) -> None:
         self._apply(Choice((product,), "packed", tiling.cpu_splits(product.problem)))

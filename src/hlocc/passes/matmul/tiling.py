@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import gcd
+from math import gcd, prod
 
 from hlocc.ir import DType, dtypes
 from hlocc.ir.matmul import Problem, Tiling
@@ -20,6 +20,8 @@ _TILES = {
     "wmma": ((128, 128, 8), (128, 64, 8), (64, 64, 4), (64, 16, 4), (16, 64, 4)),
 }
 _LARGEST_FOR_ONE_WAVE = 32  # rows and columns
+_MOST_THIN_ROWS, _FEWEST_THIN_WEIGHTS = 128, 1 << 23
+_SHORTEST_LIBRARY_PART = 512
 # The cost model counts multiply-adds of one compute unit.
 _LOAD_COST = 32  # of an element of a factor
 _BLOCK_TERMS = 256  # starting and finishing a block takes as long as this many terms of its sums
@@ -96,7 +98,41 @@ def matrix_unit_tilings(problem: Problem, target: Target, is_heavy: bool = False
             stages, fits = 2, stage_bytes * (3 if target.family == "cdna4" else 1) <= target.lds_bytes
         if fits and rows * columns <= most_sums:
             tilings += [Tiling(rows, columns, depth, waves, stages, s) for s in _splits(problem, depth)]
-    return sorted(tilings, key=lambda tiling: _cost(problem, tiling, target))
+    tilings.sort(key=lambda tiling: _cost(problem, tiling, target))
+    return [*_thin_tiling(problem, target, depth, most_sums), *tilings]
+
+
+def _thin_tiling(problem: Problem, target: Target, depth: int, most_sums: int) -> list[Tiling]:
+    """Few rows times large weights wait for memory, so they need many blocks with many loads in flight."""
+    few, many = sorted((problem.m, problem.n))
+    sides, itemsize = (_covering(few), 64), problem.factor_type.itemsize
+    if (
+        few > _MOST_THIN_ROWS
+        or many < 1024
+        or many * problem.k < _FEWEST_THIN_WEIGHTS
+        or prod(sides) > most_sums
+    ):
+        return []
+    rows, columns = sides if problem.m <= problem.n else sides[::-1]
+    converts = min(problem.lhs.dtype.itemsize, problem.rhs.dtype.itemsize) < itemsize
+    wanted = (4 if converts else 2) * target.compute_units // _blocks(problem, rows, columns)
+    splits = max(n for n in _splits(problem, depth) if n <= max(min(wanted, 8), 1))
+    stages = 2
+    if target.vendor == "nvidia":
+        stages = 3 if converts else min(5, target.lds_bytes // (sum(sides) * depth * itemsize))
+    return [Tiling(rows, columns, depth, 4, stages, splits)]
+
+
+def library_splits(problem: Problem, target: Target) -> int:
+    """cuBLASLt splits a long sum late or never, above all in f32, so it gets equal parts as a batch."""
+    tiles = _blocks(problem, 128, 128)
+    most_tiles = target.compute_units // (2 if problem.factor_type.itemsize > 2 else 8)
+    if problem.batch or tiles > most_tiles:
+        return 1
+    wanted = min(2 * target.compute_units // tiles, problem.k // _SHORTEST_LIBRARY_PART)
+    grain = 8 if 1 in (problem.lhs.column, problem.rhs.row) else 1  # each part must start aligned
+    choices = sorted(range(max(wanted // 3, 4), 2 * wanted), key=lambda parts: abs(parts - wanted))
+    return next((parts for parts in choices if wanted >= 4 and problem.k % (parts * grain) == 0), 1)
 
 
 def cpu_tile_vectors(target: Target) -> int:

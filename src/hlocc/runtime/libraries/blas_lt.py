@@ -49,7 +49,7 @@ _DIALECTS = {
 _DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}
 _NO_EPILOGUE, _BIAS, _GELU = 1, 4, 32
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_OF_A = 1, 3, 5  # the last two are NVIDIA's alone
-_REDUCE_IN_COMPUTE_TYPE = 2
+_REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANYHOW = 2, 7
 _ALIGNMENT = 256
 _WAY_OUT = "compile with libraries=False to use generated kernels"
 _Choice = c_uint64 * 16  # room for either library's heuristic result, which starts with the algorithm
@@ -127,7 +127,9 @@ class Product:
         library, found = self._library, c_int32()
         wishes: dict[int, Any] = {_MOST_WORKSPACE: c_uint64(self._config["workspace_bytes"])}
         if library.vendor == "nvidia":
-            wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_IN_COMPUTE_TYPE)
+            # The other schemes add the parts of a split sum in the result's type, in a fixed order.
+            is_wide = self._config["d"]["type"] in ("f32", "f64")
+            wishes[_REDUCTION_SCHEMES] = c_uint32(_REDUCE_ANYHOW if is_wide else _REDUCE_IN_COMPUTE_TYPE)
             for number, matrix in enumerate(self._matrices):
                 stride_bytes = matrix["batch_stride"] * int(matrix["type"][-2:]) // 8
                 alignment = gcd(_ALIGNMENT, matrix["offset_bytes"], stride_bytes)
