@@ -15,7 +15,6 @@ DIGITS = 1 << DIGIT_BITS  # and the threads of a block, one for each
 TILE = 8 * DIGITS  # elements that a block ranks at once
 _SHORTEST_CPU_CHUNK = 1 << 14
 _MOST_CHUNKS_SUMMED = 32
-_MOST_TILES_FOR_NO_SCAN = 3  # in a chunk: more take longer than the launches of a scan
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,6 @@ def add_radix_sort(
 ) -> None:
     target, types = launches.target, types_of(operands)
     chunk = chunk_length(rows, target, DIGITS, TILE if target.is_gpu else _SHORTEST_CPU_CHUNK, TILE)
-    if rows.length <= _MOST_CHUNKS_SUMMED * _MOST_TILES_FOR_NO_SCAN * TILE:
-        chunk = max(chunk, ceil_div(rows.length, _MOST_CHUNKS_SUMMED * TILE) * TILE)
     passes = [(key, shift) for key in reversed(keys) for shift in range(0, key.bits, DIGIT_BITS)]
     for number, (key, shift) in enumerate(passes, 1):
         counting, moving = (RadixPass(rows, chunk, types, key, counts) for counts in (True, False))

@@ -23,9 +23,13 @@ def sums(terms: Array, most: int, accumulate: Accumulate, of_group: Callable[[Ar
     largest = ((top >> 1) | (~top << dtype.bits - 1)).view(dtype)
     # The scale and its inverse are both normal numbers, and a scaled term is below 4.
     exponent = minimum(maximum(top >> info.nmant + 1, 1), 2 * info.maxexp - 3)
-    scale, inverse = ((e << info.nmant).view(dtype) for e in (exponent, 2 * info.maxexp - 2 - exponent))
+    # Every term looks its group's up, so that table is kept small.
+    lowered = where(is_finite(largest), 2 * info.maxexp - 2 - exponent, 0).astype(
+        dtypes.unsigned(dtype.bits // 4)
+    )
+    scale, inverse = ((e.astype(top.dtype) << info.nmant).view(dtype) for e in (exponent, of_group(lowered)))
     width = 63 - most.bit_length()
-    scaled = (terms * of_group(where(is_finite(largest), inverse, 0)) * 2.0 ** (width - 2))[..., None]
+    scaled = (terms * inverse * 2.0 ** (width - 2))[..., None]
     if info.nmant + 2 > width:  # a second integer holds what the first cuts off
         scaled = scaled * constant([1, 2.0**width], dtype)
         scaled = scaled - (scaled * 2.0**-width).astype(dtypes.S64).astype(dtype) * 2.0**width
