@@ -32,6 +32,7 @@ SAVED_AS = {
     "no-break spaces": lambda text: text.replace("  ", "\xa0 ").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "colours": lambda text: re.sub(r"(f32|bf16)", "\x1b[1;32m\\1\x1b[0m", text).encode(),
+    "pasted": lambda text: f"\ufeff\u200b```mlir\n{text}```\n".encode("utf-8-sig"),
     "bzip2": lambda text: bz2.compress(text.encode(), 1),
     "xz": lambda text: lzma.compress(text.encode()),
 }
@@ -56,7 +57,7 @@ def test_the_binary_formats_of_jax(form):
     elif form == "bytecode":
         data = jax.export.export(function)(x).mlir_module_serialized
     else:
-        data = bytes(jax.export.export(function)(x).serialize())
+        data = bytes(jax.export.export(function, platforms=("cpu", "rocm"))(x).serialize())
     np.testing.assert_array_equal(interpret(read(data), [x])[0], 2 + offsets)
     if form == "bytecode":
         with pytest.raises(errors.ParseError, match="JAX cannot read it"):
@@ -82,6 +83,7 @@ def call_chain(length, calls):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (repr("HloModule m\n" + hlo("")), "inside a quoted string"),
         (" // nothing\n", "holds no program"),
         (hlo("y = f32[2] add(x x)"), r"bad:3:18: expected ',' or '\)', found 'x\)'"),
         (hlo("y = f32[2] add(x, x)")[:-6], "bad:3:.*truncated"),

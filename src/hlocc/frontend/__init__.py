@@ -18,7 +18,8 @@ __all__ = ["Source", "load_source", "parse", "read"]
 
 _LEADING_BLANKS = re.compile(r"(?:\s++|//[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
 _MLIR = re.compile(r'(?:builtin\.)?module\s*(?:[@{]|attributes\b)|func\.func\b|sdy\.mesh\b|["#!]|\{-#')
-_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
+_DECORATION = re.compile(r"\x1b\[[\d;]*[mK]|[\ufeff\u200b]|^[ \t]*```\w*", re.MULTILINE)
+_ESCAPED = re.compile(r"""b?["'](?:HloModule|module|#loc)[^\n]*?\\n""")
 _TEXT_PROTO = re.compile(r'hlo_module\s*\{\s*name:|name:\s*"')
 
 
@@ -43,16 +44,22 @@ def _bind(module: Module, constants: Sequence[np.ndarray]) -> None:
     module.donations = {number - count: result for number, result in module.donations.items()}
 
 
-def parse(text: str, filename: str = "<text>", **settings: Any) -> Module:
-    """The verified module that `text` holds, in either syntax."""
-    text = text.removeprefix("\ufeff").rstrip("\0\x1a")
+def _tidied(text: str) -> str:
+    """Without what editors, terminals and chat windows add. Lines keep their numbers."""
+    text = text.rstrip("\0\x1a")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if "\x1b" in text:
-        text = _COLOURS.sub("", text)
+    return _DECORATION.sub("", text) if "\x1b" in text or "```" in text or not text.isascii() else text
+
+
+def parse(text: str, filename: str = "<text>", **settings: Any) -> Module:
+    """The verified module that `text` holds, in either syntax."""
+    text = _tidied(text)
     start = _LEADING_BLANKS.match(text).end()  # type: ignore[union-attr]
     if start == len(text):
         raise ParseError(f"{filename}: the file holds no program")
+    if _ESCAPED.match(text, start):
+        raise ParseError(f"{filename}: the program is inside a quoted string, with \\n for its line ends")
     if _TEXT_PROTO.match(text, start):
         raise UnsupportedError(
             f"{filename}: text protos are not supported; dump HLO as text or a binary proto"

@@ -28,11 +28,13 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_OTHER_FILES = {
+_OTHER_FILES = {  # by a pattern for how they start
     b"PK\x03\x04": "a zip archive (an .hlx or .npz?)",
     b"\x93NUMPY": "a NumPy array",
     b"\x7fELF": "a compiled object",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"\\(\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"\x1f\x8b": "compressed twice; unpack it first",
+    b".{257}ustar(?:\0|  \0)": "a tar archive; unpack it first",
 }
 _BINARY = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
 _MLIR_BYTECODE = b"ML\xefR"
@@ -68,7 +70,7 @@ def load_source(source: Any, filename: str | None = None) -> Source:
             return Source(source.read(), name)
         return _from_bytes(_read_all(source, name), name)
     if hasattr(source, "mlir_module"):  # jax.export.Exported
-        return Source(source.mlir_module(), filename or "<jax>")
+        return _exported(source.mlir_module(), filename or "<jax>")
     if hasattr(source, "compiler_ir") and hasattr(source, "as_text"):  # jax.stages.Lowered
         constants = getattr(getattr(source, "_lowering", None), "const_args", ())
         return Source(source.as_text(debug_info=True), filename or "<jax>", tuple(map(np.asarray, constants)))
@@ -78,6 +80,11 @@ def load_source(source: Any, filename: str | None = None) -> Source:
     raise UsageError(
         f"a program is text, bytes, a pathlib.Path or a jax.stages.Lowered, not {type(source).__name__}{hint}"
     )
+
+
+def _exported(text: str, filename: str) -> Source:
+    """An export for several platforms takes the index of one first. They all mean the same, so any will do."""
+    return Source(text, filename, (np.zeros((), np.int32),) * ('"_platform_index"' in text))
 
 
 def _compiled_text(compiled: Any) -> str:
@@ -133,11 +140,12 @@ def _from_bytes(data: bytes, filename: str) -> Source:
                 ) from None
             break
     for magic, what in _OTHER_FILES.items():
-        if data.startswith(magic):
+        if re.match(magic, data, re.DOTALL):
             raise ParseError(f"{filename}: expected HLO or StableHLO, but the file is {what}")
-    encoding = _encoding(data)
-    # Bytes that do not decode can only matter in comments and names, or cause a syntax error at their place.
-    return Source(data.decode(encoding, "replace") if encoding else _deserialize(data, filename), filename)
+    if encoding := _encoding(data):
+        # Bytes that do not decode can only matter in comments and names, or cause a syntax error at their place.
+        return Source(data.decode(encoding, "replace"), filename)
+    return _deserialize(data, filename)
 
 
 def _encoding(data: bytes) -> str | None:
@@ -152,7 +160,7 @@ def _encoding(data: bytes) -> str | None:
     return None if data.startswith(_MLIR_BYTECODE) or _BINARY.search(head.rstrip(b"\0")) else "utf-8"
 
 
-def _deserialize(data: bytes, filename: str) -> str:
+def _deserialize(data: bytes, filename: str) -> Source:
     if data.startswith(_MLIR_BYTECODE):
         kind, what = "bytecode", "StableHLO bytecode"
     elif _MLIR_BYTECODE in data:
@@ -174,4 +182,4 @@ def _deserialize(data: bytes, filename: str) -> str:
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().splitlines()[-1:] or ["JAX crashed"]
         raise ParseError(f"{filename}: the file looks like {what}, but JAX cannot read it: {cause[0][:300]}")
-    return done.stdout.decode(errors="replace")
+    return (_exported if kind == "export" else Source)(done.stdout.decode(errors="replace"), filename)
