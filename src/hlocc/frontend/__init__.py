@@ -18,7 +18,7 @@ __all__ = ["Source", "load_source", "parse", "read"]
 
 _LEADING_BLANKS = re.compile(r"(?:\s++|//[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
 _MLIR = re.compile(r'(?:builtin\.)?module\s*(?:[@{]|attributes\b)|func\.func\b|sdy\.mesh\b|["#!]|\{-#')
-_DECORATION = re.compile(r"\x1b\[[\d;]*[mK]|[\ufeff\u200b]|^[ \t]*```\w*", re.MULTILINE)
+_DECORATION = re.compile(r"\x1b\[[\d;]*[mK]|[\ufeff\u200b]|```\w*")
 _ESCAPED = re.compile(r"""b?["'](?:HloModule|module|#loc)[^\n]*?\\n""")
 _TEXT_PROTO = re.compile(r'hlo_module\s*\{\s*name:|name:\s*"')
 
