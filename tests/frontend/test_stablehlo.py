@@ -147,3 +147,23 @@ def test_stablehlos_own_tests_parse_and_print(corpus):
             verify(again := parse(printed))
             assert print_module(again) == printed, path.name
     assert refused == {"infeed", "quantized_ops", "send_recv"}
+
+
+def test_spellings_that_only_people_write():
+    text = """
+    !number = bf16
+    func.func private @elsewhere(tensor<f32>) -> tensor<f32>
+    func.func private @unused(%x: tensor<?xf32>) { stablehlo.custom_call @unknown(%x) : (tensor<?xf32>) -> ()  return }
+    func.func @start() -> (tensor<2xbf16>, tensor<3xbf16>) {
+      %c = stablehlo.constant dense<[1.0, // -> the first
+                                     2.0]> : tensor< 2 x !number >
+      %pair:2 = stablehlo.optimization_barrier %c#0, %c : tensor<2xbf16>, tensor<2xbf16>
+      %half = "chlo.constant_like"(%pair) {value = 0x3F00 : bf16} : (tensor<2xbf16>) -> tensor<2xbf16>
+      %one = stablehlo.constant dense<1> : tensor<1xi32>
+      %none = stablehlo.subtract %one, %one : tensor<1xi32>
+      %zero = stablehlo.constant dense<0.0> : tensor<bf16>
+      %padded = stablehlo.dynamic_pad %pair#1, %zero, %one, %none, %none
+        : (tensor<2xbf16>, tensor<bf16>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>) -> tensor<3xbf16>
+      return %half, %padded : tensor<2xbf16>, tensor<3xbf16>
+    }"""
+    assert [x.tolist() for x in interpret(parse(text, custom_calls=()), [])] == [[0.5, 0.5], [0, 1, 2]]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,9 @@ SYMBOL = re.compile(r'@(?:([\w$.-]+)|"([^"]+)")')
 KEY = re.compile(r'(?:([A-Za-z_][\w$.]*+)|"([^"]+)")\s*=')
 _NUMBER = re.compile(r"[-+]?(?:0x[0-9A-Fa-f]{1,32}|\d{1,400}(\.\d*)?([eE][-+]?\d+)?)")
 _NUMBER_TYPE = re.compile(r":\s*([su]?i\d+|b?f\d\w*|index)\b")
-_TENSOR = re.compile(r"tensor<((?:\d{1,19}x)*+)(\w+|complex<\w+>)>")
+_TENSOR = re.compile(r"tensor\s*+<\s*+((?:\d{1,19}\s*+x\s*+)*+)(\w++|complex<\w++>|![\w$.]++)\s*+>")
 _DIALECT_TYPE = re.compile(r"![\w$.]+")
-_DENSE = re.compile(r"dense(_resource)?<([^>]*+)>")
+_DENSE = re.compile(r"dense(_resource)?<((?:[^>/]++|//[^\n]*+|/)*+)>")
 _RANGE = re.compile(r"(-?\d{1,19})\s*:\s*(-?\d{1,19})(?:\s*:\s*(-?\d{1,19}))?")
 _CONV_LABELS = re.compile(r"\[([^\[\]]*+)\]\s*x\s*\[([^\]]*+)\]\s*->\s*\[([^\]]*+)\]")
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
@@ -95,11 +94,14 @@ class AttributeReader(Cursor):
         start = self.position
         if found := self.match(_TENSOR):
             if found[0] not in self._shapes:
-                dtype = _ELEMENT_TYPES.get(found[2].lower())
-                if dtype is None:
-                    self.note_out_of_scope(f"the element type {found[2]}", start)
+                element = str(self.aliases.get(found[2], found[2]))
+                if element.lower() not in _ELEMENT_TYPES:
+                    self.note_out_of_scope(
+                        "quantized types" if "!" in found[2] else f"the element type {element}", start
+                    )
+                    return _STAND_IN
                 dims = tuple(map(int, found[1].split("x")[:-1]))
-                self._shapes[found[0]] = self.array_shape(dtype or dtypes.F32, dims, start)
+                self._shapes[found[0]] = self.array_shape(_ELEMENT_TYPES[element.lower()], dims, start)
             return self._shapes[found[0]]
         if self.take("tuple<"):
             return Shape.tuple_of(self.items(">", self.type))
@@ -201,9 +203,9 @@ class AttributeReader(Cursor):
         if "x" not in number[0]:
             return float(number[0]) if number[1] or number[2] else int(number[0])
         value = int(number[0], 16)
-        code = {"f32": "<f", "f64": "<d"}.get(suffix[1] if suffix else "")
-        if code and 0 <= value < 1 << 8 * struct.calcsize(code):
-            return struct.unpack(code, value.to_bytes(struct.calcsize(code), "little"))[0]
+        dtype = _ELEMENT_TYPES.get(suffix[1].lower() if suffix else "")
+        if dtype and dtype.is_float and 0 <= value < 1 << dtype.bits:
+            return float(np.array(value, f"u{dtype.itemsize}").view(dtype.numpy))
         return value
 
     def _dialect_attribute(self) -> Any:

@@ -13,6 +13,7 @@ _VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
 _RESULT = re.compile(r"(%[\w$.-]+)(?::(\d{1,18}))?")
 _ALIAS = re.compile(r"([#!][\w$.]+)\s*=")
 _RESOURCE = re.compile(r'"?([\w$.-]++)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
+_TYPES_ALONE = re.compile(r"\(\s*[a-z!]")
 _BLOCK = re.compile(r"\^[\w$.-]+")
 
 
@@ -50,7 +51,8 @@ class MlirReader(AttributeReader):
         return operations
 
     def _value(self) -> str:
-        return self.need(_VALUE, "a value")[0]
+        """`%x#0` is another way to write `%x`."""
+        return self.need(_VALUE, "a value")[0].removesuffix("#0")
 
     def _argument(self, attrs: list[dict[str, Any]] | None = None) -> tuple[str, Shape]:
         name = self._value()
@@ -74,7 +76,7 @@ class MlirReader(AttributeReader):
         while result := self.match(_RESULT):
             if result[2] and int(result[2]) > limits.LIST_LENGTH:
                 self.fail("the op has too many results", position, UnsupportedError)
-            results += [f"{result[1]}#{i}" for i in range(int(result[2]))] if result[2] else [result[1]]
+            results += [result[1], *(f"{result[1]}#{i}" for i in range(1, int(result[2] or 1)))]
             if not self.take(","):
                 self.expect("=")
                 break
@@ -102,8 +104,8 @@ class MlirReader(AttributeReader):
         op.types = self.signature()
 
     def _pretty_item(self, op: Operation) -> None:
-        if value := self.match(_VALUE):
-            op.operands.append(value[0])
+        if self.at("%"):
+            op.operands.append(self._value())
         elif self.take("("):
             self.items(")", lambda: self._pretty_item(op))
         elif self.at("{"):
@@ -141,17 +143,22 @@ class MlirReader(AttributeReader):
         op.regions = [self._region()]
 
     def _function(self, op: Operation) -> None:
-        self.match(WORD)  # the visibility
+        visibility = self.match(WORD)
+        is_private = bool(visibility and visibility[0] == "private")
         symbol = self.need(SYMBOL, "a function's name")
         op.attrs = {"sym_name": symbol[1] or symbol[2], "arg_attrs": [], "res_attrs": []}
-        op.attrs["function_type"] = []
-        self.expect("(")
-        arguments = self.items(")", lambda: self._argument(op.attrs["arg_attrs"]))
+        op.attrs |= {"function_type": [], "sym_visibility": "private" if is_private else "public"}
+        if _TYPES_ALONE.match(self.text, self.position):  # a declaration
+            self.bracketed()
+            arguments = []
+        else:
+            self.expect("(")
+            arguments = self.items(")", lambda: self._argument(op.attrs["arg_attrs"]))
         if self.take("->"):
             op.attrs["function_type"] = self.result_types(op.attrs["res_attrs"])
         if self.take("attributes"):
             op.attrs |= self.dictionary()
-        op.regions = [self._region(arguments)]
+        op.regions = [self._region(arguments) if self.at("{") or not is_private else Region([], [])]
 
     def _while(self, op: Operation) -> None:
         def binding() -> str:

@@ -7,6 +7,7 @@ from hlocc.errors import Error, InvalidProgramError, ParseError, UnsupportedErro
 from hlocc.frontend import checked, limits, literals, sharding
 from hlocc.frontend.annotations import ANNOTATIONS
 from hlocc.frontend.donations import pair_donors
+from hlocc.frontend.mlir_attributes import SYMBOL
 from hlocc.frontend.mlir_syntax import MlirReader, Operation, Region
 from hlocc.frontend.settings import Settings
 from hlocc.frontend.stablehlo_forms import FORMS, composite
@@ -99,8 +100,9 @@ class _Importer:
                 self.reader.fail("the file holds several modules; give them one at a time", op.position)
             else:
                 self.reader.fail(f"expected a function, found {op.name}", op.position)
-        self.reader.refuse_out_of_scope()
-        main = self.settings.entry or ("main" if len(self.functions) != 1 else next(iter(self.functions)))
+        main = self.settings.entry or self._main()
+        if self.reader.out_of_scope:
+            self.reader.refuse_out_of_scope(self._unused_spans(main) if main in self.functions else ())
         if main not in self.functions:
             self.reader.fail(f"the module has no function @{main}", top.position)
         replicas, partitions = (
@@ -114,6 +116,19 @@ class _Importer:
         entry = self._sharded_entry(self.functions[main]) if sharded else self.function(main)
         donations = self._donations(self.functions[main], entry)
         return Module(str(top.attrs.get("sym_name", main)), entry, donations, replicas, partitions)
+
+    def _main(self) -> str:
+        public = [name for name, op in self.functions.items() if op.attrs.get("sym_visibility") != "private"]
+        candidates = public or [*self.functions]
+        return candidates[0] if len(candidates) == 1 and "main" not in self.functions else "main"
+
+    def _unused_spans(self, main: str) -> list[range]:
+        text, starts = self.reader.text, [op.position for op in self.functions.values()]
+        unused, pending = dict(zip(self.functions, map(range, starts, [*starts[1:], len(text)]))), [main]
+        while pending:
+            if span := unused.pop(pending.pop(), None):
+                pending += [symbol[1] or symbol[2] for symbol in SYMBOL.finditer(text, span.start, span.stop)]
+        return list(unused.values())
 
     def _survey(self, regions: list[Region]) -> None:
         known = self.settings.custom_calls
@@ -143,6 +158,8 @@ class _Importer:
     def function(self, name: str) -> Computation:
         if name not in self.functions:
             raise InvalidProgramError(f"there is no function @{name}")
+        if not self.functions[name].regions[0].operations:
+            raise InvalidProgramError(f"@{name} has no body")
         if name not in self.imported:
             self.imported[name] = None
             op = self.functions[name]

@@ -29,6 +29,7 @@ from hlocc.ir.shape import other_axes
 Operands = list[Instruction]
 Form = Callable[[Operation, Operands, list[Computation]], Instruction]
 FORMS: dict[str, Form] = {}
+_SIZE_ARITHMETIC = {name: getattr(np, name) for name in ("add", "subtract", "multiply", "maximum", "minimum")}
 
 
 def _form(names: str) -> Callable[[Form], Form]:
@@ -52,6 +53,8 @@ def _known_array(value: Instruction, depth: int = 0) -> np.ndarray:
     if value.shape.size <= limits.LIST_LENGTH and depth < 8:
         if value.opcode == "constant":
             return value.attrs["literal"].array
+        if value.opcode in _SIZE_ARITHMETIC:
+            return _SIZE_ARITHMETIC[value.opcode](*(_known_array(x, depth + 1) for x in value.operands))
         if value.opcode in ("reshape", "convert", "concatenate", "broadcast"):
             parts = [_known_array(operand, depth + 1) for operand in value.operands]
             if value.opcode == "concatenate":
@@ -168,6 +171,7 @@ def _barrier(op: Operation, operands: Operands, regions: list[Computation]) -> I
     return build.make("opt-barrier", operands[0] if len(operands) == 1 else build.pack(operands))
 
 
+@_form("stablehlo.set_dimension_size")
 @_form("stablehlo.async_done sdy.sharding_constraint sdy.reshard sdy.propagation_barrier tensor.cast")
 def _identity(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
     return operands[0]
