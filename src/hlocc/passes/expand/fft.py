@@ -16,6 +16,7 @@ from hlocc.passes.expand.arrays import (
     sin,
     where,
 )
+from hlocc.passes.expand.butterflies import by_butterflies, suits_butterflies
 
 _LARGEST_RADIX = 32
 _LARGEST_DIRECT_PRIME = 127
@@ -32,7 +33,7 @@ def fft(inst: Instruction) -> Array:
         x = _transform(x)[..., : inst.dims[-1]]
     x = x.conj() if inverse else x
     for axis in range(-len(lengths), -1 if "R" in kind else 0):
-        x = _transform(x.move_axis(axis, -1)).move_axis(-1, axis)
+        x = _transform(x, axis)
     if kind == "IRFFT":
         mirrored = make("reverse", x[..., 1 : (lengths[-1] + 1) // 2].conj(), dimensions=(x.rank - 1,))
         return _transform(concatenate([x, mirrored], -1)).real / np.prod(lengths)
@@ -40,8 +41,12 @@ def fft(inst: Instruction) -> Array:
     return complex_(x.real / np.prod(lengths), (0 - x.imag) / np.prod(lengths)) if inverse else x
 
 
-def _transform(x: Array) -> Array:
-    """The forward transform along the last axis."""
+def _transform(x: Array, axis: int = -1) -> Array:
+    """The forward transform along one axis."""
+    if suits_butterflies(x, axis):
+        return by_butterflies(x, axis)
+    if axis != -1:
+        return _transform(x.move_axis(axis, -1)).move_axis(-1, axis)
     *batch, n = x.dims
     if n == 1:
         return x
