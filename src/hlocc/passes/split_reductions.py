@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from hlocc.ir import Instruction, Module, build, dtypes
 from hlocc.ir.match import combiner_opcode, identity_of
+from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.ir.shape import other_axes
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.context import Context
+from hlocc.passes.crowded_scatter import into_copies
 from hlocc.passes.pairwise import across_pairs
 from hlocc.targets import Target
 
@@ -45,6 +47,9 @@ class _Extents(NamedTuple):
 
 
 def split_reductions(module: Module, context: Context) -> None:
+    scatters = [x for c in module.computations() for x in c.instructions if x.opcode == "scatter"]
+    if context.target.is_gpu and (crowded := {x for x in scatters if into_copies(x)}):
+        rewrite_module(module, lambda inst: into_copies(inst) if inst in crowded else None)
     if any(map(_reoriented, _reductions(module))):
         rewrite_module(module, lambda inst: _reoriented(inst) if _is_reduction(inst) else through_tuple(inst))
     extents = {inst: _Extents.of(inst) for inst in _reductions(module)}
@@ -82,7 +87,13 @@ def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target
     exact = [parts for parts in range(wanted, wanted // 3, -1) if own.length % parts == 0]
     if own.minor > MOST_INTERLEAVED:
         return next(iter(exact), wanted)
-    sizes = (inst.operands[0].dims[axis] for axis in sorted(inst.attrs["dimensions"]))
+    x = inst.operands[0]
+    sizes = [x.dims[axis] for axis in sorted(inst.attrs["dimensions"])]
+    while (
+        len(sizes) == 1 and x.shape.size == own.length and (x.opcode in ELEMENTWISE or x.opcode == "reshape")
+    ):
+        x = x.operands[-1]  # `vdot` flattens its operands first
+        sizes = list(x.dims) if x.shape.size == own.length else []
     leading = list(accumulate(sizes, mul))
     more = range(wanted + 1, min(8 * wanted, own.length // _SHORTEST_RUN))
     exact += [parts for parts in more if own.length % parts == 0]

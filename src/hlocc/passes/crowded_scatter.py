@@ -1,0 +1,59 @@
+"""A scatter of many updates into few places, as a histogram is, goes into copies that are then combined.
+
+A GPU's atomic updates of one address wait for each other.
+"""
+
+from typing import Any
+
+from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.ir.match import combiner_opcode, identity_of
+from hlocc.ir.shape import other_axes
+
+_FEWEST_UPDATES = 1 << 16
+_UPDATES_FOR_EACH_PLACE = 32  # that still go to one copy
+_LARGEST_COPIES = 1 << 19  # elements, which must stay in cache
+_FEWEST_COPIES, _MOST_COPIES = 8, 2048
+
+
+def into_copies(inst: Instruction) -> Instruction | None:
+    if len(inst.operands) != 3 or inst.attrs["unique_indices"] or not inst.shape.size:
+        return None
+    (x, indices, update), attrs = inst.operands, inst.attrs
+    opcode, vector_axis = combiner_opcode(attrs["to_apply"]), attrs["index_vector_dim"]
+    batch_axes = other_axes(indices.shape.rank, [vector_axis])
+    if (
+        opcode is None
+        or not batch_axes
+        or update.shape.size < _FEWEST_UPDATES
+        or not x.dtype is update.dtype is inst.dtype
+    ):
+        return None
+    longest = max(batch_axes, key=indices.dims.__getitem__)
+    room = min(update.shape.size // _UPDATES_FOR_EACH_PLACE, _LARGEST_COPIES) // x.shape.size
+    if (most := min(room, indices.dims[longest], _MOST_COPIES)) < _FEWEST_COPIES:
+        return None
+    copies = 1 << most.bit_length() - 1
+    if vector_axis == indices.shape.rank:
+        indices = build.reshape(indices, (*indices.dims, 1))
+    indices = build.convert(indices, dtypes.S32) if indices.dtype.bits < 32 else indices
+    column = Shape(indices.dtype, tuple(1 if a == vector_axis else n for a, n in enumerate(indices.dims)))
+    which = build.make("and", build.iota(column, longest), build.full(column, copies - 1))
+    dtype = dtypes.F32 if x.dtype in (dtypes.BF16, dtypes.F16) else x.dtype
+    neutral, combiner = build.constant(identity_of(opcode, dtype)), build.combiner(opcode, dtype)
+    moved: dict[str, Any] = {
+        key: (*first, *(axis + 1 for axis in attrs[key]))
+        for key, first in (
+            ("inserted_window_dims", [0]),
+            ("scatter_dims_to_operand_dims", [0]),
+            ("input_batching_dims", []),
+        )
+    }
+    spread = build.make(
+        "scatter",
+        build.broadcast(neutral, (copies, *x.dims), ()),
+        build.make("concatenate", which, indices, dimension=vector_axis),
+        build.convert(update, dtype),
+        **(attrs | moved | {"to_apply": combiner, "indices_are_sorted": False}),
+    )
+    total = build.make("reduce", spread, neutral, dimensions=(0,), to_apply=combiner)
+    return build.convert(build.make(opcode, build.convert(x, dtype), total), x.dtype)
