@@ -145,6 +145,78 @@ def test_unrolled_pointwise_loop(target, steps):
     assert_matches_xla(iterate, normal(1100) * 0.2, target=target)
 
 
+def test_arrays_of_short_vectors(target):
+    def rotate(q, v, image):
+        q = q / jnp.linalg.norm(q, axis=-1, keepdims=True)
+        turned = v + q[:, :1] * jnp.cross(q[:, 1:], v)
+        return turned, jnp.stack([v[:, 2], q[:, 0]], 1), image[:, ::-1].transpose(2, 0, 1) * 0.5
+
+    image = indices(256, 37, 52, 3).astype(np.uint8)
+    assert_matches_xla(rotate, normal(1203, 4), normal(1203, 3), image, target=target)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32])
+def test_the_edges_of_pads_in_long_rows(target, dtype):
+    def neighbours(x):
+        around = jnp.roll(x, 1, 1) + jnp.pad(x, ((1, 0), (0, 3)))[:-1, 3:]
+        return around, around.max(), jnp.concatenate([x[:, :100] + 1, x[:, ::-1]], 1)
+
+    assert_matches_xla(neighbours, indices(99, 90, 203).astype(dtype), target=target)
+
+
+def test_distances_between_pairs(target):
+    def nearest(x, centres):
+        distances = ((x[:, None] - centres) ** 2).sum(-1)
+        return distances.argmin(1), jnp.abs(x[:, None, :2] - centres[:, :2]).prod(-1).max(1)
+
+    assert_matches_xla(nearest, normal(301, 7), normal(19, 7), target=target)
+
+
+def test_sliding_windows_and_group_statistics(target):
+    def summaries(x, y):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 31), (1, 1), "SAME"), y.var((1, 3)), x.T.sum(1)
+
+    assert_matches_xla(summaries, normal(9, 203), normal(2, 33, 6, 5), target=target)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_crowded_scatter(target, dtype):
+    def histograms(x, at, updates):
+        return x.at[at].add(updates), x[:, 0].at[at.astype(np.int8)].max(updates[:, 0])
+
+    x, updates = indices(9, 11, 2).astype(dtype), indices(9, 66000, 2, low=-9).astype(dtype)
+    assert_matches_xla(histograms, x, indices(14, 66000, low=-14), updates, target=target)
+
+
+@pytest.mark.parametrize("lanes", [1, 5, 203])
+def test_loops_of_independent_lanes(target, lanes):
+    def loops(points, forces, table):
+        def step(p, force):
+            x, y, z = p.T
+            p = p + 0.01 * jnp.stack([y - x, x * (2 - z) + force, x * y - z], -1)
+            return p, ((p * p).sum(-1), force[0] * 2)
+
+        def halve(x):
+            return lax.while_loop(lambda s: s[0] > 0.01, lambda s: (s[0] / 2, s[1] + 1), (x, 0))
+
+        found = jnp.searchsorted(table, forces[0])
+        return lax.scan(step, points, forces, reverse=True), jax.vmap(halve)(forces[1] ** 2), found
+
+    assert_matches_xla(loops, normal(lanes, 3), normal(23, lanes), np.sort(normal(999)), target=target)
+
+
+def test_a_loop_that_outlasts_one_run_of_its_kernel(target):
+    def count(limit):
+        return lax.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, s[1] ^ s[0]), (0, 0))
+
+    assert_matches_xla(count, np.int32(17001), target=target)
+
+
+@pytest.mark.parametrize("shape", [(18, 32, 30), pytest.param((1, 128, 128), marks=pytest.mark.slow)])
+def test_a_large_fft(target, shape):
+    assert_matches_xla(lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) * (1 + 2j)), normal(*shape), target=target)
+
+
 def test_more_pieces_than_a_kernel_has_parameters(target):
     pieces = list(normal(700, 3))
     assert_matches_xla(lambda xs: lax.concatenate([x * 2 for x in xs], 0), pieces, target=target)

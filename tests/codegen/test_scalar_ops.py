@@ -52,6 +52,14 @@ def test_power(target):
     assert_within_ulps(actual, np.power(x.astype(np.float64), y), 4)
 
 
+@np.errstate(all="ignore")
+def test_remainder_is_exact(target):
+    x, y = np.array([*itertools.product(SPECIAL, SPECIAL)], np.float32).T
+    x, y = np.concatenate([x, samples(np.float32)]), np.concatenate([y, np.roll(samples(np.float32), 700)])
+    (actual,) = run(jax.jit(lax.rem).lower(x, y), [x, y], target)
+    assert_within_ulps(actual, np.fmod(x.astype(np.float64), y), 0)
+
+
 def test_erf(target):
     x = np.concatenate([SPECIAL, np.linspace(-5, 5, 2001), np.logspace(-30, 0, 200)]).astype(np.float32)
     (actual,) = run(jax.jit(lax.erf).lower(x), [x], target)

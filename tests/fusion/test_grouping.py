@@ -73,6 +73,28 @@ def test_a_loop_over_small_state_is_one_kernel():
     assert [type(description) for description in program.descriptions] == [ResidentLoop]
 
 
+def test_an_ensemble_of_odes_is_one_kernel():
+    def step(_, p):
+        return p + 0.01 * jnp.stack([p[:, 1] - p[:, 0], p[:, 0] * p[:, 2], -(p * p).sum(1)], 1)
+
+    program = planned(lambda p: lax.fori_loop(0, 1000, step, p), (100000, 3))
+    assert ([type(thunk) for thunk in program.thunks], program.temp_bytes) == ([thunks.KernelThunk], 0)
+
+
+def test_the_nearest_of_some_centres_needs_no_table_of_distances():
+    program = planned(lambda x, c: ((x[:, None] - c) ** 2).sum(-1).argmin(1), (100000, 24), (100, 24))
+    assert program.temp_bytes < 100000
+
+
+def test_boundary_conditions_copy_no_grid():
+    def step(_, u):
+        return u.at[0].set(u[1]).at[-1].set(u[-2])
+
+    program = planned(lambda u: lax.fori_loop(0, 50, step, u), (40000, 20000))
+    (loop,) = (thunk for thunk in program.thunks if isinstance(thunk, thunks.WhileThunk))
+    assert not any(isinstance(thunk, thunks.CopyThunk) for thunk in loop.body)
+
+
 @pytest.mark.parametrize(("rows", "is_wide"), [(1 << 14, False), (1 << 16, True)])
 def test_indices_are_64_bits_wide_only_where_needed(rows, is_wide):
     (kernel,) = planned(lambda x, bias: x + bias, (rows, 40000), (40000,)).descriptions

@@ -135,6 +135,13 @@ class Transposition(NamedTuple):
     def outer_dims(self) -> tuple[int, ...]:
         return self.dims[: self.axis] + self.dims[self.axis + 1 : -1]
 
+    def gap(self, kernel: Kernel, load: int) -> int:
+        """How far apart a load's elements are along the last dimension."""
+        flat = ix.join([ix.variable(axis, size) for axis, size in enumerate(self.dims)], self.dims)
+        return (
+            ix.substitute(kernel.nodes[load].index, (ix.ZERO, ix.ZERO, flat)).stride(len(self.dims) - 1) or 0
+        )
+
     def point(self, outer: Index, along: Index, last: Index) -> Sequence[Index]:
         rest = ix.split(outer, self.outer_dims)
         return ix.ZERO, ix.ZERO, ix.join((*rest[: self.axis], along, *rest[self.axis :], last), self.dims)

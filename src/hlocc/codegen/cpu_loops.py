@@ -22,7 +22,7 @@ from hlocc.codegen.writer import Operand, Reg, Writer
 from hlocc.fusion import index as ix
 from hlocc.fusion.cost import op_cost
 from hlocc.fusion.index import Index
-from hlocc.fusion.kernel import COLUMN, Kernel, reachable
+from hlocc.fusion.kernel import COLUMN, ROW, Kernel, Node, reachable
 from hlocc.ir import dtypes
 from hlocc.targets import Target
 
@@ -32,6 +32,8 @@ _LONGEST_KEPT_ROW = 1 << 15
 _MOST_KEPT_VALUES = 2
 _TILE = 64, 256
 _SHORTEST_LINE = 4
+_FEWEST_ROWS_TO_HOIST = 16
+_MOST_HOISTED = 8
 _WORTH_MORE_CODE = 1 << 14  # points
 
 
@@ -65,7 +67,7 @@ def vector_lanes(kernel: Kernel, target: Target) -> int:
     strides = [node.index.stride(COLUMN) for node in varying if node.op == "load" and node.index]
     if not all(stride in (0, 1) for stride in strides):
         return target.vector_bytes // max(median_low(sizes), 4)
-    is_chain = len(varying) <= min(2 * longest_chain(kernel), 200) and element_cost(kernel) <= 300
+    is_chain = len(varying) <= min(2 * longest_chain(kernel), 200)
     # Without mask registers, logic on two vectors of comparisons packs and unpacks them.
     has_logic = any(
         node.attr[1].opcode is None
@@ -73,12 +75,37 @@ def vector_lanes(kernel: Kernel, target: Target) -> int:
         else node.op in ("and", "or") and node.dtype is dtypes.PRED
         for node in kernel.nodes
     )
-    registers = 2 if (len(kernel.nodes) <= 40 or is_chain) and not has_logic else 1
+    is_light = len(kernel.nodes) <= 40
+    registers = 2 if (not has_logic if is_light else is_chain) else 1
     return min(
         registers * target.vector_bytes // median_low(sizes),
         target.vector_bytes,
         8 * target.vector_bytes // max(sizes),
     )
+
+
+def _worth_hoisting(kernel: Kernel, varying: set[int]) -> list[int]:
+    """Values that every row needs alike and that are more than a load, as the fields of a table of points are."""
+    nodes, (_, rows, columns) = kernel.nodes, kernel.domain
+    if rows < 4 * _FEWEST_ROWS_TO_HOIST or not _SHORTEST_LINE < columns <= _SUMMED_COLUMNS:
+        return []
+    changing = varying_nodes(kernel, ROW)
+    for number, node in enumerate(nodes):
+        if node.op == "reduce" or not changing.isdisjoint(node.needs()):
+            changing.add(number)
+
+    def is_work(node: Node) -> bool:
+        return (
+            node.index.stride(COLUMN) not in (0, 1)
+            if node.op == "load" and node.index
+            else op_cost(node.op) > 1
+        )
+
+    needed = {need for number in changing for need in nodes[number].needs()} & varying - changing
+    found = [
+        n for n in sorted(needed) if any(is_work(nodes[m]) for m in reachable(nodes, [n]) if m in varying)
+    ]
+    return found[:_MOST_HOISTED]
 
 
 def emit_loops(kernel: Kernel, name: str, target: Target) -> LlvmSource:
@@ -119,6 +146,9 @@ class _Nest:
             self.block = rows, min(max(elements // rows, _SUMMED_COLUMNS // 2), _SUMMED_COLUMNS) // lanes
         else:
             self.block = max(elements // columns, 1), elements // lanes
+        self.hoisted = _worth_hoisting(kernel, self.varying) if self.lines == 1 else []
+        if self.hoisted:
+            self.block = max(self.block[0], _FEWEST_ROWS_TO_HOIST), self.block[1]
         self.block = min(self.block[0], rows), min(self.block[1], self.vectors)
         self.grid = batches, -(-rows // self.block[0]), -(-self.vectors // self.block[1])
 
@@ -139,6 +169,16 @@ class _Nest:
             )
             write_all(point, self.parts.column_stores)
 
+        hoisted = {number: self._array(number) for number in self.hoisted}
+
+        def hoist(point: Point, slot: Operand, _: list[Reg]) -> None:
+            for array, value in zip(hoisted.values(), point.evaluate(self.hoisted)):
+                self._keep(w.spread(value, point.lanes), array, slot)
+
+        self.ready: dict[int, Reg] = {}
+        if hoisted:
+            self._columns(ix.ZERO, {}, hoist)
+            self.ready = hoisted
         if sums.members:
             self._columns(ix.ZERO, {}, start_sums)
         rows = self.kernel.domain[1]
@@ -204,7 +244,9 @@ class _Nest:
                 if self.grid[2] > 1:
                     slot = w.binary("sub", slot, w.binary("mul", first, self.pitch))
                 column = vector.times(self.lanes).plus(line, self.length)
-                return list(body(Point(frame, (self.batch, row, column), lanes, known), slot, state) or ())
+                point = Point(frame, (self.batch, row, column), lanes, known)
+                point.values |= {n: self._recall(point, n, array, slot) for n, array in self.ready.items()}
+                return list(body(point, slot, state) or ())
 
             def sweep(begin: Reg, stop: Reg, bounds: range, state: list[Reg]) -> list[Reg]:
                 def step(vector: Reg, state: list[Reg]) -> list[Reg]:
@@ -353,8 +395,11 @@ def emit_transpose(kernel: Kernel, plan: Transposition, name: str, target: Targe
         def turn(square: Index, y: Index) -> None:
             x = square.times(lanes)
             corners = [plan.point(outer, top.plus(y), left.plus(x).plus(n)) for n in range(lanes)]
+            points = [Point(frame, at, lanes, step=down) for at in corners]
             for number, tile in tiles.items():
-                rows = _transposed(w, [Point(frame, at, lanes, step=down).raw(number) for at in corners])
+                rows = _transposed(w, [point.raw(number) for point in points])
+                for point in points:  # the hardware sees no pattern in so many short rows
+                    point.prefetch(number, 2 * lanes * plan.gap(kernel, number))
                 for n, row in enumerate(rows):
                     w.spill(row, tile, frame.compute(x.plus(y.plus(n), pitch)))
 

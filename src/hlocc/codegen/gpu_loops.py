@@ -72,7 +72,13 @@ def _loop_lanes(kernel: Kernel, target: Target) -> int:
     if size * kernel.copies <= 4 * BLOCK:
         return 1
     # A large array is worth the extra code for the elements after its last whole vector.
-    return vector_lanes(kernel, 0 if size > _LARGE else size)
+    lanes = vector_lanes(kernel, 0 if size > _LARGE else size)
+    # A thread that writes more than 16 bytes of an array does so in pieces, each half a sector.
+    sizes = [b.size * b.dtype.itemsize for b in kernel.buffers]
+    written = sum(
+        sizes[n] for n in range(kernel.first_written, len(sizes)) if kernel.buffers[n].dtype.itemsize >= 4
+    )
+    return min(lanes, 4) if 2 * written > sum(sizes) else lanes
 
 
 def emit_loop(frame: GpuFrame, name: str) -> LlvmSource:

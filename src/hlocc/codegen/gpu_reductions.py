@@ -57,7 +57,8 @@ def _row_shape(frame: GpuFrame, lanes: int, teams: int) -> tuple[int, int]:
     kernel, target = frame.kernel, frame.w.target
     vectors, is_light = kernel.domain[2] // lanes, len(kernel.nodes) <= _LIGHT_KERNEL
     is_plentiful = teams * kernel.copies * vectors >= 4 * _LARGEST_BLOCK * target.compute_units
-    each = min(max((16 if is_light else 8) // lanes, 1), 4) if is_plentiful else 1
+    most = 8 if 2 * len(kernel.nodes) <= _LIGHT_KERNEL else 4
+    each = min(max((16 if is_light else 8) // lanes, 1), most) if is_plentiful else 1
     if is_plentiful and vectors <= 16:
         each = min(each, max(vectors // 2, 1))  # two neighbours still read a whole sector
     # Where all that is read stays in cache, a thread does best with a row to itself.

@@ -12,6 +12,7 @@ from hlocc.targets import Target
 REDUCTIONS = ("reduce", "reduce-window")
 _LONGEST_UNROLLED = {"reduce": 4, "reduce-window": 27}
 _LONGEST_PAIRWISE = 32
+_LONGEST_CHAIN = 8  # of updates in place
 _LARGEST_EXPRESSION = 96  # nodes; it also bounds the depth of recursion in `Elements`
 WIDEST_CONCATENATE = 16
 _MOVES = {"reshape", "broadcast", "transpose", "slice", "reverse", "constant", "iota", "bitcast-convert"}
@@ -147,9 +148,11 @@ class Storage:
     def _separate_from_base(self, inst: Instruction) -> None:
         """An update that reads the array it overwrites would race with itself, so it is stored first."""
         if inst in self.in_place:
-            base = behind_reshapes(inst.operands[0])
+            bases = [behind_reshapes(inst.operands[0])]
+            while bases[-1] in self.in_place and len(bases) < _LONGEST_CHAIN:  # they all share one buffer
+                bases.append(behind_reshapes(bases[-1].operands[0]))
             for operand in map(behind_reshapes, inst.operands[1:]):
-                if operand not in self.stored and base in self._expressions[operand].reads:
+                if operand not in self.stored and any(x in self._expressions[operand].reads for x in bases):
                     self.stored.add(operand)
 
     def _expression(self, inst: Instruction) -> _Expression:
@@ -169,9 +172,17 @@ class Storage:
         steps = prod(reduced_dims(inst)) if inst.opcode in REDUCTIONS else 1
         return _Expression(reads, cost * steps, max(nodes * steps, 1), is_shifted)
 
+    def _slices(self, inst: Instruction) -> int:
+        users = self.users[inst]
+        return sum(
+            self._slices(user) if user.opcode == "reshape" else user.opcode == "slice" for user in users
+        )
+
     def _worth_storing(self, inst: Instruction, expression: _Expression) -> bool:
         if expression.nodes > _LARGEST_EXPRESSION:
             return True
+        if inst.opcode == "concatenate" and expression.nodes * self._slices(inst) > _LARGEST_EXPRESSION:
+            return True  # each slice would hold the code of every piece
         if inst.opcode == "transpose" and inst.attrs["dimensions"][-1] != inst.shape.rank - 1:
             return self._uses[inst][1] >= FEWEST_REPEATS  # reading it in strides is done once
         if inst.opcode in _MOVES or inst.shape.size == 0:

@@ -296,7 +296,8 @@ def _concatenate(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) 
         position = at[axis].plus(-start)
         holds = e.within(position, x.dims[axis])
         if holds is None or e.nodes.items[holds].op != "constant":
-            piece = e.at(x, [*at[:axis], position, *at[axis + 1 :]], e.both(guard, holds))
+            inner = guard if x.dims[axis] == 1 else e.both(guard, holds)  # one layer is never out of range
+            piece = e.at(x, [*at[:axis], position, *at[axis + 1 :]], inner)
             value = (
                 piece if value is None or holds is None else e.node("select", inst.dtype, holds, piece, value)
             )

@@ -11,7 +11,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from hlocc.fusion import index as ix
-from hlocc.fusion.index import QUOTIENT, VARIABLE, Index
+from hlocc.fusion.index import LOADED, QUOTIENT, VARIABLE, Index
 from hlocc.fusion.kernel import Node, Nodes, Store, renumbered, without_dead_nodes
 from hlocc.fusion.stages import OUTPUT, Body
 from hlocc.ir import dtypes
@@ -104,8 +104,12 @@ def _tiny_dims(body: Body) -> Iterator[Axis]:
     for node in body.nodes:
         if node.op == "load" and node.index and body.size >= edges[1] > MOST_INTERLEAVED:
             index = ix.substitute(node.index, (position,))
+            gaps = {
+                abs(index.stride(0) or 0),
+                *(factor for atom, factor in index.terms if atom.kind == LOADED),
+            }
             for number, axis in enumerate(axes):
-                if index.stride(number) == 1 and axis.length == abs(index.stride(0) or 0) <= MOST_INTERLEAVED:
+                if index.stride(number) == 1 and axis.length in gaps and axis.length <= MOST_INTERLEAVED:
                     yield axis
 
 

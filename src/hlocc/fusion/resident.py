@@ -10,8 +10,8 @@ from hlocc.fusion.cost import op_cost
 from hlocc.fusion.kernel import Kernel
 
 # What one block does in about the time that a launch takes.
-_MOST_ELEMENTS = 1 << 14
-_MOST_OPERATIONS = 1 << 18
+_ELEMENTS = 1 << 12
+_OPERATIONS = 1 << 17
 
 
 class Run(NamedTuple):
@@ -37,13 +37,10 @@ class ResidentLoop(NamedTuple):
     loop: Repeat
 
 
-def suits_one_block(kernel: Kernel) -> bool:
+def launches_worth(kernel: Kernel) -> float:
+    """The time that one block takes for all of a kernel, in launches."""
     elements = prod(kernel.domain) * kernel.copies
-    trips = prod(min(node.attr, _MOST_ELEMENTS) for node in kernel.nodes if node.op == "loop")
-    # A loop that one round of the block's threads covers is no slower there.
-    operations = (
-        elements
-        * (trips if elements > 256 else 1)
-        * sum(op_cost(node.op) for node in kernel.nodes if node.op != "load")
-    )
-    return elements <= _MOST_ELEMENTS and operations <= _MOST_OPERATIONS and kernel.copies <= 8
+    operations = elements * sum(op_cost(node.op) for node in kernel.nodes if node.op != "load")
+    # A loop inside is no slower there, while the block's threads cover its lanes at once.
+    trips = prod(node.attr for node in kernel.nodes if node.op == "loop") if elements > 256 else 1
+    return max(trips * elements / _ELEMENTS, trips * operations / _OPERATIONS, kernel.copies / 8)

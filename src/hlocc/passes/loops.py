@@ -157,30 +157,39 @@ def _captures(
     for inst in order:
         if not varying.isdisjoint(inst.operands):
             varying.add(inst)
-    counted: set[Instruction] = set()  # from iotas alone, with cheap ops
+    known: set[Instruction] = set()  # what will fold, or costs less to count than to load
     for inst in order:
-        if inst.opcode in _COUNTING and all(
-            x in counted or splat_value(x) is not None for x in inst.operands
+        is_small = (
+            inst.shape.size <= _SMALL_TABLE and inst.opcode in _POINTWISE | {*_FREE} and inst not in varying
+        )
+        if (is_small or inst.opcode in _COUNTING) and all(
+            x in known or _is_literal(x) for x in inst.operands
         ):
-            counted.add(inst)
+            known.add(inst)
     captured: dict[Instruction, None] = {}
     inside, pending = set(carried), list(roots)
     while pending:
         inst = pending.pop()
         if inst in inside or inst in captured:
             continue
-        is_splat = inst.opcode in ("broadcast", "constant") and splat_value(inst) is not None
-        is_known = (
-            is_splat or inst in counted or (inst.opcode == "constant" and inst.shape.size <= _SMALL_TABLE)
-        )
         repeats = inst.opcode in _FREE or all(x.opcode in ("broadcast", "iota") for x in inst.operands)
         is_element = inst.opcode == "get-tuple-element"
-        if inst in varying or is_known or (inst not in outer and repeats and not is_element):
+        if (
+            inst in varying
+            or inst in known
+            or _is_literal(inst)
+            or (inst not in outer and repeats and not is_element)
+        ):
             inside.add(inst)
             pending.extend(inst.operands)
         else:
             captured[inst] = None
     return list(captured)
+
+
+def _is_literal(inst: Instruction) -> bool:
+    is_splat = inst.opcode in ("broadcast", "constant") and splat_value(inst) is not None
+    return is_splat or (inst.opcode == "constant" and inst.shape.size <= _SMALL_TABLE)
 
 
 def _closed(name: str, inputs: list[Instruction], root: Instruction) -> Computation:

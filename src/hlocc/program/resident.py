@@ -7,12 +7,13 @@ from typing import Any
 
 from hlocc.fusion import index as ix
 from hlocc.fusion.kernel import COLUMN, Buffer, Kernel, Node, Store
-from hlocc.fusion.resident import Choose, Repeat, ResidentLoop, Run, suits_one_block
+from hlocc.fusion.resident import Choose, Repeat, ResidentLoop, Run, launches_worth
 from hlocc.ir import dtypes
 from hlocc.program import thunks as t
 
 _MOST_ARGUMENTS = 96  # each holds registers for the whole loop
 _MOST_STEPS = 64
+_ROUND_TRIP = 3  # launches' worth of time that a decision outside the kernel takes
 
 
 class _TooLarge(Exception):
@@ -52,6 +53,7 @@ class _Builder:
         self.written: dict[t.Slice, str] = {}
         self.origins: list[t.Origin] = []
         self.steps = 0
+        self.saved = 0.0  # launches' worth of time, in one pass over the steps so far
 
     def argument(self, place: t.Slice) -> int:
         if self.slices.setdefault(place, len(self.slices)) >= _MOST_ARGUMENTS:
@@ -61,11 +63,16 @@ class _Builder:
     def step(self, thunk: t.Thunk) -> Any:
         self.steps += 1
         if isinstance(thunk, t.WhileThunk):
+            before = self.saved
             condition, body = tuple(map(self.step, thunk.condition)), tuple(map(self.step, thunk.body))
+            self.saved += _ROUND_TRIP * (thunk.trip_count is None)
+            if self.saved < before:
+                raise _TooLarge
             return Repeat(
                 condition, thunk.predicate and self.argument(thunk.predicate), body, thunk.trip_count
             )
         if isinstance(thunk, t.ConditionalThunk):
+            self.saved += _ROUND_TRIP
             branches = tuple(tuple(map(self.step, branch)) for branch in thunk.branches)
             return Choose(self.argument(thunk.selector), thunk.selector.size == 1, branches)
         if isinstance(thunk, t.CopyThunk):
@@ -77,8 +84,9 @@ class _Builder:
         return self._run(self.descriptions[thunk.kernel], thunk.arguments)
 
     def _run(self, kernel: Any, places: Sequence[t.Slice]) -> Run:
-        if not isinstance(kernel, Kernel) or not suits_one_block(kernel) or self.steps > _MOST_STEPS:
+        if not isinstance(kernel, Kernel) or self.steps > _MOST_STEPS:
             raise _TooLarge
+        self.saved += 1 - launches_worth(kernel)
         return Run(kernel, tuple(map(self.argument, places)))
 
 
