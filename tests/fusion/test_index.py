@@ -45,7 +45,7 @@ def test_simplification_keeps_the_value(seed):
     rng = random.Random(seed)
     for _ in range(60):
         index, function = random_expression(rng, 5)
-        low, high = index.bounds()
+        low, high = ix.tight_bounds(index)
         for point in itertools.product(*map(range, EXTENTS)):
             assert low <= value(index, point) == function(point) <= high
 
@@ -55,6 +55,11 @@ def test_reshapes_cancel():
     for dims in [(6, 120), (8, 9, 10), (5, 1, 144)]:
         position = ix.join(ix.split(position, dims), dims)
     assert position == flat
+
+
+def test_a_coordinate_is_known_to_be_within_its_dimension():
+    coordinates = ix.split(ix.variable(0, 720), (8, 9, 10))
+    assert [ix.tight_bounds(c.times(2).plus(1)) for c in coordinates] == [(1, 15), (1, 17), (1, 19)]
 
 
 def test_a_vector_inside_a_row_is_contiguous():

@@ -112,6 +112,8 @@ class Point:
 
     def _node(self, node: Node) -> Reg:
         args = [self.values[arg] for arg in node.args]
+        if node.op == "and" and Reg("true", "i1") in args:  # so that a load sees that it needs no guard
+            return args[args[0].name == "true"]
         if node.index is None:
             return scalar_op(self.w, node, args, self.nodes[node.args[0]].dtype if args else node.dtype)
         index = self.located(node.index)
@@ -124,9 +126,8 @@ class Point:
     def _within(self, index: Index, size: int) -> Reg:
         if self.lanes and size % self.lanes == 0 and self.stride(ix.quotient(index, self.lanes)) == 0:
             index, size = ix.quotient(index, self.lanes), size // self.lanes  # all lanes agree
-        low, high = index.bounds()
-        if high < 0 or low >= size or (low >= 0 and high < size):
-            return Reg("true" if low >= 0 and high < size else "false", "i1")
+        if (known := ix.is_within(index, size)) is not None:
+            return Reg(str(known).lower(), "i1")
         return self.w.binary("icmp ult", self.compute(index), size)
 
     # Indices
@@ -184,8 +185,8 @@ class Point:
     def load(self, buffer: int, index: Index, guard: Reg | None = None) -> Reg:
         """Where the guard is false, the index may be out of range and the value is anything."""
         w, size = self.w, self.frame.kernel.buffers[buffer].size
-        stride, (low, high) = self.stride(index), index.bounds()
-        if guard is not None and (guard.name == "true" or (low >= 0 and high < size)):
+        stride = self.stride(index)
+        if guard is not None and (guard.name == "true" or ix.is_within(index, size)):
             guard = None
         if stride == 0:
             if guard is not None and guard.lanes:
@@ -209,9 +210,10 @@ class Point:
 
     def _read(self, buffer: int, at: Index | Reg, guard: Reg | None, lanes: int = 0, align: int = 0) -> Reg:
         """Where the guard is false this reads the start of the buffer, which needs no branch."""
-        dtype = self.frame.kernel.buffers[buffer].dtype
+        dtype, size = self.frame.kernel.buffers[buffer]
         if isinstance(at, Index):
-            align = self.alignment(buffer, at)
+            # LLVM joins aligned scalars into a vector, which must not reach past the buffer.
+            align = gcd(self.alignment(buffer, at), 0 if lanes else size * dtype.itemsize)
             at = self.compute(at)
         element = types.memory_type(dtype)
         address = self.address(buffer, at if guard is None else self.w.select(guard, at, 0))

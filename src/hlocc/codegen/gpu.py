@@ -28,7 +28,7 @@ class GpuWriter(Writer):
         self._parameters = ""
 
     def arguments(
-        self, count: int, first_written: int, aliased: Container[int] = (), copies: int = 1
+        self, count: int, first_written: int, aliased: Container[int] = (), copies: int = 1, align: int = 16
     ) -> list[Reg]:
         """The kernel's pointers. With several copies, the block's y picks its own from a table."""
         if copies == 1:
@@ -37,7 +37,7 @@ class GpuWriter(Writer):
                 for n in range(count)
             ]
             self._parameters = ", ".join(
-                f"{GLOBAL} {promise} align 16 %arg{n}" for n, promise in enumerate(promises)
+                f"{GLOBAL} {promise} align {align} %arg{n}" for n, promise in enumerate(promises)
             )
             return [Reg(f"%arg{n}", GLOBAL) for n in range(count)]
         table = Reg("%table", "ptr addrspace(4)" if self.is_amd else "ptr")

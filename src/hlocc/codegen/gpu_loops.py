@@ -23,9 +23,11 @@ class GpuFrame(Frame):
     w: GpuWriter
 
     def __init__(self, kernel: Kernel, w: GpuWriter) -> None:
-        super().__init__(
-            w, kernel, w.arguments(len(kernel.buffers), kernel.first_written, kernel.aliased, kernel.copies)
+        # Each access states its own alignment. Knowing more, LLVM would widen a load past a buffer's end.
+        pointers = w.arguments(
+            len(kernel.buffers), kernel.first_written, kernel.aliased, kernel.copies, align=1
         )
+        super().__init__(w, kernel, pointers)
 
     def bounded(self, index: Index, extent: int) -> tuple[Index, Reg | None]:
         """The index moved back into [0, extent), so that loads need no branch, and whether it was there."""

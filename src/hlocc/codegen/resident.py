@@ -13,7 +13,7 @@ from hlocc.targets import Target
 
 def emit(description: ResidentLoop, name: str, target: Target) -> LlvmSource:
     w = GpuWriter(target)
-    pointers = w.arguments(description.arguments, 0, aliased=range(description.arguments))
+    pointers = w.arguments(description.arguments, 0, aliased=range(description.arguments), align=1)
     subroutines = Subroutines(w)
 
     def run(step: Run) -> None:

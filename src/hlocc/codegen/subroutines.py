@@ -19,7 +19,7 @@ class _Subroutine(GpuWriter):
         self.fixed_block, self.lds_bytes = BLOCK, 0
 
     def arguments(
-        self, count: int, first_written: int, aliased: Container[int] = (), copies: int = 1
+        self, count: int, first_written: int, aliased: Container[int] = (), copies: int = 1, align: int = 16
     ) -> list[Reg]:
         self.pointers = [Reg(f"%arg{n}", GLOBAL) for n in range(count)]
         return self.pointers

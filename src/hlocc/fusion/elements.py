@@ -105,11 +105,8 @@ class Elements:
 
     def within(self, index: Index, size: int) -> Guard:
         """Whether 0 <= index < size, or None if that always holds."""
-        low, high = index.bounds()
-        if low >= 0 and high < size:
-            return None
-        if high < 0 or low >= size:
-            return self.constant(False, dtypes.PRED)
+        if (known := ix.is_within(index, size)) is not None:
+            return None if known else self.constant(False, dtypes.PRED)
         return self.node("within", dtypes.PRED, attr=size, index=index)
 
     def choose(

@@ -107,6 +107,30 @@ def quotient(index: Index, divisor: int) -> Index:
     return whole.plus(Index(((atom, 1),), shift))
 
 
+@lru_cache(maxsize=1 << 14)
+def tight_bounds(index: Index) -> tuple[int, int]:
+    """`index.bounds()`, knowing that a remainder is less than its divisor."""
+    low, high = index.bounds()
+    divisions = [(atom, factor) for atom, factor in index.terms if atom.kind == QUOTIENT]
+    for atom, factor in divisions:
+        for stride in (1, *(other.number for other, _ in divisions if other.number < atom.number)):
+            length = atom.number // stride
+            if atom.number % stride or factor % length:
+                continue
+            digit = quotient(atom.inner, stride).plus(Index(((atom, 1),)), -length)
+            rest = index.plus(digit, factor // length)
+            if len(rest.terms) < len(index.terms):
+                (first, last), span = tight_bounds(rest), -factor // length * (length - 1)
+                return max(low, first + min(span, 0)), min(high, last + max(span, 0))
+    return low, high
+
+
+def is_within(index: Index, size: int) -> bool | None:
+    """Whether 0 <= index < size, if that is the same everywhere."""
+    low, high = tight_bounds(index)
+    return True if low >= 0 and high < size else False if high < 0 or low >= size else None
+
+
 def remainder(index: Index, divisor: int) -> Index:
     return index.plus(quotient(index, divisor), -divisor)
 

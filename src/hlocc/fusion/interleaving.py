@@ -143,10 +143,8 @@ def interleaved(body: Body, axes: Axes) -> Body | None:
 
 def _folded(nodes: Nodes, node: Node) -> int:
     """Adds the node, with the range tests that its indices now decide taken out."""
-    if node.op == "within" and node.index is not None:
-        low, high = node.index.bounds()
-        if high < 0 or low >= node.attr or (low >= 0 and high < node.attr):
-            return nodes.add(Node("constant", dtypes.PRED, (), int(0 <= low < node.attr)))
+    if node.op == "within" and node.index and (holds := ix.is_within(node.index, node.attr)) is not None:
+        return nodes.add(Node("constant", dtypes.PRED, (), int(holds)))
     known = [nodes.items[arg].attr if nodes.items[arg].op == "constant" else None for arg in node.args]
     if node.op == "select" and known[0] is not None:
         return node.args[1 if known[0] else 2]

@@ -48,12 +48,13 @@ def into_copies(inst: Instruction) -> Instruction | None:
             ("input_batching_dims", []),
         )
     }
+    moved = attrs | moved | {"to_apply": combiner, "indices_are_sorted": False}
     spread = build.make(
         "scatter",
         build.broadcast(neutral, (copies, *x.dims), ()),
         build.make("concatenate", which, indices, dimension=vector_axis),
         build.convert(update, dtype),
-        **(attrs | moved | {"to_apply": combiner, "indices_are_sorted": False}),
+        **moved,
     )
     total = build.make("reduce", spread, neutral, dimensions=(0,), to_apply=combiner)
     return build.convert(build.make(opcode, build.convert(x, dtype), total), x.dtype)

@@ -9,7 +9,8 @@ from operator import mul
 from typing import NamedTuple
 
 from hlocc.ir import Instruction, Module, build, dtypes
-from hlocc.ir.match import combiner_opcode, identity_of
+from hlocc.ir.attributes import WindowDim
+from hlocc.ir.match import combiner_opcode, identity_of, splat_value
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.ir.shape import other_axes
@@ -26,6 +27,7 @@ NARROWEST_TWO_WAY = (
     128  # columns, for sums along both axes in one GPU kernel: a block takes one row at a time
 )
 _SHORTEST_RUN = 128
+_SMALLEST_SEPARATED = 25  # elements of a window
 
 
 class _Extents(NamedTuple):
@@ -47,9 +49,12 @@ class _Extents(NamedTuple):
 
 
 def split_reductions(module: Module, context: Context) -> None:
-    scatters = [x for c in module.computations() for x in c.instructions if x.opcode == "scatter"]
+    instructions = [inst for computation in module.computations() for inst in computation.instructions]
+    scatters = [inst for inst in instructions if inst.opcode == "scatter"]
     if context.target.is_gpu and (crowded := {x for x in scatters if into_copies(x)}):
         rewrite_module(module, lambda inst: into_copies(inst) if inst in crowded else None)
+    if windows := {x for x in instructions if x.opcode == "reduce-window" and _axis_by_axis(x)}:
+        rewrite_module(module, lambda inst: _axis_by_axis(inst) if inst in windows else None)
     if any(map(_reoriented, _reductions(module))):
         rewrite_module(module, lambda inst: _reoriented(inst) if _is_reduction(inst) else through_tuple(inst))
     extents = {inst: _Extents.of(inst) for inst in _reductions(module)}
@@ -80,6 +85,33 @@ def _reoriented(inst: Instruction) -> Instruction | None:
     if minor <= MOST_INTERLEAVED and 1 < run < _SHORTEST_RUN and length >= 8 * run:
         return _outer_axes_first(inst)
     return across_pairs(inst)
+
+
+def _axis_by_axis(inst: Instruction) -> Instruction | None:
+    """A large window that slides along several axes, such as a box filter, as one window for each of them."""
+    window, opcode = inst.attrs["window"], combiner_opcode(inst.attrs["to_apply"])
+    sliding = [axis for axis, w in enumerate(window) if w.size >= 3 * w.stride]
+    if (
+        not opcode
+        or len(sliding) < 2
+        or prod(w.size for w in window) < _SMALLEST_SEPARATED
+        or not inst.shape.size
+    ):
+        return None
+    if splat_value(inst.operands[1]) != identity_of(opcode, inst.dtype):
+        return None
+    (x,), (neutral,) = _widened(inst)
+    neutral = build.convert(inst.operands[1], neutral.dtype)
+    for step in sliding:
+        # The first also does what the other axes ask for.
+        own = [
+            w if axis == step or (step == sliding[0] and axis not in sliding) else WindowDim(1)
+            for axis, w in enumerate(window)
+        ]
+        x = build.make(
+            "reduce-window", x, neutral, window=tuple(own), to_apply=build.combiner(opcode, x.dtype)
+        )
+    return build.convert(x, inst.dtype)
 
 
 def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target) -> int:
