@@ -53,6 +53,14 @@ def test_spelling_in_bf16(attention, target):
     check_fused(with_gradient(attention), *inputs(1, 70, 150, dtype=jnp.bfloat16), target=target)
 
 
+@pytest.mark.parametrize("target", TARGETS[-2:][:1])
+@pytest.mark.parametrize("rows, keys", [(20, 1100), (1100, 20)])
+def test_a_long_sum_of_a_gradient_is_split(rows, keys, target):
+    function, args = with_gradient(causal), inputs(1, rows, keys, 1, 16)
+    assert max(form.splits for form in forms(optimized(function, *args, target=target))[1:]) == 2
+    check_fused(function, *args, target=target)
+
+
 @pytest.mark.parametrize("rows, keys, depth", [(1, 9, 1), (5, 200, 33), (300, 131, 80), (9, 40, 256)])
 def test_awkward_sizes(rows, keys, depth):
     check_fused(with_gradient(causal), *inputs(1, rows, keys, 3, depth))

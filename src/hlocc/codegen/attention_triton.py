@@ -40,7 +40,6 @@ _MOST_TESTED_BLOCKS = 4096
 
 def emit_triton_attention(kernel: AttentionKernel, target: Target) -> TritonSource:
     program, form = _Program(kernel, target), kernel.form
-    splits = form.splits if isinstance(form, Forward) else 1
     if isinstance(form, Forward):
         name = "attention"
         program.forward(form)
@@ -50,7 +49,7 @@ def emit_triton_attention(kernel: AttentionKernel, target: Target) -> TritonSour
     # LLVM would unroll a loop over chunks whose count it knew, and hold them all in registers.
     scalars = {"one": 1} if kernel.tiles.chunk else {}
     function = program.code.function(name, len(kernel.buffers), list(scalars))
-    grid = (form.scores.batch * splits * program.blocks[kernel.owned] * kernel.tiles.parts, 1, 1)
+    grid = (form.scores.batch * form.splits * program.blocks[kernel.owned] * kernel.tiles.parts, 1, 1)
     pointers = tuple(map(pointer_type, kernel.buffers))
     return TritonSource(
         function, pointers, tuple(scalars.values()), {}, grid, kernel.tiles.warps, kernel.tiles.stages
@@ -125,7 +124,7 @@ class _Program:
 
     def gradient(self, form: Gradient) -> None:
         code, ceiling = self.code, literal(self.scores.ceiling)
-        self._start(1)
+        self._start(form.splits)
         self._load_matrices(self.owned)
         if self.owned == ROW:
             self._load_statistics(form)
@@ -149,7 +148,8 @@ class _Program:
             code("has_empty = tl.max(empty, 0) > 0")
             code("first = tl.where(has_empty, 0, first)")
             code(f"live = tl.where(has_empty, {self.blocks[self.swept]}, live)")
-        with code.block("for block in range(first, first + live):"):
+        begin, end = (f"first + live * {share} // {form.splits}" for share in ("split", "(split + 1)"))
+        with code.block(f"for block in range({begin}, {end}):"):
             self._place(self.swept, "block")
             self._load_matrices(self.swept)
             if self.swept == ROW:
@@ -157,7 +157,8 @@ class _Program:
             for number, product in enumerate(form.products):
                 self._accumulate(number, product)
         for number, product in enumerate(form.products):
-            self._store(product.result, f"sum{number}", "0")
+            size = self.scores.batch * self.extents[self.owned] * product.result.depth
+            self._store(product.result, f"sum{number}", f"split * {size}" if form.splits > 1 else "0")
 
     def _start(self, splits: int) -> None:
         code, count = self.code, self.blocks[self.owned]

@@ -86,6 +86,7 @@ class Gradient(NamedTuple):
     """Products that recompute the scores. The first two operands are the rows' maxima and sums.
 
     If `output` is set, the rows' deltas are one more result. Otherwise they may be operand `delta`.
+    With several splits each takes a share of the sum, and has its own f32 products.
     """
 
     scores: Scores
@@ -94,6 +95,7 @@ class Gradient(NamedTuple):
     upstream: tuple[Matrix, Matrix] | None  # the output's gradient, and the values
     output: Matrix | None
     delta: int | None
+    splits: int
 
 
 define("attention attention-gradient", ANY, shape_rules.declared, "form")

@@ -16,6 +16,7 @@ from hlocc.targets import Target
 
 _ROWS_PER_PROGRAM = 64
 _FEWEST_KEYS_PER_SPLIT = 256
+_SHORTEST_GRADIENT_SPLIT = 512
 _MOST_SPLITS = 64
 
 
@@ -94,6 +95,14 @@ class Builder:
             1, min(wanted, self.extents[KEY] // max(_FEWEST_KEYS_PER_SPLIT, self.extents[ROW]), _MOST_SPLITS)
         )
 
+    def _gradient_splits(self, summed: int) -> int:
+        """For few queries with many keys, or few keys that many heads share."""
+        programs = self.extents[BATCH] * -(-self.extents[ROW + KEY - summed] // _ROWS_PER_PROGRAM)
+        if not self._target.is_gpu or programs > self._target.compute_units:
+            return 1
+        wanted = 4 * self._target.compute_units // programs
+        return max(1, min(wanted, self.extents[summed] // _SHORTEST_GRADIENT_SPLIT, _MOST_SPLITS))
+
     def _gradient(
         self,
         summed: int,
@@ -103,22 +112,26 @@ class Builder:
     ) -> Instruction | None:
         """Gives the rows' deltas if it is given the output."""
         scores, steps = self._scores(statistics, [sink.weight for sink in sinks])
-        products, lasts = [], []
+        products, lasts, splits = [], [], self._gradient_splits(summed) if sinks else 1
         for number, (sink, step) in enumerate(zip(sinks, steps)):
             last, place = self._destination(sink)
-            result = Matrix(number, place, sink.factor.depth, last.dtype)
+            result = Matrix(number, place, sink.factor.depth, dtypes.F32 if splits > 1 else last.dtype)
             products.append(Product(step, self._matrix(sink.factor, sink.dtype), result))
             lasts.append(last)
         views, upstream, saved = self._found.region.upstream, None, None
         if views and (output or any("upstream" in sink.weight.ops for sink in sinks)):
             upstream = self._pair(*views)
-        shapes = [last.shape for last in lasts]
+        shapes = [Shape(dtypes.F32, (splits, *last.dims)) if splits > 1 else last.shape for last in lasts]
         if output:
             saved = Matrix(self._operand(output[0]), output[1], self._found.value.depth, dtypes.F32)
             shapes.append(Shape(dtypes.F32, (self.extents[BATCH], self.extents[ROW])))
-        form = Gradient(scores, summed, tuple(products), upstream, saved, 2 if len(statistics) > 2 else None)
+        delta = 2 if len(statistics) > 2 else None
+        form = Gradient(scores, summed, tuple(products), upstream, saved, delta, splits)
         results = self._instruction("attention-gradient", shapes, form)
-        self.replacements.update(zip(lasts, results))
+        for last, parts in zip(lasts, results):
+            self.replacements[last] = build.convert(
+                build.sum_over(parts, [0]) if splits > 1 else parts, last.dtype
+            )
         return results[-1] if output else None
 
     def _instruction(self, opcode: str, shapes: list[Shape], form: Forward | Gradient) -> list[Instruction]:
