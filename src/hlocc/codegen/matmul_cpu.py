@@ -70,7 +70,8 @@ class PackedEmitter(BlockEmitter):
         source = Matrix(lhs.start, lhs.dtype, either(lhs.row, lhs.column), either(1, lhs.row))
         copy, length = Matrix(self.strip, tile.dtype, pitch, 1), either(depth, height)
         in_place = lhs.dtype is tile.dtype
-        whole = w.select(w.binary("icmp eq", wide(source.column), 1), w.binary("and", length, -tile.lanes), 0)
+        is_contiguous = w.binary("icmp eq", wide(source.column), 1)
+        whole = w.select(is_contiguous, w.binary("and", length, -tile.lanes), 0)
 
         def copy_line(i: Reg, _: list[Reg]) -> None:
             def move(j: Reg, lanes: int) -> None:
@@ -78,7 +79,10 @@ class PackedEmitter(BlockEmitter):
                 w.store(source.load(w, i, j, lanes, tile.dtype), copy.address(w, i, j), tile.dtype.itemsize)
 
             w.loop(0, whole, lambda j, _: move(j, tile.lanes), step=tile.lanes)
-            w.loop(whole, length, lambda j, _: move(j, 0))
+            with w.when(w.binary("and", is_contiguous, w.binary("icmp slt", whole, length))):
+                rest = source.load_some(w, i, whole, w.binary("sub", length, whole), tile.lanes, tile.dtype)
+                w.store(rest, copy.address(w, i, whole), tile.dtype.itemsize)
+            w.loop(0, w.select(is_contiguous, 0, length), lambda j, _: move(j, 0))
 
         w.loop(0, either(0 if in_place else height, depth), copy_line)
         start = w.select(by_rows, lhs.start, self.strip) if in_place else self.strip

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlocc.codegen import types
-from hlocc.codegen.writer import Operand, Reg, Writer, integer, real
+from hlocc.codegen.writer import Operand, Reg, Writer, integer, mangled, real
 from hlocc.ir import DType, dtypes
 from hlocc.passes.matmul.tiling import cpu_tile_vectors
 from hlocc.targets import Target
@@ -63,6 +63,17 @@ class Matrix(NamedTuple):
     def load(self, w: Writer, i: Operand, j: Operand, lanes: int, dtype: DType) -> Reg:
         """`lanes` neighbours in memory, widened to `dtype`."""
         raw = w.load(self.address(w, i, j), types.memory_type(self.dtype), lanes, self.dtype.itemsize)
+        return widened(w, raw, self.dtype, dtype)
+
+    def load_some(self, w: Writer, i: Operand, j: Operand, count: Reg, lanes: int, dtype: DType) -> Reg:
+        """Likewise, but lanes from `count` on are zero, and their memory need not exist."""
+        element = types.memory_type(self.dtype)
+        numbers = w.vector([integer(lane, "i32") for lane in range(lanes)])
+        mask = w.binary("icmp slt", numbers, w.resize(count, "i32"))
+        zeros = Reg("zeroinitializer", element, lanes)
+        name = f"llvm.masked.load.{mangled(element, lanes)}.p0"
+        text = w.call_text(name, zeros.type, [self.address(w, i, j), mask, zeros])
+        raw = w.effect(text.replace("(ptr ", "(ptr align 1 ", 1), element, lanes)
         return widened(w, raw, self.dtype, dtype)
 
 
@@ -145,6 +156,11 @@ def pack_panels(w: Writer, tile: Tile, source: Matrix, depth: Reg, columns: Reg,
             w.store(source._replace(column=1).load(w, i, j, tile.columns, tile.dtype), place(i, j), itemsize)
 
         w.loop(0, copied, copy, step=tile.columns)
+        with w.when(w.binary("icmp slt", copied, columns)):
+            rest = source._replace(column=1).load_some(
+                w, i, copied, w.binary("sub", columns, copied), tile.columns, tile.dtype
+            )
+            w.store(rest, place(i, copied), itemsize)
 
     def turn_columns(j: Reg, _: list[Reg]) -> None:
         def turn(i: Reg, _: list[Reg]) -> None:
@@ -161,17 +177,17 @@ def pack_panels(w: Writer, tile: Tile, source: Matrix, depth: Reg, columns: Reg,
             zero = integer(0, tile.element) if tile.dtype.is_integer else real(0.0, tile.element)
             w.store(w.select(w.binary("icmp slt", j, columns), value, zero), place(i, j), itemsize)
 
-        done = w.select(w.binary("icmp slt", i, turned_depth), w.binary("or", copied, turned), copied)
+        done = w.select(w.binary("icmp slt", i, turned_depth), turned, 0)
         w.loop(done, w.binary("and", w.binary("add", columns, tile.columns - 1), -tile.columns), copy)
 
     along_rows = w.binary("icmp eq", wide(source.column), 1)
     along_columns = w.binary("icmp eq", w.select(along_rows, 0, wide(source.row)), 1)
-    copied = w.select(along_rows, w.binary("and", columns, -tile.columns), 0)
+    copied = w.binary("and", columns, -tile.columns)
     turned = w.select(along_columns, w.binary("and", columns, -side), 0)
     turned_depth = w.binary("and", depth, -side)
-    w.loop(0, depth, copy_row)
+    w.loop(0, w.select(along_rows, depth, 0), copy_row)
     w.loop(0, turned, turn_columns, step=side)
-    w.loop(0, depth, finish_row)
+    w.loop(0, w.select(along_rows, 0, depth), finish_row)
 
 
 def transposed(w: Writer, lines: list[Reg]) -> list[Reg]:
