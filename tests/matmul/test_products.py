@@ -133,6 +133,12 @@ def test_long_sums_are_split(spec, target):
     assert_matches_xla(einsum(spec), *operands(spec, m=20, n=24, k=2112), target=target)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-5), (BF16, 4e-3)])
+def test_a_very_long_sum_of_odd_length(dtype, tolerance):
+    args = operands("km,kn", dtype, m=12, n=20, k=70001)
+    assert_matches_xla(einsum("km,kn->mn"), *args, target=TARGETS[0], tolerance=tolerance)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("spec, dtype", [("mk,kn->mn", BF16), ("mk,nk->nm", np.int8)])

@@ -98,11 +98,13 @@ def test_quantized_weights_are_read_as_they_are(rows, form):
     assert len(problem.scales) == len(scales)
 
 
-def test_the_library_gets_a_long_sum_in_parts():
-    tall = array(1000000, 40, dtype=jnp.float32)
-    (matmul,), _ = lowered(lambda x: x.T @ x, tall, target="sm_90", libraries=True)
-    call = json.loads(matmul["plan"])
-    assert call["batches"] >= 128 and call["batches"] * call["k"] == 1000000
+@pytest.mark.parametrize("terms", [1000000, 1000003])
+def test_the_library_gets_a_long_sum_in_parts(terms):
+    tall = array(terms, 40, dtype=jnp.float32)
+    matmuls, _ = lowered(lambda x: x.T @ x, tall, target="sm_90", libraries=True)
+    calls = [json.loads(matmul["plan"]) for matmul in matmuls]
+    assert sum(call["batches"] * call["k"] for call in calls) == terms
+    assert max(call["k"] for call in calls) <= 8192
 
 
 @pytest.mark.parametrize("rows", [2, 32])

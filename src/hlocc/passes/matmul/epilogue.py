@@ -84,7 +84,7 @@ class _Builder:
         if found is None or found.array.dtype not in (*_FLOATS, dtypes.PRED, dtypes.S32):
             return None
         array, layout = found
-        if found not in self._recomputed and self._is_computed(found) and self._leaves(array) == 1:
+        if found not in self._recomputed and self._is_computed(found) and self._leaves(array) <= 1:
             args = [self._other(Placed(x, layout)) for x in array.operands]
             if None in args:
                 return None

@@ -20,7 +20,7 @@ from hlocc.passes.matmul.graph import Graph
 from hlocc.passes.matmul.layouts import Placed
 from hlocc.passes.matmul.library import LIBRARY, library_settings
 from hlocc.passes.matmul.lowering import Choice, Product, dot_as_reduce
-from hlocc.passes.matmul.padding import padded_dot
+from hlocc.passes.matmul.padding import padded_dot, without_ragged_tail
 from hlocc.passes.matmul.prepacking import prepack_weights
 from hlocc.passes.matmul.widening import FP8, WIDER, narrowest_type
 
@@ -47,6 +47,8 @@ def select_matmuls(module: Module, context: Context) -> None:
             continue
         if context.target.matrix_unit:
             rewrite(computation, padded_dot)
+        if context.target.is_gpu and context.options.libraries:
+            rewrite(computation, without_ragged_tail)
         selector = _Selector(Graph(computation), context, answers, repeats=computation in bodies)
         for inst in computation.instructions:
             if inst.opcode == "dot":
@@ -72,7 +74,7 @@ class _Selector:
         sizes, dtype = Sizes.of(dot), factor_type(dot)
         few, many = sorted((sizes.m, sizes.n))
         is_large = prod(sizes.batch) * many * sizes.k >= _FEWEST_STREAMED and min(many, sizes.k) >= 32
-        is_tiny = few * many < 64 or many < 16 or sizes.k <= 4
+        is_tiny = few * many < 64 or (many < 16 and sizes.k < _LONG_SUM) or sizes.k <= 4
         if dtype is None or not dot.shape.size:
             self.replacements[dot] = dot_as_reduce(dot)
         elif is_large and few <= self._most_streamed_rows(dtype):
@@ -152,7 +154,8 @@ class _Selector:
         ):
             splits = tiling.library_splits(bare.problem, self.target)
             offered = [bare] if splits > 1 else products
-            if call := next(filter(None, (self._library_call(product, splits) for product in offered)), None):
+            call = next(filter(None, (self._library_call(product, splits) for product in offered)), None)
+            if call:
                 yield call
                 products = products[products.index(call.products[0]) :]
         if not has_unit:
