@@ -38,6 +38,7 @@ CASES = {
     "strided depthwise": Case(
         (3, 18, 10, 13), (18, 1, 3, 3), settings={"feature_group_count": 18, "window_strides": (2, 2)}
     ),
+    "single depthwise": Case((2, 1, 21, 37), (1, 1, 5, 13)),
     "dilated 1-D depthwise": Case(
         (2, 16, 150),
         (16, 1, 9),

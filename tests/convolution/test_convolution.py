@@ -60,6 +60,15 @@ def test_types(dtype, result):
         )
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_filter_gradient_for_each_example(batch):
+    function, (x, w, upstream) = layer(CASES["same"]._replace(image=(batch, 12, 13, 14)), np.float32)
+    each = jax.vmap(lambda x, upstream: function(x, w, upstream)[1][1])
+    assert_matches_xla(
+        each, np.stack([x, x[:, ::-1], -x]), np.stack([upstream, 2 * upstream, upstream]), target=NATIVE
+    )
+
+
 def test_reversed_window():
     text = """ENTRY e {
       x = f32[1,7,4] parameter(0)

@@ -1,7 +1,7 @@
 """A depthwise convolution, or the gradient of its filter, on a GPU.
 
-A lane slides along the last spatial axis, so that an input that it has loaded serves several taps. The taps of
-the other axes are a loop in the forward kernel, and have lanes of their own in the gradient.
+A lane slides along the last spatial axis, so that an input that it has loaded serves a whole line of taps. The
+lines are a loop in the forward kernel, and have lanes of their own in the gradient.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class _Emitter:
         self.w, (self.c, self.tiling, self.result_type) = w, kernel
         self.image, self.other, self.result = w.arguments(3, 2)
         *self.outer_axes, self.axis = self.c.axes
-        self.outer_taps = [axis.taps for axis in self.outer_axes]
+        self.lines = [*(axis.taps for axis in self.outer_axes), -(-self.axis.taps // self.tiling.terms)]
         self.runs = [*(axis.outputs for axis in self.outer_axes), -(-self.axis.outputs // self.tiling.rows)]
         self.run_count, self.vectors = self.c.batch * prod(self.runs), self.c.groups // self.tiling.columns
         self.lane = w.sum_of((w.block_id(), BLOCK), (w.thread_id(), 1))
@@ -45,59 +45,71 @@ class _Emitter:
 
             def add_line(line: Reg, sums: list[Reg]) -> list[Reg]:
                 inputs = self.inputs(first, line)
-                for tap in range(self.axis.taps):
-                    weight = self.load(self.other, w.sum_of((line, self.axis.taps), (tap, 1)))
-                    sums = [w.intrinsic("fmuladd", x[tap], weight, total) for x, total in zip(inputs, sums)]
+                for number, (tap, exists) in enumerate(self.taps(line)):
+                    weight = self.load(self.other, tap, exists)
+                    sums = self.added(sums, [x[number] for x in inputs], weight, exists)
                 return sums
 
-            sums = w.loop(0, w.index(prod(self.outer_taps)), add_line, [self.zero] * self.tiling.rows)
+            sums = w.loop(0, w.index(prod(self.lines)), add_line, [self.zero] * self.tiling.rows)
             for (pixel, exists), total in zip(self.outputs(first), sums):
                 with w.when(exists):
                     self.store(pixel, total)
         return self.run_count * self.vectors
 
     def filter_gradient(self) -> int:
-        w, lines, splits = self.w, prod(self.outer_taps), self.tiling.splits
+        w, lines, splits = self.w, prod(self.lines), self.tiling.splits
         split, line = w.digits(self.share, [lines])
         with w.when(w.binary("icmp ult", split, splits)):
 
             def add_run(run: Reg, sums: list[Reg]) -> list[Reg]:
                 first = self.first_output(run)
                 for inputs, (pixel, exists) in zip(self.inputs(first, line), self.outputs(first)):
-                    upstream = self.load(self.other, pixel, exists)
-                    added = [w.intrinsic("fmuladd", x, upstream, total) for x, total in zip(inputs, sums)]
-                    # An infinite input must not meet the zero that stands for a missing output.
-                    sums = [w.select(exists, new, old) if exists else new for new, old in zip(added, sums)]
+                    sums = self.added(sums, inputs, self.load(self.other, pixel, exists), exists)
                 return sums
 
-            sums = w.loop(split, self.run_count, add_run, [self.zero] * self.axis.taps, splits)
-            for tap, total in enumerate(sums):
-                self.store(w.sum_of((self.share, self.axis.taps), (tap, 1)), total)
+            sums = w.loop(split, self.run_count, add_run, [self.zero] * self.tiling.terms, splits)
+            for (tap, exists), total in zip(self.taps(line), sums):
+                with w.when(exists):
+                    self.store(w.sum_of((split, self.c.patch), (tap, 1)), total)
         return splits * lines * self.vectors
+
+    def added(self, sums: list[Reg], inputs: list[Reg], factor: Reg, exists: Reg | None) -> list[Reg]:
+        """An infinite input must not meet the zero that stands for a factor past the end."""
+        totals = [self.w.intrinsic("fmuladd", x, factor, total) for x, total in zip(inputs, sums)]
+        return [self.w.select(exists, new, old) if exists else new for new, old in zip(totals, sums)]
 
     def first_output(self, run: Reg) -> list[Reg]:
         *outer, last = self.w.digits(run, self.runs)
         return [*outer, self.w.binary("mul", last, self.tiling.rows)]
 
+    def first_tap(self, line: Reg) -> list[Reg]:
+        _, *outer, last = self.w.digits(line, self.lines)
+        return [*outer, self.w.binary("mul", last, self.tiling.terms)]
+
     def outputs(self, first: Sequence[Reg]) -> list[tuple[Reg, Reg | None]]:
-        """The pixels of a run, and whether each exists."""
-        w, whole = self.w, self.axis.outputs % self.tiling.rows or self.tiling.rows
-        start = w.sum_of(*zip(first, row_major_strides(self.c.output_dims[:-1])))
+        return self.stretch(first, self.c.output_dims[:-1], self.tiling.rows)
+
+    def taps(self, line: Reg) -> list[tuple[Reg, Reg | None]]:
+        return self.stretch(self.first_tap(line), self.c.filter_dims[:-2], self.tiling.terms)
+
+    def stretch(self, first: Sequence[Reg], dims: Sequence[int], length: int) -> list[tuple[Reg, Reg | None]]:
+        """The positions of some neighbours along the last axis, and whether each exists."""
+        w, certain = self.w, dims[-1] % length or length
+        start = w.sum_of(*zip(first, row_major_strides(dims)))
         return [
             (
                 w.binary("add", start, n),
-                None if n < whole else w.binary("icmp ult", first[-1], self.axis.outputs - n),
+                None if n < certain else w.binary("icmp slt", first[-1], dims[-1] - n),
             )
-            for n in range(self.tiling.rows)
+            for n in range(length)
         ]
 
     def inputs(self, first: Sequence[Reg], line: Reg) -> list[list[Reg]]:
         """For each output of a run, what each tap of one line of the filter meets."""
         w, last = self.w, self.axis
-        taps = [*w.digits(line, self.outer_taps)[1:], w.index(0)]
         corner = [
             w.binary("sub", w.sum_of((output, axis.stride), (tap, axis.dilation)), axis.pad)
-            for output, tap, axis in zip(first[1:], taps, self.c.axes)
+            for output, tap, axis in zip(first[1:], self.first_tap(line), self.c.axes)
         ]
         start, is_inside = first[0], Reg("true", "i1")
         for position, axis in zip(corner, self.c.axes):
@@ -105,7 +117,7 @@ class _Emitter:
         for position, axis in zip(corner, self.outer_axes):
             is_inside = w.binary("and", is_inside, w.binary("icmp ult", position, axis.inputs))
         offsets = [
-            [n * last.stride + tap * last.dilation for tap in range(last.taps)]
+            [n * last.stride + tap * last.dilation for tap in range(self.tiling.terms)]
             for n in range(self.tiling.rows)
         ]
         loaded = {}
@@ -121,6 +133,9 @@ class _Emitter:
         w, dtype, count = self.w, self.c.dtype, self.tiling.columns
         element, size = types.memory_type(dtype), count * dtype.itemsize
         place = w.sum_of((w.select(exists, pixel, 0) if exists else pixel, self.c.groups), (self.group, 1))
+        if size < 4:
+            raw = w.load(w.address(array, element, place), element, count, size)
+            return types.from_memory(w, w.select(exists, raw, 0) if exists else raw, dtype)
         words = w.load(w.address(array, element, place), "i32", size // 4, size)
         words = w.select(exists, words, 0) if exists else words
         if dtype is not dtypes.BF16:

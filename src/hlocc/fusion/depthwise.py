@@ -7,7 +7,8 @@ from hlocc.ir.convolution import Convolution, Tiling
 
 
 class DepthwiseConvolution(NamedTuple):
-    """A lane takes `tiling.rows` neighbouring outputs along the last axis, for `tiling.columns` groups."""
+    """Along the last axis, a lane takes `tiling.rows` outputs and a line of `tiling.terms` taps at a time, for
+    each of `tiling.columns` groups."""
 
     convolution: Convolution
     tiling: Tiling

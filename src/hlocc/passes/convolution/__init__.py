@@ -9,12 +9,11 @@ from hlocc.passes.convolution.generated import generate
 from hlocc.passes.convolution.library import Library
 from hlocc.passes.convolution.patches import convolution_as_product
 from hlocc.passes.convolution.recognition import is_filter_gradient, recognize
-from hlocc.passes.convolution.stencils import as_stencil
+from hlocc.passes.convolution.stencils import LARGEST_STENCIL, as_stencil
 from hlocc.targets import Target
 
 _KERNEL_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)
 _THINNEST_GROUP = 8  # channels times features; with no more, a matrix tile would be mostly padding
-_LARGEST_STENCIL = 49
 
 
 def select_convolutions(module: Module, context: Context) -> None:
@@ -34,7 +33,7 @@ def _lower(inst: Instruction, context: Context, library: Library) -> Instruction
     call, order = recognize(inst)
     c, result = call.convolution, None
     is_thin = c.channels * c.features <= _THINNEST_GROUP
-    is_stencil = is_thin and c.patch <= _LARGEST_STENCIL
+    is_stencil = is_thin and c.patch <= LARGEST_STENCIL
     if target.is_gpu and has_kernel and suits_depthwise_kernel(c):
         result = depthwise(call, inst.dtype, target)
     elif is_stencil:

@@ -37,9 +37,14 @@ def flipped(x: Instruction, axes: Sequence[int]) -> Instruction:
 def is_filter_gradient(inst: Instruction) -> bool:
     """Autodiff exchanges the roles of batch and feature, and slides a window as large as an image."""
     labels, window = inst.attrs["dim_labels"], prod(w.size for w in inst.attrs["window"])
-    if max(inst.attrs["batch_group_count"], inst.attrs["feature_group_count"]) > 1:
-        return bool(inst.attrs["batch_group_count"] > 1)
-    outputs = prod(inst.dims[axis] for axis in labels.output_spatial)
+    outputs, groups = (
+        prod(inst.dims[axis] for axis in labels.output_spatial),
+        inst.attrs["feature_group_count"],
+    )
+    if inst.attrs["batch_group_count"] > 1:
+        return True
+    if groups > 1:  # as `vmap` makes of a gradient: one group for each example
+        return window >= 16 * outputs and inst.dims[labels.output_feature] >= 8 * groups
     is_exchanged = labels.input_batch > labels.input_feature
     return 4 * window >= outputs if is_exchanged else window > 256 * outputs
 
@@ -63,7 +68,7 @@ def recognize(inst: Instruction) -> tuple[Call, tuple[int, ...]]:
 
     if is_filter_gradient(inst):
         x = build.transpose(image, (labels.input_feature, *labels.input_spatial, labels.input_batch))
-        x = padded(x, (), gaps)
+        x = padded(_groups_last(x, inst.attrs["feature_group_count"]), (), gaps)
         y = build.transpose(kernel, (labels.kernel_input, *labels.kernel_spatial, labels.kernel_output))
         axes = [
             Axis(n, taps, w.size, w.window_dilation, w.stride, w.low)
@@ -93,6 +98,15 @@ def recognize(inst: Instruction) -> tuple[Call, tuple[int, ...]]:
     return Call(described(FORWARD, x, weights.dims[-1], axes), x, weights), order
 
 
+def _groups_last(x: Instruction, groups: int) -> Instruction:
+    """Moves the groups from the start of the first axis to the start of the last."""
+    if groups == 1:
+        return x
+    batch, rank = x.dims[0] // groups, x.shape.rank
+    moved = build.transpose(build.reshape(x, (groups, batch, *x.dims[1:])), (*range(1, rank), 0, rank))
+    return build.reshape(moved, (batch, *x.dims[1:-1], groups * x.dims[-1]))
+
+
 def transposed_filter(weights: Instruction, groups: int) -> Instruction:
     """Exchanges the channels and the features of each group."""
     *taps, channels, features = weights.dims
@@ -112,3 +126,12 @@ def with_inserted_zeros(call: Call) -> Call:
     )
     forward = c._replace(kind=FORWARD, channels=c.features, features=c.channels, axes=axes)
     return Call(forward, upstream, flipped(transposed_filter(weights, c.groups), range(len(axes))))
+
+
+def widened(x: Instruction, axis: int, groups: int, size: int) -> Instruction:
+    """Pads or cuts each group along `axis` to `size`."""
+    before, held, after = x.dims[:axis], x.dims[axis] // groups, x.dims[axis + 1 :]
+    if held == size:
+        return x
+    x = padded(build.reshape(x, (*before, groups, held, *after)), [(0, 0)] * (axis + 1) + [(0, size - held)])
+    return build.reshape(x, (*before, groups * size, *after))

@@ -7,6 +7,8 @@ from hlocc.ir import DType, Instruction, build, dtypes
 from hlocc.ir.convolution import FILTER_GRADIENT, INPUT_GRADIENT
 from hlocc.passes.convolution.recognition import Call, padded, with_inserted_zeros
 
+LARGEST_STENCIL = 49  # terms
+
 
 def as_stencil(call: Call, result_type: DType) -> Instruction:
     c, x, other = with_inserted_zeros(call) if call.convolution.kind == INPUT_GRADIENT else call
