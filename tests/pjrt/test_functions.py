@@ -88,6 +88,10 @@ OTHERS = {
     "irfft of one point": lambda x: jnp.fft.irfft(x[:, :1]),
     "short complex cumlogsumexp": lambda x: lax.cumlogsumexp(lax.complex(x, x.T)[:3]),
     "angle of a real ifft": lambda x: jnp.angle(jnp.fft.ifft(-x)[:, 0]),
+    "slices of a scalar": lambda x: lax.dynamic_update_slice(x[0, 0], lax.dynamic_slice(x[0, 1], (), ()), ()),
+    "real result of a complex dot": lambda x: lax.dot(
+        lax.complex(x, x.T), x + 1j, preferred_element_type=x.dtype
+    ),
     "cg": lambda x: scipy.sparse.linalg.cg(definite(x), x[0])[0],
     **{
         name: lambda x, f=f: f(key_of(x), (9,))
@@ -108,6 +112,8 @@ QUICK = (
     "scan",
     "approx_max_k",
     "spsolve",
+    "slices of a scalar",
+    "real result of a complex dot",
     "angle of a real ifft",
     "short complex cumlogsumexp",
     "irfft of one point",

@@ -162,3 +162,8 @@ def test_memory_stays_flat(run_script):
     host, device = map(int, run_script(code).split())
     print(host, device)
     assert host < 16 << 20 and device == 0  # the host's share holds 1,000 entries of the cache in memory
+
+
+def test_a_program_gets_the_cpu_devices_that_it_asks_jax_for(run_script):
+    script = 'jax.config.update("jax_num_cpu_devices", 3); print(jax.default_backend(), jax.device_count())'
+    assert run_script(script, HLOCC_TARGET="cpu", HLOCC_CPU_DEVICES="") == "hlocc 3\n"

@@ -128,8 +128,8 @@ class MlirReader(AttributeReader):
             if not op.results and self.at(("}", "loc(", "()")) and not op.bare:
                 self.take("()")
                 return
-            self.take(",")
-            self._pretty_item(op)
+            if not self.take(","):  # an empty list of operands leaves a comma with nothing after it
+                self._pretty_item(op)
         types = self.signature()
         op.types = types[len(types) - len(op.results) :]
         if self.at("{") and not op.results:

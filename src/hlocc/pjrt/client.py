@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+import jax
 from jaxlib.mlir.dialects import stablehlo
 
 from hlocc import api, toolchain
@@ -23,7 +24,7 @@ def _open_devices(target: Target) -> list[Device]:
     request = devices.requested_device()
     first = devices.device_for(target, request)
     if not target.is_gpu:
-        count = os.environ.get("HLOCC_CPU_DEVICES", "").strip() or "1"
+        count = os.environ.get("HLOCC_CPU_DEVICES", "").strip() or str(max(jax.config.jax_num_cpu_devices, 1))
         if not count.isdecimal() or not 1 <= int(count) <= _MOST_CPU_DEVICES:
             raise UsageError(f"HLOCC_CPU_DEVICES must be from 1 to {_MOST_CPU_DEVICES}, not {count!r}")
         return [first] if int(count) == 1 else [devices.host_device(n) for n in range(int(count))]

@@ -135,7 +135,10 @@ def split(inst: Instruction) -> Array | None:
             return complex_(x.real.astype(part.dtype), x.imag.astype(part.dtype))
         return x.real.astype(inst.dtype)
     if opcode in ("dot", "convolution"):
-        return _product(inst)
+        if inst.dtype.is_complex:
+            return _product(inst)
+        dtype = next(x.dtype for x in operands if x.dtype.is_complex)
+        return make(opcode, *operands, shape=Shape(dtype, inst.dims), **inst.attrs).real.astype(inst.dtype)
     if opcode == "bitcast-convert":
         return _bitcast(operands[0], inst.shape)
     if opcode == "custom-call":
