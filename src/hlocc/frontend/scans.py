@@ -1,12 +1,10 @@
 """XLA's `scan`, whose body maps slices of the inputs and the carries to slices of the outputs and new carries."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from hlocc.errors import InvalidProgramError
-from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes
+from hlocc.ir.match import identity_of
 from hlocc.ir.shape import other_axes
 
 
@@ -41,14 +39,9 @@ def _is_cumulative(body: Computation) -> bool:
     )
 
 
-def _identity(opcode: str, dtype: DType) -> Any:
-    low, high = dtype.integer_range if dtype.is_integer else (-np.inf, np.inf)
-    return {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[opcode]
-
-
 def _cumulative(x: Instruction, init: Instruction, axis: int, reverse: bool, opcode: str) -> Instruction:
     identity, combiner = (
-        build.full(Shape(x.dtype), _identity(opcode, x.dtype)),
+        build.full(Shape(x.dtype), identity_of(opcode, x.dtype)),
         build.combiner(opcode, x.dtype),
     )
     result = build.make("scan", x, identity, dimension=axis, to_apply=combiner, reverse=reverse)

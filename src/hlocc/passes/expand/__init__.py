@@ -64,9 +64,8 @@ def expand(module: Module, context: Context) -> None:
     }
 
     def by_opcode(inst: Instruction) -> Array | None:
-        return sequential.sequential(inst) or (
-            expansions[inst.opcode](inst) if inst.opcode in expansions else None
-        )
+        expansion = expansions.get(inst.opcode)
+        return sequential.sequential(inst) or (expansion(inst) if expansion else None)
 
     _rewrite(module, by_opcode)
     types = {inst.dtype for computation in module.computations() for inst in computation.instructions}

@@ -1,12 +1,11 @@
-"""Scatters of several operands, and scatters that give the same bits on every run."""
+"""The scatters that one kernel with atomics cannot do: of several operands, or with the same bits on every run."""
 
 from collections.abc import Sequence
 from math import prod
 
-from hlocc.ir import Computation, Instruction, Shape, build, dtypes
-from hlocc.ir.match import combiner_opcode, identity_of
+from hlocc.ir import Computation, Instruction, build, dtypes
+from hlocc.ir.match import combiner_opcode
 from hlocc.ir.shape import other_axes, row_major_strides
-from hlocc.passes.expand import fixed_point
 from hlocc.passes.expand.arrays import (
     Array,
     full,
@@ -16,17 +15,12 @@ from hlocc.passes.expand.arrays import (
     operands_of,
     pack,
     pack_like,
-    unpack,
     where,
     while_loop,
 )
 from hlocc.passes.expand.basic import separate, vectorize
+from hlocc.passes.expand.race_free import put_rows, without_races
 from hlocc.passes.expand.sequential import fits_kernel
-
-_MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
-_WIDEST_IN_FIXED_POINT = 8  # wider rows share the cost of a sort among enough elements
-_MOST_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of a sort
-_MOST_SUMS_IN_FIXED_POINT = 1 << 23  # past that, their integers miss the cache too often
 
 
 def scatter(inst: Instruction, deterministic: bool) -> Array | None:
@@ -61,7 +55,7 @@ def scatter(inst: Instruction, deterministic: bool) -> Array | None:
     elif overwrites:
         tables = [_overwritten(table, keys, y) for table, y in zip(tables, updates)]
     elif count == 1 and fits_kernel(combiner):
-        tables = [_without_races(combiner, tables[0], keys, updates[0])]
+        tables = [without_races(combiner, tables[0], keys, updates[0])]
     else:
         tables = _in_rounds(combiner, tables, keys, updates)
     return pack_like(inst, [table.reshape(arrays[0].dims) for table in tables])
@@ -110,25 +104,9 @@ def _as_rows(
     )
 
 
-def _put(table: Array, keys: Array, rows: Array, opcode: str | None = None, unique: bool = True) -> Array:
-    scalars = [Shape(table.dtype)] * 2
-    return make(
-        "scatter",
-        *(table, keys, rows),
-        to_apply=build.combiner(opcode, table.dtype)
-        if opcode
-        else build.trace("set", scalars, lambda _, y: y),
-        update_window_dims=tuple(range(1, table.rank)),
-        inserted_window_dims=(0,),
-        scatter_dims_to_operand_dims=(0,),
-        index_vector_dim=1,
-        unique_indices=unique,
-    )
-
-
 def _first_of_each(keys: Array, rows: int) -> Array:
     """For each row, the position of its first update, or the number of updates if it has none."""
-    return _put(
+    return put_rows(
         full([rows], keys.size, keys.dtype), keys, iota(keys.dims, 0, keys.dtype), "minimum", unique=False
     )
 
@@ -141,7 +119,7 @@ def _combine_once(
     combiner: Computation, tables: Sequence[Array], keys: Array, updates: Sequence[Array]
 ) -> list[Array]:
     combined = vectorize(combiner, [*(table.take(keys) for table in tables), *updates])
-    return [_put(table, keys, rows) for table, rows in zip(tables, combined)]
+    return [put_rows(table, keys, rows) for table, rows in zip(tables, combined)]
 
 
 def _in_rounds(
@@ -166,44 +144,6 @@ def _overwritten(table: Array, keys: Array, rows: Array) -> Array:
     count, backwards = keys.size, make("reverse", keys, dimensions=(0,))
     if table.dims[0] > count:
         last = make("reverse", _is_first(backwards, table.dims[0]), dimensions=(0,))
-        return _put(table, where(last, keys, -1), rows)
+        return put_rows(table, where(last, keys, -1), rows)
     winners = count - 1 - _first_of_each(backwards, table.dims[0])
     return where((winners >= 0)[:, None], rows.take(winners), table)
-
-
-def _without_races(combiner: Computation, table: Array, keys: Array, updates: Array) -> Array:
-    opcode, (rows, width), count = combiner_opcode(combiner), table.dims, keys.size
-    if opcode and table.dtype.is_narrow:
-        wide = [x.astype(dtypes.F32) for x in (table, updates)]
-        return _without_races(build.combiner(opcode, dtypes.F32), wide[0], keys, wide[1]).astype(table.dtype)
-    if opcode and count * table.size <= _MOST_TERMS_MASKED:
-        return _masked(opcode, table, keys, updates)
-    is_cheaper_than_sorting = width <= _WIDEST_IN_FIXED_POINT or updates.size <= _MOST_TERMS_OF_ANY_WIDTH
-    if opcode == "add" and is_cheaper_than_sorting and table.size <= _MOST_SUMS_IN_FIXED_POINT:
-        return _in_fixed_point(table, keys, updates)
-    mask, key = (1 << rows.bit_length()) - 1, Shape(keys.dtype)
-    before = build.trace(
-        "before",
-        [key] * 2 + [Shape(table.dtype) if width == 1 else key] * 2,
-        lambda a, b, *_: ((Array(a) & mask) < (Array(b) & mask)).inst,
-    )
-    carried = updates[:, 0] if width == 1 else iota([count], 0, keys.dtype)
-    keys, carried = unpack(make("sort", keys, carried, dimension=0, to_apply=before, is_stable=True))
-    sources = [carried[:, None]] if width == 1 else [updates, carried]
-    return make("sorted-scatter", table, keys, *sources, to_apply=combiner)
-
-
-def _masked(opcode: str, table: Array, keys: Array, updates: Array) -> Array:
-    """Every row of a small table looks at every update."""
-    identity = -0.0 if opcode == "add" else identity_of(opcode, table.dtype)
-    is_hit = iota([table.dims[0], 1, 1], 0, keys.dtype).eq(keys)
-    return make(opcode, table, where(is_hit, updates.mT, identity).reduce(opcode, identity, -1))
-
-
-def _in_fixed_point(table: Array, keys: Array, updates: Array) -> Array:
-    def accumulate(opcode: str, terms: Array) -> Array:
-        return _put(full([table.dims[0], *terms.dims[1:]], 0, terms.dtype), keys, terms, opcode, unique=False)
-
-    dtype = dtypes.F32 if table.dtype.bits < 32 else table.dtype
-    totals = fixed_point.sums(updates.astype(dtype), keys.size, accumulate, lambda x: x.take(keys))
-    return (table.astype(dtype) + totals).astype(table.dtype)

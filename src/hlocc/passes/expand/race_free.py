@@ -1,0 +1,81 @@
+"""Combines rows of updates into a table on a GPU, with a result that does not depend on which thread is first.
+
+`keys` gives the row of the table that each update goes to, or -1 for none.
+"""
+
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes
+from hlocc.ir.match import combiner_opcode, identity_of
+from hlocc.passes.expand import fixed_point
+from hlocc.passes.expand.arrays import Array, full, iota, make, maximum, unpack, where
+
+_MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
+_WIDEST_IN_FIXED_POINT = 8  # wider rows share the cost of a sort among enough elements
+_MOST_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of a sort
+_MOST_SUMS_IN_FIXED_POINT = 1 << 23  # past that, their integers miss the cache too often
+
+
+def put_rows(table: Array, keys: Array, rows: Array, opcode: str | None = None, unique: bool = True) -> Array:
+    scalars = [Shape(table.dtype)] * 2
+    return make(
+        "scatter",
+        *(table, keys, rows),
+        to_apply=build.combiner(opcode, table.dtype)
+        if opcode
+        else build.trace("set", scalars, lambda _, y: y),
+        update_window_dims=tuple(range(1, table.rank)),
+        inserted_window_dims=(0,),
+        scatter_dims_to_operand_dims=(0,),
+        index_vector_dim=1,
+        unique_indices=unique,
+    )
+
+
+def without_races(combiner: Computation, table: Array, keys: Array, updates: Array) -> Array:
+    opcode = combiner_opcode(combiner)
+    if opcode and table.dtype.is_narrow:
+        wide = [x.astype(dtypes.F32) for x in (table, updates)]
+        return without_races(build.combiner(opcode, dtypes.F32), wide[0], keys, wide[1]).astype(table.dtype)
+    if opcode and keys.size * table.size <= _MOST_TERMS_MASKED:
+        return _masked(opcode, table, keys, updates)
+    beats_sorting = table.dims[1] <= _WIDEST_IN_FIXED_POINT or updates.size <= _MOST_TERMS_OF_ANY_WIDTH
+    if opcode == "add" and beats_sorting and table.size <= _MOST_SUMS_IN_FIXED_POINT:
+        return _in_fixed_point(table, keys, updates)
+    return _sorted(combiner, table, keys, updates)
+
+
+def _masked(opcode: str, table: Array, keys: Array, updates: Array) -> Array:
+    """Every row of a small table looks at every update."""
+    identity, is_hit = identity_of(opcode, table.dtype), iota([table.dims[0], 1, 1], 0, keys.dtype).eq(keys)
+    totals = where(is_hit, updates.mT, identity).reduce(opcode, identity, -1)
+    return where(totals.eq(identity), table, make(opcode, table, totals))
+
+
+def _in_fixed_point(table: Array, keys: Array, updates: Array) -> Array:
+    def accumulate(opcode: str, terms: Array) -> Array:
+        return put_rows(
+            full([table.dims[0], *terms.dims[1:]], 0, terms.dtype), keys, terms, opcode, unique=False
+        )
+
+    dtype = dtypes.F32 if table.dtype.bits < 32 else table.dtype
+    totals = fixed_point.sums(updates.astype(dtype), keys.size, accumulate, lambda x: x.take(keys))
+    return (table.astype(dtype) + totals).astype(table.dtype)
+
+
+def _sorted(combiner: Computation, table: Array, keys: Array, updates: Array) -> Array:
+    """Single numbers go through the sort. Longer rows stay where they are, and their positions are sorted."""
+    opcode, (distinct, width) = combiner_opcode(combiner), table.dims
+    carried = updates[:, 0] if width == 1 else iota(keys.dims, 0, keys.dtype)
+    if opcode and width == 1:  # without the key -1, a table of 2^24 rows takes one pass fewer
+        no_change = -0.0 if opcode == "add" else identity_of(opcode, table.dtype)
+        keys, carried = maximum(keys, 0), where(keys < 0, no_change, carried)
+    else:
+        distinct += 1
+    mask = (1 << (distinct - 1).bit_length()) - 1
+
+    def before(a: Instruction, b: Instruction, *_: Instruction) -> Instruction:
+        return ((Array(a) & mask) < (Array(b) & mask)).inst
+
+    comparator = build.trace("before", [Shape(x.dtype) for x in (keys, keys, carried, carried)], before)
+    keys, carried = unpack(make("sort", keys, carried, dimension=0, to_apply=comparator, is_stable=True))
+    sources = [carried[:, None]] if width == 1 else [updates, carried]
+    return make("sorted-scatter", table, keys, *sources, to_apply=combiner)
