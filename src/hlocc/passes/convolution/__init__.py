@@ -48,10 +48,12 @@ def _lower(inst: Instruction, context: Context, library: Library) -> Instruction
 
 
 def _beats_cudnn(c: Convolution, target: Target) -> bool:
-    """cuDNN's fast 16-bit kernels need whole vectors of channels and features, and lose on a dilated sequence."""
-    is_ragged = c.groups == 1 and (c.channels % 8 or c.features % 8)
-    is_slow = is_ragged or (len(c.axes) == 1 and c.axes[0].dilation > 1)
-    return target.vendor == "nvidia" and c.dtype.itemsize == 2 and bool(is_slow) and c.pixels < 2**30
+    """cuDNN's tensor-core kernels need whole vectors of channels and features, and lose on a dilated sequence."""
+    if target.vendor != "nvidia" or c.pixels >= 2**30 or c.dtype.itemsize > (2 if c.exact else 4):
+        return False
+    vector = 16 // c.dtype.itemsize
+    is_ragged = c.groups == 1 and (c.channels < 8 or c.channels % vector or c.features % vector)
+    return bool(is_ragged) or (c.dtype.itemsize == 2 and len(c.axes) == 1 and c.axes[0].dilation > 1)
 
 
 def _is_dot(inst: Instruction) -> bool:

@@ -4,7 +4,7 @@ from math import prod
 
 from hlocc.ir import DType, Instruction, Shape, build, dtypes
 from hlocc.ir.convolution import FORWARD, INPUT_GRADIENT, Axis, Convolution, Tiling
-from hlocc.passes.convolution.recognition import Call, flipped, padded, transposed_filter, widened
+from hlocc.passes.convolution.recognition import Call, flipped, padded, transposed_filter
 from hlocc.targets import Target
 
 CPU_BLOCK_ROWS = 96
@@ -59,6 +59,15 @@ def _interleaved(first: list[int], second: list[int]) -> list[int]:
     return [item for pair in zip(first, second) for item in pair]
 
 
+def _widened(x: Instruction, axis: int, groups: int, size: int) -> Instruction:
+    """Pads or cuts each group along `axis` to `size`."""
+    before, held, after = x.dims[:axis], x.dims[axis] // groups, x.dims[axis + 1 :]
+    if held == size:
+        return x
+    x = padded(build.reshape(x, (*before, groups, held, *after)), [(0, 0)] * (axis + 1) + [(0, size - held)])
+    return build.reshape(x, (*before, groups * size, *after))
+
+
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
@@ -74,8 +83,8 @@ def _planned(
     )
     result = build.sum_over(result, [0]) if tiling.splits > 1 else build.reshape(result, dims)
     if c.kind != FORWARD:
-        result = widened(result, last - 1, 1, original.channels)
-    return build.convert(widened(result, last, c.groups, original.features), result_type)
+        result = _widened(result, last - 1, 1, original.channels)
+    return build.convert(_widened(result, last, c.groups, original.features), result_type)
 
 
 def _on_gpu(call: Call, result_type: DType, target: Target) -> Instruction:
@@ -83,13 +92,13 @@ def _on_gpu(call: Call, result_type: DType, target: Target) -> Instruction:
     (original, x, other), last = call, len(call.convolution.axes) + 1
     channels = _round_up(original.channels, 4 if original.channels <= 4 else 16 // original.dtype.itemsize)
     c = original._replace(channels=channels, features=_round_up(original.features, 8))
-    other = widened(other, last, c.groups, c.features)
+    other = _widened(other, last, c.groups, c.features)
     if c.kind == FORWARD:
-        other = widened(other, last - 1, 1, channels)
+        other = _widened(other, last - 1, 1, channels)
     tiling = gpu_tiling(c, target)
     dtype = result_type if tiling.splits == 1 else dtypes.F32
     return _planned(
-        Call(c, widened(x, last, c.groups, channels), other), tiling, original, dtype, result_type
+        Call(c, _widened(x, last, c.groups, channels), other), tiling, original, dtype, result_type
     )
 
 
@@ -101,6 +110,12 @@ def gpu_tiling(c: Convolution, target: Target) -> Tiling:
     depth = 128 // c.dtype.itemsize
     if name not in target.matrix_types or (name == "tf32" and c.exact):
         tiling = Tiling(64, min(columns, 64), 16, 8, 1)
+    elif name == "tf32":  # with two warps Triton avoids wgmma, which takes TF32 in one orientation only
+        tiling = (
+            Tiling(64, 64, depth, 2, 3)
+            if c.features > 32
+            else Tiling(128, 32 if c.features > 16 else 16, depth, 2, 3)
+        )
     elif target.vendor == "nvidia":
         stages = 3 if target.lds_bytes < 160 << 10 else 4
         tiling = Tiling(128, columns, depth, 8 if columns == 128 else 4, stages)
@@ -109,11 +124,8 @@ def gpu_tiling(c: Convolution, target: Target) -> Tiling:
     else:
         tiling = Tiling(64, min(columns, 64), 32, 4, 1)
     programs = c.groups * -(-rows // tiling.rows) * -(-c.features // tiling.columns)
-    wanted = (
-        1
-        if 2 * programs > target.compute_units and c.kind == FORWARD
-        else 2 * target.compute_units // programs
-    )
+    to_fill = target.compute_units * (8 if tiling.warps == 2 else 2)
+    wanted = 1 if 4 * programs > to_fill and c.kind == FORWARD else to_fill // programs
     return tiling._replace(splits=max(1, min(wanted, terms // _FEWEST_TERMS_PER_SPLIT)))
 
 
@@ -133,7 +145,7 @@ def _on_cpu(call: Call, result_type: DType, target: Target) -> Instruction:
     axes = tuple(axis._replace(inputs=size, pad=0) for axis, size in zip(original.axes, x.dims[1:]))
     c = original._replace(dtype=dtype, features=_round_up(original.features, width), axes=axes)
     (rows, terms), panels = c.rows_and_terms, c.groups * c.features // width
-    other = widened(build.convert(other, dtype), len(axes) + 1, c.groups, c.features)
+    other = _widened(build.convert(other, dtype), len(axes) + 1, c.groups, c.features)
     other = build.transpose(build.reshape(other, (terms, panels, width)), (1, 0, 2))
     block_rows = _round_up(-(-rows // -(-rows // CPU_BLOCK_ROWS)), 6)
     wanted = _CPU_BLOCKS_WANTED // (panels * -(-rows // block_rows))

@@ -5,15 +5,10 @@ from math import prod
 from hlocc.ir import Instruction, Shape, build
 from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Algorithm, Axis, Convolution
 from hlocc.passes.context import Context
-from hlocc.passes.convolution.recognition import Call, padded, widened
+from hlocc.passes.convolution.recognition import Call, padded
 
 LIBRARY = "convolution"
 _LEAST_SCRATCH_LIMIT = 32 << 20
-_ROLES = {  # the operands, then the result
-    FORWARD: ("input", "filter", "output"),
-    INPUT_GRADIENT: ("output", "filter", "input"),
-    FILTER_GRADIENT: ("input", "output", "filter"),
-}
 
 
 class Library:
@@ -22,31 +17,7 @@ class Library:
         self._algorithms: dict[Convolution, Algorithm | None] = {}
 
     def call(self, call: Call) -> Instruction | None:
-        """None if the library cannot do it. Tensor cores need whole vectors of channels and of features."""
-        c, last = call.convolution, len(call.convolution.axes) + 1
-        uses_tensor_cores = self._context.target.vendor == "nvidia" and not c.exact and c.dtype.itemsize <= 4
-        if not uses_tensor_cores or c.groups > 1 or (c.kind == FILTER_GRADIENT and c.channels <= 8):
-            return self._exactly(call)
-        grain = 16 // c.dtype.itemsize
-        channels, features = (-(-size // grain) * grain for size in (c.channels, c.features))
-        sizes = {
-            "input": {last: channels},
-            "filter": {last - 1: channels, last: features},
-            "output": {last: features},
-        }
-        *roles, made = _ROLES[c.kind]
-        operands = []
-        for role, x in zip(roles, call[1:]):
-            for axis, size in sizes[role].items():
-                x = widened(x, axis, 1, size)
-            operands.append(x)
-        result = self._exactly(Call(c._replace(channels=channels, features=features), *operands))
-        dims = {"input": c.input_dims, "filter": c.filter_dims, "output": c.output_dims}[made]
-        return (
-            result if result is None or result.dims == dims else build.slice_(result, [0] * len(dims), dims)
-        )
-
-    def _exactly(self, call: Call) -> Instruction | None:
+        """None if the library cannot do it."""
         original, first, second = call
         rank = len(original.axes)
         edges = [(0, 0), *map(_explicit_padding, original.axes)]

@@ -126,12 +126,3 @@ def with_inserted_zeros(call: Call) -> Call:
     )
     forward = c._replace(kind=FORWARD, channels=c.features, features=c.channels, axes=axes)
     return Call(forward, upstream, flipped(transposed_filter(weights, c.groups), range(len(axes))))
-
-
-def widened(x: Instruction, axis: int, groups: int, size: int) -> Instruction:
-    """Pads or cuts each group along `axis` to `size`."""
-    before, held, after = x.dims[:axis], x.dims[axis] // groups, x.dims[axis + 1 :]
-    if held == size:
-        return x
-    x = padded(build.reshape(x, (*before, groups, held, *after)), [(0, 0)] * (axis + 1) + [(0, size - held)])
-    return build.reshape(x, (*before, groups * size, *after))
