@@ -10,7 +10,9 @@ from hlocc.targets import Target
 def emit(bundle: Bundle, name: str, target: Target) -> LlvmSource:
     w = GpuWriter(target)
     aliased = {run.arguments[buffer] for run in bundle.members for buffer in run.kernel.aliased}
-    pointers = w.arguments(sum(len(run.arguments) for run in bundle.members), bundle.first_written, aliased)
+    pointers = w.arguments(
+        sum(len(run.arguments) for run in bundle.members), bundle.first_written, aliased, align=1
+    )
     subroutines, first = Subroutines(w), 0
     for kernel, arguments in bundle.members:
         block, count = w.binary("sub", w.block_id(), first), subroutines.blocks(kernel)
