@@ -49,6 +49,17 @@ def test_softmax(target, shape):
     assert_matches_xla(jax.nn.softmax, normal(*shape), target=target)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((67, 1021), np.int8), ((9, 7303), np.int32), ((3, 40001), np.int16)]
+)
+def test_long_rows_of_odd_length(target, shape, dtype):
+    def centred(x, gain):
+        return (x - x.sum(1, keepdims=True, dtype=dtype)) * gain, x.argmax(1)
+
+    args = indices(99, *shape).astype(dtype), indices(9, shape[1]).astype(dtype)
+    assert_matches_xla(centred, *args, target=target)
+
+
 @pytest.mark.parametrize("shape", [(63, 5), (7, 65), (1031, 24), (5003, 8), (3, 67, 132)])
 def test_column_reductions(target, shape):
     assert_matches_xla(lambda x: (x.sum(-2), x.argmax(-2), x * 2), normal(*shape), target=target)

@@ -17,10 +17,11 @@ from hlocc.codegen.stores import needs_of, write_all
 from hlocc.codegen.writer import Reg
 from hlocc.fusion import index as ix
 from hlocc.fusion.index import Index
-from hlocc.fusion.kernel import ROW
+from hlocc.fusion.kernel import COLUMN, ROW, Kernel, loaded_nodes
 
 _LIGHT_KERNEL = 40  # nodes
 _LARGEST_BLOCK = 1024
+_SMALLEST_SHIFTED = 1 << 16  # elements
 
 Visit = tuple[Point, Reg | None]  # a vector, and whether it is inside the domain
 
@@ -52,10 +53,29 @@ def _butterfly(frame: GpuFrame, group: Reductions, totals: list[Reg], first: int
     return totals
 
 
-def _row_shape(frame: GpuFrame, lanes: int, teams: int) -> tuple[int, int]:
+def _row_vectors(kernel: Kernel, may_shift: bool) -> tuple[int, int, Index]:
+    """The lanes and number of a row's vectors, and the column at which they start.
+
+    In a long row of odd length that is its first aligned address, and a few elements are left at each end.
+    """
+    columns, size = kernel.domain[COLUMN], prod(kernel.domain)
+    lanes, widest = vector_lanes(kernel, columns), vector_lanes(kernel)
+    streams = {n.index for n in kernel.nodes if n.op == "load" and kernel.buffers[n.attr].size >= size}
+    is_large = (
+        _SMALLEST_SHIFTED <= size and columns >= 64 * widest and all(b.size < 1 << 29 for b in kernel.buffers)
+    )
+    if may_shift and is_large and 4 * lanes <= widest and len(streams) == 1:
+        (index,) = streams
+        if index and index.stride(COLUMN) == 1 and not loaded_nodes(index):
+            head = ix.remainder(ix.variable(COLUMN, columns).plus(index, -1), widest)
+            return widest, (columns + 1) // widest - 1, head
+    return lanes, columns // lanes, ix.ZERO
+
+
+def _row_shape(frame: GpuFrame, lanes: int, vectors: int, teams: int) -> tuple[int, int]:
     """The threads that share a row, and how many vectors each takes."""
     kernel, target = frame.kernel, frame.w.target
-    vectors, is_light = kernel.domain[2] // lanes, len(kernel.nodes) <= _LIGHT_KERNEL
+    is_light = len(kernel.nodes) <= _LIGHT_KERNEL
     is_plentiful = teams * kernel.copies * vectors >= 4 * _LARGEST_BLOCK * target.compute_units
     most = 8 if 2 * len(kernel.nodes) <= _LIGHT_KERNEL else 4
     each = min(max((16 if is_light else 8) // lanes, 1), most) if is_plentiful else 1
@@ -84,8 +104,11 @@ def emit_rows(frame: GpuFrame, name: str) -> LlvmSource:
     kernel, target, parts = frame.kernel, frame.w.target, phases(frame.kernel)
     w, sums, (batches, rows, columns) = frame.w, parts.column_sums, kernel.domain
     is_two_way = bool(sums.members or parts.column_stores)
-    teams, lanes = batches if is_two_way else batches * rows, vector_lanes(kernel, columns)
-    team_size, each = _row_shape(frame, lanes, teams)
+    teams, (lanes, vectors, head) = (
+        batches if is_two_way else batches * rows,
+        _row_vectors(kernel, not is_two_way),
+    )
+    team_size, each = _row_shape(frame, lanes, vectors, teams)
     teams_per_block = max(min(BLOCK // 2 // team_size, teams), 1)
     threads = w.fixed_block or round_up(team_size * teams_per_block, target.wave_size)
     blocks = -(-teams // (threads // team_size))
@@ -101,14 +124,26 @@ def emit_rows(frame: GpuFrame, name: str) -> LlvmSource:
     by_row = varying_nodes(kernel, ROW) if is_two_way else set()
     streamed = [n for n in loads if n in by_row][:6]
 
+    spare = columns - vectors * lanes
+
     def visits(batch: Index, row: Index, known: dict[int, Reg], first: Index = ix.ZERO) -> list[Visit]:
-        found = [
-            frame.bounded(member.plus(first.plus(n), team_size), columns // lanes) for n in range(unrolled)
-        ]
+        found = [frame.bounded(member.plus(first.plus(n), team_size), vectors) for n in range(unrolled)]
+        start = ix.substitute(head, (batch, row))
         return [
-            (Point(frame, (batch, row, vector.times(lanes)), lanes, known), inside)
-            for vector, inside in found
+            (Point(frame, (batch, row, start.plus(v, lanes)), lanes, known), inside) for v, inside in found
         ]
+
+    def ends(batch: Index, row: Index, known: dict[int, Reg]) -> list[Visit]:
+        """The elements that the vectors leave, one for a thread."""
+        found = []
+        for first in range(0, spare, team_size):
+            number, inside = frame.bounded(member.plus(first), spare)
+            before, after = (frame.compute(number.plus(skipped)) for skipped in (0, vectors * lanes))
+            column = w.select(
+                w.binary("icmp ult", before, frame.compute(ix.substitute(head, (batch, row)))), before, after
+            )
+            found.append((Point(frame, (batch, row, frame.variable(column, columns)), 0, known), inside))
+        return found
 
     def across_team(group: Reductions, totals: list[Reg], inits: list[Reg]) -> list[Reg]:
         totals = _butterfly(frame, group, totals, 1, min(team_size, target.wave_size))
@@ -135,7 +170,7 @@ def emit_rows(frame: GpuFrame, name: str) -> LlvmSource:
 
     def one_row(batch: Index, row: Index, running: list[Reg], fetched: list[Reg]) -> list[Reg]:
         whole_row = Point(frame, (batch, row, ix.ZERO))
-        held = visits(batch, row, {}) if in_registers else []
+        held = visits(batch, row, {}) + ends(batch, row, {}) if in_registers else []
         for ((point, _), number), raw in zip(product(held, streamed), fetched):
             point.values[number] = types.from_memory(w, raw, kernel.nodes[number].dtype)
         for point, _ in held if len(loads) <= 8 else ():
@@ -153,7 +188,7 @@ def emit_rows(frame: GpuFrame, name: str) -> LlvmSource:
                     visits(batch, row, whole_row.values, frame.variable(i, trips).times(unrolled)), state
                 )
 
-            return w.loop(0, frame.integer(trips), trip, state)
+            return w.loop(0, frame.integer(trips), trip, body(ends(batch, row, whole_row.values), state))
 
         for group in parts.row_passes:
 

@@ -19,7 +19,7 @@ _MOST_REDUCTIONS = 8
 _LONGEST_SEARCH = 128  # groups visited to rule out a cycle; past that, a merge is refused
 _RECENT_READERS = 4
 _WIDEST_TWO_WAY = 8192  # columns whose sums fit in one block's registers
-_FEWEST_TWO_WAY_BATCHES = 64
+_FEWEST_TWO_WAY_BATCHES = 128
 _LARGEST_CACHED = 1 << 18  # elements
 
 
