@@ -22,8 +22,9 @@ pytestmark = pytest.mark.parametrize("target", TARGETS[:2])
 X = np.linspace(-1, 1, 35, dtype=np.float32).reshape(5, 7)
 
 
-def build(function, *args, target, **jit_options):
-    executable = hlocc.compile(jax.jit(function, **jit_options).lower(*args), target)
+def build(function, *args, target, disable_passes=(), **jit_options):
+    lowered = jax.jit(function, **jit_options).lower(*args)
+    executable = hlocc.compile(lowered, target, disable_passes=disable_passes)
     return lambda *arrays: executable(*arrays, device=device_of(target))
 
 
@@ -49,7 +50,8 @@ def test_counted_loops_run_exactly_that_often(target, count, monkeypatch):
     assert_matches_xla(lambda x: lax.fori_loop(0, count, lambda i, x: x[::-1] + i, x), X, target=target)
 
 
-def test_a_conditional_inside_a_data_dependent_loop(target):
+@pytest.mark.parametrize("disabled", [[], ["loops"]])
+def test_a_conditional_inside_a_data_dependent_loop(target, disabled):
     def collatz(n):
         def step(state):
             n, steps = state
@@ -57,8 +59,15 @@ def test_a_conditional_inside_a_data_dependent_loop(target):
 
         return lax.while_loop(lambda state: state[0] != 1, step, (n, 0))[1]
 
-    run = build(collatz, np.int32(1), target=target)
+    run = build(collatz, np.int32(1), target=target, disable_passes=disabled)
     assert [int(run(n)[0]) for n in (1, 6, 7)] == [0, 8, 16]
+
+
+def test_cheap_branches_inside_a_loop(target):
+    def step(i, x):
+        return lax.switch(i - 1, [jnp.negative, lambda x: x + x.max(), lambda x: x[::-1]], x)
+
+    assert_matches_xla(lambda x: lax.fori_loop(0, 11, step, x), X[:9], target=target)
 
 
 def test_a_long_data_dependent_loop_over_launches(target):

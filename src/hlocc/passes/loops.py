@@ -7,6 +7,7 @@ from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import instantiate, rewrite
+from hlocc.passes.branches import select_cheap_branches
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.context import Context
 from hlocc.passes.folding import fold_constants
@@ -34,6 +35,8 @@ _SHIFTS = ("slice", "pad", "reverse", "transpose", "reduce-window", "concatenate
 def optimize_loops(module: Module, context: Context) -> None:
     with_loops = [c for c in module.computations() if any(inst.opcode == "loop" for inst in c.instructions)]
     for computation in with_loops:
+        for loop in (inst for inst in computation.instructions if inst.opcode == "loop"):
+            select_cheap_branches(loop.attrs["body"], context.target)
         users = users_of(computation)
 
         def improve(

@@ -1,4 +1,4 @@
-"""Splits a long reduction with few results in two, so that it fills the device without atomics.
+"""Splits and turns reductions, so that they fill the device without atomics and read memory in order.
 
 sum(x[1000000])  becomes  sum(sum(reshape(x, [125, 8000]), axis 1))
 """
