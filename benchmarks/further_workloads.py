@@ -126,4 +126,49 @@ def rotary_heads(rand, rng, batch, length, heads, depth):
     return fn, (rand(batch, length, heads, depth), rand(length, depth // 2, dtype=F32))
 
 
+@workload(tiny=(5, 3), cpu=(5003, 100), gpu=(200003, 100))
+def lorenz_ensemble(rand, rng, count, steps):
+    def slope(p):
+        x, y, z = p.T
+        return jnp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z], -1)
+
+    def step(_, p, h=0.002):
+        return p + h * slope(p + h / 2 * slope(p))
+
+    return lambda p: lax.fori_loop(0, steps, step, p), (rand(count, 3, dtype=F32),)
+
+
+@workload(tiny=(4, 2, 5), cpu=(128, 2, 250), gpu=(512, 8, 1500))
+def selective_scan(rand, rng, steps, batch, width):
+    def fn(decay, *inputs):
+        def step(h, now):
+            x, rate, write, read = now
+            h = jnp.exp(-jax.nn.softplus(rate)[..., None] * decay**2) * h + x[..., None] * write[:, None]
+            return h, (h * read[:, None]).sum(-1)
+
+        return lax.scan(step, jnp.zeros((batch, width, 16)), inputs)[1]
+
+    inputs = (rand(steps, batch, size, dtype=F32) for size in (width, width, 16, 16))
+    return fn, (rand(width, 16, dtype=F32), *inputs)
+
+
+@workload(tiny=(7, 9), cpu=(360, 642), gpu=(2160, 3842))
+def warp_image(rand, rng, height, width):
+    def fn(image, flow):
+        places = list(jnp.mgrid[:height, :width] + flow)
+        return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, places, 1), 2, 2)(image)
+
+    # Sixteenths keep the places exact in f32.
+    flow = rng.integers(-64, 64, (2, height, width)).astype(F32) / 16
+    return fn, (rand(height, width, 3, dtype=F32), flow)
+
+
+@workload(tiny=(1, 12), cpu=(4, 240), gpu=(16, 480))
+def spectral_filter(rand, rng, batch, side):
+    def fn(x, gain):
+        return jnp.fft.irfft2(jnp.fft.rfft2(x) * gain)
+
+    return fn, (rand(batch, side, side, dtype=F32), rand(side, side // 2 + 1, dtype=F32))
+
+
 FURTHER = {name: WORKLOADS.pop(name) for name in list(WORKLOADS) if name not in _FIXED}
