@@ -62,7 +62,7 @@ def _row_vectors(kernel: Kernel, may_shift: bool) -> tuple[int, int, Index]:
     lanes, widest = vector_lanes(kernel, columns), vector_lanes(kernel)
     streams = {n.index for n in kernel.nodes if n.op == "load" and kernel.buffers[n.attr].size >= size}
     is_large = (
-        _SMALLEST_SHIFTED <= size and columns >= 64 * widest and all(b.size < 1 << 29 for b in kernel.buffers)
+        size >= _SMALLEST_SHIFTED and columns >= 64 * widest and all(b.size < 1 << 29 for b in kernel.buffers)
     )
     if may_shift and is_large and 4 * lanes <= widest and len(streams) == 1:
         (index,) = streams
