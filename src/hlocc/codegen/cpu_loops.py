@@ -77,6 +77,7 @@ def vector_lanes(kernel: Kernel, target: Target) -> int:
     )
     is_light = len(kernel.nodes) <= 40
     registers = 2 if (not has_logic if is_light else is_chain) else 1
+    # At most one register of bytes, and eight of the widest type.
     return min(
         registers * target.vector_bytes // median_low(sizes),
         target.vector_bytes,

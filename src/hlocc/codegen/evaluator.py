@@ -100,15 +100,12 @@ class Point:
         assert node.index is not None
         return self.w.spread(self.load(node.attr, self.located(node.index)), self.lanes)
 
-    def prefetch(self, number: int, distance: int) -> None:
-        """Asks the CPU for the element this far beyond the one that a load reads, which need not exist."""
+    def prefetch(self, number: int, distance: int = 0) -> None:
+        """Asks for the element this far beyond the one that a load reads, which need not exist."""
         node = self.nodes[number]
         assert node.index is not None
         here = self.address(node.attr, self.compute(self.in_lane(self.located(node.index), 0)))
-        address = self.w.address(here, types.memory_type(node.dtype), integer(distance, "i64"))
-        self.w.do(
-            self.w.call_text("llvm.prefetch.p0", "void", [address, *(integer(n, "i32") for n in (0, 3, 1))])
-        )
+        self.w.prefetch(self.w.address(here, types.memory_type(node.dtype), integer(distance, "i64")))
 
     def _node(self, node: Node) -> Reg:
         args = [self.values[arg] for arg in node.args]

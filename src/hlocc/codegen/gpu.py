@@ -57,6 +57,11 @@ class GpuWriter(Writer):
         self.globals[name] = f"{name} = internal addrspace(3) global [{count} x {element}] undef, align 16"
         return Reg(name, SHARED)
 
+    def prefetch(self, address: Reg) -> None:
+        """Into the L2 cache, which holds no register. AMD's chips have no such instruction."""
+        if not self.is_amd:
+            self.do(f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({address})')
+
     def barrier(self) -> None:
         if self.is_amd:
             self.do('fence syncscope("workgroup") release')

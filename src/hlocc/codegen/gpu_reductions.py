@@ -237,6 +237,8 @@ def emit_rows(frame: GpuFrame, name: str) -> LlvmSource:
     def next_row(number: Reg, state: list[Reg]) -> list[Reg]:
         """Rows follow each other through barriers, so each is loaded while the one before is worked on."""
         row = frame.variable(number, rows)
+        for (point, _), load in product(visits(team, frame.bounded(row.plus(3), rows)[0], {}), streamed):
+            point.prefetch(load)
         coming = fetch(frame.bounded(row.plus(1), rows)[0])
         return one_row(team, row, state[: len(starts)], state[len(starts) :]) + coming
 

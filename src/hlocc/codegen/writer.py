@@ -171,6 +171,11 @@ class Writer:
     def store(self, value: Reg, address: Reg, align: int, volatile: bool = False) -> None:
         self.do(f"store {'volatile ' * volatile}{value}, {address}, align {align}")
 
+    def prefetch(self, address: Reg) -> None:
+        self.do(
+            self.call_text("llvm.prefetch.p0", "void", [address, *(integer(n, "i32") for n in (0, 3, 1))])
+        )
+
     def spill(self, value: Reg, array: Reg, offset: Operand, volatile: bool = False) -> None:
         """Stores into an array of registers, on the stack or in LDS."""
         value = self.resize(value, "i8") if value.element == "i1" else value
