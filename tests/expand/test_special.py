@@ -115,3 +115,17 @@ def test_complex_extremes_do_not_overflow():
     size, root, logarithm = compute(lambda z: (abs(z), lax.sqrt(z), lax.log(z)), z)
     for actual, function in ((size, np.abs), (root, np.sqrt), (logarithm, np.log)):
         np.testing.assert_allclose(actual, function(z.astype(complex)), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_lgamma_around_its_zeros_and_digamma_at_zero(dtype):
+    steps = np.geomspace(1e-7, 0.3, 40)
+    x = np.concatenate([[1, 2], 1 + steps, 1 - steps, 2 + steps, 2 - steps]).astype(dtype)
+    zeros = np.array([0.0, -0.0], dtype)
+    with jax.enable_x64():
+        lowered = jax.jit(lambda x, zeros: (lax.lgamma(x), lax.digamma(zeros))).lower(x, zeros)
+        logarithms, poles = run(lowered, [x, zeros])
+        np.testing.assert_array_equal(poles, lax.digamma(zeros))
+    np.testing.assert_allclose(
+        logarithms, special.gammaln(x.astype(np.float64)), rtol=5e-5 if dtype is np.float32 else 1e-8
+    )

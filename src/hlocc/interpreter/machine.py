@@ -197,13 +197,19 @@ def _top_k(inst: Instruction, x: Array) -> Value:
     return _PLAIN["topk"](Instruction("topk", inst.shape, attrs=attrs), x)
 
 
+def _digamma_of_jax(inst: Instruction, x: Array) -> Value:
+    """At zero it is infinite, where CHLO's is NaN."""
+    return np.where(x == 0, convert(-1 / widest(x), inst.dtype), _PLAIN["digamma"](inst, x))
+
+
 # Calls to factorizations are left out: most have many right answers, so no one of them can be a reference.
 _CUSTOM_CALLS: dict[str, Meaning] = {
     "TopK": _top_k,
     "mhlo.topk": _top_k,
     "mhlo.erf": _PLAIN["erf"],
     "mhlo.tan": _PLAIN["tan"],
-    **{f"{vendor}_{op}_ffi": _PLAIN[op] for vendor in ("cpu", "cu", "hip") for op in ("lgamma", "digamma")},
+    **{f"{vendor}_lgamma_ffi": _PLAIN["lgamma"] for vendor in ("cpu", "cu", "hip")},
+    **{f"{vendor}_digamma_ffi": _digamma_of_jax for vendor in ("cpu", "cu", "hip")},
     **{f"{vendor}_threefry2x32_ffi": lambda inst, *words: threefry(*words) for vendor in ("cu", "hip")},
 }
 _STATEFUL: dict[str, Meaning] = {

@@ -176,8 +176,8 @@ def _acosh(z: Array) -> Array:
 
 def _atanh(z: Array) -> Array:
     x, y = abs(z.real), z.imag
-    width = where(is_inf(_abs(z)), 0, log1p(4 * x / ((1 - x) * (1 - x) + y * y)) * 0.25)
-    return complex_(copysign(width, z.real), atan2(2 * y, (1 - x) * (1 + x) - y * y) * 0.5)
+    width = where(is_inf(_abs(z)), 0, log1p(4 * (x / ((1 - x) * (1 - x) + y * y))) * 0.25)
+    return complex_(copysign(width, z.real), atan2(y, ((1 - x) * (1 + x) - y * y) * 0.5) * 0.5)
 
 
 def _atan2(y: Array, x: Array) -> Array:

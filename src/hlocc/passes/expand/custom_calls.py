@@ -160,7 +160,7 @@ for _routine, _handler in _SOLVERS.items():
         _HANDLERS[f"{_library}{_routine}_ffi"] = _handler
 for _vendor in ("cpu", "cu", "hip"):
     _HANDLERS[f"{_vendor}_lgamma_ffi"] = lambda _, x: [apply("lgamma", x)]
-    _HANDLERS[f"{_vendor}_digamma_ffi"] = lambda _, x: [apply("digamma", x)]
+    _HANDLERS[f"{_vendor}_digamma_ffi"] = lambda _, x: [where(x.eq(0), -1 / x, apply("digamma", x))]
 for _vendor in ("cu", "hip"):
     _HANDLERS[f"{_vendor}sparse_gtsv2_ffi"] = _gtsv
     _HANDLERS[f"{_vendor}_threefry2x32_ffi"] = lambda _, *words: threefry(*words)

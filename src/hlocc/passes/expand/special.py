@@ -39,6 +39,9 @@ _LANCZOS = (0.99999999999980993, 676.5203681218851, -1259.1392167224028, 771.323
             -176.61502916214059, 12.507343278686905, -0.13857109526572012, 9.9843695780195716e-6,
             1.5056327351493116e-7)
 _LANCZOS_SHIFT = 7.5
+# Taylor's series of lgamma(1 + x) / x: zeta(k) / k with alternating signs, and last Euler's constant.
+_LGAMMA_AT_ONE = (math.pi**6 / 945 / 6, -1.0369277551433699 / 5, math.pi**4 / 90 / 4, -1.2020569031595942 / 3,
+                  math.pi**2 / 6 / 2, -np.euler_gamma)
 _EVEN_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
 # fmt: on
 _ZETA_TERMS = 10
@@ -147,6 +150,10 @@ def _lgamma(x: Array) -> Array:
     value = math.log(2 * math.pi) / 2 + (z + 0.5 - (z + _LANCZOS_SHIFT) / log_t) * log_t + log(series)
     log_sine = log(sin(math.pi * abs(x - apply("round-nearest-even", x))))
     reflected = where(is_inf(log_sine), np.inf, math.log(math.pi) - log_sine - value)
+    # Around the zeros at 1 and 2, the terms above cancel.
+    offset = x - where(x < 1.5, full(x.dims, 1, x.dtype), 2)
+    near = _polynomial(offset, _LGAMMA_AT_ONE) * offset + where(x < 1.5, 0, log1p(offset))
+    value = where(abs(offset) < np.finfo(x.dtype.numpy).eps ** (1 / len(_LGAMMA_AT_ONE)), near, value)
     return where(is_inf(x), np.inf, where(x < 0.5, reflected, value))
 
 
