@@ -216,6 +216,17 @@ def test_loops_of_independent_lanes(target, lanes):
     assert_matches_xla(loops, normal(lanes, 3), normal(23, lanes), np.sort(normal(999)), target=target)
 
 
+@pytest.mark.parametrize(("steps", "stride"), [(12, 1), (11, 1), (12, 2), (14, -1)])
+def test_slices_that_a_loop_does_not_write_keep_their_values(target, steps, stride):
+    def fill(table):
+        def step(i, state):
+            return state[0] * 2, lax.dynamic_update_index_in_dim(state[1], state[0], i * stride, 0)
+
+        return lax.fori_loop(0, steps, step, (table[0], table))[1]
+
+    assert_matches_xla(fill, normal(12, 70), target=target)
+
+
 def test_a_loop_that_outlasts_one_run_of_its_kernel(target):
     def count(limit):
         return lax.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, s[1] ^ s[0]), (0, 0))

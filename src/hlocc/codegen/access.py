@@ -58,6 +58,14 @@ def plain_stretches(kernel: Kernel, length: int) -> list[range]:
     return [range(*pair) for pair in pairwise([0, *inner, length])] if inner else []
 
 
+def pads_last_row(kernel: Kernel) -> bool:
+    """Whether only the last row needs its range tests, as in a long reduction that was padded to be split."""
+    batches, rows, columns = kernel.domain
+    others = ix.variable(BATCH, batches), ix.variable(ROW, rows - 1), ix.variable(COLUMN, columns)
+    tests = [(node.index, node.attr) for node in kernel.nodes if node.op == "within" and node.index]
+    return rows > 2 and bool(tests) and all(ix.is_within(ix.substitute(i, others), size) for i, size in tests)
+
+
 def longest_chain(kernel: Kernel) -> int:
     depths: list[int] = []
     for node in kernel.nodes:

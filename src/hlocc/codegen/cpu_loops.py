@@ -10,6 +10,7 @@ from hlocc.codegen.access import (
     element_cost,
     line_length,
     longest_chain,
+    pads_last_row,
     plain_stretches,
     varying_nodes,
     with_rows,
@@ -137,6 +138,7 @@ class _Nest:
         stretches = plain_stretches(kernel, self.length) if may_peel else []
         inside = (range(-(-part.start // lanes), part.stop // lanes) for part in stretches)
         self.stretches = [part for part in inside if 4 * len(part) > self.vectors]
+        self.has_padded_end = may_peel and pads_last_row(kernel)
         elements = max(TASK_COST // element_cost(kernel), lanes)
         sums_columns = bool(self.parts.column_sums.members or self.parts.column_stores)
         if is_ordered:
@@ -186,10 +188,13 @@ class _Nest:
         if rows == 1:
             self._row(ix.ZERO)
         else:
-            w.loop(
-                *self._range(row_block, self.block[0], rows),
-                lambda row, _: self._row(frame.variable(row, rows)),
-            )
+            first, end = self._range(row_block, self.block[0], rows)
+            whole = rows - self.has_padded_end
+            stop = w.intrinsic("umin", end, whole) if self.has_padded_end else end
+            w.loop(first, stop, lambda row, _: self._row(frame.variable(row, whole)))
+            if self.has_padded_end:
+                with w.when(w.binary("icmp eq", end, rows)):
+                    self._row(Index((), whole))
         if self.parts.column_stores:
             self._columns(ix.ZERO, {}, finish_sums)
 

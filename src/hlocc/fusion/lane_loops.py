@@ -6,7 +6,7 @@ loops. Each lane keeps its part of the state in registers from the first step to
 
 from collections.abc import Container, Iterator, Sequence
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from hlocc.fusion.cost import REDUCTIONS, has_index_map, op_cost
 from hlocc.fusion.elements import Coordinates, Elements, Guard, reduced_dims
 from hlocc.fusion.index import Index
 from hlocc.fusion.kernel import COLUMN, ROW, Buffer, Kernel, Store
-from hlocc.ir import Instruction, dtypes
-from hlocc.ir.graph import users_of
+from hlocc.interpreter import evaluate
+from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.ir.graph import post_order, users_of
 from hlocc.ir.match import combiner_opcode, splat_value
+from hlocc.ir.ops import ELEMENTWISE
 from hlocc.targets import Target
 
 _MOST_FIELDS = 48  # scalars of state in one lane
@@ -26,6 +28,7 @@ _MOST_BUFFERS = 64
 _MOST_COST = 2500
 _MOST_SERIAL_COST = 500  # with lanes too few to fill a vector
 _DEEPEST_RECURSION = 64
+_MOST_COUNTED = 1 << 16  # steps whose indices are worked out while compiling
 # The host sees Ctrl-C only between kernels.
 _MOST_TRIPS = 1 << 24
 _TRIPS_AT_A_TIME = 1 << 14
@@ -37,7 +40,7 @@ class LaneLoop(NamedTuple):
     kernel: Kernel
     reads: list[Instruction]  # given operands, and constants of the loop
     writes: list[int]  # places in the state
-    updated: list[int]  # those of them that are written in slices, over their initial value
+    updated: list[int]  # those of them that are written in slices, and keep some of their initial value
     private: list[int]  # those whose initial value only the lane that writes them reads
     computed: list[Instruction]  # for reports
 
@@ -237,7 +240,8 @@ class _Lanes(Elements):
             (None,) * len(slices) + (ROW,) * len(finals),
         )
         private = [n for n in self.fields if self.lanes.axes(self.operands[n].dims)]
-        return LaneLoop(kernel, reads, writes, list(updates), private, list(self.computed.values()))
+        partial = [n for n, chain in updates.items() if not self._overwrites_all(chain)]
+        return LaneLoop(kernel, reads, writes, partial, private, list(self.computed.values()))
 
     def _test(self, state: list[int], after: list[int], writes_slices: bool) -> int:
         """Whether this lane goes on."""
@@ -253,6 +257,49 @@ class _Lanes(Elements):
         if not waits or writes_slices:
             raise _Unfit
         return wants
+
+    def _overwrites_all(self, chain: list[Instruction]) -> bool:
+        """Whether the steps write every slice, as those of a scan do."""
+        whole, part = chain[0].dims, chain[0].operands[1].dims
+        axes = [axis for axis, size in enumerate(whole) if part[axis] != size]
+        if self.trips is None or self.trips > _MOST_COUNTED or len(axes) != 1 or part[axes[0]] != 1:
+            return False
+        places = [self._in_each_step(update.operands[2 + axes[0]]) for update in chain]
+        if any(place is None for place in places):
+            return False
+        return len(np.unique(np.clip(np.concatenate(places), 0, whole[axes[0]] - 1))) == whole[axes[0]]
+
+    def _in_each_step(self, scalar: Instruction) -> Any:
+        """The values of a scalar that depends on the loop's counters alone, or else None."""
+        values: dict[Instruction, Any] = {}
+        for inst in post_order([scalar]):
+            shape = Shape(inst.dtype, (self.trips,))
+            if inst.dims or not (inst.dtype.is_integer or inst.dtype is dtypes.PRED):
+                return None
+            if inst.opcode == "constant":
+                values[inst] = np.broadcast_to(inst.attrs["literal"].array, shape.dims)
+            elif inst.opcode in ELEMENTWISE:
+                operands = [build.parameter(0, Shape(x.dtype, shape.dims)) for x in inst.operands]
+                step = Instruction(inst.opcode, shape, operands, inst.attrs)
+                values[inst] = evaluate(step, [values[x] for x in inst.operands])
+            elif (counter := self._counter(inst)) is not None:
+                values[inst] = (counter[0] + counter[1] * np.arange(self.trips)).astype(inst.dtype.numpy)
+            else:
+                return None
+        return values[scalar]
+
+    def _counter(self, inst: Instruction) -> tuple[int, int] | None:
+        """The start and step of state that only has constants added to it."""
+        if inst not in self.numbers or inst.dtype not in (dtypes.S32, dtypes.S64):
+            return None
+        start, value, step = (
+            splat_value(self.operands[self.numbers[inst]]),
+            self.body.results[self.numbers[inst]],
+            0,
+        )
+        while value.opcode == "add" and (added := splat_value(value.operands[1])) is not None:
+            value, step = value.operands[0], step + int(added)
+        return (int(start), step) if value is inst and start is not None and abs(step) < 1 << 31 else None
 
     def _slice(self, number: int, inst: Instruction) -> list[Store]:
         _, update, *starts = inst.operands
