@@ -47,7 +47,10 @@ def several_kernels(x):
 def test_counted_loops_run_exactly_that_often(target, count, monkeypatch):
     monkeypatch.setattr(commands, "MOST_UNROLLED_LAUNCHES", 12)
     monkeypatch.setattr(commands, "LAUNCHES_PER_LOOP_GRAPH", 10)
-    assert_matches_xla(lambda x: lax.fori_loop(0, count, lambda i, x: x[::-1] + i, x), X, target=target)
+    grid = np.tile(X, (30, 21))  # too large for the loop to become one kernel
+    assert_matches_xla(
+        lambda x: lax.fori_loop(0, count, lambda i, x: x[::-1, ::-1] + i, x), grid, target=target
+    )
 
 
 @pytest.mark.parametrize("disabled", [[], ["loops"]])

@@ -8,7 +8,7 @@ from itertools import product
 from math import prod
 
 from hlocc.codegen import types
-from hlocc.codegen.access import varying_nodes
+from hlocc.codegen.access import element_cost, varying_nodes
 from hlocc.codegen.evaluator import Point
 from hlocc.codegen.gpu_loops import BLOCK, GpuFrame, round_up, vector_lanes
 from hlocc.codegen.reductions import Reductions, phases
@@ -92,7 +92,8 @@ def _row_shape(frame: GpuFrame, lanes: int, vectors: int, teams: int) -> tuple[i
     if frame.w.fixed_block:
         threads = min(_power_of_two_from(threads), max(frame.w.fixed_block // _power_of_two_from(teams), 1))
     # A block of the largest size leaves a thread few registers.
-    threads = min(threads, _LARGEST_BLOCK if is_light else _LARGEST_BLOCK // 2)
+    is_cheap = is_light and element_cost(kernel) <= _LIGHT_KERNEL
+    threads = min(threads, _LARGEST_BLOCK if is_cheap else _LARGEST_BLOCK // 2)
     return threads, -(-vectors // threads)
 
 
