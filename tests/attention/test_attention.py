@@ -61,6 +61,18 @@ def test_a_long_sum_of_a_gradient_is_split(rows, keys, target):
     check_fused(function, *args, target=target)
 
 
+@pytest.mark.parametrize("target", TARGETS[-2:][:1])
+@pytest.mark.parametrize("window", [600, 230])
+def test_tiles_inside_a_mask_leave_it_out(window, target):
+    def attention(q, k, v):
+        behind = distance(q, k)
+        return mix(jax.nn.softmax(jnp.where((behind < 0) | (behind >= window), -1e30, scores(q, k))), v)
+
+    args = inputs(1, 520, 530, 1, 16, dtype=jnp.bfloat16)[:3]
+    assert forms(optimized(attention, *args, target=target))[0].scores.mask
+    check_fused(attention, *args, target=target)
+
+
 @pytest.mark.parametrize("rows, keys, depth", [(1, 9, 1), (5, 200, 33), (300, 131, 80), (9, 40, 256)])
 def test_awkward_sizes(rows, keys, depth):
     check_fused(with_gradient(causal), *inputs(1, rows, keys, 3, depth))

@@ -108,8 +108,10 @@ class _Program:
     def _forward_sweep(self, form: Forward, block: str) -> None:
         code = self.code
         with code.block("for block in range(begin, end):"):
-            self._place(KEY, block)
+            code(f"swept = {block}")
+            self._place(KEY, "swept")
             self._load_matrices(KEY)
+            self._apply_mask()
             self._evaluate([self.scores.logit])
             logit = self._inside(f"s{self.scores.logit}", "float('-inf')")
             code(f"logit = {logit}")
@@ -121,6 +123,17 @@ class _Program:
             code("maximum = highest")
             code("sum0 *= decay[:, None]")
             self._accumulate(0, form.product)
+
+    def _apply_mask(self) -> None:
+        """Only in the blocks outside the run for which it is known to be idle."""
+        if self.skip is None or (mask := self.scores.mask) is None:
+            return
+        self._evaluate([mask.kept])
+        self.code(f"s{mask.select} = s{mask.kept}")
+        known = set(self.known)
+        with self.code.block("if (swept < first_idle) | (swept >= end_idle):"):
+            self._evaluate([mask.select])
+        self.known = known | {mask.select}
 
     def gradient(self, form: Gradient) -> None:
         code, ceiling = self.code, literal(self.scores.ceiling)
@@ -189,6 +202,11 @@ class _Program:
         code(f"is_live = (blocks < {count}) & ~s{self.skip}")
         code(f"first = tl.min(tl.where(is_live, blocks, {count}), 0)")
         code("live = tl.maximum(tl.max(tl.where(is_live, blocks + 1, 0), 0) - first, 0)")
+        if self.scores.mask:
+            is_idle = self.scores.mask.is_idle
+            self._evaluate([is_idle])
+            code(f"first_idle = tl.min(tl.where(s{is_idle}, blocks, {count}), 0)")
+            code(f"end_idle = tl.min(tl.where(~s{is_idle} & (blocks >= first_idle), blocks, {count}), 0)")
 
     # Memory
 

@@ -66,9 +66,9 @@ def _write_records(point: Point, fields: list[Store]) -> None:
 
 
 def adds_vectors_atomically(target: Target, store: Store, dtype: DType) -> bool:
-    """Hopper and later add four f32 values in one instruction."""
-    is_sum = store.combiner is not None and store.combiner.opcode == "add" and dtype is dtypes.F32
-    return is_sum and target.vendor == "nvidia" and int(target.chip[3:].rstrip("af")) >= 90
+    """Hopper and later add four floats in one instruction. A lone 16-bit one takes a compare-and-swap loop."""
+    is_sum = store.combiner is not None and store.combiner.opcode == "add"
+    return is_sum and dtype in (dtypes.F32, dtypes.BF16, dtypes.F16) and target.capability >= 90
 
 
 def _write(point: Point, store: Store, active: Reg | None) -> None:
@@ -82,7 +82,9 @@ def _write(point: Point, store: Store, active: Reg | None) -> None:
         first = point.in_lane(index, 0)
         align = point.alignment(store.buffer, first)
         if not (atomic and point.lanes) or (
-            (point.lanes, align) == (4, 16) and adds_vectors_atomically(w.target, store, dtype)
+            point.lanes == 4
+            and align >= 4 * dtype.itemsize
+            and adds_vectors_atomically(w.target, store, dtype)
         ):
             address = point.address(store.buffer, point.compute(first))
             _put(w, w.spread(value, point.lanes), address, dtype, align, guard, store.combiner, atomic)
@@ -117,7 +119,12 @@ def _combine_atomically(w: Writer, value: Reg, address: Reg, dtype: DType, combi
     ordering = f'syncscope("{"agent" if is_amd else "device"}") monotonic'
     # Without these promises, AMD's hardware atomics silently become compare-and-swap loops.
     promises = ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.no.remote.memory !{}" if is_amd else ""
-    if value.lanes:
+    if value.lanes and dtype.bits == 16:
+        pairs = w.pure(f"bitcast {types.to_memory(w, value, dtype)} to <2 x i32>", "i32", 2)
+        assembly = f"red.relaxed.gpu.global.add.noftz.v2.{dtype.name}x2 [$0], {{$1, $2}};"
+        operands = f"{address}, {w.lane(pairs, 0)}, {w.lane(pairs, 1)}"
+        w.do(f'call void asm sideeffect "{assembly}", "l,r,r,~{{memory}}"({operands})')
+    elif value.lanes:
         operands = ", ".join(str(w.lane(value, lane)) for lane in range(4))
         assembly = "red.relaxed.gpu.global.add.v4.f32 [$0], {$1, $2, $3, $4};"
         w.do(f'call void asm sideeffect "{assembly}", "l,f,f,f,f,~{{memory}}"({address}, {operands})')

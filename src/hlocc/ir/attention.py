@@ -11,7 +11,7 @@ from hlocc.ir.access import Access
 from hlocc.ir.dtypes import DType
 from hlocc.ir.ops import ANY, define
 
-# The variables of accesses. The last four bound a tile, and appear only in `Scores.skip`.
+# The variables of accesses. The last four bound a tile, and appear only in `Scores.skip` and `Mask.is_idle`.
 BATCH, ROW, KEY, DEPTH, FIRST_ROW, LAST_ROW, FIRST_KEY, LAST_KEY = range(8)
 
 
@@ -46,6 +46,14 @@ class Matrix(NamedTuple):
     dtype: DType  # what it is multiplied in
 
 
+class Mask(NamedTuple):
+    """A select that most tiles can do without: where step `is_idle` holds, it gives its argument `kept`."""
+
+    select: int
+    kept: int
+    is_idle: int
+
+
 class Scores(NamedTuple):
     """How a tile of logits, the input of the softmax, is computed."""
 
@@ -59,6 +67,7 @@ class Scores(NamedTuple):
     skip: int | None  # true for a tile in which no logit is above `ceiling`
     ceiling: float
     exact: bool  # f32 products must not be rounded to TF32
+    mask: Mask | None = None
 
 
 class Product(NamedTuple):

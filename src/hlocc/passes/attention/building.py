@@ -5,7 +5,7 @@ from math import inf, nan, prod
 
 from hlocc.ir import DType, Instruction, Shape, access, build, dtypes
 from hlocc.ir.access import Access
-from hlocc.ir.attention import BATCH, DEPTH, KEY, ROW, Forward, Gradient, Matrix, Product, Scores, Step
+from hlocc.ir.attention import BATCH, DEPTH, KEY, ROW, Forward, Gradient, Mask, Matrix, Product, Scores, Step
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.attention.matching import Match
 from hlocc.passes.attention.region import INNER, MATRIX_TYPES, Sink, View
@@ -17,6 +17,7 @@ from hlocc.targets import Target
 _ROWS_PER_PROGRAM = 64
 _FEWEST_KEYS_PER_SPLIT = 256
 _SHORTEST_GRADIENT_SPLIT = 512
+_LONG_SIDE = 512
 _MOST_SPLITS = 64
 
 
@@ -145,10 +146,15 @@ class Builder:
         self._operands = {inst: number for number, inst in enumerate(first)}
         query, key = self._pair(found.query, found.key)
         logit, *weights = (terms.replaced(term, self._renamed) for term in (found.softmax.logit, *weights))
-        skip, ceiling = None, -inf
+        skipping, skip, ceiling = Skipping(terms, self.extents[ROW], self.extents[KEY]), None, -inf
         if all(map(vanishes, weights)):
-            skip, ceiling = Skipping(terms, self.extents[ROW], self.extents[KEY]).find(logit)
-        parts = parts_of([logit, *weights, *([skip] if skip else [])])
+            skip, ceiling = skipping.find(logit)
+        # A branch around the mask pays only in the forward kernel, and only over many tiles.
+        is_long = (
+            self._target.is_gpu and not first and min(self.extents[ROW], self.extents[KEY]) >= _LONG_SIDE
+        )
+        mask = skipping.idle_mask(logit) if skip and is_long else None
+        parts = parts_of([logit, *weights, *([skip] if skip else []), *(mask or ())])
         numbers = {part: number for number, part in enumerate(parts)}
         steps = tuple(
             Step(
@@ -165,6 +171,8 @@ class Builder:
         scores = Scores(
             *sizes, query, key, steps, numbers[logit], numbers[skip] if skip else None, ceiling, exact
         )
+        if mask:
+            scores = scores._replace(mask=Mask(*(numbers[term] for term in mask)))
         return scores, [numbers[weight] for weight in weights]
 
     def _renamed(self, term: Term) -> Term | None:

@@ -5,7 +5,7 @@ from math import inf
 from hlocc.ir import dtypes
 from hlocc.ir.access import Access
 from hlocc.ir.attention import FIRST_KEY, FIRST_ROW, KEY, LAST_KEY, LAST_ROW, ROW
-from hlocc.passes.attention.terms import Term, Terms
+from hlocc.passes.attention.terms import Term, Terms, parts_of
 
 Interval = tuple[Term, Term]  # for a pred: whether it holds everywhere in the tile, and whether anywhere
 
@@ -26,6 +26,20 @@ class Skipping:
         """A condition on a tile, and a value that no logit in such a tile exceeds."""
         condition, ceiling = self._ceiling(logit)
         return (condition, ceiling) if "index" in condition.ops else (None, -inf)
+
+    def idle_mask(self, logit: Term) -> tuple[Term, Term, Term] | None:
+        """A select between scores and a constant, its scored argument, and when a whole tile takes that."""
+        for term in parts_of([logit]):
+            if term.op == "select" and any(arg.op == "constant" for arg in term.args[1:]) and term.is_scored:
+                always, ever = self._truth(term.args[0])
+                kept, when = (
+                    (term.args[1], always)
+                    if term.args[1].is_scored
+                    else (term.args[2], self._logic("not", ever))
+                )
+                if "index" in when.ops and kept.is_scored:
+                    return term, kept, when
+        return None
 
     def _logic(self, op: str, *args: Term) -> Term:
         if op == "not" and args[0].value is not None:
