@@ -107,7 +107,8 @@ def test_transpose(target, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width"), [(np.float32, 8), (np.float32, 5), (np.int32, 3), (np.int8, 3), (BF16, 2)]
+    ("dtype", "width"),
+    [(np.float32, 8), (np.float32, 5), (np.int32, 3), (np.int8, 3), (BF16, 2), (BF16, 8), (np.float16, 4)],
 )
 def test_scatter_with_collisions_and_indices_out_of_range(target, dtype, width):
     def scatters(x, at, updates):

@@ -30,7 +30,8 @@ _FEWEST_STREAMED = 1 << 14  # elements of the large factor
 _THIN = 128  # with so few rows, a kernel reads each element of the other factor once
 # Each epilogue is one more Triton kernel to compile. Among many dots, only a large result repays that.
 _MANY_DOTS, _FEWEST_FUSED_AMONG_MANY = 12, 1 << 19
-_LONG_SUM = 4096
+_SHORT_SUM, _LONG_SUM = 12, 4096
+_LARGE_RESULT = 1 << 20  # elements
 _BRIEF = 1 << 23  # multiply-adds
 _SWARM, _SMALL_SIDE = 1024, 32  # so many matrices, with no more rows or columns
 _LIGHT_EPILOGUE = 8  # instructions
@@ -75,7 +76,9 @@ class _Selector:
         few, many = sorted((sizes.m, sizes.n))
         is_large = prod(sizes.batch) * many * sizes.k >= _FEWEST_STREAMED and min(many, sizes.k) >= 32
         is_tiny = few * many < 64 or (many < 16 and sizes.k < _LONG_SUM) or sizes.k <= 4
-        if dtype is None or not dot.shape.size:
+        # Writing the result then takes longer than the arithmetic, and as a reduction it can fuse away.
+        is_shallow = self.target.is_gpu and dtype is dtypes.F32 and sizes.k <= _SHORT_SUM and few >= 16
+        if dtype is None or not dot.shape.size or (is_shallow and few * many >= _LARGE_RESULT):
             self.replacements[dot] = dot_as_reduce(dot)
         elif is_large and few <= self._most_streamed_rows(dtype):
             (self._stream if self.target.is_gpu else self._stream_on_cpu)(dot, dtype)
