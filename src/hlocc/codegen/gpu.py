@@ -25,6 +25,9 @@ class GpuWriter(Writer):
         super().__init__(target)
         self.is_amd = target.vendor == "amd"
         self.fixed_block: int | None = None  # the size that the block must have
+        self.is_sparse = (
+            False  # too few threads to fill the chip, so each may have all the registers it can use
+        )
         self._parameters = ""
 
     def arguments(
@@ -96,7 +99,9 @@ class GpuWriter(Writer):
         if self.is_amd:
             convention = "protected amdgpu_kernel"
             attributes = f'"amdgpu-flat-work-group-size"="{block},{block}" "uniform-work-group-size"="true"'
+            attributes += ' "amdgpu-waves-per-eu"="1,2"' * self.is_sparse
         else:
             convention, attributes = "ptx_kernel", f'"nvvm.reqntid"="{block}"'
+            attributes += ' "nvvm.minctasm"="1"' * self.is_sparse
         header = f"define {convention} void @{name}({self._parameters}) convergent nounwind {attributes}"
         return LlvmSource(self.finish(header), grid, block, tuple(self.library_functions))

@@ -17,6 +17,7 @@ from hlocc.targets import Target
 BLOCK = 256
 _LARGE = 1 << 18  # elements
 _MOST_VECTOR_NODES = 2400  # nodes times lanes; past that a kernel is bound by arithmetic, and slow to compile
+_MOST_LOADED = 256  # elements, which may all be in registers at once
 
 
 class GpuFrame(Frame):
@@ -59,7 +60,8 @@ def round_up(value: int, multiple: int) -> int:
 def vector_lanes(kernel: Kernel, length: int = 0) -> int:
     """How many neighbouring columns a thread takes, so that its accesses are 16 bytes wide."""
     lanes = min(16 // gcd(16, narrowest_stream(kernel)), 8)
-    while lanes > 1 and lanes * len(kernel.nodes) > _MOST_VECTOR_NODES:
+    loads = sum(node.op == "load" for node in kernel.nodes)
+    while lanes > 1 and (lanes * len(kernel.nodes) > _MOST_VECTOR_NODES or lanes * loads > _MOST_LOADED):
         lanes //= 2
     return gcd(lanes, length)
 

@@ -97,7 +97,8 @@ def emit_gpu(frame: GpuFrame, name: str) -> LlvmSource:
     size = kernel.domain[COLUMN]
     # Few lanes are spread over the chip in small blocks, and must hide the memory's latency by themselves.
     is_plentiful = size > 4 * BLOCK * target.compute_units
-    threads = frame.w.fixed_block or (BLOCK if is_plentiful else 64)
+    threads = frame.w.fixed_block or (BLOCK if is_plentiful else target.wave_size)
+    frame.w.is_sparse = size <= BLOCK * target.compute_units
     blocks = -(-size // threads)
     block, thread = frame.ids(blocks, threads)
     lane, active = frame.bounded(thread.plus(block, threads), size)

@@ -23,7 +23,7 @@ from hlocc.ir.ops import ELEMENTWISE
 from hlocc.targets import Target
 
 _MOST_FIELDS = 48  # scalars of state in one lane
-_MOST_NODES = 1500
+_MOST_NODES = 1000  # one kernel compiles on one core
 _MOST_BUFFERS = 64
 _MOST_COST = 2500
 _MOST_SERIAL_COST = 500  # with lanes too few to fill a vector
