@@ -129,3 +129,14 @@ def test_lgamma_around_its_zeros_and_digamma_at_zero(dtype):
     np.testing.assert_allclose(
         logarithms, special.gammaln(x.astype(np.float64)), rtol=5e-5 if dtype is np.float32 else 1e-8
     )
+
+
+def test_inverse_complex_functions_far_from_the_origin():
+    sizes = np.float32([0, 1.5, 1e8, 2e9, 1e30, 3e38, np.inf])
+    z = np.zeros((14, 14), np.complex64)
+    z.real, z.imag = np.meshgrid(*[np.append(sizes, -sizes)] * 2)
+    names = ("asin", "acos", "atan", "asinh", "acosh", "atanh")
+    for actual, name in zip(compute(lambda z: [getattr(lax, n)(z) for n in names], z), names):
+        expected = getattr(np, name)(z.astype(complex))
+        for part in (np.real, np.imag):
+            np.testing.assert_allclose(part(actual), part(expected), 2e-6, 1e-37, err_msg=name)

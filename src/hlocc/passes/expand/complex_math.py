@@ -157,27 +157,46 @@ def _power(z: Array, w: Array) -> Array:
     return where(w.eq(0) | z.eq(1), 1, value)
 
 
+def _is_far(z: Array) -> Array:
+    """Where 1 is lost beside z squared, which may overflow. The inverse functions are logarithms there."""
+    return _larger_and_ratio(z)[0] > 2.0**30
+
+
+def _log_of_twice(z: Array) -> Array:
+    return _plus(_log(z), math.log(2))
+
+
 # The inverse functions follow Kahan, "Branch cuts for complex elementary functions".
 def _asin(z: Array) -> Array:
     s, t = _sqrt(_plus(-z, 1)), _sqrt(_plus(z, 1))
     height = apply("asinh", s.real * t.imag - s.imag * t.real)
-    return complex_(atan2(z.real, s.real * t.real - s.imag * t.imag), height)
+    far = complex_(atan2(z.real, abs(z.imag)), copysign(_log_of_twice(z).real, z.imag))
+    return where(_is_far(z), far, complex_(atan2(z.real, s.real * t.real - s.imag * t.imag), height))
 
 
 def _acos(z: Array) -> Array:
     s, t = _sqrt(_plus(-z, 1)), _sqrt(_plus(z, 1))
-    return complex_(2 * atan2(s.real, t.real), apply("asinh", t.real * s.imag - t.imag * s.real))
+    near = complex_(2 * atan2(s.real, t.real), apply("asinh", t.real * s.imag - t.imag * s.real))
+    far = _log_of_twice(z)
+    return where(_is_far(z), complex_(abs(far.imag), -copysign(far.real, z.imag)), near)
 
 
 def _acosh(z: Array) -> Array:
     s, t = _sqrt(_plus(z, -1)), _sqrt(_plus(z, 1))
-    return complex_(apply("asinh", s.real * t.real + s.imag * t.imag), 2 * atan2(s.imag, t.real))
+    near = complex_(apply("asinh", s.real * t.real + s.imag * t.imag), 2 * atan2(s.imag, t.real))
+    return where(_is_far(z), _log_of_twice(z), near)
 
 
 def _atanh(z: Array) -> Array:
     x, y = abs(z.real), z.imag
-    width = where(is_inf(_abs(z)), 0, log1p(4 * (x / ((1 - x) * (1 - x) + y * y))) * 0.25)
-    return complex_(copysign(width, z.real), atan2(y, ((1 - x) * (1 + x) - y * y) * 0.5) * 0.5)
+    near = complex_(
+        log1p(4 * x / ((1 - x) * (1 - x) + y * y)) * 0.25, atan2(2 * y, (1 - x) * (1 + x) - y * y) * 0.5
+    )
+    larger, ratio = _larger_and_ratio(z)
+    width = where(is_inf(larger), 0, x / larger / (1 + ratio * ratio) / larger)
+    far = complex_(width, where(is_nan(y), y, copysign(full(z.dims, math.pi / 2, x.dtype), y)))
+    value = where(_is_far(z), far, near)
+    return complex_(copysign(value.real, z.real), value.imag)
 
 
 def _atan2(y: Array, x: Array) -> Array:
