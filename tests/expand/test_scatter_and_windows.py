@@ -102,3 +102,14 @@ def test_a_comparator_that_looks_keys_up():
     x = _RNG.integers(0, 6, (7, 2), np.int32)
     order = np.argsort(np.array([2, 0, 1, 0, 2, 1])[x], 0, kind="stable")
     np.testing.assert_array_equal(run(text, [x])[0], np.take_along_axis(x, order, 0))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_argmax_and_argmin_find_the_first_of_several_nans(target):
+    x = np.where(_RNG.random((70, 300)) < 0.1, np.nan, normal(70, 300)).astype(np.float32)
+    x[3], x[5] = np.nan, 1
+    lowered = jax.jit(lambda x: (x.argmax(0), x.argmin(1), x.astype(jnp.bfloat16).argmax())).lower(x)
+    for actual, expected in zip(
+        run(lowered, [x], target), (x.argmax(0), x.argmin(1), x.argmax()), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)

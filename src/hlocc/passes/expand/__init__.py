@@ -13,6 +13,7 @@ from hlocc.ir.rewrite import rewrite_module
 from hlocc.passes.cleanup import dce, through_tuple
 from hlocc.passes.context import Context
 from hlocc.passes.expand import (
+    argmax,
     basic,
     complex_split,
     fft,
@@ -42,7 +43,7 @@ _EXPANSIONS: dict[str, Expansion] = {
     "bitcast-convert": basic.bitcast_convert,
     "reduce-precision": basic.reduce_precision,
     "map": basic.map_,
-    "reduce": basic.reduce,
+    "reduce": lambda inst: basic.reduce(inst) or argmax.with_first_nan(inst),
     "reduce-window": windows.reduce_window,
     "select-and-scatter": windows.select_and_scatter,
     "rng": random.rng,
