@@ -1,13 +1,12 @@
 """Picks a method for each dot, and replaces the dot and its epilogue."""
 
-import json
 from collections.abc import Iterator
 from itertools import islice
 from math import prod
 from typing import Any
 
 from hlocc.ir import DType, Instruction, Module, dtypes
-from hlocc.ir.matmul import Problem, sum_type
+from hlocc.ir.matmul import sum_type
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
@@ -18,7 +17,7 @@ from hlocc.passes.matmul.epilogue import Epilogue, find_epilogues
 from hlocc.passes.matmul.factors import Loading, Sizes, factor_type, find_factor
 from hlocc.passes.matmul.graph import Graph
 from hlocc.passes.matmul.layouts import Placed
-from hlocc.passes.matmul.library import LIBRARY, library_settings
+from hlocc.passes.matmul.library_choice import Library
 from hlocc.passes.matmul.lowering import Choice, Product, dot_as_reduce
 from hlocc.passes.matmul.padding import padded_dot, without_ragged_tail
 from hlocc.passes.matmul.prepacking import prepack_weights
@@ -32,8 +31,6 @@ _THIN = 128  # with so few rows, a kernel reads each element of the other factor
 _MANY_DOTS, _FEWEST_FUSED_AMONG_MANY = 12, 1 << 19
 _SHORT_SUM, _LONG_SUM = 12, 4096
 _LARGE_RESULT = 1 << 20  # elements
-_BRIEF = 1 << 23  # multiply-adds
-_SWARM, _SMALL_SIDE = 1024, 32  # so many matrices, with no more rows or columns
 _LIGHT_EPILOGUE = 8  # instructions
 _DECODED_IN_LOADS = (dtypes.F8E4M3FN, dtypes.F8E5M2)  # by the kernels that are not Triton's
 
@@ -41,7 +38,7 @@ _DECODED_IN_LOADS = (dtypes.F8E4M3FN, dtypes.F8E5M2)  # by the kernels that are 
 def select_matmuls(module: Module, context: Context) -> None:
     if not context.target.is_gpu:
         prepack_weights(module, context.target)
-    answers: dict[str, bool] = {}
+    library = Library(context)
     bodies = {x.attrs["body"] for c in module.computations() for x in c.instructions if x.opcode == "loop"}
     for computation in module.computations():
         if not any(inst.opcode == "dot" for inst in computation.instructions):
@@ -50,7 +47,7 @@ def select_matmuls(module: Module, context: Context) -> None:
             rewrite(computation, padded_dot)
         if context.target.is_gpu and context.options.libraries:
             rewrite(computation, without_ragged_tail)
-        selector = _Selector(Graph(computation), context, answers, repeats=computation in bodies)
+        selector = _Selector(Graph(computation), context, library, is_in_loop=computation in bodies)
         for inst in computation.instructions:
             if inst.opcode == "dot":
                 selector.lower(inst)
@@ -64,10 +61,10 @@ def _widening_to(dtype: DType, fp8: tuple[DType, ...]) -> tuple[DType, ...]:
 
 
 class _Selector:
-    def __init__(self, graph: Graph, context: Context, answers: dict[str, bool], repeats: bool) -> None:
-        self.graph, self.context, self.target, self._repeats = graph, context, context.target, repeats
+    def __init__(self, graph: Graph, context: Context, library: Library, is_in_loop: bool) -> None:
+        self.graph, self.context, self.target = graph, context, context.target
         self.replacements: dict[Instruction, Instruction] = {}
-        self._answers = answers
+        self._library, self._is_in_loop = library, is_in_loop
         self._has_many_dots = sum(inst.opcode == "dot" for inst in graph.users) > _MANY_DOTS
         self._streams: dict[Any, list[Product]] = {}
 
@@ -148,24 +145,14 @@ class _Selector:
         products = [Product.of(dot, factors, dtype, epilogue, decoded) for epilogue in self._epilogues(dot)]
         if has_unit and products[0].problem.m <= _THIN:
             products = [through_dynamic_slice(product, self.graph) for product in products]
-        is_plain = not decoded and not products[0].starts and all(x.dtype is dtype for x, _ in factors)
-        bare = next(p for p in products if p.epilogue.function is None)
-        if (
-            self.context.options.libraries
-            and is_plain
-            and not (has_unit and self._beats_library(bare.problem))
-        ):
-            splits = tiling.library_splits(bare.problem, self.target)
-            offered = [bare] if splits > 1 else products
-            call = next(filter(None, (self._library_call(product, splits) for product in offered)), None)
-            if call:
-                yield call
-                products = products[products.index(call.products[0]) :]
+        if call := self._library.choice(products, self._is_in_loop):
+            yield call
+            products = products[products.index(call.products[0]) :]
         if not has_unit:
             plain = self._plain(dot, dtype)
             yield from (Choice((plain,), "lanes", t) for t in tiling.lane_tilings(plain.problem, self.target))
             return
-        fused = products[0]
+        fused, bare = products[0], next(p for p in products if p.epilogue.function is None)
         if self._has_many_dots and prod(dot.dims) < _FEWEST_FUSED_AMONG_MANY:
             fused = bare
         length = len(fused.epilogue.function.instructions) if fused.epilogue.function else 0
@@ -199,24 +186,6 @@ class _Selector:
         return tuple(
             t for t in FP8 if t.name in self.target.matrix_types and self.target.matrix_unit != "wmma"
         )
-
-    def _beats_library(self, p: Problem) -> bool:
-        """A library's smallest tiles are too large for many small matrices, and its f32 kernels start slowly.
-        That is worth compiling a kernel for if the product runs many times."""
-        is_swarm = p.batches >= _SWARM and max(p.m, p.n) <= _SMALL_SIDE
-        is_brief = p.factor_type is dtypes.F32 and p.batches * p.m * p.n * p.k <= _BRIEF
-        return is_swarm or (is_brief and self._repeats and self.target.vendor == "nvidia")
-
-    def _library_call(self, product: Product, splits: int) -> Choice | None:
-        problem = product.problem.split(splits) if splits > 1 else product.problem
-        settings = library_settings(problem, product.epilogue.function)
-        if settings is None:
-            return None
-        text = json.dumps(settings)
-        if text not in self._answers:
-            answer = self.context.device.ask(LIBRARY, settings)
-            self._answers[text] = answer is None or answer["supported"]
-        return Choice((product,), LIBRARY, text, splits) if self._answers[text] else None
 
     def _pack(self, product: Product) -> None:
         self._apply(Choice((product,), "packed", tiling.cpu_splits(product.problem)))
