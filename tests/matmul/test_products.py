@@ -75,6 +75,12 @@ def test_integer_types(dtype, result, target):
     assert_matches_xla(lambda x, y: lax.dot(x, y, preferred_element_type=result), x, y, target=target)
 
 
+@pytest.mark.parametrize("dtype, value", [(np.int8, -128), (np.uint8, 255)])
+def test_long_sums_of_extreme_bytes_are_exact(dtype, value):
+    x, y = np.full((20, 3001), value, dtype), np.full((3001, 24), value, dtype)
+    assert_matches_xla(lambda x, y: lax.dot(x, y, preferred_element_type=np.int32), x, y, target=TARGETS[0])
+
+
 @on_all
 @pytest.mark.parametrize("rows", [3, 24])
 def test_weights_are_widened_in_the_load(rows, target):

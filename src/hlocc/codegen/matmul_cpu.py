@@ -4,10 +4,12 @@ A block of the result is one piece of work. For each slab of the sum it packs th
 stays in the second-level cache, and passes strips of the left factor, from the first level, over it.
 """
 
+from hlocc.codegen import types
 from hlocc.codegen.matmul_cpu_blocks import BlockEmitter
 from hlocc.codegen.matmul_microkernel import ROWS_AHEAD, Matrix, multiply_tile, pack_panels, wide
 from hlocc.codegen.writer import Reg, Writer
 from hlocc.fusion.matmul import CpuMatmul
+from hlocc.ir import dtypes
 
 _SLAB_BYTES = 1024  # of one row of the left factor
 _STRIP_TILES = 8  # tiles of rows that are copied together, so that whole cache lines are used
@@ -17,12 +19,16 @@ class PackedEmitter(BlockEmitter):
     most_joined = 4
 
     def __init__(self, w: Writer, kernel: CpuMatmul) -> None:
-        super().__init__(w, kernel)
+        # A slab's sums of 8-bit products are exact in f32, whose multiply-add is one instruction.
+        has_bytes = kernel.sum_type.is_integer and kernel.lhs_type.itemsize == kernel.rhs_type.itemsize == 1
+        super().__init__(w, kernel, dtypes.F32 if has_bytes else None)
         tile = self.tile
         self.slab = _SLAB_BYTES // tile.dtype.itemsize
         self.panels = w.stack_array(tile.element, self.slab * self.kernel.block_columns * self.most_joined)
         self.strip = w.stack_array(tile.element, self.slab * _STRIP_TILES * tile.rows)
-        self.edge = Matrix(w.stack_array(tile.element, tile.rows * tile.columns), tile.dtype, tile.columns, 1)
+        self.edge = Matrix(
+            w.stack_array(tile.element, tile.rows * tile.columns), kernel.sum_type, tile.columns, 1
+        )
 
     def blocks(self, band: Reg, column: Reg, count: Reg) -> None:
         w, s = self.w, self.sizes
@@ -114,14 +120,18 @@ class PackedEmitter(BlockEmitter):
 
     def store(self, sums: list[Reg], result: Matrix, height: Reg, width: Reg, is_first: Reg) -> None:
         w, tile = self.w, self.tile
-        add, itemsize = "add" if tile.dtype.is_integer else "fadd", tile.dtype.itemsize
+        add, itemsize = "add" if result.dtype.is_integer else "fadd", result.dtype.itemsize
         for number, total in enumerate(sums):
             i, v = divmod(number, tile.vectors)
-            w.store(total, self.edge.address(w, i, v * tile.lanes), itemsize)
+            w.store(
+                w.cast("fptosi", total, types.register_type(result.dtype)),
+                self.edge.address(w, i, v * tile.lanes),
+                itemsize,
+            )
 
         def store_row(i: Reg, _: list[Reg]) -> None:
             def update(j: Reg | int, lanes: int) -> None:
-                new, old = (matrix.load(w, i, j, lanes, tile.dtype) for matrix in (self.edge, result))
+                new, old = (matrix.load(w, i, j, lanes, result.dtype) for matrix in (self.edge, result))
                 w.store(w.select(is_first, new, w.binary(add, old, new)), result.address(w, i, j), itemsize)
 
             with w.when(w.binary("icmp eq", width, tile.columns)):

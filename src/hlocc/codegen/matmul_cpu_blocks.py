@@ -7,14 +7,15 @@ from hlocc.codegen.matmul_microkernel import Matrix, Tile, wide
 from hlocc.codegen.source import LlvmSource
 from hlocc.codegen.writer import Reg, Writer
 from hlocc.fusion.matmul import CpuMatmul, CpuTable
+from hlocc.ir import DType
 
 
 class BlockEmitter(abc.ABC):
     most_joined: int  # neighbouring blocks that one thread was given are done together
 
-    def __init__(self, w: Writer, kernel: CpuMatmul) -> None:
+    def __init__(self, w: Writer, kernel: CpuMatmul, tile_type: DType | None = None) -> None:
         self.w, self.kernel = w, kernel
-        self.tile = tile = Tile.for_target(w.target, kernel.sum_type)
+        self.tile = Tile.for_target(w.target, tile_type or kernel.sum_type)
         lhs, rhs, self.table, result = (
             w.load(w.address(Reg("%arguments", "ptr"), "ptr", number), "ptr", 0, 8) for number in range(4)
         )
@@ -22,7 +23,7 @@ class BlockEmitter(abc.ABC):
         self.arrays = (
             Matrix(lhs, kernel.lhs_type, s.lhs_row, s.lhs_column),
             Matrix(rhs, kernel.rhs_type, s.rhs_row, s.rhs_column),
-            Matrix(result, tile.dtype, s.result_row, 1),
+            Matrix(result, kernel.sum_type, s.result_row, 1),
         )
 
     def entry(self, index: Reg | int) -> Reg:
