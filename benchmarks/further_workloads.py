@@ -1,5 +1,7 @@
 """Programs outside the fixed benchmark, which show whether its gains carry over. Sizes are awkward on purpose."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -169,6 +171,43 @@ def spectral_filter(rand, rng, batch, side):
         return jnp.fft.irfft2(jnp.fft.rfft2(x) * gain)
 
     return fn, (rand(batch, side, side, dtype=F32), rand(side, side // 2 + 1, dtype=F32))
+
+
+@workload(tiny=(2, 64), cpu=(4, 1024), gpu=(4, 6144))
+def quantized_layers(rand, rng, rows, width):
+    def fn(x, layers):
+        for weights, scales in layers:
+            x = jnp.tanh(x @ (weights.astype(x.dtype) * scales).reshape(width, width))
+        return x
+
+    def layer():
+        weights = rng.integers(-127, 128, (width // 32, 32, width), dtype=np.int8)
+        return weights, rand(width // 32, 1, width, scale=0.01 * width**-0.5)
+
+    return fn, (rand(rows, width), [layer() for _ in range(4)])
+
+
+@workload(tiny=(1, 9, 16), cpu=(2, 28, 48), gpu=(64, 56, 96))
+def depthwise_block(rand, rng, batch, side, channels):
+    def loss(kernel, mixer, x):
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, channels)
+        return jnp.square((x + jax.nn.gelu(y @ mixer)).astype(F32)).mean()
+
+    weights = rand(7, 7, 1, channels, scale=0.1), rand(channels, channels, scale=0.1)
+    return jax.grad(loss, (0, 1, 2)), (*weights, rand(batch, side, side, channels))
+
+
+@workload(tiny=(50, 20), cpu=(5003, 100), gpu=(300007, 200))
+def coordinate_mlp(rand, rng, points, width):
+    def loss(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return jnp.square(x).mean()
+
+    sizes = (3, width, width, width, 4)
+    weights = [rand(a, b, scale=a**-0.5, dtype=F32) for a, b in itertools.pairwise(sizes)]
+    return jax.grad(loss), (weights, rand(points, 3, dtype=F32))
 
 
 FURTHER = {name: WORKLOADS.pop(name) for name in list(WORKLOADS) if name not in _FIXED}
