@@ -14,10 +14,6 @@ _IDS = {
 }
 
 
-def size_of(element: str) -> int:
-    return SIZES[element]
-
-
 class GpuWriter(Writer):
     """Blocks are one-dimensional, and their size is a multiple of the wave size."""
 
@@ -75,7 +71,7 @@ class GpuWriter(Writer):
 
     def from_lane(self, value: Reg, lane: Reg) -> Reg:
         """The scalar `value` of another lane of the wave. Every lane must take part."""
-        if size_of(value.element) == 8:
+        if SIZES[value.element] == 8:
             halves = self.pure(f"bitcast {value} to <2 x i32>", "i32", 2)
             moved = self.each_lane(lambda half: self.from_lane(half, lane), halves)
             return self.pure(f"bitcast {moved} to {value.element}", value.element)

@@ -20,12 +20,10 @@ from hlocc.passes.crowded_scatter import into_copies
 from hlocc.passes.pairwise import across_pairs
 from hlocc.targets import Target
 
-MOST_INTERLEAVED = (
-    4  # a minor dimension this short, as the x, y, z of a point, does not make a column reduction
-)
-NARROWEST_TWO_WAY = (
-    128  # columns, for sums along both axes in one GPU kernel: a block takes one row at a time
-)
+# A minor dimension this short, as the x, y, z of a point, does not make a column reduction.
+MOST_INTERLEAVED = 4
+# Columns, for sums along both axes in one GPU kernel, whose blocks take one row at a time.
+NARROWEST_TWO_WAY = 128
 _SHORTEST_RUN = 128
 _SMALLEST_SEPARATED = 25  # elements of a window
 
@@ -91,14 +89,9 @@ def _axis_by_axis(inst: Instruction) -> Instruction | None:
     """A large window that slides along several axes, such as a box filter, as one window for each of them."""
     window, opcode = inst.attrs["window"], combiner_opcode(inst.attrs["to_apply"])
     sliding = [axis for axis, w in enumerate(window) if w.size >= 3 * w.stride]
-    if (
-        not opcode
-        or len(sliding) < 2
-        or prod(w.size for w in window) < _SMALLEST_SEPARATED
-        or not inst.shape.size
-    ):
+    if len(sliding) < 2 or prod(w.size for w in window) < _SMALLEST_SEPARATED or not inst.shape.size:
         return None
-    if splat_value(inst.operands[1]) != identity_of(opcode, inst.dtype):
+    if not opcode or splat_value(inst.operands[1]) != identity_of(opcode, inst.dtype):
         return None
     (x,), (neutral,) = _widened(inst)
     neutral = build.convert(inst.operands[1], neutral.dtype)
@@ -119,14 +112,7 @@ def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target
     exact = [parts for parts in range(wanted, wanted // 3, -1) if own.length % parts == 0]
     if own.minor > MOST_INTERLEAVED:
         return next(iter(exact), wanted)
-    x = inst.operands[0]
-    sizes = [x.dims[axis] for axis in sorted(inst.attrs["dimensions"])]
-    while (
-        len(sizes) == 1 and x.shape.size == own.length and (x.opcode in ELEMENTWISE or x.opcode == "reshape")
-    ):
-        x = x.operands[-1]  # `vdot` flattens its operands first
-        sizes = list(x.dims) if x.shape.size == own.length else []
-    leading = list(accumulate(sizes, mul))
+    leading = list(accumulate(_reduced_sizes(inst), mul))
     more = range(wanted + 1, min(8 * wanted, own.length // _SHORTEST_RUN))
     exact += [parts for parts in more if own.length % parts == 0]
     exact += [parts for parts in leading if wanted < parts <= own.length // _SHORTEST_RUN]
@@ -134,6 +120,16 @@ def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target
     lines = [parts for parts in exact if all(parts % count == 0 or count % parts == 0 for count in leading)]
     aligned = [parts for parts in exact if own.length // parts % 8 == 0]
     return next(iter(aligned + lines if target.is_gpu else lines + aligned), wanted)
+
+
+def _reduced_sizes(inst: Instruction) -> list[int]:
+    """For a whole array that was flattened first, as `vdot` does, the dimensions that it had before."""
+    x = inst.operands[0]
+    if x.shape.rank > 1:
+        return [x.dims[axis] for axis in sorted(inst.attrs["dimensions"])]
+    while x.shape.rank == 1 and (x.opcode in ELEMENTWISE or x.opcode == "reshape"):
+        x = x.operands[-1]
+    return list(x.dims)
 
 
 def _wanted_parts(own: _Extents, has_row_twin: bool, target: Target) -> int:
