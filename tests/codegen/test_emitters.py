@@ -235,6 +235,15 @@ def test_a_loop_that_outlasts_one_run_of_its_kernel(target):
     assert_matches_xla(count, np.int32(17001), target=target)
 
 
+@pytest.mark.parametrize(
+    "shape, axis",
+    [((515, 32), 1), ((5, 4096), 1), ((3, 504, 11), 1), ((5, 3750), 1)],
+)
+def test_ffts_that_fit_a_block(target, shape, axis):
+    signal = normal(*shape) + 1j * normal(*shape)[::-1]
+    assert_matches_xla(lambda z: jnp.fft.fftn(z, axes=range(axis, z.ndim))[..., 1:], signal, target=target)
+
+
 @pytest.mark.parametrize("shape", [(18, 32, 30), pytest.param((1, 128, 128), marks=pytest.mark.slow)])
 def test_a_large_fft(target, shape):
     assert_matches_xla(lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) * (1 + 2j)), normal(*shape), target=target)

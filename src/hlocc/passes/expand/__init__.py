@@ -51,7 +51,6 @@ _EXPANSIONS: dict[str, Expansion] = {
     "custom-call": custom_call,
     "ragged-dot": ragged.ragged_dot,
     "after-all": lambda inst: make("after-all") if inst.operands else None,
-    "fft": fft.fft,
     "cholesky": linalg.cholesky,
     "triangular-solve": linalg.triangular_solve,
 }
@@ -59,6 +58,7 @@ _EXPANSIONS: dict[str, Expansion] = {
 
 def expand(module: Module, context: Context) -> None:
     expansions: dict[str, Expansion] = _EXPANSIONS | {
+        "fft": partial(fft.fft, on_gpu=context.target.is_gpu),
         "scatter": partial(
             scatter.scatter, deterministic=context.options.deterministic and context.target.is_gpu
         ),

@@ -17,47 +17,50 @@ from hlocc.passes.expand.arrays import (
     where,
 )
 from hlocc.passes.expand.butterflies import by_butterflies, suits_butterflies
+from hlocc.passes.expand.fft_lines import in_blocks, suits_one_block
 
 _LARGEST_RADIX = 32
 _LARGEST_DIRECT_PRIME = 127
 _LARGEST_TABLE = 1 << 14  # more roots than this are computed at run time
 
 
-def fft(inst: Instruction) -> Array:
+def fft(inst: Instruction, on_gpu: bool) -> Array:
     x, kind, lengths = Array(inst.operands[0]), inst.attrs["fft_type"], tuple(inst.attrs["fft_length"])
     if not x.size or not inst.shape.size:
         return full(inst.dims, 0, inst.dtype)
     inverse = kind in ("IFFT", "IRFFT")
     x = x.astype(inst.dtype) if kind == "RFFT" else x
     if kind == "RFFT":
-        x = _transform(x)[..., : inst.dims[-1]]
+        x = _transform(x, on_gpu)[..., : inst.dims[-1]]
     x = x.conj() if inverse else x
     for axis in range(-len(lengths), -1 if "R" in kind else 0):
-        x = _transform(x, axis)
+        x = _transform(x, on_gpu, axis)
     if kind == "IRFFT":
         mirrored = make("reverse", x[..., 1 : (lengths[-1] + 1) // 2].conj(), dimensions=(x.rank - 1,))
-        return _transform(concatenate([x, mirrored], -1)).real / np.prod(lengths)
+        return _transform(concatenate([x, mirrored], -1), on_gpu).real / np.prod(lengths)
     # Negation would make a real result's imaginary part -0, which is across the branch cut of log and sqrt.
     return complex_(x.real / np.prod(lengths), (0 - x.imag) / np.prod(lengths)) if inverse else x
 
 
-def _transform(x: Array, axis: int = -1) -> Array:
+def _transform(x: Array, on_gpu: bool, axis: int = -1) -> Array:
     """The forward transform along one axis."""
+    if on_gpu and suits_one_block(x, axis):
+        return in_blocks(x, axis)
     if suits_butterflies(x, axis):
         return by_butterflies(x, axis)
     if axis != -1:
-        return _transform(x.move_axis(axis, -1)).move_axis(-1, axis)
+        return _transform(x.move_axis(axis, -1), on_gpu).move_axis(-1, axis)
     *batch, n = x.dims
     if n == 1:
         return x
     radix = _radix(n)
     if radix > _LARGEST_DIRECT_PRIME:
-        return _bluestein(x)
+        return _bluestein(x, on_gpu)
     if radix == n:
         return x @ _roots(n, n, n, x.dtype)
     rest = n // radix
-    columns = _transform(x.reshape([*batch, rest, radix]).mT) * _roots(radix, rest, n, x.dtype)
-    return _transform(columns.mT).mT.reshape(x.dims)
+    columns = _transform(x.reshape([*batch, rest, radix]).mT, on_gpu) * _roots(radix, rest, n, x.dtype)
+    return _transform(columns.mT, on_gpu).mT.reshape(x.dims)
 
 
 def _radix(n: int) -> int:
@@ -82,12 +85,12 @@ def _root_powers(powers: Array, n: int, dtype: DType) -> Array:
     return complex_(cos(angle), sin(angle))
 
 
-def _bluestein(x: Array) -> Array:
+def _bluestein(x: Array, on_gpu: bool) -> Array:
     """A transform of any length, as a circular convolution with a chirp."""
     n = x.dims[-1]
     length = 1 << (2 * n - 2).bit_length()
     k = iota([length], 0, dtypes.S64)
     distance = minimum(k, length - k)
     chirp = _root_powers(distance * distance % (2 * n), 2 * n, x.dtype)
-    spectrum = _transform((x * chirp[:n]).pad([0], [length - n])) * _transform(chirp.conj())
-    return _transform(spectrum.conj())[..., :n].conj() * chirp[:n] * (1 / length)
+    spectrum = _transform((x * chirp[:n]).pad([0], [length - n]), on_gpu) * _transform(chirp.conj(), on_gpu)
+    return _transform(spectrum.conj(), on_gpu)[..., :n].conj() * chirp[:n] * (1 / length)
