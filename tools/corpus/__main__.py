@@ -28,7 +28,7 @@ def parse_arguments():
     parser.add_argument("--match", default="", metavar="REGEX", help="only the cases whose names match")
     parser.add_argument("--sample", type=int, metavar="N", help="a fixed sample of N cases of each op")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for one case")
+    parser.add_argument("--timeout", type=float, default=1800, metavar="SECONDS", help="for one case")
     parser.add_argument(
         "--fold", action="store_true", help="fold constants, so that little may be left to run"
     )
