@@ -58,7 +58,8 @@ def test_the_binary_formats_of_jax(form):
         data = jax.export.export(function)(x).mlir_module_serialized
     else:
         data = bytes(jax.export.export(function, platforms=("cpu", "rocm"))(x).serialize())
-    np.testing.assert_array_equal(interpret(read(data), [x])[0], 2 + offsets)
+    platform_index = [np.int32(0)] * form.startswith("export")
+    np.testing.assert_array_equal(interpret(read(data), [*platform_index, x])[0], 2 + offsets)
     if form == "bytecode":
         with pytest.raises(errors.ParseError, match="JAX cannot read it"):
             read(data[:-40])

@@ -70,7 +70,7 @@ def load_source(source: Any, filename: str | None = None) -> Source:
             return Source(source.read(), name)
         return _from_bytes(_read_all(source, name), name)
     if hasattr(source, "mlir_module"):  # jax.export.Exported
-        return _exported(source.mlir_module(), filename or "<jax>")
+        return Source(source.mlir_module(), filename or "<jax>")
     if hasattr(source, "compiler_ir") and hasattr(source, "as_text"):  # jax.stages.Lowered
         constants = getattr(getattr(source, "_lowering", None), "const_args", ())
         return Source(source.as_text(debug_info=True), filename or "<jax>", tuple(map(np.asarray, constants)))
@@ -80,11 +80,6 @@ def load_source(source: Any, filename: str | None = None) -> Source:
     raise UsageError(
         f"a program is text, bytes, a pathlib.Path or a jax.stages.Lowered, not {type(source).__name__}{hint}"
     )
-
-
-def _exported(text: str, filename: str) -> Source:
-    """An export for several platforms takes the index of one first. They all mean the same, so any will do."""
-    return Source(text, filename, (np.zeros((), np.int32),) * ('"_platform_index"' in text))
 
 
 def _compiled_text(compiled: Any) -> str:
@@ -182,4 +177,4 @@ def _deserialize(data: bytes, filename: str) -> Source:
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().splitlines()[-1:] or ["JAX crashed"]
         raise ParseError(f"{filename}: the file looks like {what}, but JAX cannot read it: {cause[0][:300]}")
-    return (_exported if kind == "export" else Source)(done.stdout.decode(errors="replace"), filename)
+    return Source(done.stdout.decode(errors="replace"), filename)
