@@ -52,31 +52,22 @@ def judge(case, setup):
         return Outcome(COMPILED, "it is a program for several devices")
     reference = _compile_with_xla(text, replicas)
     inline(module)
-    for seed in inputs.seeds(module):
-        outcome = _run_both(text, module, [program] * replicas, reference, setup, seed)
-        if outcome.status != WRONG:
-            break
-    return outcome._replace(detail=f"{outcome.detail}; seed {seed}") if seed else outcome
-
-
-def _run_both(text, module, programs, reference, setup, seed):
-    replicas = len(programs)
     for draw in inputs.distributions(module):
-        arrays = [x for replica in range(replicas) for x in inputs.arguments(module, draw, seed + replica)]
+        arrays = [x for replica in range(replicas) for x in inputs.arguments(module, draw, replica)]
         expected = reference(arrays)
         if finite := all(np.isfinite(_numbers(x)).all() for x in expected):
             break
     copies = [x.copy() for x in arrays]
+    programs = [program] * replicas
     actual = run_together(programs, copies) if replicas > 1 else setup.run(Executable(programs), copies)
     compared = _not_random(module) * replicas
     if compared and not any(compared):
         return Outcome(COMPILED, "it ran, but random values are each compiler's own")
-    floors = _floors(module, expected) * replicas
-    outcome = _compare(actual, expected, compared, floors)
+    outcome = _compare(actual, expected, compared)
     if outcome.status == WRONG and not _NOT_WIDENABLE.search(text):
         wide = re.sub(r"\b(bf16|f16|f32)(?=\[)", lambda match: _WIDER[match[0]], text)
         exact = _compile_with_xla(wide, replicas)([_widened(x) for x in arrays])
-        outcome = _compare(actual, expected, compared, floors, exact)
+        outcome = _compare(actual, expected, compared, exact)
     return (
         outcome if finite else outcome._replace(detail=f"{outcome.detail}; the reference is not all finite")
     )
@@ -114,25 +105,6 @@ def _manifest(folder):
 def _runs_on_xla(path):
     row = _manifest(path.parent).get(path.name, {})
     return "ok" in (row.get("xla_cpu", "ok"), row.get("xla_cpu_unfused"))
-
-
-def _floors(module, expected):
-    """For each result, a norm that stands in for its own, or 0.
-
-    The gradient of a batch norm's offset is exactly zero if another batch norm follows, so all that is computed
-    is rounding noise. It is then measured against the gradient of the scale, a sum of terms of the same size.
-    """
-    norms = {
-        (result.operands[0], result.attrs["index"]): np.linalg.norm(_numbers(x))
-        for result, x in zip(module.entry.results, expected)
-        if result.opcode == "get-tuple-element" and result.operands[0].opcode == "batch-norm-grad"
-    }
-    floors = []
-    for result in module.entry.results:
-        source = result.operands[0] if result.attrs.get("index") == 2 else None
-        offset, scale = norms.get((source, 2), 0), norms.get((source, 1), 0)
-        floors.append(scale if offset < _TOLERANCES["f32"] * scale else 0)
-    return floors
 
 
 def _widened(array):
@@ -178,7 +150,7 @@ def _numbers(array):
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _error(actual, expected, floor=0):
+def _error(actual, expected):
     """Relative L2, or infinity unless the two agree on what is not finite."""
     x, y = _numbers(actual), _numbers(expected)
     finite = np.isfinite(y)
@@ -186,11 +158,10 @@ def _error(actual, expected, floor=0):
         return math.inf
     scale = np.abs(y[finite]).max(initial=0) or 1
     difference, size = (np.linalg.norm(z / scale) for z in (x[finite] - y[finite], y[finite]))
-    size = max(size, floor / scale)
     return difference / size if size else math.inf if difference else 0.0
 
 
-def _compare(actual, expected, compared, floors, exact=None):
+def _compare(actual, expected, compared, exact=None):
     """With `exact`, XLA's results in wider types, twice XLA's own error is allowed too."""
     if [(x.shape, x.dtype) for x in actual] != [(x.shape, x.dtype) for x in expected]:
         return Outcome(WRONG, "the results differ in shape or type")
@@ -201,12 +172,11 @@ def _compare(actual, expected, compared, floors, exact=None):
             if not np.array_equal(ours, theirs):
                 return Outcome(WRONG, f"result {n}: {np.sum(ours != theirs)} of {ours.size} differ")
             continue
-        error, bound = _error(ours, theirs, floors[n]), _TOLERANCES.get(dtype.name, _HALF_TOLERANCE)
+        error, bound = _error(ours, theirs), _TOLERANCES.get(dtype.name, _HALF_TOLERANCE)
         if error > bound and exact:
-            error, own = (_error(x, exact[n], floors[n]) for x in (ours, theirs))
+            error, own = (_error(x, exact[n]) for x in (ours, theirs))
             bound = min(max(bound, 2 * own if math.isfinite(own) else 0), _LOOSEST_BOUND)
         if error > bound:
             return Outcome(WRONG, f"result {n} ({dtype}): error {error:.2g}, bound {bound:.2g}")
         worst = max(worst, error)
-    noise = f"; {sum(map(bool, floors))} results are zero but for rounding" * any(floors)
-    return Outcome(PASS, f"error {worst:.2g}{noise}")
+    return Outcome(PASS, f"error {worst:.2g}")

@@ -46,11 +46,6 @@ def _draw(dtype, dims, draw, rng):
     return np.asarray(values).astype(dtype.numpy)
 
 
-def seeds(module):
-    """In the order to try them. A fault shows on every seed, and a value at a clamp's bound only on some."""
-    return (1, 2, 3) if _clamped_norms(module) else (0,)
-
-
 def distributions(module):
     """In the order to try them, until the reference is finite."""
     return [_positive] if _clamped_norms(module) else [_signed, _positive]
