@@ -200,6 +200,14 @@ def test_a_crowded_scatter(target, dtype):
     assert_matches_xla(histograms, x, indices(14, 66000, low=-14), updates, target=target)
 
 
+def test_a_crowded_scatter_keeps_the_sign_of_zero(target):
+    def signs(x, at, updates):
+        return jnp.signbit(x.at[at].add(updates))
+
+    at = np.arange(66000, dtype=np.int32) % 3
+    assert_matches_xla(signs, -np.zeros(5, np.float32), at, np.float32([0.0, -0.0, -1])[at], target=target)
+
+
 @pytest.mark.parametrize("lanes", [1, 5, 203])
 def test_loops_of_independent_lanes(target, lanes):
     def loops(points, forces, table):

@@ -25,3 +25,4 @@ class TritonSource(NamedTuple):
     grid: tuple[int, int, int]
     warps: int
     stages: int
+    backend_options: tuple[tuple[str, Any], ...] = ()

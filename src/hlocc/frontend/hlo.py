@@ -173,7 +173,7 @@ class _Parser(HloReader):
             new = pending.pop()
             if new.location is None:
                 new.name, new.location = name, location
-                pending += new.operands
+                pending += [*new.operands, *(x for callee in new.called() for x in callee.instructions)]
         body.made.append(inst)
         return Value(inst, declared or Declared.row_major(inst.shape))
 

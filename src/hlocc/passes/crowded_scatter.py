@@ -39,7 +39,9 @@ def into_copies(inst: Instruction) -> Instruction | None:
     column = Shape(indices.dtype, tuple(1 if a == vector_axis else n for a, n in enumerate(indices.dims)))
     which = build.make("and", build.iota(column, longest), build.full(column, copies - 1))
     dtype = dtypes.F32 if x.dtype in (dtypes.BF16, dtypes.F16) else x.dtype
-    neutral, combiner = build.constant(identity_of(opcode, dtype)), build.combiner(opcode, dtype)
+    is_float_sum = opcode == "add" and dtype.is_float
+    neutral = build.full(Shape(dtype), -0.0 if is_float_sum else identity_of(opcode, dtype))
+    combiner = build.combiner(opcode, dtype)
     moved: dict[str, Any] = {
         key: (*first, *(axis + 1 for axis in attrs[key]))
         for key, first in (
@@ -57,4 +59,16 @@ def into_copies(inst: Instruction) -> Instruction | None:
         **moved,
     )
     total = build.make("reduce", spread, neutral, dimensions=(0,), to_apply=combiner)
+    if is_float_sum:
+        total = _with_sign_of_zero(total, spread)
     return build.convert(build.make(opcode, build.convert(x, dtype), total), x.dtype)
+
+
+def _with_sign_of_zero(total: Instruction, copies: Instruction) -> Instruction:
+    """A reduction starts from +0, but a place that no update reached must keep a -0."""
+    word = dtypes.unsigned(total.dtype.bits)
+    bits = build.make("bitcast-convert", copies, shape=Shape(word, copies.dims))
+    negative_zero = build.full(bits.shape, 1 << word.bits - 1)
+    untouched, both = build.compare("EQ", bits, negative_zero), build.combiner("and", dtypes.PRED)
+    is_empty = build.make("reduce", untouched, build.constant(True), dimensions=(0,), to_apply=both)
+    return build.make("select", is_empty, build.full(total.shape, -0.0), total)

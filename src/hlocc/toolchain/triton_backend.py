@@ -67,7 +67,7 @@ def _identity(value: Any) -> Any:
 
 def _variant(source: TritonSource) -> str:
     constants = [(name, _identity(value)) for name, value in sorted(source.constants.items())]
-    settings = (source.warps, source.stages)
+    settings = (source.warps, source.stages, source.backend_options)
     return cache_key(repr((_identity(source.function), _signature(source), constants, settings)))
 
 
@@ -119,6 +119,7 @@ def _stages(source: TritonSource, backend: Any, language: Any) -> tuple[Any, dic
             "enable_fp_fusion": True,
             "sanitize_overflow": False,  # Triton would write checks only to drop them
             "num_stages": source.stages,
+            **dict(source.backend_options),
         }
     )
     stages: dict[str, Any] = {}
