@@ -9,7 +9,7 @@ from hlocc.passes.expand import fixed_point
 from hlocc.passes.expand.arrays import Array, full, iota, make, maximum, unpack, where
 
 _MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
-_WIDEST_IN_FIXED_POINT = 8  # wider rows share the cost of a sort among enough elements
+_WIDEST_IN_FIXED_POINT = 12  # wider rows share the cost of a sort among enough elements
 _MOST_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of a sort
 _MOST_SUMS_IN_FIXED_POINT = 1 << 23  # past that, their integers miss the cache too often
 
