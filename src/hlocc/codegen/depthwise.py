@@ -27,7 +27,8 @@ def emit(kernel: DepthwiseConvolution, name: str, target: Target) -> LlvmSource:
 
 class _Emitter:
     def __init__(self, w: MatmulWriter, kernel: DepthwiseConvolution) -> None:
-        self.w, (self.c, self.tiling, self.result_type) = w, kernel
+        self.w, self.c = w, kernel.convolution
+        self.tiling, self.result_type = kernel.tiling, kernel.result_type
         self.image, self.other, self.result = w.arguments(3, 2)
         *self.outer_axes, self.axis = self.c.axes
         self.lines = [*(axis.taps for axis in self.outer_axes), -(-self.axis.taps // self.tiling.terms)]

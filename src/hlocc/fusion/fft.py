@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hlocc.fusion.steps import Launch, Step, StepMaker, Value
-from hlocc.ir import Instruction
+from hlocc.ir import DType, Instruction
 from hlocc.passes.context import Context
 
 
@@ -11,10 +11,12 @@ class FourierLines(NamedTuple):
     batch: int
     length: int
     stride: int
+    dtype: DType
 
 
 def _steps(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
-    return [Step(Launch(FourierLines(*inst.operands[0].dims)), operands, results, [inst])]
+    (batch, length, stride), dtype = inst.operands[0].dims, inst.operands[0].dtype
+    return [Step(Launch(FourierLines(batch, length, stride, dtype)), operands, results, [inst])]
 
 
 STEP_MAKERS: dict[str, StepMaker] = {"fft-lines": _steps}

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 
 from hlocc.errors import UnsupportedError
-from hlocc.fusion import attention, calls, convolution, fft, matmul, ordering, random_state, triangular
+from hlocc.fusion import (
+    attention,
+    calls,
+    convolution,
+    factorization,
+    fft,
+    matmul,
+    ordering,
+    random_state,
+    triangular,
+)
 from hlocc.fusion.batching import batch_launches
 from hlocc.fusion.cost import REDUCTIONS, WIDEST_CONCATENATE, Storage, behind_reshapes, has_index_map
 from hlocc.fusion.elements import Elements, is_generated
@@ -158,5 +168,5 @@ def _switch(inst: Instruction, operands: list[Value], results: list[Value], cont
 
 
 STEP_MAKERS: dict[str, StepMaker] = {"loop": _loop, "switch": _switch}
-for _area in (attention, calls, convolution, fft, matmul, ordering, random_state, triangular):
+for _area in (attention, calls, convolution, factorization, fft, matmul, ordering, random_state, triangular):
     STEP_MAKERS |= _area.STEP_MAKERS

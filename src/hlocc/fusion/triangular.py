@@ -1,4 +1,4 @@
-"""Cholesky factors and forward substitution of the small real blocks that `expand` leaves."""
+"""Small Cholesky factors, and forward substitution, of real matrices."""
 
 from dataclasses import dataclass
 from math import prod
@@ -19,13 +19,17 @@ class Cholesky:
 
 @dataclass(frozen=True)
 class Substitution:
-    """Reads lower triangles and right-hand sides, and writes the solutions."""
+    """Reads lower triangles and right-hand sides, and writes the solutions.
+
+    With `by_panels`, a GPU block takes a few columns, and the triangles are transposed and padded to whole panels.
+    """
 
     batch: int
     size: int
     columns: int
     dtype: DType
     unit_diagonal: bool
+    by_panels: bool
 
 
 def _steps(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
@@ -33,8 +37,9 @@ def _steps(inst: Instruction, operands: list[Value], results: list[Value], conte
     if inst.opcode == "cholesky":
         launch = Launch(Cholesky(prod(batch), size, inst.dtype))
     else:
-        launch = Launch(Substitution(prod(batch), size, columns, inst.dtype, inst.attrs["unit_diagonal"]))
+        modes = inst.attrs["unit_diagonal"], inst.opcode == "solve-panels"
+        launch = Launch(Substitution(prod(batch), size, columns, inst.dtype, *modes))
     return [Step(launch, operands, results, [inst])]
 
 
-STEP_MAKERS: dict[str, StepMaker] = dict.fromkeys(("cholesky", "triangular-solve"), _steps)
+STEP_MAKERS: dict[str, StepMaker] = dict.fromkeys(("cholesky", "triangular-solve", "solve-panels"), _steps)

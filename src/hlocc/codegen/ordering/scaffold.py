@@ -65,11 +65,19 @@ class Strip(NamedTuple):
 class Scaffold:
     """The kernel's function, around a body that handles one item of work."""
 
-    def __init__(self, name: str, target: Target, reads: Sequence[DType], writes: Sequence[DType]) -> None:
+    def __init__(
+        self,
+        name: str,
+        target: Target,
+        reads: Sequence[DType],
+        writes: Sequence[DType],
+        shares_writes: bool = False,
+    ) -> None:
+        """With `shares_writes`, a GPU's threads read what others of their block wrote before a barrier."""
         self.name, count = name, len(reads) + len(writes)
         w = self.w = GpuWriter(target) if target.is_gpu else Writer(target)
         if isinstance(w, GpuWriter):
-            pointers = w.arguments(count, len(reads))
+            pointers = w.arguments(count, len(reads), range(len(reads), count) if shares_writes else ())
         else:
             pointers = [
                 w.load(w.address(Reg("%arguments", "ptr"), "ptr", n), "ptr", 0, 8) for n in range(count)
@@ -83,7 +91,7 @@ class Scaffold:
         return self.w
 
     def for_each(
-        self, items: int, elements: int, body: Callable[[Reg], None], threads: int = 1
+        self, items: int, elements: int, body: Callable[[Reg], None], threads: int = 1, block: int = BLOCK
     ) -> LlvmSource:
         """Runs `body` on each item's number, an i64. On a GPU, `threads` threads run it together.
 
@@ -91,13 +99,13 @@ class Scaffold:
         """
         w = self.w
         if isinstance(w, GpuWriter):
-            per_block = BLOCK // threads
+            per_block = block // threads
             item = w.binary("mul", w.resize(w.block_id(), "i64"), per_block)
             if per_block > 1:
                 item = w.binary("add", item, w.resize(w.binary("udiv", w.thread_id(), threads), "i64"))
             with w.when(w.binary("icmp ult", item, items) if items % per_block else None):
                 body(item)
-            return w.source(self.name, (ceil_div(items, per_block), 1, 1), BLOCK)
+            return w.source(self.name, (ceil_div(items, per_block), 1, 1), block)
         per_task = ceil_div(_CPU_TASK_ELEMENTS, elements)
         begin, end = (w.binary("mul", Reg(bound, "i64"), per_task) for bound in ("%begin", "%end"))
         w.loop(begin, w.intrinsic("umin", end, items), lambda item, _: body(item))

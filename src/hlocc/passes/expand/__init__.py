@@ -51,14 +51,14 @@ _EXPANSIONS: dict[str, Expansion] = {
     "custom-call": custom_call,
     "ragged-dot": ragged.ragged_dot,
     "after-all": lambda inst: make("after-all") if inst.operands else None,
-    "cholesky": linalg.cholesky,
-    "triangular-solve": linalg.triangular_solve,
 }
 
 
 def expand(module: Module, context: Context) -> None:
     expansions: dict[str, Expansion] = _EXPANSIONS | {
         "fft": partial(fft.fft, on_gpu=context.target.is_gpu),
+        "cholesky": partial(linalg.cholesky, on_gpu=context.target.is_gpu),
+        "triangular-solve": partial(linalg.triangular_solve, on_gpu=context.target.is_gpu),
         "scatter": partial(
             scatter.scatter, deterministic=context.options.deterministic and context.target.is_gpu
         ),

@@ -105,12 +105,11 @@ def _gtsv(inst: Instruction, *operands: Array) -> list[Array]:
 
 
 def _lu(inst: Instruction, a: Array) -> list[Array]:
-    factors, pivots = decompositions.lu(as_matrices(a, square=False))
-    return [factors, pivots, decompositions.permutation(pivots, a.dims[-2])]
+    return decompositions.lu(as_matrices(a, square=False))
 
 
 def _getrf(inst: Instruction, a: Array) -> list[Array]:
-    factors, pivots = decompositions.lu(as_matrices(a, square=False))
+    factors, pivots, _ = decompositions.lu(as_matrices(a, square=False))
     count = pivots.dims[-1]
     zeros = where(decompositions.diagonal(factors).eq(0), iota([count]), count)
     return [factors, pivots + 1, (zeros.reduce("minimum", count, -1) + 1) % (count + 1)]

@@ -1,20 +1,21 @@
-"""QR, LU and tridiagonal systems, as loops over whole-matrix updates. Leading axes are a batch."""
+"""QR, LU and tridiagonal systems, mostly as loops over whole-matrix updates. Leading axes are a batch."""
 
 import numpy as np
 
-from hlocc.ir import dtypes
+from hlocc.ir import Shape, dtypes
 from hlocc.passes.expand.arrays import (
     Array,
-    concatenate,
     copysign,
     for_loop,
     full,
     iota,
     is_nan,
+    make,
     sqrt,
+    unpack,
     where,
 )
-from hlocc.passes.expand.linalg import columns_of, rows_of
+from hlocc.passes.expand.linalg import PANEL, columns_of, in_panels, rows_of
 
 
 def squared(x: Array) -> Array:
@@ -81,7 +82,24 @@ def _exchanged(x: Array, j: Array, other: Array) -> Array:
 
 
 def lu(a: Array) -> list[Array]:
-    """As LAPACK's getrf: both factors in one matrix, and the row that each step exchanged, from zero."""
+    """As LAPACK's getrf: both factors in one matrix, and the row that each step exchanged, from zero.
+
+    Last comes the order of the rows after those exchanges.
+    """
+    (rows, columns), count = a.dims[-2:], min(a.dims[-2:])
+    if a.dtype.is_complex or not a.size:
+        factors, pivots = _lu_by_columns(a)
+        return [factors, pivots, permutation(pivots, rows)]
+    padded, width = in_panels(a) if columns > PANEL else (a, columns)
+    numbers = iota(padded.dims[:-1], -1)
+    shape = Shape.tuple_of(x.inst.shape for x in (padded, numbers, numbers))
+    factors, pivots, order = unpack(
+        make("lu-panels", padded, numbers, numbers, shape=shape, columns=width, rows=rows, steps=count)
+    )
+    return [factors[..., :rows, :columns], pivots[..., :count], order[..., :rows]]
+
+
+def _lu_by_columns(a: Array) -> list[Array]:
     count = min(a.dims[-2:])
     pivots = full([*a.dims[:-2], count], 0, dtypes.S32)
 
@@ -111,26 +129,41 @@ def permutation(pivots: Array, size: int) -> Array:
 
 
 def tridiagonal_solve(below: Array, middle: Array, above: Array, b: Array) -> Array:
-    """As LAPACK's gtsv, with partial pivoting. Row i of the system is below[i], middle[i], above[i]."""
+    """As LAPACK's gtsv, with partial pivoting. Row i of the system is below[i], middle[i], above[i].
+
+    Rows come first in the loops, so that the systems and their right-hand sides are lanes that lie side by side.
+    """
     n = b.dims[-2]
     above = where(columns_of(above) < n - 1, above, 0)
-    system = concatenate([below[..., None], middle[..., None], above[..., None], b], -1)
+    below, middle, above, b = (
+        x.move_axis(-2, 0) for x in (*(x[..., None] for x in (below, middle, above)), b)
+    )
 
-    def shifted(row: Array) -> Array:
-        """The row without its first coefficient, as seen from the next column."""
-        return concatenate([row[..., 1:3].pad([0], [1]), row[..., 3:]], -1)
+    def following(x: Array, i: Array) -> Array:
+        return where(i < n - 1, x.at(0, i + 1), 0)
 
-    def eliminate(i: Array, carried: Array, system: Array) -> list[Array]:
-        fresh = where(i < n - 1, system.at(-2, i + 1), 0)
-        swaps = abs(fresh[..., :1]) > abs(carried[..., :1])
-        pivot, other = where(swaps, fresh, carried), where(swaps, carried, fresh)
-        return [shifted(other - pivot * (other[..., :1] / pivot[..., :1])), system.updated(-2, i, pivot)]
+    def eliminate(i: Array, head: Array, tail: Array, *arrays: Array) -> list[Array]:
+        carried, fresh = (head, tail, full(head.dims, 0, head.dtype)), [following(x, i) for x in arrays[:3]]
+        swaps = abs(fresh[0]) > abs(head)
+        pivot = [where(swaps, x, y) for x, y in zip(fresh, carried)]
+        other = [where(swaps, y, x) for x, y in zip(fresh, carried)]
+        factor = other[0] / pivot[0]
+        kept = [x.updated(0, i, new) for x, new in zip(arrays[3:], (swaps, factor, *pivot))]
+        return [other[1] - factor * pivot[1], other[2] - factor * pivot[2], *arrays[:3], *kept]
 
-    def substitute(i: Array, x: Array, nearer: Array, farther: Array, system: Array) -> list[Array]:
-        row = system.at(-2, n - 1 - i)
-        value = (row[..., 3:] - row[..., 1:2] * nearer - row[..., 2:3] * farther) / row[..., :1]
-        return [x.updated(-2, n - 1 - i, value), value, nearer, system]
+    def forward(i: Array, carried: Array, y: Array, b: Array, swaps: Array, factors: Array) -> list[Array]:
+        fresh, swap = following(b, i), swaps.at(0, i)
+        pivot, other = where(swap, fresh, carried), where(swap, carried, fresh)
+        return [other - factors.at(0, i) * pivot, y.updated(0, i, pivot), b, swaps, factors]
 
-    zero = full(b[..., :1, :].dims, 0, b.dtype)
-    system = for_loop(n, eliminate, [shifted(system[..., :1, :]), system])[1]
-    return for_loop(n, substitute, [b, zero, zero, system])[0]
+    def backward(step: Array, x: Array, nearer: Array, farther: Array, *arrays: Array) -> list[Array]:
+        y, diagonal, first, second = (array.at(0, n - 1 - step) for array in arrays)
+        value = (y - first * nearer - second * farther) / diagonal
+        return [x.updated(0, n - 1 - step, value), value, nearer, *arrays]
+
+    blanks = [full(middle.dims, 0, dtype) for dtype in (dtypes.PRED, *[b.dtype] * 4)]
+    given = [middle[:1], above[:1], below, middle, above]
+    swaps, factors, *bands = for_loop(n, eliminate, given + blanks)[len(given) :]
+    blank, zero = full(b.dims, 0, b.dtype), full(b[:1].dims, 0, b.dtype)
+    y = for_loop(n, forward, [b[:1], blank, b, swaps, factors])[1]
+    return for_loop(n, backward, [blank, zero, zero, y, *bands])[0].move_axis(0, -2)

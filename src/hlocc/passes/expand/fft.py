@@ -17,7 +17,7 @@ from hlocc.passes.expand.arrays import (
     where,
 )
 from hlocc.passes.expand.butterflies import by_butterflies, suits_butterflies
-from hlocc.passes.expand.fft_lines import in_blocks, suits_one_block
+from hlocc.passes.expand.fft_lines import in_one_pass, roots_of_unity, suits_one_pass
 
 _LARGEST_RADIX = 32
 _LARGEST_DIRECT_PRIME = 127
@@ -44,8 +44,8 @@ def fft(inst: Instruction, on_gpu: bool) -> Array:
 
 def _transform(x: Array, on_gpu: bool, axis: int = -1) -> Array:
     """The forward transform along one axis."""
-    if on_gpu and suits_one_block(x, axis):
-        return in_blocks(x, axis)
+    if suits_one_pass(x, axis, on_gpu):
+        return in_one_pass(x, axis)
     if suits_butterflies(x, axis):
         return by_butterflies(x, axis)
     if axis != -1:
@@ -74,9 +74,7 @@ def _roots(rows: int, columns: int, n: int, dtype: DType) -> Array:
     if rows * columns > _LARGEST_TABLE:
         j, k = (iota([rows, columns], axis, dtypes.S64) for axis in range(2))
         return _root_powers(j * k, n, dtype)
-    powers = np.outer(np.arange(rows), np.arange(columns)) % n
-    roots = np.exp(-2j * np.pi * np.where(2 * powers > n, powers - n, powers) / n)
-    return constant(np.where(4 * powers % n == 0, np.round(roots), roots), dtype)
+    return constant(roots_of_unity(np.outer(np.arange(rows), np.arange(columns)) % n, n), dtype)
 
 
 def _root_powers(powers: Array, n: int, dtype: DType) -> Array:

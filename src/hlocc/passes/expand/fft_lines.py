@@ -1,5 +1,6 @@
-"""Transforms that are short enough for a GPU block to do whole, in one pass over memory."""
+"""Transforms that are short enough for a GPU's block or a CPU's cache to do whole, in one pass over memory."""
 
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -8,35 +9,47 @@ from hlocc.ir import Shape, dtypes, ops, shape_rules
 from hlocc.passes.expand.arrays import Array, complex_, constant, make, unpack
 
 BLOCK_POINTS = 4096  # of all the lines of a block
+CPU_LINES = 8  # the most that a core takes at once
 _SHORTEST = 32
 _FEWEST_NEIGHBOURS = 4  # lines of a block, if their points lie apart in memory
 _FEWEST_POINTS = 1 << 14
+_LARGEST_LINE_ON_CPU = 32 << 10  # bytes
 
-# The forward transforms along the middle axis of f32[batch, n, stride]. The operands are the real and imaginary
+# The forward transforms along the middle axis of [batch, n, stride]. The operands are the real and imaginary
 # parts, then the n roots of unity as pairs. The results are the two parts.
 ops.define("fft-lines", 3, shape_rules.declared)
 
 
-def radices_of(n: int) -> list[int]:
+def radices_of(n: int, choices: Sequence[int] = (16, 15, 14, 12, 10, 9, 8, 7, 6, 5, 4, 3, 2)) -> list[int]:
     """One for each pass. Their product falls short if n has a prime factor above 7."""
     radices: list[int] = []
-    for radix in (16, 15, 14, 12, 10, 9, 8, 7, 6, 5, 4, 3, 2):
+    for radix in choices:
         while n // prod(radices) % radix == 0:
             radices.append(radix)
     return radices
 
 
-def suits_one_block(x: Array, axis: int) -> bool:
+def roots_of_unity(powers: np.ndarray, n: int) -> np.ndarray:
+    """exp(-2 pi i p / n) for p below n, exact on the axes."""
+    roots = np.exp(-2j * np.pi * np.where(2 * powers > n, powers - n, powers) / n)
+    return np.where(4 * powers % n == 0, np.round(roots), roots)
+
+
+def suits_one_pass(x: Array, axis: int, on_gpu: bool) -> bool:
     n, stride = x.dims[axis], prod(x.dims[axis % x.rank + 1 :])
+    if n < _SHORTEST or prod(radices_of(n)) != n or x.size >= 2**30:
+        return False
+    if not on_gpu:
+        neighbours = stride if stride > 1 else x.size // n
+        return neighbours >= CPU_LINES and n * x.dtype.itemsize <= _LARGEST_LINE_ON_CPU
     longest = BLOCK_POINTS if stride == 1 else BLOCK_POINTS // _FEWEST_NEIGHBOURS
-    fits = _SHORTEST <= n <= longest and prod(radices_of(n)) == n
-    return fits and x.dtype is dtypes.C64 and _FEWEST_POINTS <= x.size < 2**30
+    return n <= longest and x.dtype is dtypes.C64 and x.size >= _FEWEST_POINTS
 
 
-def in_blocks(x: Array, axis: int) -> Array:
+def in_one_pass(x: Array, axis: int) -> Array:
     n = x.dims[axis]
     lines = x.reshape([prod(x.dims[: axis % x.rank]), n, prod(x.dims[axis % x.rank + 1 :])])
-    angles = -2 * np.pi * np.arange(n) / n
-    roots = constant(np.stack([np.cos(angles), np.sin(angles)], 1).round(15), dtypes.F32)
-    shape = Shape.tuple_of([Shape(dtypes.F32, lines.dims)] * 2)
+    powers, dtype = np.arange(n), dtypes.real_part(x.dtype)
+    roots = constant(roots_of_unity(powers, n).view(np.float64), dtype)
+    shape = Shape.tuple_of([Shape(dtype, lines.dims)] * 2)
     return complex_(*unpack(make("fft-lines", lines.real, lines.imag, roots, shape=shape))).reshape(x.dims)

@@ -1,16 +1,29 @@
 """Cholesky and triangular solve: halved into matrix products, down to blocks.
 
-A real block has a kernel. A complex one is a loop over its rows.
+A real block has kernels of its own, and may be large. A complex one is a loop over its rows.
 """
 
 import numpy as np
 
 from hlocc.errors import InvalidProgramError
-from hlocc.ir import Instruction, dtypes
+from hlocc.ir import Instruction, dtypes, ops, shape_rules
 from hlocc.passes.expand.arrays import Array, concatenate, for_loop, iota, make, operands_of, sqrt, where
 
+PANEL = 32  # columns
+SOLVED_BYTES_IN_LDS = 32 << 10
 _BLOCK = 64
+_LARGEST_BY_PANELS = 2048
+_LARGEST_SOLVED_ON_CPU = 1024
+_MOST_SOLVED_BY_PANELS = 4096  # right-hand sides; with more, one thread for each fills the GPU
 _FORWARD = {"left_side": True, "lower": True, "transpose_a": "NO_TRANSPOSE"}
+
+# Operands and results are `in_panels`, and `columns` counts those with the padding.
+# The upper factor, from the upper triangle. What lies below it is anything.
+ops.define("cholesky-panels", 1, shape_rules.declared, "columns")
+# The factors, pivots and order of the rows. The last two start as the rows' numbers.
+ops.define("lu-panels", 3, shape_rules.declared, "columns", "rows", "steps")
+# Forward substitution with the transpose of an upper triangle, which is padded to whole panels.
+ops.define("solve-panels", 2, shape_rules.declared, "unit_diagonal")
 
 
 def as_matrices(x: Array, square: bool = True) -> Array:
@@ -33,33 +46,48 @@ def _half(n: int) -> int:
     return _BLOCK * -(-n // (2 * _BLOCK))
 
 
-def _has_kernel(a: Array) -> bool:
-    return a.dtype in (dtypes.F32, dtypes.F64) and a.dims[-1] <= _BLOCK
+def _has_kernel(a: Array, largest: int = _BLOCK) -> bool:
+    return a.dtype in (dtypes.F32, dtypes.F64) and a.dims[-1] <= largest
 
 
-def cholesky(inst: Instruction) -> Array | None:
+def in_panels(a: Array) -> tuple[Array, int]:
+    """Padded with zeros to whole panels, and how many columns those have.
+
+    Rows may be longer still, since rows that are a power of two apart crowd each other out of caches.
+    """
+    rows, columns = (size + -size % PANEL for size in a.dims[-2:])
+    pitch = columns if columns % (4 * PANEL) else columns + PANEL // 2
+    return a.pad([0, 0], [rows - a.dims[-2], pitch - a.dims[-1]]), columns
+
+
+def cholesky(inst: Instruction, on_gpu: bool) -> Array | None:
     if inst.attrs["lower"] and _has_kernel(Array(inst)) and inst.shape.size:
         return None
     a, lower = as_matrices(Array(inst.operands[0])), inst.attrs["lower"]
     if not a.size:
         return a.astype(inst.dtype)
-    factor = _factor(a if lower else a.mT)
+    factor = _factor(a if lower else a.mT, on_gpu)
     # As in XLA, a matrix that is not positive definite gives NaN throughout.
     sound = (rows_of(a).ne(columns_of(a)) | (factor.real > 0)).reduce("and", True, -2, -1, keepdims=True)
     factor = where(sound, factor, complex(np.nan, np.nan) if a.dtype.is_complex else np.nan)
     return (factor if lower else factor.mT).astype(inst.dtype)
 
 
-def _factor(a: Array) -> Array:
+def _factor(a: Array, on_gpu: bool) -> Array:
     """The lower factor, from the lower triangle."""
     n = a.dims[-1]
     if _has_kernel(a):
         return make("cholesky", a, lower=True)
+    if _has_kernel(a, _LARGEST_BY_PANELS):
+        padded, columns = in_panels(a.mT)
+        padded = where(rows_of(padded).eq(columns_of(padded)) & (rows_of(padded) >= n), 1, padded)
+        upper = make("cholesky-panels", padded, shape=padded.inst.shape, columns=columns)
+        return where(rows_of(a) >= columns_of(a), upper[..., :n, :n].mT, 0)
     if n > _BLOCK:
         h = _half(n)
-        top = _factor(a[..., :h, :h])
-        side = _substitute(top.conj(), a[..., h:, :h].mT, False).mT
-        bottom = _factor(a[..., h:, h:] - side @ side.conj().mT)
+        top = _factor(a[..., :h, :h], on_gpu)
+        side = _substitute(top.conj(), a[..., h:, :h].mT, False, on_gpu).mT
+        bottom = _factor(a[..., h:, h:] - side @ side.conj().mT, on_gpu)
         return concatenate([top.pad([0], [n - h]), concatenate([side, bottom], -1)], -2)
 
     def column(j: Array, factor: Array) -> list[Array]:
@@ -72,9 +100,13 @@ def _factor(a: Array) -> Array:
     return for_loop(n, column, [a])[0]
 
 
-def triangular_solve(inst: Instruction) -> Array | None:
+def _has_solver(a: Array, on_gpu: bool) -> bool:
+    return _has_kernel(a, _BLOCK if on_gpu else _LARGEST_SOLVED_ON_CPU)
+
+
+def triangular_solve(inst: Instruction, on_gpu: bool) -> Array | None:
     a, b = operands_of(inst)
-    if inst.attrs.items() >= _FORWARD.items() and _has_kernel(a) and b.size:
+    if inst.attrs.items() >= _FORWARD.items() and _has_solver(a, on_gpu) and b.size:
         return None
     a, b, attrs = as_matrices(a), as_matrices(b, square=False), inst.attrs
     left, mode = attrs["left_side"], attrs["transpose_a"]
@@ -87,20 +119,23 @@ def triangular_solve(inst: Instruction) -> Array | None:
     if backwards:
         a = make("reverse", a, dimensions=(a.rank - 2, a.rank - 1))
         b = make("reverse", b, dimensions=(b.rank - 2,))
-    x = _substitute(a, b, attrs["unit_diagonal"])
+    x = _substitute(a, b, attrs["unit_diagonal"], on_gpu)
     x = make("reverse", x, dimensions=(x.rank - 2,)) if backwards else x
     return (x if left else x.mT).astype(inst.dtype)
 
 
-def _substitute(a: Array, b: Array, unit_diagonal: bool) -> Array:
+def _substitute(a: Array, b: Array, unit_diagonal: bool, on_gpu: bool) -> Array:
     """Solves a x = b, reading only the lower triangle."""
     n = a.dims[-1]
-    if _has_kernel(a):
+    if _has_solver(a, on_gpu):
         return make("triangular-solve", a, b, unit_diagonal=unit_diagonal, **_FORWARD)
+    if on_gpu and _has_kernel(a, _LARGEST_BY_PANELS) and b.size // n <= _MOST_SOLVED_BY_PANELS:
+        padded = a.mT.pad([0, 0], [-n % PANEL] * 2)
+        return make("solve-panels", padded, b, shape=b.inst.shape, unit_diagonal=unit_diagonal)
     if n > _BLOCK:
         h = _half(n)
-        top = _substitute(a[..., :h, :h], b[..., :h, :], unit_diagonal)
-        bottom = _substitute(a[..., h:, h:], b[..., h:, :] - a[..., h:, :h] @ top, unit_diagonal)
+        top = _substitute(a[..., :h, :h], b[..., :h, :], unit_diagonal, on_gpu)
+        bottom = _substitute(a[..., h:, h:], b[..., h:, :] - a[..., h:, :h] @ top, unit_diagonal, on_gpu)
         return concatenate([top, bottom], -2)
 
     def row(i: Array, a: Array, x: Array) -> list[Array]:
