@@ -26,7 +26,6 @@ _LOOSEST_BOUND = 0.9
 _WIDER = {"bf16": "f32", "f16": "f32", "f32": "f64"}
 _LARGEST_INPUT = 1 << 29  # bytes; larger programs are only compiled
 _MOST_DEVICES = 8
-_NOT_WIDENABLE = re.compile(r"bitcast-convert|custom_call_target=")
 
 
 def judge(case, setup):
@@ -64,13 +63,20 @@ def judge(case, setup):
     if compared and not any(compared):
         return Outcome(COMPILED, "it ran, but random values are each compiler's own")
     outcome = _compare(actual, expected, compared)
-    if outcome.status == WRONG and not _NOT_WIDENABLE.search(text):
+    if outcome.status == WRONG and _can_widen(text, module):
         wide = re.sub(r"\b(bf16|f16|f32)(?=\[)", lambda match: _WIDER[match[0]], text)
         exact = _compile_with_xla(wide, replicas)([_widened(x) for x in arrays])
         outcome = _compare(actual, expected, compared, exact)
     return (
         outcome if finite else outcome._replace(detail=f"{outcome.detail}; the reference is not all finite")
     )
+
+
+def _can_widen(text, module):
+    """Not if a custom call or a bitcast depends on the width of a float."""
+    casts = (x for each in module.computations() for x in each.instructions if x.opcode == "bitcast-convert")
+    types = {value.dtype.name for cast in casts for value in (cast, *cast.operands)}
+    return "custom_call_target=" not in text and types.isdisjoint(_WIDER)
 
 
 def _replicas(module):
