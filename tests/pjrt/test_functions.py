@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental.sparse.linalg import spsolve
+from support import normal
 
 jnp, lax, nn, scipy, random = jax.numpy, jax.lax, jax.nn, jax.scipy, jax.random
 
@@ -64,6 +65,9 @@ DIFFERENTIABLE = {
     "scan": lambda x: lax.scan(jax.checkpoint(lambda h, row: (jnp.tanh(x @ h + row), h.sum())), x[0], x),
     "cond": lambda x: lax.cond(x[0, 0] > 0.5, jnp.sin, jnp.square, x),
     "associative_scan": lambda x: lax.associative_scan(jnp.multiply, x),
+    "tridiagonal_solve with a zero on the diagonal": lambda x: lax.linalg.tridiagonal_solve(
+        (x[0] + 1).at[0].set(0), (x[1] + 4).at[0].set(0), (x[2] + 1).at[-1].set(0), x
+    ),
 }
 OTHERS = {
     **named(jnp, "argmax argsort histogram signbit frexp"),
@@ -112,6 +116,7 @@ QUICK = (
     "scan",
     "approx_max_k",
     "spsolve",
+    "tridiagonal_solve with a zero on the diagonal",
     "slices of a scalar",
     "real result of a complex dot",
     "angle of a real ifft",
@@ -148,3 +153,23 @@ def test_agrees_with_xla(name, plugin):
             )
         else:
             np.testing.assert_array_equal(got, wanted)
+
+
+def ragged_dot_and_its_gradients(x, weights, sizes):
+    y, pullback = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes, precision="highest"), x, weights)
+    return y, *pullback(y)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("sizes", [[3, 0, 9, 1], [2, 2, 2, 2]])
+def test_ragged_dots_agree_with_xla(sizes, dtype, plugin):
+    function = jax.jit(ragged_dot_and_its_gradients)
+    args = normal(13, 5).astype(dtype), normal(4, 5, 6).astype(dtype), np.array(sizes, np.int32)
+    for got, wanted in zip(function(*args), function(*jax.device_put(args, jax.devices("cpu")[0]))):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def test_a_ragged_dot_does_not_copy_its_rows_for_each_group(plugin):
+    x, weights = normal(1024, 8), normal(64, 8, 8)
+    compiled = jax.jit(ragged_dot_and_its_gradients).lower(x, weights, np.full(64, 16, np.int32)).compile()
+    assert 0 < compiled.memory_analysis().temp_size_in_bytes < 16 * x.nbytes

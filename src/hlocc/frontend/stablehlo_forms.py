@@ -30,6 +30,10 @@ Operands = list[Instruction]
 Form = Callable[[Operation, Operands, list[Computation]], Instruction]
 FORMS: dict[str, Form] = {}
 _SIZE_ARITHMETIC = {name: getattr(np, name) for name in ("add", "subtract", "multiply", "maximum", "minimum")}
+_RAGGED_AXES = [  # in the order of a composite's lists
+    f"{role}_dimensions"
+    for role in "lhs_batching rhs_batching lhs_contracting rhs_contracting lhs_ragged rhs_group".split()
+]
 
 
 def _form(names: str) -> Callable[[Form], Form]:
@@ -43,10 +47,13 @@ def _form(names: str) -> Callable[[Form], Form]:
 def composite(op: Operation, operands: Operands) -> Instruction | None:
     """The op that a composite wraps, if the IR has it: a real top-k beats the sort that it decomposes to."""
     name = op.bare[0] if op.bare else op.attrs["name"]
-    if name.startswith("chlo.") and is_plain_op(name) and opcode_of(name) in (*ELEMENTWISE, "topk"):
-        native = replace(op, name=name, attrs=op.attrs.get("composite_attributes", {}), bare=[])
-        return convert_operation(native, operands, [])
-    return None
+    attrs = op.attrs.get("composite_attributes", {})
+    if name == "chlo.ragged_dot" and len(operands[2].dims) == 1:
+        lists = (axes.values() for axes in attrs["ragged_dot_dimension_numbers"])
+        attrs = attrs | {"ragged_dot_dimension_numbers": dict(zip(_RAGGED_AXES, lists, strict=True))}
+    elif not (name.startswith("chlo.") and is_plain_op(name) and opcode_of(name) in (*ELEMENTWISE, "topk")):
+        return None
+    return convert_operation(replace(op, name=name, attrs=attrs, bare=[]), operands, [])
 
 
 def _known_array(value: Instruction, depth: int = 0) -> np.ndarray:

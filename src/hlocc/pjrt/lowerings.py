@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax._src import checkify, core, custom_partitioning, debugging
 from jax._src.interpreters import mlir
-from jax._src.lax import linalg
+from jax._src.lax import lax, linalg
 from jaxlib.mlir import ir
 
 from hlocc.pjrt import PLATFORM, callbacks, lapack
@@ -28,6 +28,8 @@ def register(target: Target) -> None:
         linalg.tridiagonal_p: lapack.lowering(lapack.tridiagonal),
         linalg.geqp3_p: lapack.lowering(lapack.geqp3),
         linalg.tridiagonal_solve_p: _tridiagonal_solve,
+        linalg.lu_p: _lu,
+        lax.ragged_dot_general_p: _ragged_dot,
         debugging.inspect_sharding_p: _inspect_sharding,
         custom_partitioning.custom_partitioning_p: _unpartitioned,
     }
@@ -53,10 +55,9 @@ def _eigh(ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
     aval = ctx.avals_in[0]
     if not aval.size or params["subset_by_index"] not in (None, (0, aval.shape[-1])):
         return lapack.lowering(lapack.eigh)(ctx, a, **params)
-    types = [ir.RankedTensorType.get(out.shape, mlir.dtype_to_ir_type(out.dtype)) for out in ctx.avals_out]
     config = f"{int(params['lower'])},{int(params['sort_eigenvalues'])},100,1e-6"
     return mlir.custom_call(
-        "Eigh", result_types=types, operands=[a], backend_config=config, api_version=1
+        "Eigh", result_types=_result_types(ctx), operands=[a], backend_config=config, api_version=1
     ).results
 
 
@@ -77,4 +78,31 @@ def _inspect_sharding(ctx: Any, value: Any, *, callback: Any) -> Sequence[Any]:
 def _tridiagonal_solve(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
     if params.get("perturb_singular"):
         return lapack.lowering(lapack.perturbed_tridiagonal_solve)(ctx, *operands)
-    return mlir.lower_fun(linalg._tridiagonal_solve_jax, multiple_results=False)(ctx, *operands, **params)
+    # JAX's own form does not pivot, and so fails on systems that its CPU and GPU back ends solve.
+    return mlir.custom_call("cusparse_gtsv2_ffi", result_types=_result_types(ctx), operands=operands).results
+
+
+def _lu(ctx: Any, a: Any) -> Sequence[Any]:
+    if ctx.avals_in[0].dtype.kind == "c":  # JAX's form is blocked, and hlocc's is not for these
+        return mlir.lower_fun(linalg._lu_python, multiple_results=True)(ctx, a)
+    return mlir.custom_call("LuDecomposition", result_types=_result_types(ctx), operands=[a]).results
+
+
+def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+    """As one op, since JAX's default form multiplies every row by the weights of every group."""
+    lhs, rhs, sizes = ctx.avals_in
+    (summed, _), (batch, _) = params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    # jaxlib attaches a decomposition to that op, and can crash on unusual forms (complex ones) while it does.
+    if (
+        (lhs.ndim, sizes.ndim, ctx.avals_out[0].ndim + rhs.ndim, len(summed), len(batch)) == (2, 1, 5, 1, 0)
+        and all(aval.size for aval in ctx.avals_in)
+        and lhs.dtype == rhs.dtype
+        and {lhs.dtype.name, ctx.avals_out[0].dtype.name} <= {"bfloat16", "float16", "float32", "float64"}
+        and isinstance(params["precision"], tuple | None)
+    ):
+        params["platform"] = "gpu"
+    return lax._ragged_dot_general_lower(ctx, *operands, **params)
+
+
+def _result_types(ctx: Any) -> list[Any]:
+    return [ir.RankedTensorType.get(out.shape, mlir.dtype_to_ir_type(out.dtype)) for out in ctx.avals_out]

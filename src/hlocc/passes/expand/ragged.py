@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import prod
 
 from hlocc.errors import UnsupportedError
-from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.ir import DType, Instruction, Shape, build, dtypes
 from hlocc.ir.shape import other_axes
-from hlocc.passes.expand.arrays import Array, full, iota, make, operands_of, where
+from hlocc.passes.expand.arrays import Array, full, iota, make, minimum, operands_of, where
 
 
 def ragged_dot(inst: Instruction) -> Array:
@@ -27,7 +27,11 @@ def ragged_dot(inst: Instruction) -> Array:
         raise UnsupportedError(f"group sizes {sizes.inst.shape} do not match the axes before the ragged one")
     count, ends = sizes.dims[-1], _running_total(sizes)
     if free == (ragged,) and not batch:
-        return _tiled(inst, x[0], _merged(rhs, grouped, rhs_summed, rhs_free), sizes).reshape(inst.dims)
+        weights = _merged(rhs, grouped, rhs_summed, rhs_free)
+        return _Tiles(x.dims[1], sizes).times_weights(inst, x[0], weights).reshape(inst.dims)
+    if summed == (ragged,) and not batch and count > 2:
+        y = _merged(rhs, rhs_summed, rhs_free)
+        return _Tiles(y.dims[0], sizes).summed(inst, x[0].mT, y).reshape(inst.dims)
     # Elsewhere every group takes part in every product, with what is not its own masked out.
     group = (iota([lhs.dims[ragged], 1]) >= ends[..., None, :]).astype(dtypes.S32).sum(-1)
     group = _merged(group.broadcast(lhs.dims, [*outer, ragged][-group.rank :]), batch, free, summed)
@@ -46,14 +50,14 @@ def _merged(x: Array, *groups: Sequence[int]) -> Array:
     return ordered.reshape([prod(x.dims[axis] for axis in group) for group in groups])
 
 
-def _dot(inst: Instruction, x: Array, y: Array) -> Array:
+def _dot(inst: Instruction, x: Array, y: Array, dtype: DType | None = None) -> Array:
     axes = {
         "lhs_batch_dims": (0,),
         "rhs_batch_dims": (0,),
         "lhs_contracting_dims": (2,),
         "rhs_contracting_dims": (1,),
     }
-    return make("dot", x, y, shape=Shape(inst.dtype), precision=inst.attrs["precision"], **axes)
+    return make("dot", x, y, shape=Shape(dtype or inst.dtype), precision=inst.attrs["precision"], **axes)
 
 
 def _running_total(x: Array) -> Array:
@@ -62,18 +66,42 @@ def _running_total(x: Array) -> Array:
     )
 
 
-def _tiled(inst: Instruction, x: Array, weights: Array, sizes: Array) -> Array:
-    """Pads each group to whole tiles of the mean group size, which at most doubles the work."""
-    rows, groups = x.dims[0], sizes.size
-    height = -(-rows // groups)
-    tiles, tile_counts = rows // height + groups, (sizes + (height - 1)) / height
-    ends, tile_ends = _running_total(sizes), _running_total(tile_counts)
-    shifts = (tile_ends - tile_counts) * height - (ends - sizes)  # from a row to its place among the tiles
+class _Tiles:
+    """Pads each group of rows to whole tiles of the mean group size, which at most doubles the work."""
 
-    def group_of(count: int, limits: Array) -> Array:
-        return (iota([count, 1]) >= limits).astype(dtypes.S32).sum(-1)
+    def __init__(self, rows: int, sizes: Array) -> None:
+        self.rows, self.groups = rows, sizes.size
+        height = -(-rows // self.groups)
+        count, tile_counts = rows // height + self.groups, (sizes + (height - 1)) / height
+        self.ends, tile_ends = _running_total(sizes), _running_total(tile_counts)
+        # From a row to its place among the tiles.
+        self.shifts = (tile_ends - tile_counts) * height - (self.ends - sizes)
+        self.group = _group_of(count, tile_ends)  # past the last group for a spare tile
+        self.sources = iota([count * height]).reshape([count, height]) - self.shifts.take(self.group)[:, None]
 
-    tile_group, row_group = group_of(tiles, tile_ends), group_of(rows, ends)
-    sources = iota([tiles * height]).reshape([tiles, height]) - shifts.take(tile_group)[:, None]
-    product = _dot(inst, x.take(sources), weights.take(tile_group)).reshape([tiles * height, weights.dims[2]])
-    return where((row_group < groups)[:, None], product.take(iota([rows]) + shifts.take(row_group)), 0)
+    def times_weights(self, inst: Instruction, x: Array, weights: Array) -> Array:
+        product = _dot(inst, x.take(self.sources), weights.take(self.group))
+        product, group = _merged(product, [0, 1], [2]), _group_of(self.rows, self.ends)
+        return where(
+            (group < self.groups)[:, None], product.take(iota([self.rows]) + self.shifts.take(group)), 0
+        )
+
+    def summed(self, inst: Instruction, x: Array, y: Array) -> Array:
+        """x' y over the rows of each group."""
+        is_own = self.sources < minimum(self.ends.take(self.group), self.rows)[:, None]
+        x, y = (where(is_own[..., None], each.take(self.sources), 0) for each in (x, y))
+        dtype = dtypes.F32 if inst.dtype in (dtypes.BF16, dtypes.F16) else inst.dtype
+        products = _dot(inst, x.mT, y, dtype)
+        return make(
+            "scatter",
+            *(full([self.groups, *products.dims[1:]], 0, dtype), self.group, products),
+            update_window_dims=(1, 2),
+            inserted_window_dims=(0,),
+            scatter_dims_to_operand_dims=(0,),
+            index_vector_dim=1,
+            to_apply=build.combiner("add", dtype),
+        ).astype(inst.dtype)
+
+
+def _group_of(count: int, ends: Array) -> Array:
+    return (iota([count, 1]) >= ends).astype(dtypes.S32).sum(-1)
