@@ -155,8 +155,7 @@ os.environ["HLOCC_CACHE_DIR"] = os.path.abspath("cache")
 rank, step, w = world().rank, hlocc.compile(sys.argv[1], "cpu"), np.ones(4, np.float32)
 for _ in range(5):
     [w] = step(w, np.load("x.npy")[rank])
-np.save(f"w{rank}.npy", w)
-print(len(step.kernels), end=" ", flush=True)
+np.savez(f"rank{rank}.npz", w=w, kernels=len(step.kernels))
 if rank == 1:
     time.sleep(600)
 os.environ["HLOCC_COLLECTIVE_TIMEOUT"] = "2"
@@ -194,10 +193,12 @@ def test_four_mpi_ranks_train_like_one_and_notice_one_that_hangs(tmp_path):
     np.save(tmp_path / "x.npy", X)
     done = mpirun(4, TRAIN, tmp_path)
     assert done.stderr.count("kernels: ") == 4
-    assert sum(map(int, re.findall(r"(\d+) compiled", done.stderr))) == int(done.stdout.split()[0])
+    compiled = sum(map(int, re.findall(r"(\d+) compiled", done.stderr)))
     assert done.returncode and "another rank has died, hangs" in done.stderr
     w, batch = np.ones(4), X.reshape(-1, 4)
     for _ in range(5):
         w -= 0.01 * np.tanh(batch @ w) @ batch
     for rank in range(4):
-        np.testing.assert_allclose(np.load(tmp_path / f"w{rank}.npy"), w, rtol=1e-5)
+        with np.load(tmp_path / f"rank{rank}.npz") as saved:
+            assert saved["kernels"] == compiled
+            np.testing.assert_allclose(saved["w"], w, rtol=1e-5)
