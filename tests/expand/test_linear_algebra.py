@@ -133,6 +133,46 @@ def test_svd(dtype, dims):
         np.testing.assert_allclose(factor @ adjoint(factor) - np.eye(factor.shape[-1]), 0, atol=1e-5)
 
 
+def reaching_denormals(dtype, n):
+    """Of rank one, whose remainder shrinks with each step; with ever smaller columns; and tiny throughout."""
+    tiny = np.finfo(dtype).tiny
+    a = normal(dtype, 4, 16, n, n)
+    a[0], a[1] = a[0, :, :1], a[1, :, :, :1]
+    a[2] *= tiny ** _RNG.uniform(0, 1.1, (16, 1, n))
+    a[3] *= tiny * 2.0 ** _RNG.integers(-20, 0, (16, 1, 1))
+    return a
+
+
+def assert_factors(a, product, *unitary):
+    limits, n = np.finfo(a.dtype), a.shape[-1]
+    scale = np.maximum(np.abs(a).max((-2, -1), keepdims=True), limits.tiny)
+    assert (np.abs(product - a) / scale).max() < 8 * n * limits.eps
+    for factor in unitary:
+        assert np.abs(adjoint(factor) @ factor - np.eye(n)).max() < 8 * n * limits.eps
+
+
+@pytest.mark.parametrize("target", CHIPS)
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.float64])
+def test_qr_and_svd_stay_unitary_among_denormals(dtype, target):
+    a = reaching_denormals(dtype, 12)
+    with jax.enable_x64():
+        q, r = run_as_on_tpu(jnp.linalg.qr, a, target=target)
+        u, values, vt = run(jax.jit(jnp.linalg.svd).lower(a), [a], target)
+    assert_factors(a, q @ r, q)
+    assert_factors(a, u * values[..., None, :] @ vt, u, vt)
+
+
+@pytest.mark.parametrize("target", CHIPS)
+def test_eigenvectors_stay_unitary_among_denormals(target):
+    x = reaching_denormals(np.complex64, 12)
+    x[2] *= np.abs(adjoint(x[2]))
+    a, jacobi = x + adjoint(x), lax.linalg.EighImplementation.JACOBI
+    v, w = run_as_on_tpu(
+        lambda a: lax.linalg.eigh(a, symmetrize_input=False, implementation=jacobi), a, target=target
+    )
+    assert_factors(a, v * w[..., None, :] @ adjoint(v), v)
+
+
 @pytest.mark.parametrize("algorithm", [lax.linalg.SvdAlgorithm.JACOBI, lax.linalg.SvdAlgorithm.QR])
 @pytest.mark.parametrize(("dims", "full"), [((3, 5), True), ((3, 5), False), ((4, 2), False)])
 def test_svd_as_lowered_for_a_gpu(dims, full, algorithm):

@@ -22,10 +22,13 @@ def squared(x: Array) -> Array:
     return (x * x.conj()).real
 
 
+def smallest_normal(x: Array) -> float:
+    return float(np.finfo(x.dtype.numpy).tiny)
+
+
 def largest(x: Array, *axes: int) -> Array:
     """A scale that keeps sums of squares from overflowing or vanishing."""
-    largest = abs(x).reduce("maximum", 0, *axes, keepdims=True)
-    return where(largest.eq(0), 1, largest)
+    return abs(x).reduce("maximum", smallest_normal(x), *axes, keepdims=True)
 
 
 def identity(x: Array) -> Array:
@@ -49,14 +52,15 @@ def qr(a: Array) -> list[Array]:
 
     def step(j: Array, a: Array, taus: Array) -> list[Array]:
         column = where(rows_of(a) >= j, a.at(-1, j), 0)
-        head, scale = column.at(-2, j), largest(column, -2)
-        squares = squared(column / scale.astype(a.dtype))
+        # What is left of a matrix of low rank shrinks into denormals, which have too few bits for a reflector.
+        scale = largest(column, -2).astype(a.dtype)
+        column = column / scale
+        head, squares = column.at(-2, j), squared(column)
         tail = where(rows_of(a) > j, squares, 0).sum(-2, keepdims=True)
         done = tail.eq(0) & head.imag.eq(0)
-        length = scale * sqrt(squares.at(-2, j) + tail)
-        beta = where(done, head, (-copysign(length, head.real)).astype(a.dtype))
+        beta = (-copysign(sqrt(squares.at(-2, j) + tail), head.real)).astype(a.dtype)
         tau, v = where(done, 0, (beta - head) / beta), where(done, 0, column / (head - beta))
-        packed = where(rows_of(a) > j, v, where(rows_of(a).eq(j), beta, a.at(-1, j)))
+        packed = where(rows_of(a) > j, v, where(rows_of(a).eq(j) & ~done, beta * scale, a.at(-1, j)))
         a = where(columns_of(a) > j, _reflected(a, j, v, tau.conj()), where(columns_of(a).eq(j), packed, a))
         return [a, taus.updated(-1, j, tau[..., 0])]
 

@@ -23,7 +23,15 @@ from hlocc.passes.expand.arrays import (
     where,
     while_loop,
 )
-from hlocc.passes.expand.decompositions import diagonal, householder_product, identity, largest, qr, squared
+from hlocc.passes.expand.decompositions import (
+    diagonal,
+    householder_product,
+    identity,
+    largest,
+    qr,
+    smallest_normal,
+    squared,
+)
 from hlocc.passes.expand.linalg import columns_of, rows_of
 
 _MOST_SWEEPS = 30
@@ -106,12 +114,13 @@ def _sweeps(is_coarse: Callable[[Array], Array], round_: Callable[..., list[Arra
 def _rotation(p: Array, q: Array, coupling: Array) -> Callable[[Array], Array]:
     """Applies to pairs of columns the rotations that make each [[p, coupling], [coupling*, q]] diagonal."""
     size, dtype, h = abs(coupling), coupling.dtype, p.dims[-1]
+    negligible = size < smallest_normal(size)  # the phase of a denormal is not of length one
     cotangent = (q - p) / (2 * size)
     tangent = where(
-        size.eq(0), 0, copysign(1 / (abs(cotangent) + sqrt(1 + cotangent * cotangent)), cotangent)
+        negligible, 0, copysign(1 / (abs(cotangent) + sqrt(1 + cotangent * cotangent)), cotangent)
     )
     c = (1 / sqrt(1 + tangent * tangent)).astype(dtype)[..., None, :]
-    s = c * (tangent.astype(dtype) * where(size.eq(0), 1, coupling / size.astype(dtype)))[..., None, :]
+    s = c * (tangent.astype(dtype) * where(negligible, 1, coupling / size.astype(dtype)))[..., None, :]
     return lambda x: concatenate(
         [x[..., :h] * c - x[..., h:] * s.conj(), x[..., :h] * s + x[..., h:] * c], -1
     )
