@@ -3,6 +3,7 @@ import signal
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 
@@ -29,6 +30,22 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HLOCC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_temporary_folder(tmp_path_factory):
+    """Some tests call the back ends in this process, and those expect a folder of their own, as in a worker."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("temp")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def same_random_numbers(request):
+    """What a test draws from its module's generator must not depend on which tests ran before it."""
+    for value in vars(request.module).values():
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 @pytest.fixture(scope="session")
