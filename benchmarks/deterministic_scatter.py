@@ -5,11 +5,12 @@ python benchmarks/deterministic_scatter.py [--target sm_90] [--shrink 1000]
 
 import argparse
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from timing import seconds_per_call
 
 import hlocc
 
@@ -66,14 +67,7 @@ def programs(case, target):
 
 def microseconds(executable, arguments):
     """The best of three batches of about 10 ms."""
-
-    def batch(calls):
-        start = time.perf_counter()
-        for _ in range(calls):
-            [result] = executable(*arguments)
-        result.block_until_ready()
-        return (time.perf_counter() - start) / calls
-
+    batch = partial(seconds_per_call, executable, arguments)
     batch(3)
     calls = max(1, min(200, int(0.01 / batch(1))))
     return 1e6 * min(batch(calls) for _ in range(3))

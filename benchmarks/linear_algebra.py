@@ -7,12 +7,13 @@ import argparse
 import os
 import statistics
 import sys
-import time
+from functools import partial
 
 import jax
 import jax.scipy.linalg
 import numpy as np
 import scipy.linalg
+from timing import seconds_per_call
 
 import hlocc
 
@@ -36,16 +37,9 @@ def cases(n):
     }
 
 
-def milliseconds(call):
+def milliseconds(run, args):
     """The median of five batches of about 50 ms."""
-
-    def batch(calls):
-        start = time.perf_counter()
-        for _ in range(calls):
-            [result] = call()
-        result.block_until_ready()
-        return (time.perf_counter() - start) / calls
-
+    batch = partial(seconds_per_call, run, args)
     batch(3)
     calls = max(1, int(0.05 / batch(1)))
     return 1e3 * statistics.median(batch(calls) for _ in range(5))
@@ -59,7 +53,7 @@ def compare(name, function, arrays):
     placed = hlocc.compile(jax.jit(lambda *xs: xs).lower(*arrays))(*arrays)
     ours, theirs, theirs_placed = hlocc.compile(lowered), lowered.compile(), jax.device_put(arrays)
     error = np.linalg.norm(np.asarray(ours(*placed)[0]) - expected) / np.linalg.norm(expected)
-    xla_time, our_time = milliseconds(lambda: theirs(*theirs_placed)), milliseconds(lambda: ours(*placed))
+    xla_time, our_time = milliseconds(theirs, theirs_placed), milliseconds(ours, placed)
     print(
         f"| {name} | {xla_time:.3g} | {our_time:.3g} ({xla_time / our_time:.2f}x) | {error:.0e} |", flush=True
     )

@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import time
+from functools import partial
 
 import accuracy
 import backends
@@ -11,6 +12,7 @@ import jax
 import ml_dtypes
 import numpy as np
 from catalogue import PROGRAMS
+from timing import seconds_per_call
 
 BATCHES, BATCH_SECONDS = 5, 0.05
 COPY_BYTES = {"cpu": 1 << 27, "gpu": 1 << 30}
@@ -135,13 +137,7 @@ class Timer:
         }
 
     def _steady_seconds(self, run, args):
-        def batch(calls):
-            start = time.perf_counter()
-            for _ in range(calls):
-                results = run(*args)
-            self.backend.wait(results)
-            return (time.perf_counter() - start) / calls
-
+        batch = partial(seconds_per_call, run, args, wait=self.backend.wait)
         calls = 1
         for _ in range(2):  # a lone call overstates the time, so estimate twice
             calls = max(1, round(BATCH_SECONDS / batch(calls)))

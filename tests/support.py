@@ -27,6 +27,11 @@ def run(source, arrays, target="cpu", **options):
     return [np.asarray(result) for result in executable(*arrays, device=device_of(target))]
 
 
+def run_as_on_tpu(function, *args, target="cpu"):
+    """JAX's lowering for a TPU holds XLA's own ops and custom calls, where that for a CPU calls LAPACK."""
+    return run(jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",)), args, target)
+
+
 def assert_matches_xla(function, *args, target="cpu", tolerance=1e-5, **options):
     """Floats agree by relative L2 error and in where they are not finite; all else exactly."""
     jitted = jax.jit(function, keep_unused=True)

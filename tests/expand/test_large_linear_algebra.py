@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import scipy.linalg
 from jax import lax
-from support import TARGETS, normal, run
+from support import TARGETS, normal, run, run_as_on_tpu
 
 FLOATS = [np.float32, np.float64]
 
 
-def run_as_on_tpu(function, *args, target):
+@pytest.fixture(autouse=True)
+def wide_floats():
     with jax.enable_x64():
-        return run(jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",)), args, target)
+        yield
 
 
 def assert_close(actual, expected, roundings):
@@ -115,8 +116,7 @@ def test_a_large_solve_reads_one_triangle(dtype, n, columns, unit_diagonal, targ
 @pytest.mark.parametrize("dims", [(9, 32), (2, 35, 90), (2048, 11), (8, 2 * 3 * 5 * 7 * 4)])
 def test_whole_transforms_on_the_cpu(dims, dtype):
     z = (normal(*dims) + 1j * normal(*dims, seed=1)).astype(dtype)
-    with jax.enable_x64():
-        lowered = jax.jit(lambda z: (jnp.fft.fft2(z), jnp.fft.ifft2(z))).lower(z)
+    lowered = jax.jit(lambda z: (jnp.fft.fft2(z), jnp.fft.ifft2(z))).lower(z)
     forward, backward = run(lowered, [z])
     assert_close(forward, np.fft.fft2(z.astype(np.complex128)), 10)
     assert_close(backward, np.fft.ifft2(z.astype(np.complex128)), 10)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import TARGETS, assert_matches_xla, run
+from support import TARGETS, assert_matches_xla, run, run_as_on_tpu
 
 import hlocc
 
@@ -20,11 +20,6 @@ def normal(dtype, *dims):
 
 def adjoint(x):
     return x.conj().swapaxes(-1, -2)
-
-
-def run_as_on_tpu(function, *args, target="cpu"):
-    """JAX's lowering for a TPU holds XLA's own ops and custom calls, where that for a CPU calls LAPACK."""
-    return run(jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",)), args, target)
 
 
 @pytest.mark.parametrize("length", [1, 2, 30, 37, 2 * 131, 1 << 15])

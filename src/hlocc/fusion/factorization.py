@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hlocc.fusion.ordering.rows import ceil_div
 from hlocc.fusion.steps import Launch, Step, StepMaker, Value
 from hlocc.ir import DType, Instruction, Literal, Shape
 from hlocc.passes.context import Context
@@ -42,7 +43,7 @@ class PivotedPanel:
     @property
     def height(self) -> int:
         """Of its transposed copy, in which columns must not be a power of two apart."""
-        return -(-self.rows // 8) * 8 if self.rows <= PANEL else -(-self.rows // PANEL) * PANEL + 8
+        return ceil_div(self.rows, 8) * 8 if self.rows <= PANEL else ceil_div(self.rows, PANEL) * PANEL + 8
 
     @property
     def has_scratch(self) -> bool:

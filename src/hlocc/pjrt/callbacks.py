@@ -88,10 +88,9 @@ def emit(
     partitions = _replicating_partitions(ctx.module_context.axis_context)
     _filed[number] = callback = Callback(function, result_avals, bool(tokens), is_once=partitions > 1)
     ctx.module_context.add_keepalive(callback)
-    types = [ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)) for aval in result_avals]
     results = mlir.custom_call(
         CALLBACK,
-        result_types=[token.type for token in tokens] + types,
+        result_types=[token.type for token in tokens] + tensor_types(result_avals),
         operands=[*tokens, *operands],
         backend_config={"index": mlir.i64_attr(number)},
         has_side_effect=has_side_effect,
@@ -127,3 +126,7 @@ def register() -> None:
 
     for module in (jax_callback, public_mlir):
         vars(module)["emit_python_callback"] = emit_for_platform
+
+
+def tensor_types(avals: Sequence[Any]) -> list[Any]:
+    return [ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)) for aval in avals]

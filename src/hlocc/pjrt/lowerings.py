@@ -7,9 +7,9 @@ import jax
 from jax._src import checkify, core, custom_partitioning, debugging
 from jax._src.interpreters import mlir
 from jax._src.lax import lax, linalg
-from jaxlib.mlir import ir
 
 from hlocc.pjrt import PLATFORM, callbacks, lapack
+from hlocc.pjrt.callbacks import tensor_types
 from hlocc.targets import Target
 
 
@@ -57,7 +57,7 @@ def _eigh(ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
         return lapack.lowering(lapack.eigh)(ctx, a, **params)
     config = f"{int(params['lower'])},{int(params['sort_eigenvalues'])},100,1e-6"
     return mlir.custom_call(
-        "Eigh", result_types=_result_types(ctx), operands=[a], backend_config=config, api_version=1
+        "Eigh", result_types=tensor_types(ctx.avals_out), operands=[a], backend_config=config, api_version=1
     ).results
 
 
@@ -79,13 +79,15 @@ def _tridiagonal_solve(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]
     if params.get("perturb_singular"):
         return lapack.lowering(lapack.perturbed_tridiagonal_solve)(ctx, *operands)
     # JAX's own form does not pivot, and so fails on systems that its CPU and GPU back ends solve.
-    return mlir.custom_call("cusparse_gtsv2_ffi", result_types=_result_types(ctx), operands=operands).results
+    return mlir.custom_call(
+        "cusparse_gtsv2_ffi", result_types=tensor_types(ctx.avals_out), operands=operands
+    ).results
 
 
 def _lu(ctx: Any, a: Any) -> Sequence[Any]:
     if ctx.avals_in[0].dtype.kind == "c":  # JAX's form is blocked, and hlocc's is not for these
         return mlir.lower_fun(linalg._lu_python, multiple_results=True)(ctx, a)
-    return mlir.custom_call("LuDecomposition", result_types=_result_types(ctx), operands=[a]).results
+    return mlir.custom_call("LuDecomposition", result_types=tensor_types(ctx.avals_out), operands=[a]).results
 
 
 def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
@@ -102,7 +104,3 @@ def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
     ):
         params["platform"] = "gpu"
     return lax._ragged_dot_general_lower(ctx, *operands, **params)
-
-
-def _result_types(ctx: Any) -> list[Any]:
-    return [ir.RankedTensorType.get(out.shape, mlir.dtype_to_ir_type(out.dtype)) for out in ctx.avals_out]
