@@ -182,3 +182,20 @@ def test_artifacts_do_not_depend_on_seed_workers_or_cache(script, tmp_path, targ
         }
         finish(script(code, target, tmp_path / f"{seed}.hlx", **variables))
     assert len({path.read_bytes() for path in tmp_path.glob("*.hlx")}) == 1
+
+
+def test_a_compile_with_a_socket_timeout_and_closed_streams(script):
+    code = """
+    import os, socket, sys
+    socket.setdefaulttimeout(1e-6)
+    os.close(0), os.close(2)
+    sys.stdin = sys.stderr = None
+    check(3)
+    os.write(2, b"goes nowhere")
+    check(4)
+    from hlocc.cli import main
+    main(["run", sys.argv[1], "--timings", "--target=cpu"])
+    """
+    assert "f32[16,1000]" in finish(
+        script(PROGRAMS + code, Path(__file__).parents[2] / "examples/softmax.hlo")
+    )

@@ -1,7 +1,9 @@
 """A store of checksummed byte strings, in memory and on disk, shared by threads, processes and hosts.
 
 An entry is one file, renamed into place. Its modification time is its last use. Whoever builds an entry
-locks one byte of the folder's `lock` file; the system frees that lock when its holder dies.
+locks one byte of the folder's lock file; the system frees that lock when its holder dies.
+
+Entries are machine code, so the folder, its subfolders and each file are used only if nobody else can write them.
 """
 
 import contextlib
@@ -10,20 +12,25 @@ import fcntl
 import hashlib
 import os
 import re
+import stat
 import threading
 import time
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from hlocc.errors import UsageError
+from hlocc.options import environment_flag
+from hlocc.toolchain.messages import reserve_standard_descriptors
 
 MEMORY_LIMIT = 256 << 20
 DEFAULT_DISK_LIMIT = 2 << 30
 _ABANDONED_SECONDS = 3600
 _OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.tmp)?")
+_MAGIC = b"hlocc cache entry\n"  # tells an entry from someone's file with a similar name
+_LOCK_FILE = "hlocc-cache.lock"
 
 
 class CacheStats(NamedTuple):
@@ -50,12 +57,17 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
+class _Untrusted(OSError):
+    """Someone else could have written a file or folder. The message says who."""
+
+
 class Cache:
     """Keys come from `cache_key`. Trouble with the disk costs one warning, and never raises."""
 
     def __init__(self, folder: Path, disk_limit: int = DEFAULT_DISK_LIMIT, memory_limit: int = MEMORY_LIMIT):
         self.folder = folder
         self.disk_limit = disk_limit
+        self.is_shared = False  # with the folder's owner and group
         self._memory_limit = memory_limit
         self._memory: OrderedDict[str, bytes] = OrderedDict()
         self._memory_size = 0
@@ -113,7 +125,7 @@ class Cache:
                 removed += _remove(path)
             else:
                 total += status.st_size
-        if self.folder.is_dir():
+        if removed or total or self._lock_file is not None:
             with contextlib.suppress(OSError), self._mutex:
                 os.pwrite(self._open_lock_file(), total.to_bytes(8, "little"), 0)
         return removed
@@ -133,17 +145,53 @@ class Cache:
             while self._memory_size > self._memory_limit:
                 self._memory_size -= len(self._memory.popitem(last=False)[1])
 
-    def _path(self, key: str) -> str:
-        return f"{self.folder}/{key[:1]}/{key}"
+    def _require_trust(self, path: str | Path, status: os.stat_result) -> None:
+        if stat.S_ISLNK(status.st_mode):
+            raise _Untrusted(f"{path} is a symbolic link")
+        if status.st_mode & stat.S_IWOTH:
+            raise _Untrusted(f"anyone can write {path}")
+        if not self.is_shared and status.st_uid != os.geteuid():
+            raise _Untrusted(f"another user owns {path}")
+        if not self.is_shared and status.st_mode & stat.S_IWGRP:
+            raise _Untrusted(f"a group can write {path}")
+
+    @property
+    def _file_mode(self) -> int:
+        return 0o660 if self.is_shared else 0o600
+
+    def _make_folder(self, path: Path) -> None:
+        """Creates a folder for the user alone, or for the group of a shared cache, whatever the umask."""
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(mode=0o700, parents=True)
+            if self.is_shared:
+                path.chmod(stat.S_ISGID | 0o770)
+
+    def _shard(self, digit: str, create: bool = False) -> Path:
+        """The subfolder for keys that start with `digit`. Raises OSError if it is absent or untrusted."""
+        self._require_trust(self.folder, self.folder.stat())
+        shard = self.folder / f"hlocc-{digit}"
+        if create:
+            self._make_folder(shard)
+        self._require_trust(shard, shard.lstat())
+        return shard
+
+    @contextlib.contextmanager
+    def _open_entry(self, path: str | Path) -> Iterator[BinaryIO]:
+        """Checks the file that was opened and not its name, which could be given to another meanwhile."""
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            self._require_trust(path, os.fstat(file.fileno()))
+            yield file
 
     def _read(self, key: str) -> bytes | None:
-        path = self._path(key)
         try:
-            with open(path, "rb") as file:
-                checksum, value = file.read(64), file.read()
-        except OSError:
+            path = self._shard(key[0]) / key
+            with self._open_entry(path) as file:
+                header, value = file.read(len(_MAGIC) + len(key)), file.read()
+        except OSError as error:
+            if isinstance(error, _Untrusted):
+                self._warn(error)
             return None
-        if checksum != cache_key(key, value).encode():
+        if header != _header(key, value):
             _remove(path)
             return None
         with contextlib.suppress(OSError):
@@ -151,14 +199,12 @@ class Cache:
         return value
 
     def _write(self, key: str, value: bytes) -> None:
-        path = self._path(key)
-        data = cache_key(key, value).encode() + value
+        data = _header(key, value) + value
         with self._mutex:
             lock_file = self._open_lock_file()
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path))
-        if not _write_unnamed(path, data):
-            _write_and_rename(path, data)
+        path = self._shard(key[0], create=True) / key
+        if not _write_unnamed(path, data, self._file_mode):
+            _write_and_rename(path, data, self._file_mode)
         with self._mutex:
             # A running total spares a scan of the folder. A race leaves it a little low.
             total = int.from_bytes(os.pread(lock_file, 8, 0), "little") + len(data)
@@ -167,10 +213,18 @@ class Cache:
             self.prune(self.disk_limit * 4 // 5)
 
     def _open_lock_file(self) -> int:
-        """It stays open, since closing any descriptor of a file frees all of a process's locks on it."""
+        """The lock file's descriptor. It stays open, since closing any would free all of the process's locks."""
         if self._lock_file is None or not os.fstat(self._lock_file).st_nlink:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock_file = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self._make_folder(self.folder)
+            self._require_trust(self.folder, self.folder.stat())
+            reserve_standard_descriptors()
+            path = self.folder / _LOCK_FILE
+            try:
+                self._lock_file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, self._file_mode)
+                os.fchmod(self._lock_file, self._file_mode)
+            except FileExistsError:
+                self._require_trust(path, path.lstat())
+                self._lock_file = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
         return self._lock_file
 
     def _lock(self, key: str, operation: int) -> bool:
@@ -190,32 +244,50 @@ class Cache:
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
         """The cache's own files. The folder may hold others, which are never touched."""
-        for shard in "0123456789abcdef":
-            with contextlib.suppress(OSError):
-                for entry in list(os.scandir(self.folder / shard)):
-                    if _OWN_FILE.fullmatch(entry.name):
-                        with contextlib.suppress(OSError):
+        for digit in "0123456789abcdef":
+            try:
+                entries = list(os.scandir(self._shard(digit)))
+            except OSError as error:
+                if isinstance(error, _Untrusted):
+                    self._warn(error)
+                continue
+            for entry in entries:
+                if _OWN_FILE.fullmatch(entry.name):
+                    with contextlib.suppress(OSError), self._open_entry(entry.path) as file:
+                        if file.read(len(_MAGIC)) == _MAGIC:
                             yield entry.path, entry.stat()
 
     def _warn(self, error: OSError) -> None:
         with self._mutex:
             warned, self._warned = self._warned, True
-        if not warned:
-            warnings.warn(
-                f"hlocc cannot write to its cache in {self.folder} ({error.strerror}), so later runs will "
-                "compile again. HLOCC_CACHE_DIR moves the cache.",
-                stacklevel=2,
+        if warned:
+            return
+        if isinstance(error, _Untrusted):
+            message = (
+                f"hlocc's cache holds machine code, and {error}, so that is not used. Make it yours alone "
+                "(chmod go-w), or set HLOCC_CACHE_SHARED=1 to trust its owner and group."
             )
+        else:
+            message = (
+                f"hlocc cannot write to its cache in {self.folder} ({error.strerror}), so later runs will "
+                "compile again."
+            )
+        warnings.warn(f"{message} HLOCC_CACHE_DIR moves the cache.", stacklevel=2)
 
     def _reset_after_fork(self) -> None:
         self._mutex = threading.RLock()
         self._claimed = set()
 
 
-def _write_unnamed(path: str, data: bytes) -> bool:
+def _header(key: str, value: bytes) -> bytes:
+    return _MAGIC + cache_key(key, value).encode()
+
+
+def _write_unnamed(path: Path, data: bytes, mode: int) -> bool:
     """Where the system can, writes a file that has no name until it is whole, so a kill leaves nothing."""
     try:
-        with open(os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file:
+        with open(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode), "wb") as file:
+            os.fchmod(file.fileno(), mode)
             file.write(data)
             file.flush()
             # A directory descriptor makes Python call linkat, which follows the link. Its value is ignored.
@@ -225,10 +297,11 @@ def _write_unnamed(path: str, data: bytes) -> bool:
     return True
 
 
-def _write_and_rename(path: str, data: bytes) -> None:
+def _write_and_rename(path: Path, data: bytes, mode: int) -> None:
     temporary = f"{path}.{os.urandom(16).hex()}.tmp"
     try:
         with open(temporary, "xb") as file:
+            os.fchmod(file.fileno(), mode)
             file.write(data)
         os.replace(temporary, path)
     except FileNotFoundError:
@@ -237,7 +310,7 @@ def _write_and_rename(path: str, data: bytes) -> None:
         _remove(temporary)
 
 
-def _remove(path: str) -> bool:
+def _remove(path: str | Path) -> bool:
     try:
         os.unlink(path)
     except OSError:
@@ -257,6 +330,7 @@ def open_cache() -> Cache:
     size = os.environ.get("HLOCC_CACHE_SIZE", "").strip()
     cache = _caches.get(folder) or _caches.setdefault(folder, Cache(Path(folder)))
     cache.disk_limit = parse_size(size) if size else DEFAULT_DISK_LIMIT
+    cache.is_shared = bool(environment_flag("HLOCC_CACHE_SHARED"))
     return cache
 
 

@@ -1,8 +1,30 @@
 """Messages between hlocc's own processes: a length, then a pickle."""
 
+import os
 import pickle
 import socket
 from typing import Any
+
+_STDERR = 2
+
+
+def reserve_standard_descriptors() -> None:
+    """Opens the null device as any standard stream that the process has closed.
+
+    Otherwise a socket or lock file takes that number, and is then replaced or written to as a stream.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        pass
+    os.close(descriptor)
+
+
+def new_channel() -> tuple[socket.socket, socket.socket]:
+    """The two ends of a channel. Both block, whatever `socket.setdefaulttimeout` says."""
+    reserve_standard_descriptors()
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)
+    return ends
 
 
 def send(channel: socket.socket, message: Any) -> None:

@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from hlocc.errors import ToolchainError, UsageError
 from hlocc.targets import Target, usable_cpu_count
-from hlocc.toolchain.messages import receive, send
+from hlocc.toolchain.messages import new_channel, receive, send
 from hlocc.toolchain.tools import Tools
 
 _JOBS_PER_WORKER = 500  # LLVM keeps some memory from every compile
@@ -68,7 +68,7 @@ class Nursery:
     """This end of a nursery process. Starting one does not wait for it."""
 
     def __init__(self, kind: Kind, target: Target, tools: Tools) -> None:
-        self.channel, theirs = socket.socketpair()
+        self.channel, theirs = new_channel()
         self.log = _new_log()
         self._mutex = threading.Lock()
         # Triton reads dozens of variables that change its output, and that the cache key does not cover.
@@ -121,7 +121,7 @@ class Worker:
         self.jobs_done = 0
         self._nursery = nursery
         self._folder = os.path.join(tempfile.gettempdir(), f"hlocc-{os.urandom(16).hex()}")
-        self.channel, theirs = socket.socketpair()
+        self.channel, theirs = new_channel()
         self.log = _new_log()
         with theirs:
             nursery.fork(self._folder, [theirs.fileno(), self.log.fileno()])
