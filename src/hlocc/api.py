@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from hlocc.runtime.loaded import LoadedProgram
 from hlocc.runtime.queries import Queries
 from hlocc.targets import Target, parse_target
 from hlocc.timings import phase
-from hlocc.xla_flags import xla_flags
+from hlocc.xla_flags import warn_of_ignored_flags, xla_flags
 
 
 @collector_paused()
@@ -119,6 +119,7 @@ def resolve_options(
     deterministic: bool = False,
     libraries: bool | None = None,
     autotune: bool = False,
+    xla_overrides: Mapping[str, str] = {},
 ) -> Options:
     if libraries is None:
         libraries = environment_flag("HLOCC_LIBRARIES")
@@ -126,7 +127,8 @@ def resolve_options(
         libraries = target.vendor != "amd" or devices.is_here(target)
     if autotune and not devices.is_here(target):
         raise UsageError(f"autotuning times kernels, so it needs a {target.name} in this machine")
-    flags = xla_flags()
+    warn_of_ignored_flags()
+    flags = xla_flags(xla_overrides)
     names = {disable_passes} if isinstance(disable_passes, str) else set(disable_passes)
     names.update(name for name in flags.disable_passes if name in OPTIONAL_PASSES)
     if pipeline is None:

@@ -84,6 +84,17 @@ def test_inputs_reach_the_right_parameters(hlocc, program, save):
     np.testing.assert_array_equal(results["arr_1"], (X - Y).astype(np.int32))
 
 
+def test_names_that_match_in_part_show_where_each_array_went(hlocc, program):
+    np.savez("in.npz", weights=X, x=Y)
+    assert "in.npz (weights) -> x.1\n  in.npz (x) -> y.1" in hlocc("run", program, "-i", "in.npz").err
+    np.save("first.npy", X)
+    for name, warns in (("x", True), ("y", False), ("other", False)):
+        safetensors.numpy.save_file({name: Y}, "second")
+        assert (
+            f"second ({name}) -> y.1" in hlocc("run", program, "-i", "first.npy", "-i", "second").err
+        ) == warns
+
+
 def test_an_artifact_runs_and_writes_safetensors(hlocc, program):
     np.savez("in.npz", X, Y)
     hlocc("compile", program, "-t", "gfx1100", "-t", "cpu", "-o", "model.hlx")

@@ -88,6 +88,12 @@ def test_xla_flags_dump_and_disable_passes_even_when_the_cache_is_warm(hlocc, mo
         library.compile(text)
 
 
+def test_an_ignored_flag_warns_if_it_would_change_results(hlocc, examples, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_allow_excess_precision=false --xla_gpu_autotune_level=0")
+    said = hlocc("run", examples / "softmax.hlo").err
+    assert "ignores --xla_allow_excess_precision" in said and "autotune" not in said
+
+
 def test_xlas_deterministic_flag_is_ours(monkeypatch):
     def binaries(**options):
         return [kernel.binary for kernel in library.compile(scatter, "gfx942", **options).kernels]

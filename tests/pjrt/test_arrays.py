@@ -165,3 +165,12 @@ def test_cost_analysis_counts_like_xla(plugin):
     )
     assert ours["flops"] == pytest.approx(theirs["flops"], rel=0.02)
     assert ours["bytes accessed"] >= x.nbytes + 96 * 96 * 4
+
+
+def test_compiler_options_are_honoured_or_warned_of(monkeypatch):
+    from hlocc.passes import pipeline
+
+    options = {"xla_cpu_enable_fast_math": True, "optimization_level": "O1", "xla_disable_hlo_passes": "cse"}
+    monkeypatch.setitem(pipeline.PASSES, "cse", pipeline.PASSES["cse"]._replace(run=None))
+    with pytest.warns(UserWarning, match="compiler_options: optimization_level, xla_cpu_enable_fast_math$"):
+        assert float(jax.jit(lambda x: x * 41, compiler_options=options)(np.float32(2))) == 82

@@ -2,6 +2,9 @@
 
 import pytest
 
+import hlocc
+from hlocc.pjrt import make_client
+
 
 def test_the_plugin_is_used_only_when_named(run_script):
     code = "import sys; print(jax.default_backend() != 'hlocc', 'hlocc' in sys.modules)"
@@ -99,8 +102,12 @@ def test_programs_run_on_the_emulator(run_script):
         [jax.device_put(x), 1 / 0]
     except ZeroDivisionError:
         print(jax.devices())
+    import warnings
+    warnings.showwarning = lambda message, *_: print(message)
+    jax.jit(lambda x: jax.device_put(jax.device_put(x, jax.memory.Space.Host), jax.memory.Space.Device))(x)
     """
-    assert "gfx942" in run_script(code, HLOCC_TARGET="gfx942", HLOCC_DEVICE="emulator")
+    output = run_script(code, HLOCC_TARGET="gfx942", HLOCC_DEVICE="emulator")
+    assert "gfx942" in output and "ignores offloading" in output
 
 
 @pytest.mark.slow
@@ -167,3 +174,18 @@ def test_memory_stays_flat(run_script):
 def test_a_program_gets_the_cpu_devices_that_it_asks_jax_for(run_script):
     script = 'jax.config.update("jax_num_cpu_devices", 3); print(jax.default_backend(), jax.device_count())'
     assert run_script(script, HLOCC_TARGET="cpu", HLOCC_CPU_DEVICES="") == "hlocc 3\n"
+
+
+def test_xlas_flag_for_cpu_devices(run_script):
+    flags = "--xla_force_host_platform_device_count=2"
+    assert (
+        run_script("print(jax.device_count())", HLOCC_TARGET="cpu", HLOCC_CPU_DEVICES="", XLA_FLAGS=flags)
+        == "2\n"
+    )
+
+
+def test_several_processes_are_refused(monkeypatch):
+    distributed = pytest.importorskip("jax._src.distributed")
+    monkeypatch.setattr(distributed.global_state, "num_processes", 2)
+    with pytest.raises(hlocc.Error, match=r"jax\.distributed with 2 processes"):
+        make_client()

@@ -109,6 +109,12 @@ def test_a_missing_or_failing_device_ends_the_others_wait(monkeypatch):
         loaded[0]([X[:1]])
 
 
+def test_a_launcher_that_cannot_be_joined_gets_a_warning(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with pytest.warns(UserWarning, match="srun started several processes"):
+        hlocc.compile("id = u32[] replica-id()", "cpu")()
+
+
 def test_too_few_devices():
     with pytest.raises(hlocc.Error, match="program for 4 devices, but runs on 2"):
         load_team(compile_shards(CASES["sum"], X), size=2)

@@ -57,6 +57,9 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """A failure is one message on stderr and a non-zero status."""
+    for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, stream) is None:  # the caller closed it
+            setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(printable(f"warning: {message}"), file=sys.stderr)
         try:

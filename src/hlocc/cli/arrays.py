@@ -68,25 +68,49 @@ def read_inputs(
             f"but the input files hold {counted(len(labelled), 'array')}"
         )
     keys = [key for _, key, _ in labelled]
-    order = _named_order(keys, parameter_names()) if len(keys) > 1 and all(keys) else None
+    names = parameter_names() if len(keys) > 1 and any(keys) else []
+    order = _named_order(keys, names)
     if order is not None:
         labelled = [labelled[place] for place in order]
     else:
         labelled = [
             (path, key, arrays[key]) for path, arrays, kept in files for key in _order(path, arrays, kept)
         ]
+        _warn_of_partial_match([(path, key) for path, key, _ in labelled], names)
     return [
-        _fitted(values, shape, f"{path}{f' ({key})' * bool(key)}", number)
+        _fitted(values, shape, _label(path, key), number)
         for number, ((path, key, values), shape) in enumerate(zip(labelled, shapes))
     ]
 
 
+def _label(path: Path, key: str) -> str:
+    return f"{path} ({key})" if key else str(path)
+
+
+def _base_name(name: str) -> str:
+    """`x` for `x.1`, since XLA makes a name unique by adding a number."""
+    return re.sub(r"\.\d+$", "", name)
+
+
 def _named_order(keys: Sequence[str], names: Sequence[str]) -> list[int] | None:
-    # XLA makes a name unique by adding a number: `x` becomes `x.1`.
-    for spelled in (list(names), [re.sub(r"\.\d+$", "", name) for name in names]):
-        if sorted(spelled) == sorted(set(keys)):
+    """For each parameter the place of its array in `keys`, or None unless all the names match."""
+    for spelled in (list(names), [_base_name(name) for name in names]):
+        if sorted(spelled) == sorted(keys) and len(set(keys)) == len(keys):
             return [keys.index(name) for name in spelled]
     return None
+
+
+def _warn_of_partial_match(sources: Sequence[tuple[Path, str]], names: Sequence[str]) -> None:
+    """Warns if arrays go to the parameters in order, though some of them have a parameter's name."""
+    known = {*names, *map(_base_name, names)}
+    is_any_named = any(key in known for _, key in sources if key)
+    is_any_elsewhere = any(key not in ("", name, _base_name(name)) for (_, key), name in zip(sources, names))
+    if is_any_named and is_any_elsewhere:
+        rows = "".join(f"\n  {_label(*source)} -> {name}" for source, name in zip(sources, names))
+        warnings.warn(
+            f"only some of the arrays' names are parameters' names, so the arrays are taken in order:{rows}",
+            stacklevel=1,
+        )
 
 
 def _order(path: Path, arrays: dict[str, np.ndarray], keeps_order: bool) -> list[str]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import warnings
 
 import jax
 from jaxlib.mlir.dialects import stablehlo
@@ -16,18 +17,33 @@ from hlocc.runtime.gpu import GpuDevice
 from hlocc.runtime.native import libc
 from hlocc.runtime.native.language import WORD, Words
 from hlocc.targets import Target, parse_target, runs_on
+from hlocc.xla_flags import xla_flags
 
-_MOST_CPU_DEVICES = 256
+_MAX_CPU_DEVICES = 256
+
+
+def _cpu_device_count() -> int:
+    from_jax = str(jax.config.jax_num_cpu_devices) if jax.config.jax_num_cpu_devices > 0 else ""
+    count = os.environ.get("HLOCC_CPU_DEVICES", "").strip() or from_jax or xla_flags().host_devices or "1"
+    if not count.isdecimal() or not 1 <= int(count) <= _MAX_CPU_DEVICES:
+        raise UsageError(
+            "HLOCC_CPU_DEVICES, jax_num_cpu_devices and --xla_force_host_platform_device_count must be from "
+            f"1 to {_MAX_CPU_DEVICES}, not {count!r}"
+        )
+    return int(count)
 
 
 def _open_devices(target: Target) -> list[Device]:
     request = devices.requested_device()
     first = devices.device_for(target, request)
     if not target.is_gpu:
-        count = os.environ.get("HLOCC_CPU_DEVICES", "").strip() or str(max(jax.config.jax_num_cpu_devices, 1))
-        if not count.isdecimal() or not 1 <= int(count) <= _MOST_CPU_DEVICES:
-            raise UsageError(f"HLOCC_CPU_DEVICES must be from 1 to {_MOST_CPU_DEVICES}, not {count!r}")
-        return [first] if int(count) == 1 else [devices.host_device(n) for n in range(int(count))]
+        count = _cpu_device_count()
+        return [first] if count == 1 else [devices.host_device(n) for n in range(count)]
+    runtime, variable = ("rocm", "HIP") if target.vendor == "amd" else ("cuda", "CUDA")
+    if jax.config.values.get(f"jax_{runtime}_visible_devices", "all") != "all":
+        warnings.warn(
+            f"hlocc ignores jax_{runtime}_visible_devices; set {variable}_VISIBLE_DEVICES", stacklevel=1
+        )
     if request not in (None, "gpu") or devices.local_rank() is not None:
         return [first]
     gpus = [gpu for gpu in discovery.find_gpus(target.vendor) if runs_on(target, gpu.chip)]
@@ -40,7 +56,7 @@ class Client(bridge.Storage):
         self.target = parse_target(devices.default_target())
         if not self.target.is_gpu and not devices.is_here(self.target):
             raise UsageError(f"this machine cannot run code for {self.target.name}")
-        self.options = api.resolve_options(self.target)
+        api.resolve_options(self.target)  # so that a bad setting is reported at start-up
         toolchain.start_workers(self.target)
         self.devices = _open_devices(self.target)
         # The host's own memory can answer to all three names, so programs that offload arrays run there.

@@ -25,6 +25,7 @@ from hlocc.program.thunks import Program
 from hlocc.runtime import collectives
 from hlocc.runtime.loaded import LoadedProgram
 from hlocc.runtime.native.language import Words
+from hlocc.xla_flags import PER_PROGRAM_FLAGS
 
 _REPLICATED_WARNING = (
     "hlocc does not partition programs automatically: {name} works on sharded arrays outside a shard_map, so "
@@ -58,6 +59,11 @@ class Executable(bridge.Storage):
         if max(numbers) >= len(client.devices):
             raise UsageError(f"the program needs device {max(numbers)}, and there are {len(client.devices)}")
         replicas, partitions = len(assignment.devices), len(assignment.devices[0])
+        overrides = programs.read_compiler_options(options)
+        if ignored := sorted(overrides.keys() - PER_PROGRAM_FLAGS):
+            _warn(f"hlocc ignores these compiler_options: {', '.join(ignored)}")
+        honoured = {name: value for name, value in overrides.items() if name in PER_PROGRAM_FLAGS}
+        self._options = api.resolve_options(client.target, xla_overrides=honoured)
         placement, program = self._compile(partitions)
         if placement.needs_partitioner:
             _warn(_REPLICATED_WARNING.format(name=program.name))
@@ -93,8 +99,10 @@ class Executable(bridge.Storage):
         def attempt(with_locations: bool) -> tuple[Placement, Program]:
             text, placement = programs.read_program(self.bytecode, partitions, with_locations)
             text, self.callbacks = callbacks.bind(text)
-            client = self._client
-            return placement, api.compile_program(text, client.target, client.options, sharded_interface=True)
+            target = self._client.target
+            if target.is_gpu and '_xla_compute_type = "host"' in text:
+                _warn("hlocc ignores compute_on('device_host'): the work stays on the GPU")
+            return placement, api.compile_program(text, target, self._options, sharded_interface=True)
 
         if not environment_flag("HLOCC_FIND_NAN"):
             try:
@@ -132,7 +140,7 @@ class Executable(bridge.Storage):
     def cost_properties(self) -> tuple[int, int]:
         program, client = self.loaded[0].program, self._client
         text, _ = programs.read_program(self.bytecode, program.partitions, with_locations=False)
-        found = costs(text, program, client.target, client.options)
+        found = costs(text, program, client.target, self._options)
         words: list[int] = []
         for name, value in found.items():
             [bits] = struct.unpack("I", struct.pack("f", value))

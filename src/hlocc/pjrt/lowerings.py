@@ -1,10 +1,11 @@
 """Gives JAX the lowering rules that it has only for the platforms that it knows."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, core, custom_partitioning, debugging
+from jax._src import checkify, core, custom_partitioning, debugging, dispatch
 from jax._src.interpreters import mlir
 from jax._src.lax import lax, linalg
 
@@ -33,6 +34,8 @@ def register(target: Target) -> None:
         debugging.inspect_sharding_p: _inspect_sharding,
         custom_partitioning.custom_partitioning_p: _unpartitioned,
     }
+    if target.is_gpu:
+        rules[dispatch.device_put_p] = _device_put
     for primitive, rule in rules.items():
         mlir.register_lowering(primitive, rule, platform=PLATFORM)
     tables = mlir._platform_specific_lowerings
@@ -59,6 +62,15 @@ def _eigh(ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
     return mlir.custom_call(
         "Eigh", result_types=tensor_types(ctx.avals_out), operands=[a], backend_config=config, api_version=1
     ).results
+
+
+def _device_put(ctx: Any, *values: Any, devices: Sequence[Any], **_: Any) -> Sequence[Any]:
+    if any(
+        device is jax.memory.Space.Host or "host" in (getattr(device, "memory_kind", "") or "")
+        for device in devices
+    ):
+        warnings.warn("hlocc ignores offloading inside a program: the arrays stay on the GPU", stacklevel=1)
+    return values
 
 
 def _unpartitioned(ctx: Any, *operands: Any, call: Any, **_: Any) -> Sequence[Any]:

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from hlocc.pjrt.placement import Placement, place
 
 _BUILD_OPTIONS, _DEVICE_ASSIGNMENT = 3, 9  # fields of CompileOptionsProto and ExecutableBuildOptionsProto
 _COMPUTATION_DEVICES, _REPLICA_DEVICE_IDS = 3, 1  # of DeviceAssignmentProto and its ComputationDevice
+_DEFAULT_EFFORTS = {"optimization_level": 0, "memory_fitting_level": 29}  # XLA's EFFORT_UNKNOWN and EFFORT_O2
 
 
 def read_program(bytecode: bytes, partitions: int, with_locations: bool) -> tuple[str, Placement]:
@@ -19,6 +21,16 @@ def read_program(bytecode: bytes, partitions: int, with_locations: bool) -> tupl
         placement = place(module, partitions) if partitions > 1 or b"memory_kind" in bytecode else Placement()
         text = module.operation.get_asm(enable_debug_info=with_locations, assume_verified=True)
         return str(text), placement
+
+
+def read_compiler_options(options: bytes) -> dict[str, str]:
+    """The user's `compiler_options` and effort levels, with values as text."""
+    parsed = xla_client.CompileOptions.ParseFromString(options)
+    found = {name: str(value) for name, value in parsed.env_option_overrides}
+    for name, default in _DEFAULT_EFFORTS.items():
+        if (level := getattr(parsed.executable_build_options, name, default)) != default:
+            found[name] = str(level)
+    return found
 
 
 class Assignment(NamedTuple):

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from hlocc.errors import DeviceError
 from hlocc.runtime.collectives.members import POLL_SECONDS, Member, Parcels, timed_out, timeout_seconds
 
 _WORLD_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_OTHER_LAUNCHERS = {"SLURM_STEP_NUM_TASKS": "srun", "WORLD_SIZE": "torchrun"}
 _PIECE_BYTES = 1 << 30  # MPI counts in 32 bits
 _WATCHDOG = """
 import os, select, sys
@@ -97,3 +99,14 @@ def world() -> Member | None:
     """This process, if mpirun started several."""
     is_one_of_many = any(os.environ.get(name, "1") != "1" for name in _WORLD_SIZE_VARIABLES)
     return MpiMember() if is_one_of_many else None
+
+
+def warn_of_other_launchers() -> None:
+    """Warns if a launcher that hlocc cannot join has started several processes."""
+    for name, launcher in _OTHER_LAUNCHERS.items():
+        if os.environ.get(name, "1") != "1":
+            warnings.warn(
+                f"{name} says that {launcher} started several processes, but hlocc joins only those of "
+                "mpirun, so each collective covers this process alone",
+                stacklevel=1,
+            )

@@ -11,7 +11,7 @@ from hlocc.errors import UsageError
 from hlocc.ir import dtypes
 from hlocc.program import thunks as t
 from hlocc.runtime.collectives.members import Member, local_team
-from hlocc.runtime.collectives.mpi import world
+from hlocc.runtime.collectives.mpi import warn_of_other_launchers, world
 from hlocc.runtime.collectives.nccl import Nccl
 from hlocc.runtime.collectives.transports import Groups, Span, ThroughHost, Transport, blocks, group_of
 from hlocc.runtime.device import Device
@@ -30,6 +30,8 @@ def _alone() -> Member:
 class Collectives:
     def __init__(self, program: t.Program, device: Device, member: Member | None) -> None:
         self._device, self._name = device, program.name
+        if not (member or world()):
+            warn_of_other_launchers()
         self._member = member = member or world() or _alone()
         declared, self._partitions = program.replicas * program.partitions, program.partitions
         # A program that does not say how many replicas it has takes as many as there are.
