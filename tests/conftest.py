@@ -15,6 +15,7 @@ def pytest_configure(config):
     # A background job inherits an ignored SIGINT, and so would the programs that the tests of Ctrl-C start.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["HLOCC_VERIFY_PASSES"] = "1"
     config.addinivalue_line("markers", "slow: runs only with --slow")
 
 

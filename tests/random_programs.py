@@ -289,6 +289,24 @@ class Scope:
             update = self.binary(self.bounded(make("dynamic-slice", x, *source, sizes=sizes), x))
         return self.bounded(make("dynamic-update-slice", x, update, *starts), x, update)
 
+    def guarded_write(self, x):
+        """An update that happens only if a scalar says so, in either of the two ways to spell that."""
+        starts, sizes = [self.index() for _ in x.dims], tuple(map(self.part, x.dims))
+        update, holds = self.operand(x.dtype, sizes), build.compare("LT", *self._two_scalars())
+        if self.rng.random() < 0.3:
+            update = make("select", holds, update, make("dynamic-slice", x, *starts, sizes=sizes))
+            return self.bounded(make("dynamic-update-slice", x, update, *starts), x, update.operands[1])
+        sides = self.rng.sample([make("dynamic-update-slice", x, update, *starts), x], 2)
+        return self.bounded(make("select", build.broadcast(holds, x.dims, ()), *sides), x, update)
+
+    def _two_scalars(self):
+        return [self.operand(dtypes.S32, ()) for _ in range(2)]
+
+    def barrier(self, x):
+        values = [x, *(self.pick() for _ in range(self.rng.randint(0, 2)))]
+        results = build.unpack(make("opt-barrier", build.pack(values) if len(values) > 1 else x))
+        return build.pack([self.bounded(*pair) for pair in zip(results, values)])
+
     def _windows(self, x):
         """Indices for a gather or scatter, its attributes in the gather's order, and its slice sizes."""
         rng, rank = self.rng, len(x.dims)
@@ -419,6 +437,51 @@ class Scope:
         self.bounds[result] = SMALL * SMALL * max(x.dims[axis], 1)
         return result
 
+    def layer(self, x):
+        """A matrix product that is large enough for a kernel, often in 16 bits, with an epilogue."""
+        rng = self.rng
+        m, n, k = (
+            rng.choice([1, 3, 16, 33, 64]),
+            rng.choice([16, 40, 128, 520]),
+            rng.choice([16, 32, 72, 512]),
+        )
+        if x.dims and x.shape.size and x.dims[-1] >= 8 and x.shape.size * n < 20 * MOST_ELEMENTS:
+            m, k = x.shape.size // x.dims[-1], x.dims[-1]
+        dtype, summed = rng.choice([dtypes.BF16, dtypes.BF16, dtypes.F16, dtypes.F32]), rng.randrange(2)
+        lhs = self.small(self.operand(dtype, (m, k)))
+        rhs = self._weights(dtype, (n, k) if summed else (k, n), summed)
+        attrs = {"lhs_contracting_dims": (1,), "rhs_contracting_dims": (summed,)}
+        result = make("dot", lhs, rhs, shape=Shape(dtypes.F32), **attrs)
+        self.bounds[result] = SMALL * self.bound(rhs) * k
+        if self.bounds[result] > EXACT_UP_TO[dtypes.F32]:
+            return None
+        for _ in range(rng.randint(0, 3)):
+            self.pool.append(result)
+            step = rng.choice([Scope.binary, Scope.binary, Scope.select, Scope.convert, Scope.transpose])
+            result, before = step(self, result), result
+            self.bounds.setdefault(result, self.bound(before))
+        return result
+
+    def _weights(self, dtype, dims, summed):
+        """A matrix as it is, one layer of a stack, or small integers times a scale for each column."""
+        choice = self.rng.random()
+        if choice < 0.25 and 3 * math.prod(dims) <= MOST_ELEMENTS:
+            stack, zero = self.small(self.operand(dtype, (3, *dims))), build.constant(np.int32(0))
+            layer = make("dynamic-slice", stack, self.operand(dtypes.S32, ()), zero, zero, sizes=(1, *dims))
+            return build.reshape(layer, dims)
+        if choice < 0.5:
+            codes = self.leaf(Shape(dtypes.S8, dims))
+            codes = (
+                codes if codes.opcode == "parameter" else make("and", codes, build.full(codes.shape, SMALL))
+            )
+            scales = self.small(self.operand(dtype, [dims[1 - summed]]))
+            result = make(
+                "multiply", build.convert(codes, dtype), build.broadcast(scales, dims, [1 - summed])
+            )
+            self.bounds[result] = SMALL * SMALL
+            return result
+        return self.small(self.operand(dtype, dims))
+
     # Control flow
 
     def _callee(self, state, results):
@@ -437,7 +500,9 @@ class Scope:
             return old
         if choice < 0.45:
             return self.small(
-                self.rng.choice([Scope.shift, Scope.dynamic_update_slice, Scope.binary])(self, old)
+                self.rng.choice([Scope.shift, Scope.dynamic_update_slice, Scope.guarded_write, Scope.binary])(
+                    self, old
+                )
             )
         return self.small(self.operand(old.dtype, old.dims))
 
@@ -523,7 +588,7 @@ MIXING = [Scope.normalize, Scope.reverse, Scope.dynamic_update_slice, Scope.gath
 OPS = [
     getattr(Scope, name)
     for name in """binary unary convert select transpose transpose reverse reshape reshape broadcast slice pad shift
-    stack stack pairs lanes lanes
+    stack stack pairs lanes lanes guarded_write barrier layer layer
     concatenate dynamic_slice dynamic_update_slice dynamic_update_slice gather scatter scatter reduce reduce reduce
     normalize normalize normalize argmax reduce_window scan sort dot loop loop conditional""".split()
 ]

@@ -1,10 +1,13 @@
 """Compiled random programs agree exactly with the interpreter. A failure is shrunk and printed as HLO.
 
-`python tests/test_random_programs.py TARGET FIRST LAST` tries any range of seeds.
+`python tests/test_random_programs.py TARGET FIRST LAST` tries any range of seeds, on all cores.
 """
 
+import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -110,10 +113,9 @@ def test_the_passes_keep_the_meaning(first):
     """Without code generation this is ten times quicker, so it covers many more programs."""
     for seed in range(100_000 + first, 100_100 + first):
         module, arguments = random_case(seed)
-        if any(inst.opcode == "dot" for c in module.computations() for inst in c.instructions):
-            continue  # it becomes an op that only the back ends know
         expected = interpret(module, arguments)
-        context = Context(parse_target(("cpu", "gfx942")[seed % 2]), Options(deterministic=seed % 3 == 0))
+        target = parse_target(("cpu", "gfx942", "cpu", "sm_90")[seed % 4])
+        context = Context(target, Options(deterministic=seed % 3 == 0, libraries=seed % 5 < 2))
         for ours, theirs in zip(interpret(optimize(module, context), arguments), expected, strict=True):
             assert np.array_equal(ours, theirs), f"seed {seed}"
 
@@ -137,9 +139,12 @@ def test_a_guarded_load_whose_mask_is_partly_constant(target):
 
 
 if __name__ == "__main__":
+    target, seeds = sys.argv[1], range(int(sys.argv[2]), int(sys.argv[3]))
+    os.environ.update(HLOCC_VERIFY_PASSES="1", HLOCC_WORKERS="1", OPENBLAS_NUM_THREADS="1")
     failures = 0
-    for seed in range(int(sys.argv[2]), int(sys.argv[3])):
-        if failure := report(seed, sys.argv[1]):
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool:
+        for failure in filter(None, pool.map(partial(report, target=target), seeds)):
             failures += 1
             print(failure, flush=True)
+    print(f"{failures} of {len(seeds)} programs failed on {target}")
     sys.exit(failures > 0)

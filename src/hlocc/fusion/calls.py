@@ -48,7 +48,7 @@ def _meaning_of_ids(inst: Instruction) -> str:
         return "replicas"
     if inst.attrs.get("use_global_device_ids"):
         return "devices"
-    spans_partitions = inst.attrs.get("groups_as", inst.opcode) in ("all-reduce", "all-gather")
+    spans_partitions = (inst.attrs.get("groups_as") or inst.opcode) in ("all-reduce", "all-gather")
     return "replicas of all partitions" if spans_partitions else "partitions"
 
 

@@ -11,8 +11,8 @@ from hlocc.errors import UnsupportedError, UsageError
 from hlocc.interpreter import combining, elementwise, movement, numerical
 from hlocc.interpreter.random_bits import generate_bits, threefry
 from hlocc.interpreter.values import Array, Meaning, Value, convert, leaves, one_or_tuple, widest
-from hlocc.ir import Computation, Instruction, Module, Shape
-from hlocc.ir.ops import FIRST_RANDOM_STATE
+from hlocc.ir import Computation, Instruction, Module, Shape, build
+from hlocc.ir.ops import DECOMPOSITIONS, FIRST_RANDOM_STATE
 
 _PLAIN: dict[str, Meaning] = {
     **elementwise.MEANINGS,
@@ -133,7 +133,15 @@ class _Machine:
             return partial(_STATEFUL[opcode], self)
         if opcode in _ON_ONE_DEVICE:
             return _ON_ONE_DEVICE[opcode]
+        if opcode in DECOMPOSITIONS:
+            return self.decomposed
         raise UnsupportedError(f"the reference interpreter does not know the op {opcode!r}")
+
+    def decomposed(self, inst: Instruction, *operands: Value) -> Value:
+        def plain(*parameters: Instruction) -> Instruction:
+            return DECOMPOSITIONS[inst.opcode](Instruction(inst.opcode, inst.shape, parameters, inst.attrs))
+
+        return self.run(build.trace(inst.opcode, [x.shape for x in inst.operands], plain), operands)
 
     def call(self, inst: Instruction, *operands: Value) -> Value:
         return self.run(inst.attrs["to_apply"], operands)

@@ -6,10 +6,8 @@ one BATCH, one ROW and one KEY; heads are part of the batch, or of the rows if t
 
 from typing import Any, NamedTuple
 
-from hlocc.ir import shape_rules
 from hlocc.ir.access import Access
 from hlocc.ir.dtypes import DType
-from hlocc.ir.ops import ANY, define
 
 # The variables of accesses. The last four bound a tile, and appear only in `Scores.skip` and `Mask.is_idle`.
 BATCH, ROW, KEY, DEPTH, FIRST_ROW, LAST_ROW, FIRST_KEY, LAST_KEY = range(8)
@@ -105,6 +103,3 @@ class Gradient(NamedTuple):
     output: Matrix | None
     delta: int | None
     splits: int
-
-
-define("attention attention-gradient", ANY, shape_rules.declared, "form")

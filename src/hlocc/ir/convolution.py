@@ -3,9 +3,7 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from hlocc.ir import shape_rules
 from hlocc.ir.dtypes import DType
-from hlocc.ir.ops import define
 
 FORWARD, INPUT_GRADIENT, FILTER_GRADIENT = "forward", "input-gradient", "filter-gradient"
 
@@ -94,7 +92,3 @@ class Tiling(NamedTuple):
     warps: int = 1
     stages: int = 1
     splits: int = 1
-
-
-# `plan` is a Tiling or an Algorithm.
-define("planned-convolution", 2, shape_rules.declared, "convolution", "plan")

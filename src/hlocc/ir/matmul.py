@@ -9,8 +9,7 @@ right matrix, or else the results of `epilogue`, a scalar computation of the pro
 from math import prod
 from typing import NamedTuple
 
-from hlocc.ir import DType, dtypes, ops
-from hlocc.ir import shape_rules as rules
+from hlocc.ir import DType, dtypes
 
 
 class View(NamedTuple):
@@ -115,8 +114,3 @@ class Tiling(NamedTuple):
     waves: int
     stages: int = 1
     splits: int = 1  # parts of the sum, each written to its own copy of the result
-
-
-# `problems` has one entry for each right matrix. `method` names the kernel or library that does the work,
-# and `plan` is what that needs: a Tiling, the CPU's number of splits, or a library's settings as JSON text.
-ops.define("matmul", ops.ANY, rules.declared, "problems", "method", "plan", epilogue=None, dequantize=None)

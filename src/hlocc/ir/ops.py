@@ -3,11 +3,13 @@
 Ops have HLO's names and meanings. The few that HLO lacks are explained where they are defined.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hlocc.ir import dtypes
 from hlocc.ir import shape_rules as rules
 from hlocc.ir import special_rules as special
+from hlocc.ir.graph import Instruction
 
 REQUIRED: Any = object()
 ANY = -1  # one or more operands
@@ -21,6 +23,8 @@ class Op(NamedTuple):
 
 
 OPS: dict[str, Op] = {}
+# The meaning of each internal op, as plain HLO on the same operands.
+DECOMPOSITIONS: dict[str, Callable[[Instruction], Instruction]] = {}
 
 
 def define(names: str, arity: int, rule: rules.Rule, *required: str, **defaults: Any) -> None:
@@ -199,7 +203,17 @@ define("all-reduce", ANY, special.all_reduce, "to_apply", **_GROUPS)
 define("reduce-scatter", ANY, special.reduce_scatter, "to_apply", "dimension", **_GROUPS)
 define("all-gather", ANY, special.all_gather, "dimension", **_GROUPS)
 # Without dimensions, operand i goes whole to member i of the group.
-define("all-to-all", ANY, special.all_to_all, split_dimension=None, concat_dimension=None, **_GROUPS)
+# Lowering notes the group's size in `members`, and in `groups_as` the op whose reading of a channel it keeps.
+define(
+    "all-to-all",
+    ANY,
+    special.all_to_all,
+    split_dimension=None,
+    concat_dimension=None,
+    members=None,
+    groups_as=None,
+    **_GROUPS,
+)
 define("collective-broadcast", ANY, special.collective_broadcast, **_GROUPS)
 define(
     "collective-permute",
@@ -214,4 +228,4 @@ define(
 INPUT_OPS = frozenset(OPS)
 
 # Of a matrix, row numbers with equal ones together, rows of updates, and perhaps which of those goes with each number.
-define("sorted-scatter", ANY, rules.like_operand, "to_apply")
+define("sorted-scatter", ANY, special.sorted_scatter, "to_apply")

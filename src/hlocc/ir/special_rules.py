@@ -184,3 +184,13 @@ def collective_permute(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
         "each source and each target may occur in one pair",
     )
     return one_or_tuple(shapes)
+
+
+def sorted_scatter(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
+    require(len(shapes) in (3, 4), "expected a matrix, row numbers, updates and perhaps their order")
+    table, keys, updates, *order = shapes
+    require(table.rank == updates.rank == 2 and table.dims[1] == updates.dims[1], "the rows differ in length")
+    require(
+        keys.dims == (order[0].dims if order else updates.dims[:1]), "expected one update for each number"
+    )
+    return Shape(combined_types(attrs["to_apply"], 1)[0], table.dims)

@@ -1,7 +1,7 @@
 """Checks instructions against the table of ops."""
 
 from hlocc.errors import InvalidProgramError
-from hlocc.ir.graph import Instruction, Module
+from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import ANY, OPS, REQUIRED
 
 
@@ -12,8 +12,10 @@ def verify_instruction(inst: Instruction) -> None:
         raise InvalidProgramError(
             f"expected {op.arity if op.arity >= 0 else 'some'} operand(s), found {count}"
         )
-    for key, value in inst.attrs.items():
-        if value is REQUIRED:
+    for key in sorted(op.attrs.keys() | inst.attrs.keys()):
+        if key not in op.attrs:
+            raise InvalidProgramError(f"the op has no attribute {key}")
+        if inst.attrs.get(key, REQUIRED) is REQUIRED:
             raise InvalidProgramError(f"the attribute {key} is missing")
     inferred = op.rule([operand.shape for operand in inst.operands], inst.attrs, inst.shape)
     if inferred != inst.shape:
@@ -28,8 +30,20 @@ def verify(module: Module) -> None:
             try:
                 if not defined.issuperset(inst.operands):
                     raise InvalidProgramError("an operand is used before it is defined")
+                if inst in defined:
+                    raise InvalidProgramError("it is listed twice")
                 verify_instruction(inst)
             except InvalidProgramError as error:
                 place = inst.location or computation.name
                 raise InvalidProgramError(f"{place}: {inst.opcode} {inst.name}: {error}") from None
             defined.add(inst)
+        _verify_signature(computation, defined)
+
+
+def _verify_signature(computation: Computation, defined: set[Instruction]) -> None:
+    if computation.root not in defined:
+        raise InvalidProgramError(f"{computation.name}: the root is not among the instructions")
+    if {inst for inst in defined if inst.opcode == "parameter"} != set(computation.parameters):
+        raise InvalidProgramError(f"{computation.name}: its parameters and its parameter instructions differ")
+    if any(inst.attrs["number"] != number for number, inst in enumerate(computation.parameters)):
+        raise InvalidProgramError(f"{computation.name}: the parameters are not numbered in order")

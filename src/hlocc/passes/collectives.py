@@ -10,6 +10,7 @@ from typing import Any
 
 from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes
 from hlocc.ir.match import combiner_opcode
+from hlocc.ir.ops import OPS
 from hlocc.ir.rewrite import rewrite, rewrite_module
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.context import Context
@@ -57,9 +58,8 @@ def _library_reduces(opcode: str | None, dtype: dtypes.DType) -> bool:
 
 def _like(inst: Instruction, opcode: str, x: Instruction, dims: tuple[int, ...], **attrs: Any) -> Instruction:
     """Another collective over the same groups."""
-    return Instruction(
-        opcode, Shape(x.dtype, dims), [x], {key: inst.attrs[key] for key in _GROUP_KEYS} | attrs
-    )
+    attrs = OPS[opcode].attrs | {key: inst.attrs[key] for key in _GROUP_KEYS} | attrs
+    return Instruction(opcode, Shape(x.dtype, dims), [x], attrs)
 
 
 def _gathered(inst: Instruction, x: Instruction, members: int) -> Instruction:

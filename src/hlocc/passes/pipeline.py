@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hlocc.errors import UsageError
-from hlocc.ir import Module
+from hlocc.errors import InvalidProgramError, UsageError
+from hlocc.ir import Module, attention_op, convolution_op, matmul_op  # noqa: F401  (they declare their ops)
+from hlocc.ir.verifier import verify
+from hlocc.options import environment_flag
 from hlocc.passes.attention import fuse_attention
 from hlocc.passes.callbacks import describe_callbacks
 from hlocc.passes.cleanup import cse, dce
@@ -89,5 +91,15 @@ def optimize(module: Module, context: Context) -> Module:
         if name not in options.disable_passes:
             PASSES[name].run(result, context)
             dumps.after_pass(result, number, name)
+            if environment_flag("HLOCC_VERIFY_PASSES"):
+                _verify_after(name, result)
     dumps.finish(result)
     return result
+
+
+def _verify_after(name: str, module: Module) -> None:
+    """A module that a pass broke is hlocc's fault, so the error is not one of those that a user can cause."""
+    try:
+        verify(module)
+    except InvalidProgramError as error:
+        raise AssertionError(f"the pass {name} left invalid IR: {error}") from error

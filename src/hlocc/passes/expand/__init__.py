@@ -9,6 +9,7 @@ from functools import partial
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.ir import Instruction, Module
+from hlocc.ir.array import Array, make, operands_of
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.passes.cleanup import dce, through_tuple
 from hlocc.passes.context import Context
@@ -26,7 +27,6 @@ from hlocc.passes.expand import (
     special,
     windows,
 )
-from hlocc.passes.expand.arrays import Array, make, operands_of
 from hlocc.passes.expand.custom_calls import CUSTOM_CALLS, custom_call
 
 __all__ = ["CUSTOM_CALLS", "expand"]

@@ -4,8 +4,8 @@ JAX's combiner keeps its left operand if both are NaN, which is the first one on
 """
 
 from hlocc.ir import Computation, Instruction, build
+from hlocc.ir.array import Array, is_nan, make, operands_of, pack, where
 from hlocc.ir.rewrite import instantiate
-from hlocc.passes.expand.arrays import Array, is_nan, make, operands_of, pack, where
 
 
 def with_first_nan(inst: Instruction) -> Array | None:

@@ -6,13 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes
-from hlocc.ir.graph import post_order
-from hlocc.ir.match import combiner_opcode
-from hlocc.ir.ops import ELEMENTWISE
-from hlocc.ir.rewrite import instantiate
-from hlocc.ir.shape import other_axes
-from hlocc.passes.expand import special
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     for_loop,
     full,
@@ -27,6 +21,12 @@ from hlocc.passes.expand.arrays import (
     unpack,
     where,
 )
+from hlocc.ir.graph import post_order
+from hlocc.ir.match import combiner_opcode
+from hlocc.ir.ops import ELEMENTWISE
+from hlocc.ir.rewrite import instantiate
+from hlocc.ir.shape import other_axes
+from hlocc.passes.expand import special
 
 
 def special_function(inst: Instruction) -> Array | None:

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from hlocc.passes.expand.arrays import Array, complex_, concatenate, constant
+from hlocc.ir.array import Array, complex_, concatenate, constant
 
 _FEWEST_ELEMENTS = 1 << 14  # for less, a few matrix products are as fast and compile sooner
 _LONGEST = 1 << 18  # the tables of roots are constants

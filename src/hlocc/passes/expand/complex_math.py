@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     apply,
     atan2,

@@ -9,10 +9,7 @@ from collections.abc import Sequence
 
 from hlocc.errors import UnsupportedError
 from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes
-from hlocc.ir.graph import post_order
-from hlocc.ir.match import combiner_opcode
-from hlocc.passes.expand import complex_math
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     complex_,
     constant,
@@ -23,6 +20,9 @@ from hlocc.passes.expand.arrays import (
     stack,
     unpack,
 )
+from hlocc.ir.graph import post_order
+from hlocc.ir.match import combiner_opcode
+from hlocc.passes.expand import complex_math
 
 # Ops that treat the two parts alike and apart, as does any op whose combiner is a sum.
 _LINEAR = {

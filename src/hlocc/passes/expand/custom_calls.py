@@ -6,8 +6,7 @@ from typing import Any
 
 from hlocc.errors import InvalidProgramError
 from hlocc.ir import Instruction, dtypes
-from hlocc.passes.expand import decompositions, jacobi
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     apply,
     full,
@@ -19,6 +18,7 @@ from hlocc.passes.expand.arrays import (
     unpack,
     where,
 )
+from hlocc.passes.expand import decompositions, jacobi
 from hlocc.passes.expand.linalg import as_matrices, columns_of, rows_of
 from hlocc.passes.expand.random import fresh_bits, threefry
 

@@ -2,20 +2,24 @@
 
 import numpy as np
 
-from hlocc.ir import Shape, dtypes
-from hlocc.passes.expand.arrays import (
+from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir.array import (
     Array,
+    concatenate,
     copysign,
     for_loop,
     full,
     iota,
     is_nan,
     make,
+    operands_of,
+    pack,
     sqrt,
     unpack,
     where,
 )
-from hlocc.passes.expand.linalg import PANEL, columns_of, in_panels, rows_of
+from hlocc.ir.shape_rules import Attrs, Shapes, require
+from hlocc.passes.expand.linalg import PANEL, columns_of, in_panels, require_panels, rows_of
 
 
 def squared(x: Array) -> Array:
@@ -101,6 +105,27 @@ def lu(a: Array) -> list[Array]:
         make("lu-panels", padded, numbers, numbers, shape=shape, columns=width, rows=rows, steps=count)
     )
     return [factors[..., :rows, :columns], pivots[..., :count], order[..., :rows]]
+
+
+def _check_lu_panels(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
+    a, pivots, order = shapes
+    require_panels(a, attrs["columns"])
+    require(pivots == order == Shape(dtypes.S32, a.dims[:-1]), "expected two numbers for each row")
+    require(attrs["steps"] <= attrs["rows"] <= a.dims[-2], "there are too few rows")
+    return Shape.tuple_of(shapes)
+
+
+def _decompose_lu_panels(inst: Instruction) -> Instruction:
+    (a, numbers, _), rows, steps = operands_of(inst), inst.attrs["rows"], inst.attrs["steps"]
+    factors, pivots = _lu_by_columns(a[..., :rows, : steps if steps < rows else inst.attrs["columns"]])
+    factors = factors.pad([0, 0], [a.dims[-2] - rows, a.dims[-1] - factors.dims[-1]])
+    padded = (concatenate([x, numbers[..., x.dims[-1] :]], -1) for x in (pivots, permutation(pivots, rows)))
+    return pack([factors, *padded]).inst
+
+
+# The factors, pivots and order of the rows, `in_panels`. The last two start as the rows' numbers.
+ops.define("lu-panels", 3, _check_lu_panels, "columns", "rows", "steps")
+ops.DECOMPOSITIONS["lu-panels"] = _decompose_lu_panels
 
 
 def _lu_by_columns(a: Array) -> list[Array]:

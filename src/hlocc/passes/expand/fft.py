@@ -3,7 +3,7 @@
 import numpy as np
 
 from hlocc.ir import DType, Instruction, dtypes
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     complex_,
     concatenate,

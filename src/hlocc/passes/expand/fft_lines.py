@@ -5,8 +5,9 @@ from math import prod
 
 import numpy as np
 
-from hlocc.ir import Shape, dtypes, ops, shape_rules
-from hlocc.passes.expand.arrays import Array, complex_, constant, make, unpack
+from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir.array import Array, complex_, constant, make, operands_of, pack, unpack
+from hlocc.ir.shape_rules import Attrs, Shapes, require
 
 BLOCK_POINTS = 4096  # of all the lines of a block
 CPU_LINES = 8  # the most that a core takes at once
@@ -15,9 +16,24 @@ _FEWEST_NEIGHBOURS = 4  # lines of a block, if their points lie apart in memory
 _FEWEST_POINTS = 1 << 14
 _LARGEST_LINE_ON_CPU = 32 << 10  # bytes
 
+
+def _check(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
+    real, imag, roots = shapes
+    require(real == imag and real.rank == 3, "expected two parts of one shape, [batch, n, stride]")
+    require(roots == Shape(real.dtype, (2 * real.dims[1],)), "expected n roots of unity")
+    return Shape.tuple_of([real, imag])
+
+
+def _decompose(inst: Instruction) -> Instruction:
+    lines = complex_(*operands_of(inst)[:2]).mT
+    spectra = make("fft", lines, fft_type="FFT", fft_length=lines.dims[-1:]).mT
+    return pack([spectra.real, spectra.imag]).inst
+
+
 # The forward transforms along the middle axis of [batch, n, stride]. The operands are the real and imaginary
 # parts, then the n roots of unity as pairs. The results are the two parts.
-ops.define("fft-lines", 3, shape_rules.declared)
+ops.define("fft-lines", 3, _check)
+ops.DECOMPOSITIONS["fft-lines"] = _decompose
 
 
 def radices_of(n: int, choices: Sequence[int] = (16, 15, 14, 12, 10, 9, 8, 7, 6, 5, 4, 3, 2)) -> list[int]:

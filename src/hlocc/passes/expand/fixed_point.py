@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hlocc.ir import dtypes
-from hlocc.passes.expand.arrays import Array, constant, is_finite, maximum, minimum, where
+from hlocc.ir.array import Array, constant, is_finite, maximum, minimum, where
 
 # For each group of terms, their sum or maximum, from 0.
 Accumulate = Callable[[str, Array], Array]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hlocc.ir import Shape, build, dtypes
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     concatenate,
     constant,

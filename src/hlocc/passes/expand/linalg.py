@@ -6,8 +6,9 @@ A real block has kernels of its own, and may be large. A complex one is a loop o
 import numpy as np
 
 from hlocc.errors import InvalidProgramError
-from hlocc.ir import Instruction, dtypes, ops, shape_rules
-from hlocc.passes.expand.arrays import Array, concatenate, for_loop, iota, make, operands_of, sqrt, where
+from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir.array import Array, concatenate, for_loop, iota, make, operands_of, sqrt, where
+from hlocc.ir.shape_rules import Attrs, Shapes, require
 
 PANEL = 32  # columns
 SOLVED_BYTES_IN_LDS = 32 << 10
@@ -17,13 +18,45 @@ _LARGEST_SOLVED_ON_CPU = 1024
 _MOST_SOLVED_BY_PANELS = 4096  # right-hand sides; with more, one thread for each fills the GPU
 _FORWARD = {"left_side": True, "lower": True, "transpose_a": "NO_TRANSPOSE"}
 
-# Operands and results are `in_panels`, and `columns` counts those with the padding.
+
+def require_panels(a: Shape, columns: int) -> None:
+    require(a.rank >= 2 and a.dtype in (dtypes.F32, dtypes.F64), "expected f32 or f64 matrices")
+    require(columns <= a.dims[-1], "the rows are shorter than `columns`")
+
+
+def _check_cholesky_panels(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
+    require_panels(shapes[0], attrs["columns"])
+    require(shapes[0].dims[-2] == attrs["columns"] and attrs["columns"] % PANEL == 0, "expected whole panels")
+    return shapes[0]
+
+
+def _decompose_cholesky_panels(inst: Instruction) -> Instruction:
+    [a], columns = operands_of(inst), inst.attrs["columns"]
+    return make("cholesky", a[..., :columns], lower=False).pad([0], [a.dims[-1] - columns]).inst
+
+
+def _check_solve_panels(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
+    a, b = shapes
+    require_panels(b, 0)
+    size = b.dims[-2] + -b.dims[-2] % PANEL
+    require(a == Shape(b.dtype, (*b.dims[:-2], size, size)), "the triangles do not fit the right-hand sides")
+    return b
+
+
+def _decompose_solve_panels(inst: Instruction) -> Instruction:
+    (a, b), n = operands_of(inst), inst.dims[-2]
+    return make(
+        "triangular-solve", a[..., :n, :n].mT, b, unit_diagonal=inst.attrs["unit_diagonal"], **_FORWARD
+    ).inst
+
+
 # The upper factor, from the upper triangle. What lies below it is anything.
-ops.define("cholesky-panels", 1, shape_rules.declared, "columns")
-# The factors, pivots and order of the rows. The last two start as the rows' numbers.
-ops.define("lu-panels", 3, shape_rules.declared, "columns", "rows", "steps")
+# Operands and results are `in_panels`, and `columns` counts those with the padding.
+ops.define("cholesky-panels", 1, _check_cholesky_panels, "columns")
 # Forward substitution with the transpose of an upper triangle, which is padded to whole panels.
-ops.define("solve-panels", 2, shape_rules.declared, "unit_diagonal")
+ops.define("solve-panels", 2, _check_solve_panels, "unit_diagonal")
+ops.DECOMPOSITIONS["cholesky-panels"] = _decompose_cholesky_panels
+ops.DECOMPOSITIONS["solve-panels"] = _decompose_solve_panels
 
 
 def as_matrices(x: Array, square: bool = True) -> Array:

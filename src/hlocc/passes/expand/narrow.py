@@ -9,9 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from hlocc.ir import DType, Instruction, Shape, dtypes
-from hlocc.ir.dtypes import F32, F64, S8, S32, U8, U32
-from hlocc.ir.ops import ELEMENTWISE
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     apply,
     iota,
@@ -24,6 +22,8 @@ from hlocc.passes.expand.arrays import (
     unpack,
     where,
 )
+from hlocc.ir.dtypes import F32, F64, S8, S32, U8, U32
+from hlocc.ir.ops import ELEMENTWISE
 
 _CONTRACTIONS = ("dot", "convolution")
 

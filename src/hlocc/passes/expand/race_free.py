@@ -4,9 +4,9 @@
 """
 
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes
+from hlocc.ir.array import Array, full, iota, make, maximum, unpack, where
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.passes.expand import fixed_point
-from hlocc.passes.expand.arrays import Array, full, iota, make, maximum, unpack, where
 
 _MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
 _WIDEST_IN_FIXED_POINT = 12  # wider rows share the cost of a sort among enough elements

@@ -5,8 +5,8 @@ from math import prod
 
 from hlocc.errors import UnsupportedError
 from hlocc.ir import DType, Instruction, Shape, build, dtypes
+from hlocc.ir.array import Array, full, iota, make, minimum, operands_of, where
 from hlocc.ir.shape import other_axes
-from hlocc.passes.expand.arrays import Array, full, iota, make, minimum, operands_of, where
 
 
 def ragged_dot(inst: Instruction) -> Array:

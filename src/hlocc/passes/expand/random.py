@@ -6,8 +6,7 @@ import ml_dtypes
 
 from hlocc.errors import InvalidProgramError
 from hlocc.ir import Instruction, dtypes
-from hlocc.ir.dtypes import U32, U64
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     apply,
     concatenate,
@@ -18,6 +17,7 @@ from hlocc.passes.expand.arrays import (
     stack,
     where,
 )
+from hlocc.ir.dtypes import U32, U64
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from hlocc.ir import Computation, Instruction, build, dtypes
-from hlocc.ir.match import combiner_opcode
-from hlocc.ir.shape import other_axes, row_major_strides
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     full,
     index_type,
@@ -18,6 +16,8 @@ from hlocc.passes.expand.arrays import (
     where,
     while_loop,
 )
+from hlocc.ir.match import combiner_opcode
+from hlocc.ir.shape import other_axes, row_major_strides
 from hlocc.passes.expand.basic import separate, vectorize
 from hlocc.passes.expand.race_free import put_rows, without_races
 from hlocc.passes.expand.sequential import fits_kernel

@@ -6,10 +6,7 @@ Each becomes a loop that applies the combiner to whole arrays. That is slow, but
 from math import prod
 
 from hlocc.ir import Computation, Instruction
-from hlocc.ir.attributes import WindowDim
-from hlocc.ir.ops import ELEMENTWISE
-from hlocc.ir.shape import row_major_strides
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     for_loop,
     iota,
@@ -20,6 +17,9 @@ from hlocc.passes.expand.arrays import (
     pack_like,
     where,
 )
+from hlocc.ir.attributes import WindowDim
+from hlocc.ir.ops import ELEMENTWISE
+from hlocc.ir.shape import row_major_strides
 from hlocc.passes.expand.basic import vectorize
 
 _STRAIGHT = ELEMENTWISE | {

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hlocc.ir import dtypes
-from hlocc.passes.expand import coefficients
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     apply,
     atan2,
@@ -27,6 +26,7 @@ from hlocc.passes.expand.arrays import (
     sqrt,
     where,
 )
+from hlocc.passes.expand import coefficients
 
 # fmt: off
 # Giles, "Approximating the erfinv function". XLA uses it too, so normal samples agree with XLA's.

@@ -5,9 +5,7 @@ from itertools import product
 from math import prod
 
 from hlocc.ir import Instruction, Shape, build, dtypes
-from hlocc.ir.attributes import WindowDim
-from hlocc.ir.shape import row_major_strides
-from hlocc.passes.expand.arrays import (
+from hlocc.ir.array import (
     Array,
     full,
     index_type,
@@ -18,6 +16,8 @@ from hlocc.passes.expand.arrays import (
     unpack,
     where,
 )
+from hlocc.ir.attributes import WindowDim
+from hlocc.ir.shape import row_major_strides
 from hlocc.passes.expand.basic import vectorize
 
 _LARGEST_UNROLLED_WINDOW = 32

@@ -76,6 +76,9 @@ class Array:
     def reshape(self, dims: Sequence[int]) -> "Array":
         return Array(build.reshape(self.inst, dims))
 
+    def flatten(self) -> "Array":
+        return self.reshape([self.size])
+
     def transpose(self, order: Sequence[int]) -> "Array":
         return Array(build.transpose(self.inst, order))
 
@@ -130,6 +133,26 @@ class Array:
             start_index_map=(axis,),
             index_vector_dim=positions.rank,
         )
+
+    def placed(self, positions: "Array", shape: Shape, combiner: str | None = None) -> "Array":
+        """An array of `shape` with these elements at the row-major `positions`, and zeros elsewhere.
+
+        Positions out of range are dropped. `combiner` names the op that joins elements of one position.
+        """
+        scalars = [Shape(shape.dtype)] * 2
+        join = (
+            build.combiner(combiner, shape.dtype) if combiner else build.trace("new", scalars, lambda _, x: x)
+        )
+        return make(
+            "scatter",
+            full([shape.size], 0, shape.dtype),
+            positions,
+            self.astype(shape.dtype),
+            to_apply=join,
+            inserted_window_dims=(0,),
+            scatter_dims_to_operand_dims=(0,),
+            index_vector_dim=positions.rank,
+        ).reshape(shape.dims)
 
     @property
     def real(self) -> "Array":

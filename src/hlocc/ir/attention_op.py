@@ -1,0 +1,136 @@
+"""The shape check of the fused attention ops, and their meaning in plain HLO.
+
+The meaning takes no notice of `Scores.skip` and `Scores.mask`, which must change no result. Where the work is
+split, the first part takes all of it.
+"""
+
+import numpy as np
+
+from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir.access import Access
+from hlocc.ir.array import Array, apply, constant, exp, full, iota, operands_of, pack, where
+from hlocc.ir.attention import BATCH, DEPTH, KEY, ROW, Forward, Gradient, Matrix, Product, Scores, Step
+from hlocc.ir.shape_rules import Attrs, Shapes, require
+
+
+def _check(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
+    form: Forward | Gradient = attrs["form"]
+    scores, rows = form.scores, form.scores.batch * form.scores.rows
+    read = [scores.query, scores.key]
+    if isinstance(form, Forward):
+        products, statistics = [form.product], [form.splits * rows] * 2
+    else:
+        products, statistics = list(form.products), [rows] if form.output else []
+        read += filter(None, [*(form.upstream or ()), form.output])
+        require(all(x.size == rows for x in shapes[:2]), "expected a maximum and a sum for each row")
+    require([x.size for x in shape.elements[len(products) :]] == statistics, "the statistics do not fit")
+    loads = [(matrix.array, matrix.access) for matrix in (*read, *(product.factor for product in products))]
+    for array, access in loads + [step.attr for step in scores.steps if step.op == "load"]:
+        require(array < len(shapes) and access.highest < shapes[array].size, "a load is out of bounds")
+    for product, result in zip(products, shape.elements):
+        fits = (product.result.access.highest + 1) * form.splits == result.size
+        require(fits and product.result.dtype is result.dtype, "a product does not fill its result")
+    return shape
+
+
+class _Scores:
+    """The steps of an attention op, as whole arrays that broadcast to [batch, rows, keys]."""
+
+    def __init__(self, inst: Instruction, scores: Scores) -> None:
+        self.operands = [x.flatten() for x in operands_of(inst)]
+        self.extents = {BATCH: scores.batch, ROW: scores.rows, KEY: scores.keys}
+        self.steps = scores.steps
+        self.given = {"score": self.matrix(scores.query, ROW) @ self.matrix(scores.key, KEY).mT}
+        self._values: dict[int, Array] = {}
+
+    def _positions(self, access: Access, extents: dict[int, int]) -> Array:
+        dims, axes = list(extents.values()), list(extents)
+        total = full(dims, access.offset, dtypes.S64)
+        for variable, unit, size, stride in access.digits:
+            total += iota(dims, axes.index(variable), dtypes.S64) / unit % size * stride
+        return total
+
+    def _matrix_positions(self, matrix: Matrix, side: int) -> Array:
+        extents = {BATCH: self.extents[BATCH], side: self.extents[side], DEPTH: matrix.depth}
+        return self._positions(matrix.access, extents)
+
+    def matrix(self, matrix: Matrix, side: int) -> Array:
+        """As f32[batch, rows or keys, depth]."""
+        loaded = self.operands[matrix.array].take(self._matrix_positions(matrix, side))
+        return loaded.astype(matrix.dtype).astype(dtypes.F32)
+
+    def by_row(self, operand: int) -> Array:
+        return self.operands[operand].reshape([self.extents[BATCH], self.extents[ROW], 1])
+
+    def product(self, product: Product, summed: int) -> Array:
+        weight = self.value(product.weight).astype(product.factor.dtype).astype(dtypes.F32)
+        return (weight if summed == KEY else weight.mT) @ self.matrix(product.factor, summed)
+
+    def stored(self, values: Array, result: Matrix, side: int, shape: Shape) -> Array:
+        return values.placed(self._matrix_positions(result, side), shape)
+
+    def value(self, number: int) -> Array:
+        if number not in self._values:
+            value = self._computed(self.steps[number]).broadcast(list(self.extents.values()))
+            self._values[number] = value.astype(dtypes.F32) if value.dtype.is_float else value
+        return self._values[number]
+
+    def _computed(self, step: Step) -> Array:
+        args = [self.value(arg) for arg in step.args]
+        match step.op:
+            case "constant":
+                return constant(
+                    np.array(step.attr, f"u{step.dtype.itemsize}").view(step.dtype.numpy), step.dtype
+                )
+            case "index":
+                return self._positions(step.attr, self.extents).astype(step.dtype)
+            case "load":
+                return self.operands[step.attr[0]].take(self._positions(step.attr[1], self.extents))
+            case "round" | "convert":
+                return args[0].astype(step.dtype)
+            case "compare":
+                return apply("compare", *args, direction=step.attr)
+            case "exponent":
+                return exp(args[0] - self.given["shift"])
+        return self.given[step.op] if step.op in self.given else apply(step.op, *args)
+
+
+def _forward(inst: Instruction) -> Instruction:
+    form: Forward = inst.attrs["form"]
+    scores = _Scores(inst, form.scores)
+    logit = scores.value(form.scores.logit)
+    maximum = logit.reduce("maximum", -np.inf, -1, keepdims=True)
+    scores.given["shift"] = shift = where(maximum.eq(-np.inf), 0, maximum)
+    total = exp(logit - shift).sum(-1, keepdims=True)
+    output = scores.product(form.product, KEY)
+    if form.normalized:
+        output = where(total.eq(0), 0, output / total) if form.empty_is_zero else output / total
+    statistics = (
+        x[None, ..., 0].pad([0, 0, 0], [form.splits - 1, 0, 0], idle)
+        for x, idle in ((maximum, -np.inf), (total, 0))
+    )
+    return pack([scores.stored(output, form.product.result, ROW, inst.shape.elements[0]), *statistics]).inst
+
+
+def _gradient(inst: Instruction) -> Instruction:
+    form: Gradient = inst.attrs["form"]
+    scores, deltas = _Scores(inst, form.scores), []
+    scores.given |= {"shift": scores.by_row(0), "row-maximum": scores.by_row(0), "row-sum": scores.by_row(1)}
+    if form.delta is not None:
+        scores.given["row-delta"] = scores.by_row(form.delta)
+    if form.upstream:
+        gradient = scores.matrix(form.upstream[0], ROW)
+        scores.given["upstream"] = gradient @ scores.matrix(form.upstream[1], KEY).mT
+        if form.output:
+            deltas = [(scores.matrix(form.output, ROW) * gradient).sum(-1)]
+            scores.given["row-delta"] = deltas[0][..., None]
+    owned = ROW if form.summed == KEY else KEY
+    results = (
+        scores.stored(scores.product(product, form.summed), product.result, owned, shape)
+        for product, shape in zip(form.products, inst.shape.elements)
+    )
+    return pack([*results, *deltas]).inst
+
+
+ops.define("attention attention-gradient", ops.ANY, _check, "form")
+ops.DECOMPOSITIONS.update({"attention": _forward, "attention-gradient": _gradient})
