@@ -96,7 +96,7 @@ class LoadedProgram:
         return prepare(step.config, self.device)
 
     def _can_capture(self, step: t.LibraryThunk) -> bool:
-        return step.name not in self._calls and getattr(libraries.handler(step.name), "CAPTURABLE", True)
+        return step.name not in self._calls
 
     def __call__(self, arguments: Sequence[Any]) -> list[Array]:
         device, parameters = self.device, self.program.parameters

@@ -72,7 +72,7 @@ class _Batch:
 
     def request(self, description: Any) -> str:
         kind, text = type(description), repr(description)
-        digest = cache_key(kind.__module__, text)
+        digest = cache_key(kind.__name__, text)  # not its module, so that moving a file renames no kernel
         name = f"{kind.__name__.strip('_').lower()}_{digest[:16]}"
         triton = self._setting.target.is_gpu and kind.__module__.startswith(_MATRIX_MODULES)
         rank = (_EMIT_TRITON if triton else _COMPILE_LLVM, -len(text))

@@ -1,4 +1,4 @@
-"""Handlers for the steps that call a library. The step `LibraryCall("x", config)` belongs to module `x` here.
+"""Handlers for the steps that call a library.
 
 A handler module defines:
 
@@ -7,9 +7,9 @@ A handler module defines:
     the stream to queue work on, which differs from call to call.
 `answer(question, device) -> dict | None`, optional
     Serves `context.device.ask` while compiling.
-`CAPTURABLE = False`, optional
-    Keeps the step out of graphs. Otherwise `Run` must only queue work: it is called once for real, then once
-    under stream capture, and after that the graph is replayed without it.
+
+`Run` must only queue work: it is called once for real, then once under stream capture, and after that the graph is
+replayed without it.
 """
 
 import ctypes
@@ -24,20 +24,22 @@ from hlocc.errors import ArtifactError, DeviceError
 
 Run = Callable[[Sequence[int], int], None]
 
+# The names are saved in .hlx files, so they never change. A handler is imported when a program first needs it.
+_HANDLERS = {
+    "blas_lt": "hlocc.runtime.libraries.blas_lt",
+    "convolution": "hlocc.runtime.libraries.convolution",
+}
 _ROOT_VARIABLES = {"amd": ("ROCM_PATH", "HIP_PATH"), "nvidia": ("CUDA_HOME", "CUDA_PATH")}
 _DEFAULT_ROOTS = {"amd": ("opt/rocm", "opt/rocm-*"), "nvidia": ("usr/local/cuda",)}
 _WHEEL_FOLDERS = {"amd": ("_rocm_sdk_*/lib", "rocm_sdk_*/lib", "torch/lib"), "nvidia": ("nvidia/*/lib",)}
 
 
 def handler(name: str) -> ModuleType:
-    path = f"{__name__}.{name}"
-    if name.isidentifier() and not name.startswith("_"):
-        try:
-            return importlib.import_module(path)
-        except ModuleNotFoundError as error:
-            if error.name != path:
-                raise
-    raise ArtifactError(f"the program calls the library {name!r}, which this version of hlocc does not know")
+    if name not in _HANDLERS:
+        raise ArtifactError(
+            f"the program calls the library {name!r}, which this version of hlocc does not know"
+        )
+    return importlib.import_module(_HANDLERS[name])
 
 
 def library_folders(vendor: str) -> Iterator[Path]:
