@@ -1,12 +1,14 @@
 """Running a JAX function through hlocc, and comparing with XLA."""
 
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import hlocc
 
+STORED = Path(__file__).parent / "program" / "stored"  # files that earlier releases wrote
 # One chip of each wave size. They run on the emulator.
 EMULATED = ["gfx942", "gfx1100"]
 # On a machine with a GPU, HLOCC_TEST_TARGETS=sm_90 runs the same tests there.

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from convolutions import CASES, layer, library_calls
+from support import STORED
 
 import hlocc
 from hlocc import api, toolchain
@@ -304,3 +305,7 @@ def test_a_missing_library(install, monkeypatch):
     with pytest.raises(hlocc.Error, match=r"libMIOpen.*libraries=False"):
         executable(*ARGS, device="emulator")
     assert not library_calls(compiled(forward, ARGS))
+
+
+def test_a_stored_file_of_version_1_calls_the_library(install):
+    assert check(install(), hlocc.load(STORED / "v1_convolution.hlx"), forward, ARGS) == {HUNGRY}

@@ -7,6 +7,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from support import STORED, normal
 
 import hlocc
 from hlocc import api, toolchain
@@ -220,3 +221,10 @@ def test_an_artifact_that_needs_a_missing_library_says_so(install, monkeypatch):
     executable = hlocc.compile(jax.jit(lambda x: x @ x).lower(x), target="gfx942", libraries=True)
     with pytest.raises(hlocc.Error, match=r"libhipblaslt.*libraries=False"):
         executable(x, device="emulator")
+
+
+def test_a_stored_file_of_version_1_calls_the_library_in_a_loop(install):
+    library, x, w, bias = install(), normal(20, 24), normal(24, 24) / 4, normal(24)
+    [y] = hlocc.load(STORED / "v1_blas_lt.hlx")(x, w, bias, device="emulator")
+    np.testing.assert_allclose(y, ((x @ w.T + bias) @ w.T + bias) @ w.T + bias, atol=1e-4)
+    assert library.products[-3:] == [(1, 24, 20)] * 3 and not library.violations
