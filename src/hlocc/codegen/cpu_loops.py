@@ -327,11 +327,12 @@ class _Nest:
 
             def step(point: Point, slot: Operand, totals: list[Reg]) -> list[Reg]:
                 recall(point, slot, earlier)
-                values = [w.spread(value, point.lanes) for value in point.evaluate(group.values)]
+                terms = [w.spread(term, point.lanes) for term in point.evaluate(group.terms)]
                 for number, array in new.items():
                     self._keep(w.spread(point.values[number], point.lanes), array, slot)
-                return group.combine(
-                    w, totals, [self._widened(v, self.pitch, i) for v, i in zip(values, inits)]
+                neutrals = [whole_row.values[n] for n in group.neutrals]
+                return group.accumulate(
+                    w, totals, [self._widened(x, self.pitch, n) for x, n in zip(terms, neutrals)]
                 )
 
             starts = [w.spread(init, self.pitch if self.pitch > 1 else 0) for init in inits]
@@ -340,12 +341,10 @@ class _Nest:
         def finish(point: Point, slot: Operand, _: list[Reg]) -> None:
             recall(point, slot, kept)
             sums = parts.column_sums
-            values = [w.spread(value, point.lanes) for value in point.evaluate(sums.values)]
-            values = [
-                self._widened(x, self.pitch, init) for x, init in zip(values, point.evaluate(sums.inits))
-            ]
+            terms = [w.spread(term, point.lanes) for term in point.evaluate(sums.terms)]
+            terms = [self._widened(x, self.pitch, n) for x, n in zip(terms, point.evaluate(sums.neutrals))]
             totals = [self._whole(n, array, slot) for n, array in zip(sums.inits, self.sums)]
-            for array, total in zip(self.sums, sums.combine(w, totals, values)):
+            for array, total in zip(self.sums, sums.accumulate(w, totals, terms)):
                 self._keep(total, array, slot)
             write_all(point, parts.element_stores)
 

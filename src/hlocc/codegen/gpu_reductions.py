@@ -34,13 +34,13 @@ def _accumulate(
     frame: GpuFrame, group: Reductions, totals: Sequence[Reg], visit: Visit, by_lane: bool
 ) -> list[Reg]:
     w, (point, inside) = frame.w, visit
-    values = [w.spread(value, point.lanes) for value in point.evaluate(group.values)]
+    values = [w.spread(value, point.lanes) for value in point.evaluate(group.terms)]
     combined = list(totals)
     # One lane after another, so that a product and its sum become one instruction.
     for part in (
         [values] if by_lane else [[w.lane(v, lane) for v in values] for lane in range(point.lanes or 1)]
     ):
-        combined = group.combine(w, combined, part)
+        combined = group.accumulate(w, combined, part)
     return combined if inside is None else [w.select(inside, new, old) for new, old in zip(combined, totals)]
 
 

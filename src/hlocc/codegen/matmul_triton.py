@@ -40,6 +40,7 @@ def emit_triton_matmul(kernel: MatrixUnitMatmul, target: Target) -> TritonSource
         (tiles * problem.batches * tiling.splits, 1, 1),
         tiling.waves,
         tiling.stages,
+        (("enable_fp_fusion", False),),  # the epilogue names its FMAs
     )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlocc.codegen.scalar_ops import apply_function
+from hlocc.codegen.scalar_ops import apply_function, multiply_add
 from hlocc.codegen.writer import Reg, Writer
-from hlocc.fusion.kernel import COLUMN, ROW, Function, Kernel, Store
+from hlocc.fusion.kernel import COLUMN, ROW, SUMMED_PRODUCT, Function, Kernel, Store
 
 
 class Reduction(NamedTuple):
@@ -13,6 +13,7 @@ class Reduction(NamedTuple):
     inits: tuple[int, ...]
     function: Function
     results: dict[int, int]  # for each `result` node, which result it is
+    factors: tuple[int, ...]  # if it sums a product with FMAs
 
 
 class Reductions:
@@ -22,6 +23,22 @@ class Reductions:
         self.members = members
         self.values = [number for member in members for number in member.values]
         self.inits = [number for member in members for number in member.inits]
+        # What `accumulate` takes, and for each the initial value that leaves the totals as they are.
+        self.terms = [number for member in members for number in member.factors or member.values]
+        self.neutrals = [number for m in members for number in m.inits * (len(m.factors) or 1)]
+
+    def accumulate(self, w: Writer, totals: Sequence[Reg], terms: Sequence[Reg]) -> list[Reg]:
+        """The totals after one more element."""
+        combined: list[Reg] = []
+        pending = iter(terms)
+        for member in self.members:
+            own = totals[len(combined) :][: len(member.values)]
+            new = [next(pending) for _ in member.factors or member.values]
+            if member.factors:
+                combined.append(multiply_add(w, new[0], new[1], own[0]))
+            else:
+                combined += Reductions([member]).combine(w, own, new)
+        return combined
 
     def combine(self, w: Writer, totals: Sequence[Reg], values: Sequence[Reg]) -> list[Reg]:
         combined: list[Reg] = []
@@ -70,7 +87,9 @@ def phases(kernel: Kernel) -> Phases:
         depth.append(max((depth[need] for need in node.needs()), default=0) + (node.op == "reduce"))
         if node.op == "reduce":
             count = len(node.args) // 2
-            found[number] = Reduction(node.args[:count], node.args[count:], node.attr[1], {})
+            term = kernel.nodes[node.args[0]]
+            factors = term.args if term.attr == SUMMED_PRODUCT else ()
+            found[number] = Reduction(node.args[:count], node.args[count:], node.attr[1], {}, factors)
             passes.setdefault(depth[-1] if node.attr[0] == COLUMN else 0, []).append(found[number])
         elif node.op == "result":
             found[node.args[0]].results[number] = node.attr

@@ -8,7 +8,7 @@ from hlocc.codegen.writer import Reg, Writer, mangled
 from hlocc.fusion.kernel import Function, Node
 from hlocc.ir import DType, dtypes
 
-_FLOAT_OPS = {"add": "fadd contract", "subtract": "fsub contract", "multiply": "fmul contract"}
+_FLOAT_OPS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "round-nearest-afz": "round"}
 _INTEGER_OPS = {"add": "add", "subtract": "sub", "multiply": "mul", "and": "and", "or": "or", "xor": "xor"}
 _PRED_OPS = {
@@ -66,6 +66,17 @@ def _unknown_to_llvm(w: Writer, arm: Reg) -> Reg:
     return w.pure(f'call {arm.type} asm "", "=v,0"({arm}) nounwind willreturn memory(none)', arm.element)
 
 
+def multiply_add(w: Writer, x: Reg, y: Reg, z: Reg) -> Reg:
+    """An FMA, except on an old x86. LLVM's `fmuladd` would be free to choose anew at each use."""
+    if w.target.triple.startswith("x86") and "+fma" not in w.target.features:
+        return w.binary("fadd", w.binary("fmul", x, y), z)
+    return w.intrinsic("fma", x, y, z)
+
+
+def _negated(w: Writer, x: Reg) -> Reg:
+    return w.pure(f"fneg {x}", x.element, x.lanes)
+
+
 def _float_op(w: Writer, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
     x = args[0]
     if op in _FLOAT_OPS:
@@ -74,10 +85,16 @@ def _float_op(w: Writer, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
         return w.intrinsic(_FLOAT_INTRINSICS[op], x)
     if op in ("maximum", "minimum", "fma"):
         return w.intrinsic(op, *args)
+    if op == "multiply-add":
+        return multiply_add(w, *args)
+    if op == "multiply-subtract":
+        return multiply_add(w, x, args[1], _negated(w, args[2]))
+    if op == "negated-multiply-add":
+        return multiply_add(w, _negated(w, x), args[1], args[2])
     if op == "round-nearest-even":
         return w.intrinsic("rint", x)
     if op == "negate":
-        return w.pure(f"fneg {x}", x.element, x.lanes)
+        return _negated(w, x)
     if op == "sign":
         return w.select(w.binary("fcmp one", x, 0.0), w.intrinsic("copysign", 1.0, x), x)
     if op == "divide":

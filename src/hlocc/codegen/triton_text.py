@@ -32,6 +32,9 @@ _FORMS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
+    "multiply-add": "tl.fma({0}, {1}, {2})",
+    "multiply-subtract": "tl.fma({0}, {1}, {2} * -1.0)",
+    "negated-multiply-add": "tl.fma({0} * -1.0, {1}, {2})",
     "divide": "{0} / {1}",
     "negate": "{0} * -1.0",  # Triton's minus subtracts from zero, which loses the sign of a zero
     "abs": "tl.abs({0})",

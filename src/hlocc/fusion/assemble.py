@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hlocc.fusion import index as ix
-from hlocc.fusion.elements import rounded
 from hlocc.fusion.index import Index
 from hlocc.fusion.kernel import (
     BATCH,
@@ -18,6 +17,7 @@ from hlocc.fusion.kernel import (
     renumbered,
     without_dead_nodes,
 )
+from hlocc.fusion.precision import rounded
 from hlocc.fusion.stages import Body, Stage
 from hlocc.fusion.steps import Launch, Step, Value
 

@@ -10,10 +10,13 @@ import numpy as np
 from hlocc.fusion import index as ix
 from hlocc.fusion.index import Index
 from hlocc.fusion.kernel import Function, Node, Nodes
+from hlocc.fusion.precision import arithmetic, rounded
 from hlocc.ir import Computation, DType, Instruction, dtypes
+from hlocc.ir.graph import users_of
 from hlocc.ir.match import combiner_opcode
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.shape import other_axes
+from hlocc.passes.rounding import is_marked_rounded
 
 Guard = int | None  # a pred node. Where it is false the element may be out of range, and is not used
 Coordinates = Sequence[Index]
@@ -82,16 +85,17 @@ class Elements:
         attr = (inst.attrs["direction"], inst.attrs["total_order"]) if inst.opcode == "compare" else None
         if inst.opcode in ("compare", "reinterpret", "is-finite"):
             args = [self.rounded(arg) for arg in args]
-        return self.node(inst.opcode, inst.dtype, *args, attr=attr)
+        node = Node(inst.opcode, inst.dtype, tuple(args), attr)
+        return arithmetic(self.nodes, node, is_marked_rounded(inst))
 
     def rounded(self, value: int) -> int:
-        """Comparing must see a value as it is stored, or `x == max(x)` could hold nowhere."""
         return rounded(self.nodes, value)
 
     def apply(self, computation: Computation, args: Sequence[int]) -> list[int]:
         """The results of a scalar computation."""
+        users = users_of(computation)
         for parameter, arg in zip(computation.parameters, args):
-            self._known[parameter, (), None] = arg
+            self._known[parameter, (), None] = self.rounded(arg) if len(users[parameter]) > 1 else arg
         for inst in computation.instructions:
             if inst.opcode not in ("parameter", "tuple") and inst.shape.size == 1:
                 origin = (ix.ZERO,) * inst.shape.rank
@@ -183,7 +187,7 @@ class Elements:
             values = self.reduced_inputs(inst, output, Index((), step), guard)
             values = [self.converted(v, self.nodes.items[t].dtype) for v, t in zip(values, totals)]
             totals = self.apply(inst.attrs["to_apply"], totals + values)
-        return totals
+        return [self.rounded(total) for total in totals]
 
 
 def _plain(inst: Instruction, coordinates: Coordinates) -> tuple[Index, ...]:
@@ -198,18 +202,6 @@ def is_generated(inst: Instruction) -> bool:
     while inst.opcode in ("broadcast", "reshape"):
         inst = inst.operands[0]
     return inst.opcode == "iota" or (inst.opcode == "constant" and inst.shape.size == 1)
-
-
-def rounded(nodes: Nodes, value: int) -> int:
-    node = nodes.items[value]
-    exact = node.dtype is not dtypes.BF16 or node.op in (
-        "load",
-        "constant",
-        "round",
-        "convert",
-        "reinterpret",
-    )
-    return value if exact else nodes.add(Node("round", node.dtype, (value,)))
 
 
 def reduced_dims(inst: Instruction) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ from hlocc.fusion.index import LOADED, Atom, Index, loaded, replace_atoms
 from hlocc.ir import DType
 
 BATCH, ROW, COLUMN = range(3)  # the variables of a kernel's domain
+# The `attr` of a product that no FMA may take in, and of one that each step of its reduction does.
+ROUNDED_PRODUCT, SUMMED_PRODUCT = "rounded", "summed"
 
 
 class Node(NamedTuple):
@@ -20,6 +22,7 @@ class Node(NamedTuple):
       within    whether 0 <= index < attr
       load      element `index` of buffer attr; where the optional argument is false, anything
       round     a bf16 value, which may carry the precision of f32, as it would be stored
+      multiply-add, multiply-subtract, negated-multiply-add   the FMAs a * b + c, a * b - c and c - a * b
       reduce    args: N values and N initial values; attr: (ROW or COLUMN, Function)
       state     one scalar of a loop's state, at the start of a step; it has an index if it differs by column
       loop      args: N states, their first values, their next ones, and perhaps whether to go on; attr: the most steps

@@ -24,9 +24,11 @@ from hlocc.fusion.steps import Launch, Loop, Plan, Step, StepMaker, Switch, Valu
 from hlocc.ir import Computation, Instruction, Module, build
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.context import Context
+from hlocc.passes.rounding import mark_rounded_values
 
 
 def plan_module(module: Module, context: Context) -> Plan:
+    mark_rounded_values(module)
     kept = {p for number, p in enumerate(module.entry.parameters) if number not in module.donations}
     entry = plan(module.entry, context, kept)
     entry.allows_resident_loops = context.target.is_gpu and "loops" not in context.options.disable_passes

@@ -16,6 +16,7 @@ from hlocc.fusion.elements import (
 )
 from hlocc.fusion.index import Index
 from hlocc.fusion.kernel import Function, Node, Store
+from hlocc.fusion.precision import as_term
 from hlocc.fusion.steps import Value
 from hlocc.ir import Instruction, build, dtypes
 from hlocc.ir.match import combiner_opcode, identity_of
@@ -119,7 +120,9 @@ def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[
     dtype = dtypes.F32 if results[0].dtype in (dtypes.F16, dtypes.BF16) else results[0].dtype
     identity = e.constant(identity_of(opcode, dtype), dtype)
     function = scalar_function(build.combiner(opcode, dtype))
-    total = e.node("reduce", dtypes.TUPLE, e.converted(values[0], dtype), identity, attr=function)
+    term = e.converted(values[0], dtype)
+    term = as_term(e.nodes, term) if opcode == "add" else term
+    total = e.node("reduce", dtypes.TUPLE, term, identity, attr=function)
     total = e.node("result", dtype, total, attr=0)
     if inits[0] != e.constant(identity_of(opcode, results[0].dtype), results[0].dtype):
         total = e.node(opcode, dtype, e.converted(inits[0], dtype), total)

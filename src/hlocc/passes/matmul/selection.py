@@ -22,6 +22,7 @@ from hlocc.passes.matmul.lowering import Choice, Product, dot_as_reduce
 from hlocc.passes.matmul.padding import padded_dot, without_ragged_tail
 from hlocc.passes.matmul.prepacking import prepack_weights
 from hlocc.passes.matmul.widening import FP8, WIDER, narrowest_type
+from hlocc.passes.rounding import mark_rounded_values
 
 _MOST_MERGED = 4
 _MOST_TIMED = 10
@@ -36,6 +37,7 @@ _DECODED_IN_LOADS = (dtypes.F8E4M3FN, dtypes.F8E5M2)  # by the kernels that are 
 
 
 def select_matmuls(module: Module, context: Context) -> None:
+    mark_rounded_values(module)  # before epilogues copy instructions
     if not context.target.is_gpu:
         prepack_weights(module, context.target)
     library = Library(context)

@@ -1,0 +1,61 @@
+"""Marks the values that must be rounded to their type, so that every reader sees the same number.
+
+A kernel keeps f32 between bf16 ops, and joins a product and a sum in an FMA. That is sound for a value with one
+reader. With two it is not: in `y = x * c; y - max(y)`, the maximum is of the rounded `y`, and subtracting it
+from the unrounded one can give more than zero. So `y` gets the attribute `rounded`.
+
+The mark is never removed, and a copy of an instruction keeps it. A value that a rewrite computes in two
+places is therefore rounded in both, though each copy may have one reader.
+"""
+
+from hlocc.ir import Computation, Instruction, Module, dtypes
+from hlocc.ir.graph import users_of
+from hlocc.ir.match import splat_value
+from hlocc.ir.ops import ELEMENTWISE
+
+_MARK = "rounded"
+# Where one kernel knows which operand an element comes from, another may not, so no FMA reaches through these.
+_PIECEWISE = {"concatenate", "pad", "dynamic-update-slice", "reduce-window"}
+# Their results are exact if their operands are.
+_PASSING_ON = {
+    *("reshape", "broadcast", "transpose", "reverse", "slice", "dynamic-slice", "gather"),
+    *("select", "maximum", "minimum", "negate", "abs", "convert"),
+}
+
+
+def is_marked_rounded(inst: Instruction) -> bool:
+    return _MARK in inst.attrs
+
+
+def mark_rounded_values(module: Module) -> None:
+    for computation in module.computations():
+        for inst in _shared_values(computation):
+            if _may_be_unrounded(inst):
+                inst.attrs = inst.attrs | {_MARK: True}
+
+
+def _may_be_unrounded(inst: Instruction) -> bool:
+    if inst.opcode not in ELEMENTWISE or inst.opcode in _PASSING_ON:
+        return False
+    is_product = inst.opcode == "multiply" and inst.dtype in (dtypes.F32, dtypes.F64)
+    return is_product or inst.dtype is dtypes.BF16
+
+
+def _shared_values(computation: Computation) -> set[Instruction]:
+    """Those whose number reaches several readers, directly or through ops that pass it on."""
+    users = users_of(computation)
+    shared: set[Instruction] = set()
+    for inst in reversed(computation.instructions):
+        if len(users[inst]) > 1 or any(_needs_rounded(user, inst, shared) for user in users[inst]):
+            shared.add(inst)
+    return shared
+
+
+def _needs_rounded(user: Instruction, value: Instruction, shared: set[Instruction]) -> bool:
+    if user.opcode in _PIECEWISE:
+        return True
+    if user.opcode == "subtract":
+        # The other operand may be the maximum of a twin of `value`, as under `jax.checkpoint`.
+        others = (x for x in user.operands if x is not value)
+        return any(x.opcode == "broadcast" and splat_value(x) is None for x in others)
+    return user.opcode in _PASSING_ON and user in shared
