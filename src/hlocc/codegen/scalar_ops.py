@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hlocc.codegen import types
 from hlocc.codegen.math_functions import divide, math_function
-from hlocc.codegen.writer import Reg, Writer, mangled
+from hlocc.codegen.writer import Reg, Writer, mangled, real
 from hlocc.fusion.kernel import Function, Node
 from hlocc.ir import DType, dtypes
 
@@ -20,6 +20,7 @@ _PRED_OPS = {
     "or": "or",
     "xor": "xor",
 }
+_ZEROS = {real(zero, "double").name for zero in (0.0, -0.0)}
 
 
 def scalar_op(w: Writer, node: Node, args: Sequence[Reg], operand: DType) -> Reg:
@@ -28,7 +29,7 @@ def scalar_op(w: Writer, node: Node, args: Sequence[Reg], operand: DType) -> Reg
     if op == "constant":
         return types.constant(w, node.attr, dtype)
     if op == "select":
-        return w.select(args[0], *(_unknown_to_llvm(w, arm) for arm in args[1:]))
+        return _select(w, *args)
     if op == "round":
         return types.rounded(w, args[0], dtype)
     if op == "convert":
@@ -59,11 +60,27 @@ def apply_function(w: Writer, function: Function, args: Sequence[Reg]) -> list[R
     return [values[result] for result in function.results]
 
 
-def _unknown_to_llvm(w: Writer, arm: Reg) -> Reg:
-    """For AMD, LLVM 22 turns `x == K or isnan(x) ? K : y` into a choice of x, so it must not see K."""
-    if w.target.vendor != "amd" or not arm.name.startswith("0x") or not int(arm.name, 16):
-        return arm
-    return w.pure(f'call {arm.type} asm "", "=v,0"({arm}) nounwind willreturn memory(none)', arm.element)
+def _select(w: Writer, choice: Reg, if_true: Reg, if_false: Reg) -> Reg:
+    """Hides the arms that LLVM 22 would make a wrong instruction of.
+
+    It turns `x < y ? x : y` into a minimum, which differs for zeros of opposite sign. For AMD it also
+    turns `x == K or isnan(x) ? K : y` into a choice of x.
+    """
+    compares_with_zero = any(map(_is_zero, w.compared_floats))
+
+    def is_risky(arm: Reg) -> bool:
+        if _is_zero(arm):
+            return compares_with_zero
+        if arm.name.startswith("0x"):
+            return w.target.vendor == "amd"
+        return arm is if_false and {if_true, if_false} <= w.compared_floats
+
+    arms = (types.opaque(w, arm) if is_risky(arm) else arm for arm in (if_true, if_false))
+    return w.select(choice, *arms)
+
+
+def _is_zero(x: Reg) -> bool:
+    return x.name in _ZEROS
 
 
 def multiply_add(w: Writer, x: Reg, y: Reg, z: Reg) -> Reg:
@@ -162,6 +179,7 @@ def _integer_power(w: Writer, x: Reg, y: Reg, dtype: DType) -> Reg:
 
 def _compare(w: Writer, x: Reg, y: Reg, dtype: DType, direction: str, total_order: bool) -> Reg:
     if dtype.is_float and not total_order:
+        w.compared_floats.update((x, y))
         return w.binary("fcmp une" if direction == "NE" else f"fcmp o{direction.lower()}", x, y)
     if dtype.is_float:
         x, y = ordered_bits(w, x), ordered_bits(w, y)

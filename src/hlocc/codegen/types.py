@@ -53,5 +53,20 @@ def to_memory(w: Writer, value: Reg, dtype: DType) -> Reg:
     return w.resize(w.binary("lshr", bits, 16), "i16")
 
 
+def opaque(w: Writer, value: Reg) -> Reg:
+    """The same float, which LLVM cannot combine with what made it."""
+    if w.target.vendor != "amd":
+        return w.intrinsic("arithmetic.fence", value)
+
+    # AMD's back end fails on a fence around a value that is the same in every thread.
+    def through_assembly(x: Reg) -> Reg:
+        return w.pure(f'call {x.type} asm "", "=v,0"({x}) nounwind willreturn memory(none)', x.element)
+
+    return w.each_lane(through_assembly, value)
+
+
 def rounded(w: Writer, value: Reg, dtype: DType) -> Reg:
+    if dtype is dtypes.F16 and w.target.vendor == "amd":
+        # LLVM 22 would join a product and this rounding in a `v_fma_mix` that adds +0, so that -0 became +0.
+        value = opaque(w, value)
     return from_memory(w, to_memory(w, value, dtype), dtype) if dtype in (dtypes.BF16, dtypes.F16) else value

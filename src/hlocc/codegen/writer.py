@@ -54,6 +54,7 @@ class Writer:
         self.allocas: list[str] = []
         self.globals: dict[str, str] = {}
         self.library_functions: dict[str, None] = {}
+        self.compared_floats: set[Reg] = set()
         self.block = "entry"
         self._known: dict[str, str] = {}
         self._count = 0

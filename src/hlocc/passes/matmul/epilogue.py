@@ -15,10 +15,9 @@ from hlocc.passes.matmul.graph import Graph
 from hlocc.passes.matmul.layouts import Layout, Placed, sources
 
 _FLOATS = (dtypes.BF16, dtypes.F16, dtypes.F32)
-_ARITHMETIC = {
-    *("add", "subtract", "multiply", "divide", "negate", "abs", "maximum", "minimum", "select"),
-    *("exponential", "log", "sqrt", "rsqrt", "erf", "tanh"),
-}
+# An epilogue and a loop kernel may differ in the last bits of these.
+_APPROXIMATE = {"divide", "exponential", "log", "sqrt", "rsqrt", "erf", "tanh"}
+_ARITHMETIC = {"add", "subtract", "multiply", "negate", "abs", "maximum", "minimum", "select", *_APPROXIMATE}
 _MOST_OPS = 48
 _MOST_INPUTS = 6
 _MOST_MATRICES = 2  # inputs as large as the result: each takes as many registers as the product
@@ -126,6 +125,11 @@ class _Builder:
                 leaves += 1
         return _MOST_OPS if pending else leaves
 
+    def copies_are_unseen(self) -> bool:
+        """Whether each approximation that other kernels compute too is seen there only through a dot."""
+        copies = (array for array, _ in self._recomputed if array.opcode in _APPROXIMATE)
+        return all(self.graph.ends_in_dots(array, apart_from=self.scalars) for array in copies)
+
     def finish(self, *outputs: Instruction) -> Epilogue:
         results = [self.scalars[output] for output in outputs]
         if results == [self.product]:
@@ -149,9 +153,10 @@ def find_epilogues(dot: Instruction, graph: Graph) -> Iterator[Epilogue]:
             break
         if not pending.waiting():
             last = inst
-            yield builder.finish(inst)
-            if with_activation := _with_activation(builder, inst):
-                yield with_activation
+            if builder.copies_are_unseen():
+                yield builder.finish(inst)
+                if with_activation := _with_activation(builder, inst):
+                    yield with_activation
         elif inst in graph.stored:
             break
         pending.push_users(inst)
@@ -170,6 +175,10 @@ def _with_activation(builder: _Builder, value: Instruction) -> Epilogue | None:
             args = [known.get(x) or build.constant(splat_value(x)) for x in inst.operands]
             known[inst] = _scalar(inst, args)
             if inst.dtype in _FLOATS and graph.feeds_dot(inst):
+                if any(x.opcode in _APPROXIMATE for x in known if x is not value) and not graph.ends_in_dots(
+                    inst
+                ):
+                    return None
                 builder.scalars = scalars | known
                 found = builder.finish(value, inst)
                 builder.scalars = scalars
