@@ -6,7 +6,7 @@ packed block. Lanes past the end repeat the last row, and are not stored.
 """
 
 from collections.abc import Callable, Iterable
-from math import inf
+from math import inf, nan
 
 from hlocc.codegen import types
 from hlocc.codegen.attention_steps import STATISTICS, invariant, needed
@@ -27,6 +27,7 @@ from hlocc.ir.attention import (
     KEY,
     LAST_KEY,
     LAST_ROW,
+    MIN_SKIPPING_MAXIMUM,
     ROW,
     Forward,
     Gradient,
@@ -41,6 +42,8 @@ Values = dict[int | str, Reg]  # by the number of a step, or the op of one that 
 _ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
 _LOWEST_EXPONENT = -80.0  # smaller weights would make subnormal products, which are very slow
 _PACKED_LANES = 8
+# Never contracted into an FMA: the gradient kernels must round a logit exactly as the forward kernel did.
+_ROUNDED_OPS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
 
 
 def emit_cpu_attention(kernel: AttentionKernel, name: str, target: Target) -> LlvmSource:
@@ -90,7 +93,7 @@ class _Task:
         if self.products and self.scores.skip is None:
             self._sweep(None, None)
         elif isinstance(self.form, Forward):
-            # A row in which every key is masked weighs them all alike, so it needs the skipped tiles too.
+            # A row with no logit well above the fill, as when every key is masked, needs the skipped tiles too.
             def phase(second: Reg, _: list[Reg]) -> None:
                 is_first = w.binary("icmp eq", second, 0)
                 with w.when(
@@ -111,7 +114,7 @@ class _Task:
         def test(row: Reg, found: list[Reg]) -> list[Reg]:
             return [
                 w.binary(
-                    "or", found[0], w.binary("fcmp ole", w.fill(maxima, row, "float"), self.scores.ceiling)
+                    "or", found[0], w.binary("fcmp ole", w.fill(maxima, row, "float"), MIN_SKIPPING_MAXIMUM)
                 )
             ]
 
@@ -198,25 +201,24 @@ class _Task:
         w, form, results = self.w, self.form, self.buffers[self.kernel.operands :]
 
         def store(lane: Reg, place: Place) -> None:
-            scale = real(1, "float")
+            scale = undefined = real(1, "float")
+            is_defined = Reg("true", "i1")
             if isinstance(form, Forward):
                 for op, result in zip(STATISTICS, results[1:]):
                     total = w.fill(self._at(self.statistics[op], (strip, 1)), lane, "float")
                     w.spill(total, result, self._row_number(place))
                 if form.normalized:
                     scale = w.binary("fdiv", 1.0, total)
-                    scale = (
-                        w.select(w.binary("fcmp oeq", total, 0.0), 0.0, scale)
-                        if form.empty_is_zero
-                        else scale
-                    )
+                is_defined = w.binary("fcmp ogt", total, 0.0)
+                undefined = self._undefined_result(form.guard, place, is_defined)
             for product, array in zip(self.products, self.sums):
 
                 def copy(
                     depth: Reg, _: list[Reg], result: Matrix = product.result, array: Reg = array
                 ) -> None:
                     value = w.fill(self._at(array, (strip, result.depth), (depth, 1)), lane, "float")
-                    value = types.to_memory(w, w.binary("fmul", value, scale), result.dtype)
+                    value = w.select(is_defined, w.binary("fmul", value, scale), undefined)
+                    value = types.to_memory(w, value, result.dtype)
                     w.spill(
                         value,
                         results[result.array],
@@ -226,6 +228,19 @@ class _Task:
                 w.loop(0, index(product.result.depth), copy)
 
         self._each_lane(first, store, stored=True)
+
+    def _undefined_result(self, guard: int | None, place: Place, is_defined: Reg) -> Reg:
+        """What a row gives if its softmax is undefined. Only such a row sweeps over the guard again."""
+        w = self.w
+        if guard is None:
+            return real(nan, "float")
+
+        def test(key: Reg, passes: list[Reg]) -> list[Reg]:
+            return [w.binary("or", passes[0], self._evaluate([guard], place | {KEY: key}, {})[0])]
+
+        keys = w.select(is_defined, index(0), index(self.scores.keys))
+        (passes,) = w.loop(0, keys, test, [Reg("false", "i1")])
+        return w.select(passes, real(nan, "float"), real(0, "float"))
 
     # The sweep
 
@@ -397,6 +412,8 @@ class _Task:
             buffer, element = self.buffers[step.attr[0]], types.memory_type(step.dtype)
             raw = w.each_lane(lambda at: w.fill(buffer, at, element), self._position(step.attr[1], place))
             return types.from_memory(w, raw, step.dtype)
+        if step.dtype.is_float and step.op in _ROUNDED_OPS:
+            return w.binary(_ROUNDED_OPS[step.op], *args)
         operand = self.scores.steps[step.args[0]].dtype if args else step.dtype
         attr = (step.attr, False) if step.op == "compare" else step.attr
         return scalar_op(

@@ -1,12 +1,16 @@
 """Flash attention and its gradient, as Triton source with the program's own mask and bias written in.
 
 A tile has the program's owned axis first, so in the gradient of keys and values the scores are transposed.
+
+The row's maximum, the subtraction from it and the gradient kernels must all see the same logit: at 1e9, one unit
+in the last place is a factor of e^64. So no product is contracted into an FMA, and all three kernels sum a score
+with the same matrix instruction.
 """
 
 from collections.abc import Iterable
 
 from hlocc.codegen.attention_steps import invariant, needed
-from hlocc.codegen.attention_triton_ops import LOG2_E, literal, scalar_expression
+from hlocc.codegen.attention_triton_ops import LOG2_E, scalar_expression
 from hlocc.codegen.source import TritonSource
 from hlocc.codegen.triton_lines import Lines
 from hlocc.codegen.triton_text import element_type, pointer_type
@@ -21,6 +25,7 @@ from hlocc.ir.attention import (
     KEY,
     LAST_KEY,
     LAST_ROW,
+    MIN_SKIPPING_MAXIMUM,
     ROW,
     Forward,
     Gradient,
@@ -36,6 +41,7 @@ _NAMES = {BATCH: "batch", ROW: "row", KEY: "key"}
 _ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
 _END_NAMES = {FIRST_ROW: "first_row", LAST_ROW: "last_row", FIRST_KEY: "first_key", LAST_KEY: "last_key"}
 _MOST_TESTED_BLOCKS = 4096
+_MFMA_SIDE = 16  # the one that fits every tile
 
 
 def emit_triton_attention(kernel: AttentionKernel, target: Target) -> TritonSource:
@@ -51,8 +57,12 @@ def emit_triton_attention(kernel: AttentionKernel, target: Target) -> TritonSour
     function = program.code.function(name, len(kernel.buffers), list(scalars))
     grid = (form.scores.batch * form.splits * program.blocks[kernel.owned] * kernel.tiles.parts, 1, 1)
     pointers = tuple(map(pointer_type, kernel.buffers))
+    options: dict[str, int] = {"enable_fp_fusion": False}
+    if target.matrix_unit == "mfma":
+        options["matrix_instr_nonkdim"] = _MFMA_SIDE
+    warps, stages = kernel.tiles.warps, kernel.tiles.stages
     return TritonSource(
-        function, pointers, tuple(scalars.values()), {}, grid, kernel.tiles.warps, kernel.tiles.stages
+        function, pointers, tuple(scalars.values()), {}, grid, warps, stages, tuple(options.items())
     )
 
 
@@ -71,7 +81,7 @@ class _Program:
         self.upstream = kernel.form.upstream if isinstance(kernel.form, Gradient) else None
 
     def forward(self, form: Forward) -> None:
-        code, ceiling = self.code, literal(self.scores.ceiling)
+        code = self.code
         self._start(form.splits)
         self._load_matrices(self.owned)
         self._evaluate(invariant(self.scores.steps, [self.scores.logit, form.product.weight], KEY))
@@ -79,7 +89,7 @@ class _Program:
         code(f"total = tl.zeros([{self.sizes[ROW]}], tl.float32)")
         self._start_product(0, form.product)
         self._find_live_blocks()
-        count = self.blocks[KEY]
+        count, known = self.blocks[KEY], set(self.known)
 
         def share(first: str, length: str) -> None:
             code(f"begin = {first} + {length} * split // {form.splits}")
@@ -89,16 +99,20 @@ class _Program:
             share("first", "live")
             self._forward_sweep(form, "block")
         else:
-            # A row in which every key is masked weighs them all alike, so it needs the skipped blocks too.
+            # A row with no logit well above the fill, as when every key is masked, needs the skipped blocks too.
             # The bounds are not carried between phases: Triton 3.6 would drop their update as unused.
             with code.block(f"for phase in range(tl.where(live < {count}, 2, 1)):"):
-                code(f"is_empty = (maximum <= {ceiling}) & (row < {self.extents[ROW]})")
+                code(f"is_empty = (maximum <= {MIN_SKIPPING_MAXIMUM}) & (row < {self.extents[ROW]})")
                 code(f"rest = tl.max(is_empty.to(tl.int32), 0) * ({count} - live)")
                 share("first + phase * live", "tl.where(phase == 0, live, rest)")
                 self._forward_sweep(form, f"tl.where(block < {count}, block, block - {count})")
+        self.known = known
         if form.normalized:
-            inverse = "tl.where(total == 0, 0.0, 1 / total)" if form.empty_is_zero else "(1 / total)"
-            code(f"sum0 *= {inverse}[:, None]")
+            code("sum0 *= (1 / total)[:, None]")
+        if form.guard is not None:
+            self._apply_guard(form.guard, form.splits)
+        elif not form.normalized:
+            code("sum0 *= tl.where(total > 0, 1.0, float('nan'))[:, None]")
         rows = self.scores.batch * self.scores.rows
         self._store(form.product.result, "sum0", f"split * {rows * form.product.result.depth}")
         for number, name in ((1, "maximum"), (2, "total")):
@@ -119,10 +133,27 @@ class _Program:
             code("shift = tl.where(highest == float('-inf'), 0.0, highest)")
             code(f"exponent = tl.exp2((logit - shift[:, None]) * {LOG2_E})")
             code(f"decay = tl.exp2((maximum - shift) * {LOG2_E})")
-            code("total = total * decay + tl.sum(exponent, 1)")
+            code("total = tl.fma(total, decay, tl.sum(exponent, 1))")
             code("maximum = highest")
             code("sum0 *= decay[:, None]")
             self._accumulate(0, form.product)
+
+    def _apply_guard(self, guard: int, splits: int) -> None:
+        """Sets the rows whose softmax is undefined. Only a program that has one sweeps over the guard again."""
+        code, count = self.code, self.blocks[KEY]
+        code(f"is_undefined = ~(total > 0) & (row < {self.extents[ROW]})")
+        # An empty row is empty in every split, so they share the sweep. A NaN may be in one alone.
+        code("has_nan = tl.max((total != total).to(tl.int32), 0) > 0")
+        code(f"guard_begin = tl.where(has_nan, 0, {count} * split // {splits})")
+        code(f"guard_end = tl.where(has_nan, {count}, {count} * (split + 1) // {splits})")
+        code(f"passes = tl.zeros([{self.sizes[ROW]}], tl.int32)")
+        with code.block("for block in range(guard_begin, guard_end * tl.max(is_undefined.to(tl.int32), 0)):"):
+            self._place(KEY, "block")
+            self._evaluate([guard])
+            code(f"tile = s{guard}.to(tl.int32) + tl.zeros([{self.sizes[ROW]}, {self.sizes[KEY]}], tl.int32)")
+            code(f"passes |= tl.max({self._inside('tile', '0')}, 1)")
+        code("undefined = tl.where(passes > 0, float('nan'), 0.0)")
+        code("sum0 = tl.where(is_undefined[:, None], undefined[:, None], sum0)")
 
     def _apply_mask(self) -> None:
         """Only in the blocks outside the run for which it is known to be idle."""
@@ -136,7 +167,7 @@ class _Program:
         self.known = known | {mask.select}
 
     def gradient(self, form: Gradient) -> None:
-        code, ceiling = self.code, literal(self.scores.ceiling)
+        code = self.code
         self._start(form.splits)
         self._load_matrices(self.owned)
         if self.owned == ROW:
@@ -148,16 +179,18 @@ class _Program:
             self._start_product(number, product)
         self._find_live_blocks()
         if self.skip is not None:
-            # A row in which every key is masked has weights in the skipped blocks too.
+            # A row with no logit well above the fill has weights in the skipped blocks too.
             rows = self.scores.rows
             if self.owned == ROW:
-                code(f"empty = ((maximum <= {ceiling}) & (row < {rows})).to(tl.int32)")
+                code(f"empty = ((maximum <= {MIN_SKIPPING_MAXIMUM}) & (row < {rows})).to(tl.int32)")
             else:
                 chunk = min(padded_depth(rows), 1024)
                 code(f"empty = tl.zeros([{chunk}], tl.int32)")
                 with code.block(f"for start in range(0, {rows}, {chunk}):"):
                     code(f"some = tl.minimum(start + tl.arange(0, {chunk}), {rows - 1})")
-                    code(f"empty |= (tl.load(p0 + batch * {rows} + some) <= {ceiling}).to(tl.int32)")
+                    code(
+                        f"empty |= (tl.load(p0 + batch * {rows} + some) <= {MIN_SKIPPING_MAXIMUM}).to(tl.int32)"
+                    )
             code("has_empty = tl.max(empty, 0) > 0")
             code("first = tl.where(has_empty, 0, first)")
             code(f"live = tl.where(has_empty, {self.blocks[self.swept]}, live)")

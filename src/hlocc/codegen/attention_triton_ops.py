@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hlocc.codegen.triton_text import element_type
+from hlocc.codegen.triton_text import SHORT_TANH, element_type
 from hlocc.ir import dtypes
 from hlocc.ir.attention import Step
 
@@ -32,7 +32,7 @@ _EXPRESSIONS = {
 }
 
 
-def literal(value: float) -> str:
+def _literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f"float('{value}')"
 
 
@@ -41,7 +41,11 @@ def scalar_expression(step: Step, is_coarse: bool) -> str:
     op, dtype, args = step.op, step.dtype, [f"s{arg}" for arg in step.args]
     if op == "constant":
         value = np.array(step.attr, f"u{dtype.itemsize}").view(dtype.numpy).item()
-        return f"tl.full([], {literal(value)}, {element_type(dtype)})"
+        constant = f"tl.full([], {_literal(value)}, {element_type(dtype)})"
+        # Triton makes +0 of any constant that equals zero.
+        return f"{constant} * -1.0" if value == 0 and math.copysign(1, value) < 0 else constant
+    if op == "negate" and dtype.is_float:
+        return f"{args[0]} * -1.0"  # Triton 3.6 subtracts from zero, which loses the sign of a zero
     if op == "round":
         return f"{args[0]}.to({element_type(dtype)}).to(tl.float32)"
     if op == "convert":
@@ -51,5 +55,5 @@ def scalar_expression(step: Step, is_coarse: bool) -> str:
     if op == "divide":
         return f"{args[0]} {'/' if dtype.is_float else '//'} {args[1]}"
     if op == "tanh" and is_coarse:
-        return f"1 - 2 / (tl.exp2({args[0]} * {2 * LOG2_E}) + 1)"
+        return SHORT_TANH.format(*args)
     return _EXPRESSIONS[op].format(*args)

@@ -49,7 +49,7 @@ _FORMS = {
     "tanh": "libdevice.tanh({0})",
 }
 # Good to five digits, which is more than a 16-bit result keeps, at a third of the library's cost.
-_SHORT_TANH = "tl.where(tl.abs({0}) < 0.01, {0}, 1.0 - 2.0 / (tl.exp2({0} * 2.8853900817779268) + 1.0))"
+SHORT_TANH = "tl.where(tl.abs({0}) < 0.01, {0}, 1.0 - 2.0 / (tl.exp2({0} * 2.8853900817779268) + 1.0))"
 _COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 _HALVES = (dtypes.BF16, dtypes.F16)
 
@@ -95,7 +95,7 @@ def _expression(node: Node, stem: str) -> str:
         return rounded(f"{args[0]}.to({register_type(node.dtype)})", node.dtype)
     if node.op == "compare":
         return f"{args[0]} {_COMPARISONS[node.attr[0]]} {args[1]}"
-    form = _SHORT_TANH if node.op == "tanh" and node.dtype in _HALVES else _FORMS[node.op]
+    form = SHORT_TANH if node.op == "tanh" and node.dtype in _HALVES else _FORMS[node.op]
     return rounded(form.format(*args), node.dtype) if node.dtype is dtypes.F16 else form.format(*args)
 
 

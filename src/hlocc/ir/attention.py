@@ -12,6 +12,10 @@ from hlocc.ir.dtypes import DType
 # The variables of accesses. The last four bound a tile, and appear only in `Scores.skip` and `Mask.is_idle`.
 BATCH, ROW, KEY, DEPTH, FIRST_ROW, LAST_ROW, FIRST_KEY, LAST_KEY = range(8)
 
+MAX_SKIPPED_LOGIT = -1000.0
+# exp(-128) is zero in f32, so the skipped tiles weigh nothing in a row whose maximum is above this.
+MIN_SKIPPING_MAXIMUM = MAX_SKIPPED_LOGIT + 128
+
 
 class Step(NamedTuple):
     """One scalar operation on earlier steps. Floats are f32 unless loaded or rounded.
@@ -62,8 +66,7 @@ class Scores(NamedTuple):
     key: Matrix
     steps: tuple[Step, ...]
     logit: int
-    skip: int | None  # true for a tile in which no logit is above `ceiling`
-    ceiling: float
+    skip: int | None  # true for a tile in which no logit is above `MAX_SKIPPED_LOGIT`
     exact: bool  # f32 products must not be rounded to TF32
     mask: Mask | None = None
 
@@ -80,12 +83,15 @@ class Forward(NamedTuple):
     """The results are the product, then each row's maximum and sum, as f32[splits, batch, rows].
 
     With several splits each takes a share of the keys, and has its own product, not normalized.
+
+    The softmax of a row is undefined if its logits are all -inf, or if one is NaN or +inf. Its product is then NaN,
+    or 0 if step `guard` is false for every key.
     """
 
     scores: Scores
     product: Product
     normalized: bool  # by the row's sum
-    empty_is_zero: bool  # a row whose logits are all -inf gives 0, and not NaN
+    guard: int | None  # false where a select puts zero in place of the weight
     splits: int
 
 

@@ -5,7 +5,7 @@
     o = dot(p, v), and three dots of the gradient    dv, dk = attention-gradient(max, sum, delta, q, k, do, v)
 
 `region` follows the scores through the program, `softmax` and `matching` say what each part is, `skipping`
-finds the tiles that the mask rules out, and `building` makes the ops.
+and `bounds` find the tiles that the mask rules out, and `building` makes the ops.
 """
 
 from hlocc.ir import Computation, Instruction, Module

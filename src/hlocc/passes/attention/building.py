@@ -10,7 +10,7 @@ from hlocc.ir.shape import row_major_strides
 from hlocc.passes.attention.matching import Match
 from hlocc.passes.attention.region import INNER, MATRIX_TYPES, Sink, View
 from hlocc.passes.attention.skipping import Skipping
-from hlocc.passes.attention.softmax import vanishes
+from hlocc.passes.attention.softmax import Softmax, vanishes
 from hlocc.passes.attention.terms import Term, parts_of
 from hlocc.targets import Target
 
@@ -38,7 +38,8 @@ class Builder:
             self._places |= {axis: (variable, unit) for axis, unit in zip(axes, row_major_strides(sizes))}
             self.extents[variable] = prod(sizes)
         self._operands: dict[Instruction, int] = {}
-        self._steps: dict[Term, int] = {}
+        factors = [self._written(view.array, view.access)[0] for view in (found.query, found.key)]
+        self._skipping = Skipping(region.terms, self.extents, (factors[0], factors[1]), found.query.depth)
 
     def build(self) -> None:
         found = self._found
@@ -46,10 +47,7 @@ class Builder:
         statistic = Access.dense((BATCH, ROW), (self.extents[BATCH], self.extents[ROW]))
         for inst, form in found.statistics.items():
             place = self._access(found.region.reduction_access(inst))
-            source = maxima if form is found.softmax.maximum else sums
-            if form is found.softmax.total:
-                is_empty = build.compare("EQ", sums, build.full(sums.shape, 0))
-                source = build.make("select", is_empty, build.full(sums.shape, nan), sums)
+            source = _statistic(form, found.softmax, maxima, sums)
             self.replacements[inst] = _arranged(source, statistic, place, inst.shape)
 
         by_keys, by_rows = ([s for s in found.gradients if s.over_keys == side] for side in (True, False))
@@ -64,7 +62,9 @@ class Builder:
         found, softmax = self._found, self._found.softmax
         batch, rows, depth = self.extents[BATCH], self.extents[ROW], found.value.depth
         weight = found.region.terms.replaced(found.weight, {softmax.probability: softmax.exponent}.get)
-        scores, (step,) = self._scores([], [weight])
+        guard = softmax.guard_of(weight)
+        is_guarded = guard.value is not True
+        scores, (step, *guards) = self._scores([], [weight], [guard] if is_guarded else [])
         dtype = found.forward.dtype if found.forward else found.value.array.dtype
         value, splits = self._matrix(found.value, dtype), self._splits()
         shape, place = (
@@ -74,14 +74,15 @@ class Builder:
         last, final = self._destination(found.forward) if found.forward else (None, place)
         if last and splits == 1:
             shape, place = last.shape, final
-        empty_is_zero = softmax.is_zeroed_by_mask(weight)
         product = Product(step, value, Matrix(0, place, depth, shape.dtype))
-        form = Forward(scores, product, found.normalized and splits == 1, empty_is_zero, splits)
+        form = Forward(
+            scores, product, found.normalized and splits == 1, guards[0] if is_guarded else None, splits
+        )
         statistics = [Shape(dtypes.F32, (splits, batch, rows))] * 2
         shapes = [Shape(shape.dtype, (splits, *shape.dims)) if splits > 1 else shape, *statistics]
         output, maxima, sums = self._instruction("attention", shapes, form)
         if splits > 1:
-            output, maxima, sums = _joined(output, maxima, sums, found.normalized, empty_is_zero)
+            output, maxima, sums = _joined(output, maxima, sums, found.normalized, is_guarded)
         if last:
             self.replacements[last] = _arranged(output, place, final, last.shape)
         return (output, place), maxima, sums
@@ -140,21 +141,23 @@ class Builder:
         inst.name, inst.location = self._found.region.dot.name, self._found.region.dot.location
         return build.unpack(inst)
 
-    def _scores(self, first: Sequence[Instruction], weights: list[Term]) -> tuple[Scores, list[int]]:
-        """Starts a new op, with `first` as its first operands."""
+    def _scores(
+        self, first: Sequence[Instruction], weights: Sequence[Term], guards: Sequence[Term] = ()
+    ) -> tuple[Scores, list[int]]:
+        """Starts a new op, with `first` as its first operands. Gives the steps of the weights, then the guards."""
         found, terms = self._found, self._found.region.terms
         self._operands = {inst: number for number, inst in enumerate(first)}
         query, key = self._pair(found.query, found.key)
-        logit, *weights = (terms.replaced(term, self._renamed) for term in (found.softmax.logit, *weights))
-        skipping, skip, ceiling = Skipping(terms, self.extents[ROW], self.extents[KEY]), None, -inf
-        if all(map(vanishes, weights)):
-            skip, ceiling = skipping.find(logit)
+        logit, *roots = (
+            terms.replaced(term, self._renamed) for term in (found.softmax.logit, *weights, *guards)
+        )
+        skip = self._skipping.condition(logit) if all(map(vanishes, weights)) else None
         # A branch around the mask pays only in the forward kernel, and only over many tiles.
         is_long = (
             self._target.is_gpu and not first and min(self.extents[ROW], self.extents[KEY]) >= _LONG_SIDE
         )
-        mask = skipping.idle_mask(logit) if skip and is_long else None
-        parts = parts_of([logit, *weights, *([skip] if skip else []), *(mask or ())])
+        mask = self._skipping.idle_mask(logit) if skip and is_long else None
+        parts = parts_of([logit, *roots, *([skip] if skip else []), *(mask or ())])
         numbers = {part: number for number, part in enumerate(parts)}
         steps = tuple(
             Step(
@@ -168,12 +171,10 @@ class Builder:
         dots = [found.region.dot, *found.region.consumers]
         exact = any(dot.attrs["precision"] != "default" for dot in dots)
         sizes = (self.extents[BATCH], self.extents[ROW], self.extents[KEY])
-        scores = Scores(
-            *sizes, query, key, steps, numbers[logit], numbers[skip] if skip else None, ceiling, exact
-        )
+        scores = Scores(*sizes, query, key, steps, numbers[logit], numbers[skip] if skip else None, exact)
         if mask:
             scores = scores._replace(mask=Mask(*(numbers[term] for term in mask)))
-        return scores, [numbers[weight] for weight in weights]
+        return scores, [numbers[root] for root in roots]
 
     def _renamed(self, term: Term) -> Term | None:
         make = self._found.region.terms.make
@@ -234,19 +235,34 @@ def _arranged(x: Instruction, source: Access, place: Access, shape: Shape) -> In
     return build.convert(build.reshape(x, shape.dims), shape.dtype)
 
 
+def _statistic(form: Term, softmax: Softmax, maxima: Instruction, sums: Instruction) -> Instruction:
+    """A row's maximum or sum as the program has it, which differs from the kernel's if the softmax is undefined."""
+    overflows = build.compare("EQ", maxima, build.full(maxima.shape, inf))
+    if form is softmax.maximum:
+        # The kernel's maximum passes over a NaN, but its sum does not.
+        has_nan = build.make("and", build.compare("NE", sums, sums), build.make("not", overflows))
+        return build.make("select", has_nan, sums, maxima)
+    if form is softmax.safe_total:
+        return build.make("select", overflows, maxima, sums)
+    is_empty = build.compare("EQ", sums, build.full(sums.shape, 0))
+    return build.make("select", is_empty, build.full(sums.shape, nan), sums)
+
+
 def _joined(
-    partial: Instruction, maxima: Instruction, sums: Instruction, normalized: bool, empty_is_zero: bool
+    partial: Instruction, maxima: Instruction, sums: Instruction, normalized: bool, is_guarded: bool
 ) -> tuple[Instruction, Instruction, Instruction]:
     """The output and statistics of all the keys, from those of each split."""
 
     # The output has statistics of its own shape, so that one kernel computes all of it.
     wide_maxima, wide_sums = (build.broadcast(x, partial.dims, range(3)) for x in (maxima, sums))
-    _, total, output = _rescaled_sums(wide_maxima, wide_sums, partial)
+    zeros = build.full(partial.shape, 0)
+    addends = build.make("select", build.compare("EQ", wide_sums, zeros), zeros, partial)
+    _, total, output = _rescaled_sums(wide_maxima, wide_sums, addends)
     if normalized:
         output = build.make("divide", output, total)
-    if empty_is_zero:
-        zero = build.full(total.shape, 0)
-        output = build.make("select", build.compare("EQ", total, zero), zero, output)
+    # Where the softmax is undefined, some split gives NaN unless the guard drops every weight.
+    undefined = build.sum_over(partial, [0]) if is_guarded else build.full(output.shape, nan)
+    output = build.make("select", build.compare("GT", total, build.full(total.shape, 0)), output, undefined)
     top, total = _rescaled_sums(maxima, sums)
     return output, top, total
 

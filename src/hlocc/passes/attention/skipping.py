@@ -1,155 +1,114 @@
-"""Finds the tiles that a mask rules out, by interval arithmetic on the mask's own expression."""
+"""Finds the tiles that a mask rules out.
 
+Skipping a tile changes nothing if all its weights are exactly zero. That rests on these conditions:
+
+1. No logit in the tile is above `MAX_SKIPPED_LOGIT`. The kernel evaluates an upper bound for each tile. A finite
+   fill that is added hides only scores smaller than itself, so that bound uses the largest query, key and bias.
+2. The row's maximum is so far above it that the exponents underflow. The kernel checks that for each row, and
+   otherwise visits the skipped tiles after all.
+3. Each weight is zero where the exponent is. `softmax.vanishes` proves that.
+
+An infinity or a NaN that lies in a skipped tile is not read, and so does not turn those zeros into NaN.
+"""
+
+from collections.abc import Callable
+from functools import cache
 from math import inf
 
-from hlocc.ir import dtypes
+import numpy as np
+
+from hlocc.ir import Instruction, Shape, build, dtypes
 from hlocc.ir.access import Access
-from hlocc.ir.attention import FIRST_KEY, FIRST_ROW, KEY, LAST_KEY, LAST_ROW, ROW
+from hlocc.ir.attention import MAX_SKIPPED_LOGIT
+from hlocc.passes.attention.bounds import Bounds
 from hlocc.passes.attention.terms import Term, Terms, parts_of
 
-Interval = tuple[Term, Term]  # for a pred: whether it holds everywhere in the tile, and whether anywhere
-
-_LOWEST_FILL = -1e3  # a selected constant above this is not taken for a mask
-# An added mask only hides scores smaller than itself, so a score above half of this counts as infinite.
-_LOWEST_ADDEND = -1e8
-_ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
+_MAX_FLOAT = float(np.finfo(np.float32).max)
+_ROUNDING_MARGIN = 2  # covers the rounding of a score's products and sums
 
 
 class Skipping:
-    def __init__(self, terms: Terms, rows: int, keys: int) -> None:
-        self._terms, self._extents = terms, {ROW: rows, KEY: keys}
-        self._false, self._true = (terms.constant(value, dtypes.PRED) for value in (False, True))
-        self._intervals: dict[Term, Interval | None] = {}
-        self._ceilings: dict[Term, tuple[Term, float]] = {}
+    """`factors` are the arrays that hold the queries and the keys, whose heads are `depth` deep."""
 
-    def find(self, logit: Term) -> tuple[Term | None, float]:
-        """A condition on a tile, and a value that no logit in such a tile exceeds."""
-        condition, ceiling = self._ceiling(logit)
-        return (condition, ceiling) if "index" in condition.ops else (None, -inf)
+    def __init__(
+        self, terms: Terms, extents: dict[int, int], factors: tuple[Instruction, Instruction], depth: int
+    ) -> None:
+        self._terms, self._factors, self._depth = terms, factors, depth
+        self._largest: Callable[[Instruction], Instruction] = cache(_largest_magnitude)
+        self._bounds, self._measured = Bounds(terms, extents), Bounds(terms, extents, self._measure)
+        self._unbounded = terms.constant(_MAX_FLOAT, dtypes.F32)
+        self._highests: dict[tuple[Term, Bounds], Term] = {}
+
+    def condition(self, logit: Term) -> Term | None:
+        """True for a tile in which no logit is above `MAX_SKIPPED_LOGIT`."""
+        if not _fills(logit):
+            return None
+        limit = self._terms.constant(MAX_SKIPPED_LOGIT, dtypes.F32)
+        condition = self._terms.compare("LE", self._highest(logit, self._bounds), limit)
+        return condition if "index" in condition.ops else None
 
     def idle_mask(self, logit: Term) -> tuple[Term, Term, Term] | None:
         """A select between scores and a constant, its scored argument, and when a whole tile takes that."""
         for term in parts_of([logit]):
-            if term.op == "select" and any(arg.op == "constant" for arg in term.args[1:]) and term.is_scored:
-                always, ever = self._truth(term.args[0])
-                kept, when = (
-                    (term.args[1], always)
-                    if term.args[1].is_scored
-                    else (term.args[2], self._logic("not", ever))
-                )
+            if term.op == "select" and any(arg.op == "constant" for arg in term.args[1:]):
+                condition, first, second = term.args
+                always, ever = self._bounds.truth(condition)
+                kept, when = (first, always) if first.is_scored else (second, self._terms.negation(ever))
                 if "index" in when.ops and kept.is_scored:
                     return term, kept, when
         return None
 
-    def _logic(self, op: str, *args: Term) -> Term:
-        if op == "not" and args[0].value is not None:
-            return self._false if args[0].value else self._true
-        return self._terms.make(op, dtypes.PRED, *args)
+    def _highest(self, term: Term, bounds: Bounds) -> Term:
+        """An upper bound over a tile. Unlike an interval, it survives a fill of -inf beside an unknown score."""
+        if (term, bounds) not in self._highests:
+            self._highests[term, bounds] = self._find_highest(term, bounds)
+        return self._highests[term, bounds]
 
-    def _ceiling(self, term: Term) -> tuple[Term, float]:
-        if term not in self._ceilings:
-            condition, ceiling = self._find_ceiling(term)
-            self._ceilings[term] = condition, (-inf if condition is self._false else ceiling)
-        return self._ceilings[term]
-
-    def _find_ceiling(self, term: Term) -> tuple[Term, float]:
-        if term.op == "constant":
-            return self._true if term.value <= _LOWEST_FILL else self._false, term.value
+    def _find_highest(self, term: Term, bounds: Bounds) -> Term:
+        terms = self._terms
         if term.op == "select":
-            always, ever = self._truth(term.args[0])
-            (first, high), (second, other) = map(self._ceiling, term.args[1:])
-            first, second = (
-                self._logic("or", first, self._logic("not", ever)),
-                self._logic("or", second, always),
-            )
-            return self._logic("and", first, second), max(high, other)
-        if not term.is_scored and (interval := self._interval(term)):
-            limit = self._terms.constant(_LOWEST_ADDEND, dtypes.F32)
-            return self._terms.make("compare", dtypes.PRED, interval[1], limit, attr="LE"), _LOWEST_ADDEND
-        if term.op == "add":
-            low = [(when, high) for when, high in map(self._ceiling, term.args) if high <= _LOWEST_ADDEND / 8]
-            if low:
-                return self._logic("or", low[0][0], low[-1][0]), max(high for _, high in low) / 2
-        if term.op in ("multiply", "divide") and 0 < (factor := term.args[1].value or 0) < inf:
-            condition, ceiling = self._ceiling(term.args[0])
-            return condition, 0.99 * ceiling * (factor if term.op == "multiply" else 1 / factor)
-        return self._false, -inf
+            first, second = (self._highest(arm, bounds) for arm in term.args[1:])
+            return self._bounds.selected(term.args[0], "maximum", first, second)
+        if term.op == "round":
+            return terms.make("round", term.dtype, self._highest(term.args[0], bounds))
+        if term.op in ("multiply", "divide") and 0 < (term.args[1].value or 0) < inf and _fills(term.args[0]):
+            return terms.real(term.op, self._highest(term.args[0], bounds), term.args[1])
+        if term.op in ("add", "subtract") and (fills := _fills(term)):
+            if "index" in term.ops and min(fills) < inf:
+                bounds = self._measured
+            first, second = term.args
+            addends = first, second if term.op == "add" else terms.real("negate", second)
+            # A bound that overflowed must not cancel a fill of -inf.
+            finite = (terms.real("minimum", self._highest(x, bounds), self._unbounded) for x in addends)
+            return terms.real("add", *finite)
+        if interval := bounds.interval(term):
+            return terms.real("select", interval.holds, interval.high, self._unbounded)
+        return self._unbounded
 
-    def _truth(self, term: Term) -> Interval:
-        return self._interval(term) or (self._false, self._true)
+    def _measure(self, term: Term) -> tuple[Term, Term]:
+        """The range of a score or of a loaded bias, from one more pass over the arrays that it comes from."""
+        terms = self._terms
 
-    def _interval(self, term: Term) -> Interval | None:
-        if term not in self._intervals:
-            usable = not term.is_scored and term.dtype not in (dtypes.S8, dtypes.U8, dtypes.U32)
-            self._intervals[term] = self._find_interval(term) if usable else None
-        return self._intervals[term]
+        def largest(array: Instruction) -> Term:
+            return terms.make("load", dtypes.F32, attr=(self._largest(array), Access()))
 
-    def _find_interval(self, term: Term) -> Interval | None:
-        make, op = self._terms.make, term.op
-        dtype = dtypes.S64 if term.dtype.is_integer else term.dtype  # so that bounds do not wrap
-        if op == "index":
-            low, high = (make("index", dtypes.S32, attr=self._end(term.attr, end)) for end in (0, 1))
-            return make("convert", dtype, low), make("convert", dtype, high)
-        if op == "constant" or (op == "load" and not term.attr[1].only(ROW, KEY).digits):
-            return (make("convert", dtype, term) if term.dtype.is_integer else term,) * 2
-        parts = [self._truth(x) if x.dtype is dtypes.PRED else self._interval(x) for x in term.args]
-        args = [part for part in parts if part]
-        if not args or len(args) < len(parts):
-            return None
-        (low, high), (other_low, other_high) = args[0], args[-1]
-        if op == "compare":
-            return self._comparison(term.attr, args[0], args[1])
-        if op == "select":
-            joins = ("and", "or") if dtype is dtypes.PRED else ("minimum", "maximum")
-            low, high = (
-                make("select", dtype, low, a, make("select", dtype, high, make(join, dtype, a, b), b))
-                for join, a, b in zip(joins, args[1], args[2])
-            )
-            return low, high
-        if dtype is dtypes.PRED:
-            if op in ("and", "or"):
-                return self._logic(op, low, other_low), self._logic(op, high, other_high)
-            return (self._logic(op, high), self._logic(op, low)) if op == "not" else None
-        if op in ("convert", "round") and not (term.dtype is dtypes.S32 and term.args[0].dtype is dtypes.S64):
-            return make(op, dtype, low), make(op, dtype, high)
-        if op in ("add", "minimum", "maximum"):
-            return make(op, dtype, low, other_low), make(op, dtype, high, other_high)
-        if op == "subtract":
-            return make(op, dtype, low, other_high), make(op, dtype, high, other_low)
-        if op == "negate":
-            return make(op, dtype, high), make(op, dtype, low)
-        if op == "abs":
-            nearest = make("maximum", dtype, low, make("negate", dtype, high))
-            farthest = make("maximum", dtype, high, make("negate", dtype, low))
-            return make("maximum", dtype, nearest, self._terms.constant(0, dtype)), farthest
-        factor = term.args[1].value if op == "divide" else term.args[-1].value or term.args[0].value
-        if op in ("multiply", "divide") and factor and abs(factor) < inf:
-            ends = make(op, dtype, low, other_low), make(op, dtype, high, other_high)
-            return ends if factor > 0 else (ends[1], ends[0])
-        return None
+        if term.op == "load":
+            high = largest(term.attr[0])
+        else:
+            product = terms.real("multiply", *map(largest, self._factors))
+            high = terms.real("multiply", product, terms.constant(_ROUNDING_MARGIN * self._depth, dtypes.F32))
+        return terms.real("negate", high), high
 
-    def _comparison(self, direction: str, x: Interval, y: Interval) -> Interval | None:
-        def holds(direction: str, a: Term, b: Term) -> Term:
-            return self._terms.make("compare", dtypes.PRED, a, b, attr=direction)
 
-        if x[0].dtype is dtypes.PRED:
-            return None
-        if direction in ("GT", "GE"):
-            x, y, direction = y, x, "L" + direction[1]
-        if direction in ("LT", "LE"):
-            return holds(direction, x[1], y[0]), holds(direction, x[0], y[1])
-        always = self._logic("and", holds("LE", x[1], y[0]), holds("LE", y[1], x[0]))
-        ever = self._logic("and", holds("LE", x[0], y[1]), holds("LE", y[0], x[1]))
-        return (always, ever) if direction == "EQ" else (self._logic("not", ever), self._logic("not", always))
+def _fills(term: Term) -> list[float]:
+    """The magnitudes of the constants that may be a mask's fill. They only say where bounds are worth finding."""
+    constants = (part.value for part in parts_of([term]) if part.op == "constant" and part.dtype.is_float)
+    return [abs(value) for value in constants if abs(value) >= -MAX_SKIPPED_LOGIT]
 
-    def _end(self, index: Access, end: int) -> Access:
-        """Only a variable's leading digit grows with it. The others may take any value within a tile."""
-        digits, offset = [], index.offset
-        for digit in index.digits:
-            if digit.variable not in _ENDS:
-                digits.append(digit)
-            elif digit.unit * digit.size == self._extents[digit.variable]:
-                digits.append(digit._replace(variable=_ENDS[digit.variable][end]))
-            else:
-                offset += end * (digit.size - 1) * digit.stride
-        return Access.of(digits, offset)
+
+def _largest_magnitude(array: Instruction) -> Instruction:
+    scalar = Shape(dtypes.F32)
+    magnitudes = build.make("abs", build.convert(array, dtypes.F32))
+    maximum = build.trace("maximum", [scalar] * 2, lambda x, y: build.make("maximum", x, y))
+    axes = tuple(range(array.shape.rank))
+    return build.make("reduce", magnitudes, build.full(scalar, 0), dimensions=axes, to_apply=maximum)

@@ -3,6 +3,9 @@
 `e / sum(e)`, `e * (1 / sum(e))`, `exp(x - logsumexp(x))` and what autodiff makes of each are one function.
 Terms are limited to analytic ops, and two analytic functions that agree at random points are equal. So each
 term is evaluated on a few fixed random rows, in f64, and compared with what it might be.
+
+Selects, infinities and NaNs are not analytic, so the sample is built to show them. Each row holds every combination
+of the selects' conditions, one key has a weight of exactly zero, and one row is wholly masked.
 """
 
 from collections.abc import Callable
@@ -13,9 +16,11 @@ import numpy as np
 from hlocc.ir import dtypes
 from hlocc.passes.attention.terms import NotFusedError, Term, Terms, parts_of
 
-SAMPLE = (6, 12)
+_MAX_CONDITIONS = 7
+SAMPLE = (6, 2**_MAX_CONDITIONS)
 # Far from zero, a form that does not subtract the maximum overflows. The last row is wholly masked.
 _ROW_OFFSETS = np.array([0, 0, 3, 900, -900, -np.inf])[:, None]
+_UNDERFLOWING_OFFSET = -2000
 _TOLERANCE = 1e-11
 ANALYTIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -41,12 +46,15 @@ class Softmax:
         self.probability = terms.real("multiply", self.exponent, inverse)
         self._random = np.random.default_rng(0)
         self._values: dict[Term, Any] = {}
+        self._combinations = self._random.permuted(np.broadcast_to(np.arange(SAMPLE[1]), SAMPLE), axis=1)
+        self._conditions = 0
 
         x = self._random.standard_normal(SAMPLE) + _ROW_OFFSETS
+        x[:, 0] += _UNDERFLOWING_OFFSET
         # The mask of `softmax(x, where=mask)`, which its result and gradient use again.
         self.mask = logit.args[0] if logit.op == "select" and logit.args[2].value == -np.inf else None
         if self.mask:
-            self._values[self.mask] = (self._random.random(SAMPLE) < 0.7) & np.isfinite(x)
+            self._values[self.mask] = self._new_condition() & np.isfinite(x)
             x = np.where(self._values[self.mask], x, -np.inf)
         with np.errstate(all="ignore"):
             self._values |= {logit: x, self.maximum: x.max(1, keepdims=True)}
@@ -57,7 +65,6 @@ class Softmax:
         self._values[self.safe_total] = np.nan_to_num(self._values[self.total])
         self._values[terms.real("upstream")] = self._random.standard_normal(SAMPLE)
         self._forms = [self.probability, self.exponent, self.total, self.safe_total, self.maximum]
-        self._gradient: Term | None = None
         self._linked: set[Term] = set()
 
     def expect_gradient(self, weight: Term) -> None:
@@ -68,10 +75,11 @@ class Softmax:
         self._values[delta] = self.value(
             self.terms.real("sum", self.terms.real("multiply", weight, upstream))
         )
-        self._gradient = self.terms.real(
-            "multiply", self.probability, self.terms.real("subtract", scaled, delta)
-        )
-        self._forms.insert(0, self._gradient)
+        gradient = self.terms.real("multiply", self.probability, self.terms.real("subtract", scaled, delta))
+        self._forms.insert(0, gradient)
+        if self.mask:
+            zero = self.terms.constant(0, dtypes.F32)
+            self._forms.append(self.terms.real("select", self.mask, gradient, zero))
 
     def expect_no_gradient_of_maximum(self, linked: dict[Term, Any]) -> None:
         """Takes the true values of terms that seemed arbitrary, with which that gradient may come to zero."""
@@ -104,10 +112,9 @@ class Softmax:
         value, expected = self.value(term), self.value(form)
         if value is None or expected is None or np.shape(value) != expected.shape:
             return False
-        rows = slice(-1 if form is self._gradient else None)
         with np.errstate(all="ignore"):
-            near = np.abs(value - expected) <= _TOLERANCE
-        return bool((near | (value == expected) | (np.isnan(value) & np.isnan(expected)))[rows].all())
+            near = (np.abs(value - expected) <= _TOLERANCE) & (expected != 0)
+        return bool((near | (value == expected) | (np.isnan(value) & np.isnan(expected))).all())
 
     def value(self, term: Term) -> Any:
         """On the sample; None if it is not analytic."""
@@ -120,8 +127,7 @@ class Softmax:
         if term.op == "constant":
             return np.float64(term.value)
         if not term.is_scored and "row-sum" not in term.ops and self._linked.isdisjoint(parts_of([term])):
-            noise = self._random.random(SAMPLE)
-            return noise < 0.5 if term.dtype is dtypes.PRED else noise + 0.5
+            return self._new_condition() if term.dtype is dtypes.PRED else self._random.random(SAMPLE) + 0.5
         args = [self.value(arg) for arg in term.args]
         if any(arg is None for arg in args):
             return None
@@ -131,15 +137,38 @@ class Softmax:
         ops = {arg.op for arg in term.args}
         if term.op == "compare" and term.attr == "EQ" and self.logit in term.args and "max" in ops:
             return np.equal(*args)
-        if term.op == "compare" and (term.attr, term.args[0].op, term.args[1].value) == ("GE", "sum", 0):
-            return args[0] >= 0  # from the derivative of abs
         if (term.op, *ops) == ("is-finite", "max"):
             return np.isfinite(*args)
-        return np.abs(*args) if (term.op, *ops) == ("abs", "sum") else None
+        if term.op == "abs" and self._is_total(term.args[0]):
+            return args[0]
+        if (
+            (term.op, term.attr) == ("compare", "GE")
+            and term.args[1].value == 0
+            and self._is_total(term.args[0])
+        ):
+            return args[0] >= 0  # from the derivative of abs
+        return None
 
-    def is_zeroed_by_mask(self, weight: Term) -> bool:
-        selects = (part for part in parts_of([weight]) if part.op == "select")
-        return any(part.args[0] is self.mask and "exponent" in part.args[1].ops for part in selects)
+    def _is_total(self, term: Term) -> bool:
+        return self._equal(term, self.total) or self._equal(term, self.safe_total)
+
+    def _new_condition(self) -> Any:
+        """A sample that takes both values for each combination of the earlier conditions."""
+        if self._conditions == _MAX_CONDITIONS:
+            raise NotFusedError(f"the weights are selected by more than {_MAX_CONDITIONS} conditions")
+        bits = self._combinations >> self._conditions
+        self._conditions += 1
+        return bits % 2 == 1
+
+    def guard_of(self, weight: Term) -> Term:
+        """Where no select puts zero in place of `weight`, which is linear in the exponent."""
+        if weight is self.exponent:
+            return self.terms.constant(True, dtypes.PRED)
+        (scored,) = (arg for arg in weight.args if arg.is_scored)
+        if weight.op != "select":
+            return self.guard_of(scored)
+        condition = weight.args[0] if scored is weight.args[1] else self.terms.negation(weight.args[0])
+        return self.terms.conjunction(condition, self.guard_of(scored))
 
 
 def is_linear(term: Term, base: Term) -> bool:

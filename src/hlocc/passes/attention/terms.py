@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,15 @@ class Terms:
     def real(self, op: str, *args: Term) -> Term:
         return self.make(op, dtypes.F32, *args)
 
+    def compare(self, direction: str, x: Term, y: Term) -> Term:
+        return self.make("compare", dtypes.PRED, x, y, attr=direction)
+
+    def negation(self, condition: Term) -> Term:
+        return self.make("not", dtypes.PRED, condition)
+
+    def conjunction(self, *conditions: Term) -> Term:
+        return reduce(lambda x, y: self.make("and", dtypes.PRED, x, y), dict.fromkeys(conditions))
+
     def constant(self, value: Any, dtype: DType) -> Term:
         with np.errstate(all="ignore"):
             array = np.asarray(value).astype(dtype.numpy).astype(computed_as(dtype).numpy).reshape(1)
@@ -91,12 +101,14 @@ class Terms:
             return args[1] if values[0] else args[2]
         if op == "select" and dtype is dtypes.PRED and values[1:] == [True, False]:
             return args[0]
+        if op == "not" and dtype is dtypes.PRED and values[0] is not None:
+            return self.constant(not values[0], dtype)
         if dtype is dtypes.PRED and op in ("and", "or"):
             for known, other in (args, args[::-1]):
                 if known.value is not None:
                     return other if known.value == (op == "and") else known
         if op == "maximum" and -np.inf in values:
-            return args[values[0] == -np.inf]
+            return args[1] if values[0] == -np.inf else args[0]
         return None
 
 

@@ -1,0 +1,130 @@
+"""Seeded random attention programs with their gradients: masks, fills, scales, guards and magnitudes up to 1e30."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Each takes the query's and the key's index, a position given at run time, and a matrix of random flags.
+MASKS = {
+    "causal": lambda i, j, position, flags: j <= i,
+    "window": lambda i, j, position, flags: jnp.abs(i - j) <= 40,
+    "first rows empty": lambda i, j, position, flags: j < i - 5,
+    "left padding": lambda i, j, position, flags: (j <= i) & (j >= position),
+    "cache": lambda i, j, position, flags: j <= i + position,
+    "blocks": lambda i, j, position, flags: i // 70 == j // 70,
+    "loaded": lambda i, j, position, flags: flags,
+    "causal and loaded": lambda i, j, position, flags: (j <= i) & flags,
+    "hash": lambda i, j, position, flags: (i * 1103515245 + j * 123456791 < 0) | (i == j),
+    "wrapping sum": lambda i, j, position, flags: j + (2**31 - 70) + position <= i,
+    "wrapping negation": lambda i, j, position, flags: -(j - position + (-(2**31) + position)) < i,
+    "s8": lambda i, j, position, flags: (2 * j).astype(jnp.int8) <= i.astype(jnp.int8),
+    "u8": lambda i, j, position, flags: (i - j).astype(jnp.uint8) < 100,
+    "u32": lambda i, j, position, flags: j.astype(jnp.uint32) - i.astype(jnp.uint32) > 2**20,
+    "bf16": lambda i, j, position, flags: (j * 3).astype(jnp.bfloat16) <= (i * 3).astype(jnp.bfloat16),
+    "f16 overflow": lambda i, j, position, flags: ~(_half(j * 1000) - _half(i * 1000) > 0),
+}
+FILLS = [-np.inf, -np.inf, float(np.finfo(np.float32).min), -1e30, -1e9, -1e4, -1e3]
+MASKINGS = {
+    "select": lambda s, mask, fill: jnp.where(mask, s, fill),
+    "masked_fill": lambda s, mask, fill: jnp.where(~mask, fill, s),
+    "add": lambda s, mask, fill: s + jnp.where(mask, 0, fill),
+    "subtract": lambda s, mask, fill: s - (1 - mask.astype(np.float32)) * min(-fill, 1e30),
+}
+# Each takes the scores and a bias of their shape.
+ADJUSTMENTS = {
+    "none": lambda s, bias: s,
+    "scale": lambda s, bias: s * 0.3,
+    "temperature": lambda s, bias: s / 0.7,
+    "bias": lambda s, bias: s * 0.3 + bias,
+    "near the fill": lambda s, bias: s - 995,
+    "soft cap": lambda s, bias: 30 * jnp.tanh(s / 30),
+}
+GUARDS = {
+    "none": lambda w, mask, flags: w,
+    "mask": lambda w, mask, flags: jnp.where(mask, w, 0),
+    "masked_fill": lambda w, mask, flags: jnp.where(~mask, 0, w),
+    "row": lambda w, mask, flags: jnp.where(mask.any(-1, keepdims=True), w, 0),
+    "product": lambda w, mask, flags: w * mask,
+    "dropout": lambda w, mask, flags: jnp.where(flags, w / 0.8, 0),
+    "mask and dropout": lambda w, mask, flags: jnp.where(flags, jnp.where(mask, w, 0) / 0.8, 0),
+}
+SOFTMAXES = {
+    "library": lambda s, mask: jax.nn.softmax(s),
+    "where": lambda s, mask: jax.nn.softmax(s, where=mask),
+    "log": lambda s, mask: jnp.exp(jax.nn.log_softmax(s)),
+    "written out": lambda s, mask: (e := jnp.exp(s - s.max(-1, keepdims=True))) / e.sum(-1, keepdims=True),
+}
+# Batch, rows and keys. On a GPU the long sides are split, or leave the mask out of the inner tiles.
+SIZES = [(2, 40, 40), (1, 130, 150), (2, 150, 131), (1, 70, 200), (1, 3, 600)]
+LARGE_SIZES = [(1, 520, 530), (3, 256, 256), (1, 1100, 20), (1, 20, 1100)]
+MAGNITUDES = [1, 1, 2.0**4, 2.0**15, 2.0**30, 2.0**48]  # of queries and keys; scores have the square
+
+
+class RandomAttention(NamedTuple):
+    mask: str
+    fill: float
+    masking: str
+    before: str
+    after: str
+    softmax: str
+    guard: str
+    sizes: tuple
+    depth: int
+    dtype: str
+    magnitude: float
+    seed: int
+
+    def function(self, q, k, v, upstream, position, flags, bias):
+        """The output, and the gradients of the queries, keys and values."""
+        i, j = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
+        mask = jnp.broadcast_to(MASKS[self.mask](i, j, position, flags), flags.shape)
+
+        def attention(q, k, v):
+            s = jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=np.float32)
+            s = MASKINGS[self.masking](ADJUSTMENTS[self.before](s, bias), mask, self.fill)
+            weights = SOFTMAXES[self.softmax](ADJUSTMENTS[self.after](s, bias), mask)
+            return GUARDS[self.guard](weights, mask, flags).astype(v.dtype) @ v
+
+        with jax.default_matmul_precision("highest" if self.dtype == "float32" else "default"):
+            output, pullback = jax.vjp(attention, q, k, v)
+            return output, *pullback(upstream)
+
+    def arguments(self):
+        rng, (batch, rows, keys) = np.random.default_rng(self.seed), self.sizes
+        q, k, v, upstream = (rng.standard_normal((batch, n, self.depth)) for n in (rows, keys, keys, rows))
+        # On a grid, scores are exact however they are summed, and some are tied. Off it, a large score
+        # depends on the order of its sum, but stands so far from the next that the weights do not.
+        if self.magnitude < 2**15 or rng.random() < 0.5:
+            q, k = np.round(q * 4) / 4, np.round(k * 4) / 4
+        matrices = (x.astype(self.dtype) for x in (q * self.magnitude, k * self.magnitude, v, upstream))
+        flags = (rng.random((rows, keys)) < 0.8) & (rng.random((rows, 1)) < 0.9)
+        return *matrices, np.int32(rng.integers(12)), flags, rng.standard_normal((rows, keys), np.float32)
+
+
+def _half(x):
+    return x.astype(np.float32).astype(np.float16)
+
+
+def random_attention(seed, sizes=SIZES):
+    rng = np.random.default_rng(seed)
+
+    def pick(choices):
+        return list(choices)[rng.integers(len(choices))]
+
+    dtype = pick(["float32", "bfloat16", "bfloat16", "float16"])
+    return RandomAttention(
+        mask=pick(MASKS),
+        fill=pick(FILLS),
+        masking=pick(MASKINGS),
+        before=pick(ADJUSTMENTS),
+        after=pick(["none", "none", "scale", "temperature", "bias"]),
+        softmax=pick(SOFTMAXES),
+        guard=pick(GUARDS),
+        sizes=pick(sizes),
+        depth=pick([16, 24, 64]),
+        dtype=dtype,
+        magnitude=pick([1, 2.0**4] if dtype == "float16" else MAGNITUDES),
+        seed=seed,
+    )
