@@ -104,7 +104,12 @@ def _forward(inst: Instruction) -> Instruction:
     total = exp(logit - shift).sum(-1, keepdims=True)
     output = scores.product(form.product, KEY)
     if form.normalized:
-        output = where(total.eq(0), 0, output / total) if form.empty_is_zero else output / total
+        output = output / total
+    if form.guard is None:
+        output = where(total > 0, output, np.nan)
+    else:
+        passes = scores.value(form.guard).reduce("or", False, -1, keepdims=True)
+        output = where(total > 0, output, where(passes, full(output.dims, np.nan, dtypes.F32), 0))
     statistics = (
         x[None, ..., 0].pad([0, 0, 0], [form.splits - 1, 0, 0], idle)
         for x, idle in ((maximum, -np.inf), (total, 0))
