@@ -65,6 +65,8 @@ define("next-after zeta polygamma", 2, rules.elementwise("float"))
 # The same bytes as another type of the same `itemsize`: the way between a narrow type and u8.
 define("reinterpret", 1, rules.convert)
 ELEMENTWISE = frozenset(OPS)
+# An attribute that any elementwise op may have: its result keeps no extra precision, and joins no FMA.
+ROUNDED = "rounded"
 
 define("parameter", 0, rules.declared, "number")
 define("constant", 0, rules.constant, "literal")

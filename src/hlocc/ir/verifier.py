@@ -2,7 +2,7 @@
 
 from hlocc.errors import InvalidProgramError
 from hlocc.ir.graph import Computation, Instruction, Module
-from hlocc.ir.ops import ANY, OPS, REQUIRED
+from hlocc.ir.ops import ANY, ELEMENTWISE, OPS, REQUIRED, ROUNDED
 
 
 def verify_instruction(inst: Instruction) -> None:
@@ -13,7 +13,7 @@ def verify_instruction(inst: Instruction) -> None:
             f"expected {op.arity if op.arity >= 0 else 'some'} operand(s), found {count}"
         )
     for key in sorted(op.attrs.keys() | inst.attrs.keys()):
-        if key not in op.attrs:
+        if key not in op.attrs and not (key == ROUNDED and inst.opcode in ELEMENTWISE):
             raise InvalidProgramError(f"the op has no attribute {key}")
         if inst.attrs.get(key, REQUIRED) is REQUIRED:
             raise InvalidProgramError(f"the attribute {key} is missing")

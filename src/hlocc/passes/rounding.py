@@ -11,9 +11,8 @@ places is therefore rounded in both, though each copy may have one reader.
 from hlocc.ir import Computation, Instruction, Module, dtypes
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
-from hlocc.ir.ops import ELEMENTWISE
+from hlocc.ir.ops import ELEMENTWISE, ROUNDED
 
-_MARK = "rounded"
 # Where one kernel knows which operand an element comes from, another may not, so no FMA reaches through these.
 _PIECEWISE = {"concatenate", "pad", "dynamic-update-slice", "reduce-window"}
 # Their results are exact if their operands are.
@@ -24,14 +23,14 @@ _PASSING_ON = {
 
 
 def is_marked_rounded(inst: Instruction) -> bool:
-    return _MARK in inst.attrs
+    return ROUNDED in inst.attrs
 
 
 def mark_rounded_values(module: Module) -> None:
     for computation in module.computations():
         for inst in _shared_values(computation):
             if _may_be_unrounded(inst):
-                inst.attrs = inst.attrs | {_MARK: True}
+                inst.attrs = inst.attrs | {ROUNDED: True}
 
 
 def _may_be_unrounded(inst: Instruction) -> bool:
