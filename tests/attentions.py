@@ -4,6 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hlocc.frontend import parse
+from hlocc.options import Options
+from hlocc.passes.context import Context
+from hlocc.passes.pipeline import optimize
+from hlocc.targets import parse_target
+
 
 def scores(q, k):
     return jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) * q.shape[-1] ** -0.5
@@ -134,3 +140,12 @@ def inputs(batch=2, rows=70, keys=83, heads=2, depth=20, dtype=np.float32):
     """q, k, v and the output's gradient."""
     rng = np.random.default_rng(0)
     return [rng.standard_normal((batch, n, heads, depth)).astype(dtype) for n in (rows, keys, keys, rows)]
+
+
+def optimized(function, *args, target="cpu"):
+    return optimize(parse(jax.jit(function).lower(*args).as_text()), Context(parse_target(target), Options()))
+
+
+def forms(module):
+    instructions = (inst for computation in module.computations() for inst in computation.instructions)
+    return [inst.attrs["form"] for inst in instructions if inst.opcode.startswith("attention")]

@@ -5,6 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from attentions import optimized
+from support import device_of
+
+import hlocc
+from hlocc.frontend import parse
+from hlocc.interpreter import interpret
 
 # Each takes the query's and the key's index, a position given at run time, and a matrix of random flags.
 MASKS = {
@@ -60,6 +66,8 @@ SOFTMAXES = {
 SIZES = [(2, 40, 40), (1, 130, 150), (2, 150, 131), (1, 70, 200), (1, 3, 600)]
 LARGE_SIZES = [(1, 520, 530), (3, 256, 256), (1, 1100, 20), (1, 20, 1100)]
 MAGNITUDES = [1, 1, 2.0**4, 2.0**15, 2.0**30, 2.0**48]  # of queries and keys; scores have the square
+TOLERANCES = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 4e-2}
+RESULTS = ("output", "query gradient", "key gradient", "value gradient")
 
 
 class RandomAttention(NamedTuple):
@@ -128,3 +136,29 @@ def random_attention(seed, sizes=SIZES):
         magnitude=pick([1, 2.0**4] if dtype == "float16" else MAGNITUDES),
         seed=seed,
     )
+
+
+def fault(case, target):
+    """What is wrong with the compiled program, or None.
+
+    The oracle is the interpreter, since XLA's own fusions give NaN for some of these programs.
+    """
+    arguments = case.arguments()
+    text = jax.jit(case.function, keep_unused=True).lower(*arguments).as_text()
+    notes = [note for _, note in optimized(case.function, *arguments, target=target).notes]
+    if len(notes) != 1 or "gradient are fused" not in notes[0]:
+        return f"not fused: {notes}"
+    results = hlocc.compile(text, target)(*arguments, device=device_of(target))
+    # Where one key has all the weight, a score's gradient is a difference of equal numbers, which
+    # leaves a rounding error. The gradients of the queries and keys multiply it by the magnitude.
+    floors = (1, case.magnitude * case.depth**0.5, case.magnitude * case.depth**0.5, 1)
+    for name, ours, theirs, floor in zip(RESULTS, results, interpret(parse(text), arguments), floors):
+        ours, theirs = np.asarray(ours).astype(float), theirs.astype(float)
+        is_finite = np.isfinite(theirs)
+        limit = TOLERANCES[case.dtype] * np.abs(theirs[is_finite]).max(initial=floor)
+        with np.errstate(invalid="ignore"):
+            is_right = np.where(is_finite, np.abs(ours - theirs) <= limit, ~np.isfinite(ours))
+        if len(wrong := np.argwhere(~is_right)):
+            at = tuple(wrong[0].tolist())
+            return f"the {name} is wrong in {len(wrong)} places, first {ours[at]} for {theirs[at]} at {at}"
+    return None

@@ -4,28 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attentions import SPELLINGS, causal, distance, inputs, mix, scores, with_gradient
+from attentions import SPELLINGS, causal, distance, forms, inputs, mix, optimized, scores, with_gradient
 from support import TARGETS, assert_matches_xla
 
 import hlocc
-from hlocc.frontend import parse
-from hlocc.options import Options
-from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
-from hlocc.targets import parse_target
 
 SLOW = pytest.mark.slow
 NATIVE = TARGETS[0]  # the CPU, or a real GPU
 TOLERANCES = {jnp.float32: 1e-5, jnp.bfloat16: 1e-2, jnp.float16: 2e-3}
-
-
-def optimized(function, *args, target="cpu"):
-    return optimize(parse(jax.jit(function).lower(*args).as_text()), Context(parse_target(target), Options()))
-
-
-def forms(module):
-    instructions = (inst for computation in module.computations() for inst in computation.instructions)
-    return [inst.attrs["form"] for inst in instructions if inst.opcode.startswith("attention")]
 
 
 def check(function, *args, target=NATIVE):
