@@ -1,11 +1,12 @@
 """Runs independent launches of one kernel as one launch, such as an optimizer's update of each tensor."""
 
 from hlocc.fusion.kernel import Kernel
-from hlocc.fusion.steps import Launch, Step, Value
+from hlocc.fusion.steps import Barrier, Launch, Step, Value
 
 _MOST_ARGUMENTS = 480  # pointers that fit in a GPU's 4 KiB of kernel parameters
 _LARGEST_HELD = 1 << 20  # bytes of scratch that one member may keep live for longer than it would alone
 _LARGEST_HELD_AT_END = 8 << 20
+_LARGEST_HELD_PAST_BARRIER = 64 << 10
 _MOST_HELD = 64 << 20  # by one launch
 _AT_END = -1
 
@@ -15,10 +16,11 @@ def batch_launches(steps: list[Step], results: list[Value]) -> list[Step]:
     depth: dict[Value, int] = {}
     consumed = {value for step in steps for value in step.inputs()}
     final = set(results)
-    last_effect = 0
+    last_effect = barriers = 0
     holds: dict[Step, int] = {}
-    families: dict[tuple[int, Kernel], list[Step]] = {}
+    families: dict[tuple[int, int, Kernel], list[Step]] = {}
     for step in steps:
+        barriers += isinstance(step.work, Barrier)
         level = 1 + max((depth.get(value, 0) for value in step.inputs()), default=0)
         if step.has_side_effect:
             level = last_effect = max(level, last_effect + 1)
@@ -34,9 +36,11 @@ def batch_launches(steps: list[Step], results: list[Value]) -> list[Step]:
             and not step.bases
             and held <= (_LARGEST_HELD_AT_END if is_last else _LARGEST_HELD)
         ):
-            families.setdefault((_AT_END if is_last else level, kernel), []).append(step)
+            # Scratch that is held past a barrier undoes what `jax.checkpoint` saves.
+            phase = barriers if held > _LARGEST_HELD_PAST_BARRIER else 0
+            families.setdefault((_AT_END if is_last else level, phase, kernel), []).append(step)
     replaced: dict[Step, Step | None] = {}
-    for (_, kernel), family in families.items():
+    for (_, _, kernel), family in families.items():
         launches = -(-len(family) // max(_MOST_ARGUMENTS // len(kernel.buffers), 1))
         launches = max(launches, -(-sum(holds[step] for step in family) // _MOST_HELD))
         most = -(-len(family) // launches)

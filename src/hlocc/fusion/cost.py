@@ -1,5 +1,6 @@
 """The cost model: which values are stored, and which are computed again wherever they are used."""
 
+from collections import Counter
 from math import prod
 from typing import NamedTuple
 
@@ -61,6 +62,16 @@ def _shifts(inst: Instruction) -> bool:
     return inst.opcode == "slice" and 2 * inst.shape.size > inst.operands[0].shape.size
 
 
+def _places_read(inst: Instruction) -> dict[Instruction, int]:
+    """At how many indices one element reads each operand. Each is computed apart, as both are in `x[x]`."""
+    if inst.opcode in SCALAR_OPS:
+        return dict.fromkeys(inst.operands, 1)
+    operands = list(inst.operands)
+    if inst.opcode == "gather":
+        operands += operands[1:] * (len(inst.attrs["start_index_map"]) - 1)
+    return {x: count if x.shape.size > 1 else 1 for x, count in Counter(operands).items()}
+
+
 class _Expression(NamedTuple):
     """What computing one element takes, down to stored values."""
 
@@ -77,7 +88,7 @@ class Storage:
         self.stored: set[Instruction] = set()
         self.in_place: set[Instruction] = set()
         self.users = users_of(computation)
-        self._read_only = read_only
+        self.read_only = read_only
         self._ops_per_byte = 8 if target.is_gpu else 1.5
         self._launch_bytes = 1 << 19 if target.is_gpu else 0  # read in less time than one more kernel takes
         self._expressions: dict[Instruction, _Expression] = {}
@@ -111,7 +122,7 @@ class Storage:
         """Otherwise the base would be copied first, and one pass that selects is cheaper."""
         base = behind_reshapes(inst.operands[0])
         small = 2 * inst.operands[1].shape.size <= inst.shape.size
-        return small and base.opcode not in ("broadcast", "constant") and base not in self._read_only
+        return small and base.opcode not in ("broadcast", "constant") and base not in self.read_only
 
     def _count_uses(self, computation: Computation) -> dict[Instruction, tuple[float, float]]:
         """For each value, its users and how often an element is read, seen through broadcasts and reshapes."""
@@ -158,7 +169,7 @@ class Storage:
     def _expression(self, inst: Instruction) -> _Expression:
         reads: dict[Instruction, int] = {}
         cost, nodes, is_shifted = op_cost(inst.opcode), 1, _shifts(inst)
-        for operand in dict.fromkeys(inst.operands):
+        for operand, places in _places_read(inst).items():
             part = self._expressions.get(operand) if operand not in self.stored else None
             part = part or _Expression({operand: operand.shape.nbytes}, 0, 1)
             picks = inst.opcode in ("slice", "dynamic-slice", "gather")
@@ -166,8 +177,8 @@ class Storage:
             for source, size in part.reads.items():
                 reads[source] = max(reads.get(source, 0), int(size * share))
             # A broadcast value that was cheap enough not to store is mostly computed outside the inner loop.
-            cost += part.cost if inst.opcode != "broadcast" or operand.shape.size > 1 else 0
-            nodes += part.nodes
+            cost += places * part.cost if inst.opcode != "broadcast" or operand.shape.size > 1 else 0
+            nodes += places * part.nodes
             is_shifted |= part.is_shifted
         steps = prod(reduced_dims(inst)) if inst.opcode in REDUCTIONS else 1
         return _Expression(reads, cost * steps, max(nodes * steps, 1), is_shifted)

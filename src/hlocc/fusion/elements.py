@@ -134,6 +134,13 @@ class Elements:
             start = self.node("maximum", node.dtype, start, self.constant(0, node.dtype))
         return ix.loaded(self.node("minimum", node.dtype, start, self.constant(highest, node.dtype)), highest)
 
+    def compact(self, coordinate: Index, size: int) -> Index:
+        """A coordinate in [0, size), as a node if it is large. A chain of divisions then grows linearly."""
+        if not coordinate.is_large():
+            return coordinate
+        dtype = dtypes.S32 if size < 2**31 else dtypes.S64
+        return ix.loaded(self.node("index", dtype, index=coordinate), size - 1)
+
     def window_start(
         self, starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]
     ) -> list[Index]:
@@ -250,7 +257,7 @@ def _reshape(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> i
         if end is not None:
             coordinates += ix.split(ix.join(at[own:end], inst.dims[own:end]), x.dims[first:axis])
             first, own = axis, end
-    return e.at(x, coordinates, guard)
+    return e.at(x, list(map(e.compact, coordinates, x.dims)), guard)
 
 
 def _broadcast(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:

@@ -6,12 +6,14 @@ cancels by plain arithmetic, and a chain of reshapes costs nothing.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 from math import gcd
 from typing import Any, NamedTuple
 
 from hlocc.ir.shape import row_major_strides
 
 VARIABLE, LOADED, QUOTIENT = range(3)
+_MAX_ATOMS = 128
 
 
 class Atom(NamedTuple):
@@ -48,6 +50,10 @@ class Index(NamedTuple):
             yield atom
             if atom.kind == QUOTIENT:
                 yield from atom.inner.atoms()
+
+    def is_large(self) -> bool:
+        """Whether it is better computed once than written out again in each division of it."""
+        return next(islice(self.atoms(), _MAX_ATOMS, None), None) is not None
 
     def stride(self, number: int) -> int | None:
         """The factor of a variable, or None if it is also under a division."""

@@ -29,9 +29,8 @@ _MOST_COST = 2500
 _MOST_SERIAL_COST = 500  # with lanes too few to fill a vector
 _DEEPEST_RECURSION = 64
 _MOST_COUNTED = 1 << 16  # steps whose indices are worked out while compiling
-# The host sees Ctrl-C only between kernels.
-_MOST_TRIPS = 1 << 24
-_TRIPS_AT_A_TIME = 1 << 14
+_MOST_TRIPS = 1 << 30  # a kernel counts them in 32 bits
+_TRIPS_AT_A_TIME = 1 << 14  # the host sees Ctrl-C only between kernels
 
 
 class LaneLoop(NamedTuple):
@@ -80,7 +79,7 @@ def as_lane_loop(
 def _is_plain(inst: Instruction) -> bool:
     if not all(leaf.size for leaf in inst.shape.leaves()):
         return False
-    others = ("parameter", "constant", "tuple", "get-tuple-element", *REDUCTIONS)
+    others = ("parameter", "constant", "tuple", "get-tuple-element", "barrier", *REDUCTIONS)
     return inst.opcode in others or has_index_map(inst)
 
 
@@ -176,6 +175,8 @@ class _Lanes(Elements):
         self.depth += 1
         if reduction is inst:
             value = super().compute(inst, coordinates, guard)
+        elif reduction.opcode == "barrier":  # a lane's values are in registers, so there is no memory to save
+            value = self.rounded(self.at(reduction.operands[inst.attrs["index"]], coordinates, guard))
         else:
             value = self.unrolled(reduction, coordinates, guard)[inst.attrs["index"]]
         self.depth -= 1

@@ -14,16 +14,20 @@ from hlocc.fusion import (
     random_state,
     triangular,
 )
+from hlocc.fusion.barriers import dissolve_barriers
 from hlocc.fusion.batching import batch_launches
 from hlocc.fusion.cost import REDUCTIONS, WIDEST_CONCATENATE, Storage, behind_reshapes, has_index_map
 from hlocc.fusion.elements import Elements, is_generated
 from hlocc.fusion.grouping import Grouping
 from hlocc.fusion.lane_loops import LaneLoop, as_lane_loop
+from hlocc.fusion.long_loops import split_long_loops
 from hlocc.fusion.stages import Stage, lower
-from hlocc.fusion.steps import Launch, Loop, Plan, Step, StepMaker, Switch, Value
+from hlocc.fusion.steps import Barrier, Launch, Loop, Plan, Step, StepMaker, Switch, Value
+from hlocc.fusion.wide_switches import load_differing_constants
 from hlocc.ir import Computation, Instruction, Module, build
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.context import Context
+from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.rounding import mark_rounded_values
 
 
@@ -43,13 +47,17 @@ def plan(computation: Computation, context: Context, read_only: set[Instruction]
         if inst.opcode == "concatenate"
     ):
         rewrite(computation, _as_tree)
+    if "loops" not in context.options.disable_passes:
+        split_long_loops(computation, context.target)
     planner = _Planner(Storage(computation, context.target, read_only), context)
     for inst in computation.instructions:
         if inst in planner.storage.stored and inst.opcode != "tuple":
             planner.values[inst] = planner.compute(inst)
     results = [planner.value_of(result) for result in computation.results]
     steps = batch_launches(planner.grouping.steps(results), results)
-    return Plan([planner.value_of(parameter) for parameter in computation.parameters], steps, results)
+    planned = Plan([planner.value_of(parameter) for parameter in computation.parameters], steps, results)
+    dissolve_barriers(planned)
+    return planned
 
 
 def _as_tree(inst: Instruction) -> Instruction | None:
@@ -94,6 +102,8 @@ class _Planner:
             )
         elif inst.opcode == "loop" and (step := self._counted_lane_loop(inst, outputs)):
             self.grouping.add_step(step)
+        elif inst.opcode == "switch":
+            self.grouping.add_step(self._switch(inst, outputs))
         elif inst.opcode in STEP_MAKERS:
             operands = map(self._to_overwrite if inst.opcode == "loop" else self.value_of, inst.operands)
             for step in STEP_MAKERS[inst.opcode](inst, list(operands), outputs, self.context):
@@ -115,6 +125,34 @@ class _Planner:
             results[n] if n in found.writes else self.value_of(x) for n, x in enumerate(inst.operands)
         ]
         return step
+
+    def _switch(self, inst: Instruction, results: list[Value]) -> Step:
+        """A result that branches hand on or update starts as the operand, in its memory if that is free."""
+        selector, *operands = inst.operands
+        updated: list[int | None] = [None] * len(operands)
+        for result in range(len(results)):
+            sources = [_source(branch.results[result]) for branch in inst.attrs["branches"]]
+            number = next((n for n in sources if n is not None and updated[n] is None), None)
+            if number is None:
+                continue
+            # A branch that makes the result afresh would gain nothing from a copy of the operand.
+            is_free = behind_reshapes(operands[number]) not in self.storage.read_only
+            if is_free or set(sources) == {number}:
+                updated[number] = result
+        load_differing_constants(inst.attrs["branches"])
+        branches = [
+            plan(branch, self.context, {p for p, result in zip(branch.parameters, updated) if result is None})
+            for branch in inst.attrs["branches"]
+        ]
+        reads = [selector, *(x for x, result in zip(operands, updated) if result is None)]
+        return Step(
+            Switch(branches, updated),
+            [self.value_of(x) for x in reads],
+            results,
+            [inst],
+            {results[n]: self._to_overwrite(x) for x, n in zip(operands, updated) if n is not None},
+            has_side_effect=inst.has_side_effect(),
+        )
 
     def _to_overwrite(self, inst: Instruction) -> Value:
         """Zeros and the like are written afresh for each update, which is cheaper than copying them."""
@@ -164,11 +202,28 @@ def _loop(inst: Instruction, operands: list[Value], results: list[Value], contex
     return [Step(work, reads, list(bases), [inst], bases, has_side_effect=inst.has_side_effect())]
 
 
-def _switch(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
-    branches = [plan(branch, context, set(branch.parameters)) for branch in inst.attrs["branches"]]
-    return [Step(Switch(branches), operands, results, [inst], has_side_effect=inst.has_side_effect())]
+def _source(value: Instruction) -> int | None:
+    """The number of the parameter that `value` is, or that it can be made of in place."""
+    while value.opcode != "parameter":
+        maker = value.operands[0] if value.opcode == "get-tuple-element" else value
+        if maker.opcode in ("reshape", *WRITES):
+            value = maker.operands[0]
+        elif maker.opcode in ("loop", "barrier"):
+            value = maker.operands[value.attrs["index"]]
+        elif maker.opcode == "switch":
+            sources = (_source(branch.results[value.attrs["index"]]) for branch in maker.attrs["branches"])
+            if (number := next((n for n in sources if n is not None), None)) is None:
+                return None
+            value = maker.operands[1 + number]
+        else:
+            return None
+    return value.attrs["number"]
 
 
-STEP_MAKERS: dict[str, StepMaker] = {"loop": _loop, "switch": _switch}
+def _barrier(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
+    return [Step(Barrier(), operands, results, [inst])]
+
+
+STEP_MAKERS: dict[str, StepMaker] = {"loop": _loop, "barrier": _barrier}
 for _area in (attention, calls, convolution, factorization, fft, matmul, ordering, random_state, triangular):
     STEP_MAKERS |= _area.STEP_MAKERS

@@ -39,11 +39,17 @@ class Loop(NamedTuple):
 
 class Switch(NamedTuple):
     branches: list["Plan"]
+    # For each parameter of the branches, the result whose memory it starts in, or None if it is only read.
+    updated: list[int | None]
+
+
+class Barrier(NamedTuple):
+    """Runs nothing. The steps that come `after` it wait for all that it reads."""
 
 
 @dataclass(eq=False)
 class Step:
-    work: Launch | LibraryCall | Loop | Switch
+    work: Launch | LibraryCall | Loop | Switch | Barrier
     reads: list[Value]
     writes: list[Value]
     origins: list[Instruction]
@@ -52,6 +58,7 @@ class Step:
     # For a written value, the read values that may share its memory: each element is read before it is written.
     overwrites: dict[Value, list[Value]] = field(default_factory=dict)
     has_side_effect: bool = False
+    after: list["Step"] = field(default_factory=list)  # the barriers that it waits for
     refusals: list[str] = field(default_factory=list)  # why fusion stopped here, for reports
 
     def inputs(self) -> list[Value]:

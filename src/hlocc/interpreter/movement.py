@@ -113,6 +113,7 @@ MEANINGS: dict[str, Meaning] = {
     "dynamic-slice": lambda inst, x, *starts: x[_clamped_window(x, starts, inst.dims)],
     "dynamic-update-slice": _dynamic_update_slice,
     "gather": _gather,
+    "barrier": lambda inst, *xs: xs,
     "tuple": lambda inst, *xs: xs,
     "get-tuple-element": lambda inst, x: x[inst.attrs["index"]],
     "after-all": lambda inst, *tokens: np.zeros((), np.bool_),

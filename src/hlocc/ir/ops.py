@@ -149,6 +149,8 @@ define("conditional", ANY, rules.conditional, "branches")
 define("loop", ANY_OR_NONE, rules.loop, "condition", "body", trip_count=None, has_side_effect=False)
 # `conditional` where every branch takes all the operands after the first.
 define("switch", ANY, rules.switch, "branches", has_side_effect=False)
+# `opt-barrier` with one operand for each array. No pass looks through it, and its users wait for all operands.
+define("barrier", ANY_OR_NONE, rules.tuple_)
 define("after-all", ANY_OR_NONE, special.token)
 # `backend_config` is JSON where the input gives a dictionary. `to_apply` is the first called computation.
 define(

@@ -20,7 +20,7 @@ def cse(module: Module) -> None:
         known: dict[Any, Instruction] = {}
 
         def earlier(inst: Instruction, known: dict[Any, Instruction] = known) -> Instruction | None:
-            if inst.has_side_effect():
+            if inst.has_side_effect() or inst.opcode == "barrier":
                 return None
             if inst.attrs.get("to_apply") in first_twin:
                 inst.attrs = inst.attrs | {"to_apply": first_twin[inst.attrs["to_apply"]]}

@@ -1,11 +1,11 @@
 """Inlines calls and dissolves tuples, in a fresh copy of the module.
 
 Afterwards every computation takes arrays and has a flat `tuple` as its root, bar scalar computations of
-one result. `while` and `conditional` have become `loop` and `switch`. The only other tuples are the
-results of ops with several outputs, which are read through `get-tuple-element` alone.
+one result. `while`, `conditional` and `opt-barrier` have become `loop`, `switch` and `barrier`. The only other
+tuples are the results of ops with several outputs, which are read through `get-tuple-element` alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hlocc.ir import Computation, Instruction, Location, Module, Shape, build
@@ -29,25 +29,29 @@ def _flatten(
     source: Computation,
     scalars: dict[Computation, Computation],
     packed: bool,
-    before: tuple[Shape, ...] = (),
-    after: tuple[Shape, ...] = (),
+    shapes: Sequence[Shape] = (),
+    numbers: Sequence[int] = (),
 ) -> Computation:
-    """`before` and `after` are unused parameters, which other branches of a conditional need."""
+    """The branches of a conditional all take parameters of `shapes`, among which `numbers` are this one's own."""
     own = [(leaf, p) for p in source.parameters for leaf in p.shape.leaves()]
-    shapes = [*before, *(leaf for leaf, _ in own), *after]
+    if not shapes:
+        shapes, numbers = [leaf for leaf, _ in own], range(len(own))
     parameters = [build.parameter(number, shape) for number, shape in enumerate(shapes)]
-    for parameter, (_, original) in zip(parameters[len(before) :], own):
-        parameter.name, parameter.location = original.name, original.location
-    inliner = _Inliner(list(parameters), scalars)
-    supply = iter(parameters[len(before) :])
+    for number, (_, original) in zip(numbers, own):
+        parameters[number].name, parameters[number].location = original.name, original.location
+    inliner = _Inliner(list(parameters), scalars, keeps_barriers=packed)
+    supply = (parameters[number] for number in numbers)
     results = _leaves(inliner.call(source, [_regroup(p.shape, supply) for p in source.parameters]))
     root = inliner.add(build.pack(results)) if packed or len(results) != 1 else results[0]
     return Computation(source.name, parameters, root, inliner.made)
 
 
 class _Inliner:
-    def __init__(self, made: list[Instruction], scalars: dict[Computation, Computation]) -> None:
+    def __init__(
+        self, made: list[Instruction], scalars: dict[Computation, Computation], keeps_barriers: bool
+    ) -> None:
         self.made = made
+        self.keeps_barriers = keeps_barriers
         self.scalars = scalars
         self.call_site: Location | None = None  # for instructions that have no location of their own
 
@@ -68,14 +72,16 @@ class _Inliner:
             return operands
         if opcode == "get-tuple-element":
             return operands[0][attrs["index"]]
-        if opcode in ("copy", "opt-barrier"):
+        if opcode == "copy" or (opcode == "opt-barrier" and not self.keeps_barriers):
             return operands[0]
         if opcode == "call":
             outer, self.call_site = self.call_site, inst.location or self.call_site
             results, self.call_site = self.call(attrs["to_apply"], operands), outer
             return results
-        if opcode in ("while", "loop", "conditional", "switch"):
-            opcode, attrs = self._control_flow(inst)
+        if opcode == "opt-barrier":
+            opcode, shape = "barrier", Shape.tuple_of(inst.shape.leaves())
+        elif opcode in ("while", "loop", "conditional", "switch"):
+            opcode, operands, attrs = self._control_flow(inst, operands)
             shape = Shape.tuple_of(inst.shape.leaves())
         else:
             shape = Shape.tuple_of(inst.shape.leaves()) if inst.shape.is_tuple else inst.shape
@@ -92,18 +98,24 @@ class _Inliner:
             self.scalars[callee] = _flatten(callee, self.scalars, packed=False)
         return self.scalars[callee]
 
-    def _control_flow(self, inst: Instruction) -> tuple[str, dict[str, Any]]:
+    def _control_flow(
+        self, inst: Instruction, operands: list[Tree]
+    ) -> tuple[str, list[Tree], dict[str, Any]]:
         attrs: dict[str, Any]
         if inst.opcode in ("while", "loop"):
             callees = [_flatten(inst.attrs[key], self.scalars, True) for key in ("condition", "body")]
             callees[0].root = callees[0].instructions.pop().operands[0]
             opcode, attrs = "loop", {"condition": callees[0], "body": callees[1], "trip_count": None}
         else:
-            own = [tuple(x.shape.leaves()) for x in inst.operands[1:]] if inst.opcode == "conditional" else []
+            branches, (selector, *given) = inst.attrs["branches"], operands
+            numbers = {x: number for number, x in enumerate(dict.fromkeys(_leaves(given)))}
+            shapes = [x.shape for x in numbers]
+            arguments = given if inst.opcode == "conditional" else [given] * len(branches)
             callees = [
-                _flatten(branch, self.scalars, True, sum(own[:n], ()), sum(own[n + 1 :], ()))
-                for n, branch in enumerate(inst.attrs["branches"])
+                _flatten(branch, self.scalars, True, shapes, [numbers[x] for x in _leaves(own)])
+                for branch, own in zip(branches, arguments)
             ]
+            operands = [selector, *numbers]
             opcode, attrs = "switch", {"branches": tuple(callees)}
         attrs["has_side_effect"] = any(i.has_side_effect() for callee in callees for i in callee.instructions)
-        return opcode, attrs
+        return opcode, operands, attrs

@@ -8,6 +8,7 @@ from hlocc.ir import Module, attention_op, convolution_op, matmul_op  # noqa: F4
 from hlocc.ir.verifier import verify
 from hlocc.options import environment_flag
 from hlocc.passes.attention import fuse_attention
+from hlocc.passes.barriers import narrow_barriers
 from hlocc.passes.callbacks import describe_callbacks
 from hlocc.passes.cleanup import cse, dce
 from hlocc.passes.collectives import combine_collectives, lower_collectives
@@ -16,6 +17,7 @@ from hlocc.passes.convolution import select_convolutions
 from hlocc.passes.dumps import Dumps
 from hlocc.passes.expand import expand
 from hlocc.passes.folding import fold_constants
+from hlocc.passes.guarded_writes import narrow_guards
 from hlocc.passes.inline import inline
 from hlocc.passes.loops import optimize_loops
 from hlocc.passes.matmul import select_matmuls
@@ -39,6 +41,8 @@ PASSES = {
     "matmul": Pass(select_matmuls, optional=False),
     "combine-collectives": Pass(combine_collectives, optional=True),
     "simplify": Pass(lambda module, _: simplify(module), optional=True),
+    "barriers": Pass(lambda module, _: narrow_barriers(module), optional=True),
+    "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
     "loops": Pass(optimize_loops, optional=True),
     "split-reductions": Pass(split_reductions, optional=True),
     "cse": Pass(lambda module, _: cse(module), optional=True),
@@ -49,7 +53,7 @@ PIPELINE = (
     *("inline", "dce", "callbacks", "collectives", "expand"),
     *("simplify", "constant-folding", "simplify", "cse", "dce"),
     # After folding, since a counted loop may lose its counter, and its condition then means nothing.
-    *("loops", "dce"),
+    *("barriers", "dce", "loops", "guarded-writes", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
     *("attention", "convolution", "dce", "matmul", "combine-collectives", "dce"),
     *("split-reductions", "simplify", "cse", "dce"),

@@ -51,7 +51,7 @@ def _shared_values(computation: Computation) -> set[Instruction]:
 
 
 def _needs_rounded(user: Instruction, value: Instruction, shared: set[Instruction]) -> bool:
-    if user.opcode in _PIECEWISE:
+    if user.opcode in _PIECEWISE or user.opcode == "barrier":
         return True
     if user.opcode == "subtract":
         # The other operand may be the maximum of a twin of `value`, as under `jax.checkpoint`.

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hlocc.fusion.kernel import Kernel
-from hlocc.fusion.steps import Launch, LibraryCall, Loop, Plan, Step, Switch, Value
+from hlocc.fusion.steps import Barrier, Launch, LibraryCall, Loop, Plan, Step, Switch, Value
 from hlocc.ir import Instruction, Literal
 from hlocc.program import bundles
 from hlocc.program import thunks as t
 from hlocc.program.heap import Block, aligned, pack
+from hlocc.program.pacing import paced
 from hlocc.program.resident import with_resident_loops
 from hlocc.program.schedule import schedule
 
@@ -45,6 +46,7 @@ def assign(plan: Plan, donations: dict[int, int]) -> Assignment:
     ]
     thunks, descriptions = _written(pending), list(memory.kernels)
     if plan.allows_resident_loops:
+        thunks = paced(thunks, descriptions)
         thunks, descriptions = with_resident_loops(thunks, descriptions)
     if plan.allows_bundles:
         thunks, descriptions, temp_bytes = bundles.with_bundles(thunks, descriptions, temp_bytes)
@@ -197,11 +199,15 @@ class _Scope:
 
     def _emit(self, step: Step, reads: list[Block], writes: list[Block]) -> None:
         work = step.work
+        if isinstance(work, Barrier):
+            return
         if isinstance(work, Loop):
             self._emit_loop(work, reads, writes)
             return
         if isinstance(work, Switch):
-            branches = [_Scope(self.memory, branch, reads[1:], writes).run() for branch in work.branches]
+            only_read = iter(reads[1:])
+            given = [next(only_read) if result is None else writes[result] for result in work.updated]
+            branches = [_Scope(self.memory, branch, given, writes).run() for branch in work.branches]
             self.pending.append(lambda: t.ConditionalThunk(reads[0].slice(), tuple(map(_written, branches))))
             return
         blocks = reads + writes

@@ -10,6 +10,7 @@ from hlocc.fusion.kernel import COLUMN, Buffer, Kernel, Node, Store
 from hlocc.fusion.resident import Choose, Repeat, ResidentLoop, Run, launches_worth
 from hlocc.ir import dtypes
 from hlocc.program import thunks as t
+from hlocc.program.pacing import is_wait
 
 _MOST_ARGUMENTS = 96  # each holds registers for the whole loop
 _MOST_STEPS = 64
@@ -62,6 +63,8 @@ class _Builder:
 
     def step(self, thunk: t.Thunk) -> Any:
         self.steps += 1
+        if is_wait(thunk):
+            raise _TooLarge
         if isinstance(thunk, t.WhileThunk):
             before = self.saved
             condition, body = tuple(map(self.step, thunk.condition)), tuple(map(self.step, thunk.body))

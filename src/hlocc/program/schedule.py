@@ -17,7 +17,7 @@ def schedule(plan: Plan, replaces: dict[Value, Value]) -> list[Step]:
     followers: dict[Step, list[Step]] = {step: [] for step in plan.steps}
     last_effect = None
     for step in plan.steps:
-        waiting[step] = {writer[value] for value in step.inputs() if value in writer}
+        waiting[step] = {writer[value] for value in step.inputs() if value in writer} | set(step.after)
         if step.has_side_effect:
             waiting[step].update([last_effect] if last_effect else [])
             last_effect = step

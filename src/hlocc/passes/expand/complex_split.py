@@ -30,7 +30,7 @@ _LINEAR = {
     *("dynamic-slice", "dynamic-update-slice", "gather"),
     *("all-gather", "all-to-all", "collective-broadcast", "collective-permute"),
 }
-_VARIADIC = {"reduce", "reduce-window", "scan", "scatter", "sort", "loop", "switch"}
+_VARIADIC = {"reduce", "reduce-window", "scan", "scatter", "sort", "loop", "switch", "barrier"}
 
 
 def _part_shape(shape: Shape) -> Shape:

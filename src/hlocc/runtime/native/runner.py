@@ -141,6 +141,7 @@ def _choose(run: r.Run, command: r.Choice, end: int) -> int:
             status = call_int(gpu.copy_to_host, gpu.pinned, place, command.size, run.stream)
             status = status or call_int(gpu.synchronize_stream, run.stream)
             place = gpu.pinned
+            run.countdown = 0  # the wait may have been long
         if status or (command.kind == r.WHILE and not load8(place)):
             break
         if command.kind == r.SWITCH:

@@ -1,0 +1,30 @@
+"""Lets the branches of a wide switch share their kernels, where they differ only in scalar constants.
+
+A constant is part of a kernel's code, so 500 branches `sin(x) * k` would be 500 kernels to compile. Behind a
+barrier the constant is loaded, and they are one.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from hlocc.ir import Computation, Instruction, build
+from hlocc.ir.graph import post_order
+
+_MIN_BRANCHES = 32
+
+
+def load_differing_constants(branches: Sequence[Computation]) -> None:
+    if len(branches) < _MIN_BRANCHES:
+        return
+    counts = Counter(literal for b in branches for literal in {x.attrs["literal"] for x in _scalars(b)})
+    for branch in branches:
+        differing = [x for x in _scalars(branch) if 2 * counts[x.attrs["literal"]] < len(branches)]
+        loaded = {x: build.element(build.make("barrier", x), 0) for x in differing}
+        for inst in branch.instructions:
+            if inst.opcode not in ("barrier", "tuple"):
+                inst.operands = tuple(loaded.get(x, x) for x in inst.operands)
+        branch.instructions = post_order(branch.instructions)
+
+
+def _scalars(branch: Computation) -> list[Instruction]:
+    return [inst for inst in branch.instructions if inst.opcode == "constant" and not inst.dims]

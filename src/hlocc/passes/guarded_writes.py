@@ -1,0 +1,144 @@
+"""Moves a guard from a whole array onto the part of it that is written, so that the write can be in place.
+
+    select(p, dynamic-update-slice(x, u, i), x)
+    becomes   dynamic-update-slice(x, select(p[i], u, x[i]), i)
+
+A guarded scatter gets indices that are out of range. Of several writes, a later one may depend on an earlier
+one, so they all happen regardless, and are undone where the guard is false.
+"""
+
+from collections.abc import Sequence
+
+from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes
+from hlocc.ir.rewrite import rewrite
+from hlocc.ir.shape import other_axes
+
+WRITES = ("dynamic-update-slice", "scatter")
+_MAX_WRITES = 32
+_MIN_ELEMENTS = 1024  # a smaller array is selected in less time than one more kernel takes
+_MAX_WRITTEN_SHARE = 0.25
+
+
+def narrow_guards(module: Module) -> None:
+    for computation in module.computations():
+        if any(inst.opcode in WRITES for inst in computation.instructions):
+            _narrow_in(computation, module)
+
+
+def _narrow_in(computation: Computation, module: Module) -> None:
+    donated = {module.entry.parameters[number] for number in module.donations}
+
+    def narrowed(inst: Instruction) -> Instruction | None:
+        if inst.opcode != "select" or inst.shape.size < _MIN_ELEMENTS:
+            return None
+        guard, if_true, if_false = inst.operands
+        true_history, false_history = _history(if_true), _history(if_false)
+        base = next((x for x in true_history if x in false_history), None)
+        # Other arrays are made by a pass over all their elements anyway, which the select can share.
+        if base is None or (computation is module.entry and true_history[-1] not in donated):
+            return None
+        first, second = (history[: history.index(base)][::-1] for history in (true_history, false_history))
+        written = sum(_update(write).shape.size for write in first + second)
+        if written > _MAX_WRITTEN_SHARE * inst.shape.size:
+            return None
+        if first and second:
+            second = [build.make(w.opcode, base, *_early(w.operands[1:]), **w.attrs) for w in second]
+        result = _guarded(guard, first) if first else base
+        return _guarded(_negated(guard), _applied(second, result)) if second else result
+
+    rewrite(computation, narrowed)
+
+
+def _history(value: Instruction) -> list[Instruction]:
+    """The states that writes took an array through, the latest first."""
+    states = [value]
+    while states[-1].opcode in WRITES and not states[-1].shape.is_tuple and len(states) <= _MAX_WRITES:
+        states.append(states[-1].operands[0])
+    return states
+
+
+def _update(write: Instruction) -> Instruction:
+    return write.operands[2 if write.opcode == "scatter" else 1]
+
+
+def _negated(guard: Instruction) -> Instruction:
+    if guard.opcode == "broadcast":
+        return build.broadcast(build.make("not", guard.operands[0]), guard.dims, guard.attrs["dimensions"])
+    return build.make("not", guard)
+
+
+def _early(values: Sequence[Instruction]) -> list[Instruction]:
+    """The values, stored. Fused into a later write, they would read the array after it is overwritten."""
+    return build.unpack(build.make("barrier", *values))
+
+
+def _applied(writes: list[Instruction], array: Instruction) -> list[Instruction]:
+    """The same writes, one after another to `array`."""
+    applied = []
+    for write in writes:
+        if write.operands[0] is not array:
+            write = build.make(write.opcode, array, *write.operands[1:], **write.attrs)
+        applied.append(array := write)
+    return applied
+
+
+def _guarded(guard: Instruction, writes: list[Instruction]) -> Instruction:
+    """`select(guard, writes[-1], base)` for successive writes to a base."""
+    base, last = writes[0].operands[0], writes[-1]
+    result = _skipped(guard, last) if len(writes) == 1 else None
+    if result:
+        return result
+    result = last
+    for write in writes:
+        holds, old = _early([_window(write, guard), _window(write, base)])
+        result = _overwritten(write, result, build.make("select", holds, _window(write, result), old))
+    return result
+
+
+def _skipped(guard: Instruction, write: Instruction) -> Instruction | None:
+    """A write that changes nothing where the guard is false, unless the guard may vary in a scatter's window."""
+    array = write.operands[0]
+    if write.opcode != "scatter":
+        update = build.make("select", _window(write, guard), _update(write), _window(write, array))
+        return _overwritten(write, array, update)
+    indices, attrs = write.operands[1], write.attrs
+    paired = dict(zip(attrs["input_batching_dims"], attrs["scatter_indices_batching_dims"]))
+    is_uniform = guard.opcode == "broadcast" and paired.keys() >= set(guard.attrs["dimensions"])
+    if not is_uniform or not attrs["scatter_dims_to_operand_dims"]:
+        return None
+    holds = build.broadcast(guard.operands[0], indices.dims, [paired[a] for a in guard.attrs["dimensions"]])
+    if indices.dtype.kind != "signed":
+        indices = build.convert(indices, dtypes.S64)
+    indices = build.make("select", holds, indices, build.full(indices.shape, -1))
+    return build.make("scatter", array, indices, _update(write), **attrs | {"indices_are_sorted": False})
+
+
+def _window(write: Instruction, array: Instruction) -> Instruction:
+    """The elements of `array` at the places that `write` writes, in the shape of its update."""
+    update, attrs = _update(write), write.attrs
+    if array.opcode == "broadcast" and not array.operands[0].dims:
+        return build.broadcast(array.operands[0], update.dims, ())
+    if write.opcode != "scatter":
+        return build.make("dynamic-slice", array, *write.operands[2:], sizes=update.dims)
+    axes = other_axes(array.shape.rank, attrs["inserted_window_dims"], attrs["input_batching_dims"])
+    sizes = {axis: update.dims[own] for axis, own in zip(axes, attrs["update_window_dims"])}
+    return build.make(
+        "gather",
+        array,
+        write.operands[1],
+        slice_sizes=tuple(sizes.get(axis, 1) for axis in range(array.shape.rank)),
+        offset_dims=attrs["update_window_dims"],
+        collapsed_slice_dims=attrs["inserted_window_dims"],
+        start_index_map=attrs["scatter_dims_to_operand_dims"],
+        operand_batching_dims=attrs["input_batching_dims"],
+        start_indices_batching_dims=attrs["scatter_indices_batching_dims"],
+        index_vector_dim=attrs["index_vector_dim"],
+    )
+
+
+def _overwritten(write: Instruction, array: Instruction, update: Instruction) -> Instruction:
+    """`array`, with `update` at the places that `write` writes."""
+    if write.opcode != "scatter":
+        return build.make(write.opcode, array, update, *write.operands[2:])
+    replace = build.trace("replace", [Shape(array.dtype)] * 2, lambda _, new: new)
+    return build.make("scatter", array, write.operands[1], update, **write.attrs | {"to_apply": replace})
