@@ -151,6 +151,22 @@ def test_a_loop_in_registers_reads_what_it_stores(target):
         np.testing.assert_array_equal(products[1:], sums[:-1] * c)
 
 
+@on_each_target
+def test_a_batched_loop_and_its_body_agree_on_the_condition(target):
+    """Only as an FMA is the first lane's `x * x - square` above zero. The body also reads `x * x`."""
+
+    def steps(x, square):
+        def body(state):
+            x, count = state
+            return x - x * x, count + 1
+
+        return lax.while_loop(lambda state: state[0] * state[0] - square > 0, body, (x, 0))[1]
+
+    x, square = np.array([[1 + 2**-12, 0.9] * 4, [1 + 2**-11, 0.5] * 4], np.float32)
+    (counts,) = results(jax.vmap(steps), x, square, target=target)
+    np.testing.assert_array_equal(counts, [0, 1] * 4)
+
+
 def test_a_reduction_that_is_turned_reads_the_same_products():
     def program(x, c):
         products = x[:, None, :] * c[None, :, :]

@@ -8,6 +8,8 @@ The mark is never removed, and a copy of an instruction keeps it. A value that a
 places is therefore rounded in both, though each copy may have one reader.
 """
 
+from collections.abc import Hashable, Iterable
+
 from hlocc.ir import Computation, Instruction, Module, dtypes
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
@@ -28,9 +30,30 @@ def is_marked_rounded(inst: Instruction) -> bool:
 
 def mark_rounded_values(module: Module) -> None:
     for computation in module.computations():
-        for inst in _shared_values(computation):
-            if _may_be_unrounded(inst):
-                inst.attrs = inst.attrs | {ROUNDED: True}
+        _mark(_shared_values(computation))
+        for inst in computation.instructions:
+            if inst.opcode == "loop" and inst.attrs["trip_count"] is None:
+                _mark(_copies_of_condition(inst.attrs["condition"], inst.attrs["body"]))
+
+
+def _mark(values: Iterable[Instruction]) -> None:
+    for inst in filter(_may_be_unrounded, values):
+        inst.attrs = inst.attrs | {ROUNDED: True}
+
+
+def _copies_of_condition(condition: Computation, body: Computation) -> list[Instruction]:
+    """The condition's values, and those that the body computes by the same ops from the same state.
+
+    Under `vmap` the body tests the condition again. If the two disagreed, the loop would never end.
+    """
+    forms: dict[Hashable, int] = {}
+    numbers: dict[Instruction, int] = {}
+    for inst in (*condition.instructions, *body.instructions):
+        leaf = inst.attrs.get("number"), inst.attrs.get("literal")
+        form = inst.opcode, inst.shape, leaf, *(numbers[x] for x in inst.operands)
+        numbers[inst] = forms.setdefault(form, len(forms))
+    tested = {numbers[inst] for inst in condition.instructions}
+    return [inst for inst, number in numbers.items() if number in tested]
 
 
 def _may_be_unrounded(inst: Instruction) -> bool:
