@@ -12,6 +12,7 @@ from hlocc.fusion import long_loops
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.planner import plan_module
 from hlocc.fusion.resident import ResidentLoop
+from hlocc.interpreter import interpret
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.passes.pipeline import optimize
@@ -265,3 +266,19 @@ def test_branches_share_their_operands_and_kernels():
     assert max(len(computation.parameters) for computation in module.computations()) <= 2
     assert len(planned(function, np.int32(0), floats(8)).descriptions) <= 5
     assert_matches_xla(lambda x: lax.map(lambda n: function(n, x), jnp.arange(-1, 52)), normal(8))
+
+
+def test_branches_with_their_own_operands_make_few_instructions():
+    count = 200
+    branches = [f"b{k} {{ x = s32[2] parameter(0) ROOT y = s32[2] negate(x) }}" for k in range(count)]
+    rows = [f"r{k} = s32[2] slice(table), slice={{[{k}:{k + 2}]}}" for k in range(count)]
+    operands, names = (", ".join(f"{prefix}{k}" for k in range(count)) for prefix in "rb")
+    head = f"ENTRY main {{ n = s32[] parameter(0) table = s32[{count + 1}] parameter(1)"
+    root = f"ROOT c = s32[2] conditional(n, {operands}), branch_computations={{{names}}} }}"
+    text = "\n".join([*branches, head, *rows, root])
+    module = optimize(frontend.parse(text), Context(parse_target("cpu"), Options()))
+    assert sum(len(computation.instructions) for computation in module.computations()) < count**2 / 4
+    table = np.arange(count + 1, dtype=np.int32)
+    for n in (0, 14, 15, 101, count - 1, count, -1):
+        first = n if 0 <= n < count else count - 1
+        np.testing.assert_array_equal(interpret(module, [np.int32(n), table])[0], -table[first : first + 2])

@@ -62,4 +62,4 @@ def _elements_computed(inst: Instruction) -> int:
 
 
 def _repeated(loop: Instruction, state: list[Instruction], body: Computation, trips: int) -> Instruction:
-    return build.make("loop", *state, **loop.attrs | {"body": body, "trip_count": trips})
+    return Instruction("loop", loop.shape, state, loop.attrs | {"body": body, "trip_count": trips})

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from hlocc.ir import Computation, Instruction, build
 from hlocc.ir.graph import post_order
 
-_MIN_BRANCHES = 32
+_MIN_BRANCHES = 12  # no more than a group of `passes.switch_trees` usually has
 
 
 def load_differing_constants(branches: Sequence[Computation]) -> None:

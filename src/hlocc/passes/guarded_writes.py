@@ -110,7 +110,8 @@ def _skipped(guard: Instruction, write: Instruction) -> Instruction | None:
     if indices.dtype.kind != "signed":
         indices = build.convert(indices, dtypes.S64)
     indices = build.make("select", holds, indices, build.full(indices.shape, -1))
-    return build.make("scatter", array, indices, _update(write), **attrs | {"indices_are_sorted": False})
+    operands = array, indices, _update(write)
+    return Instruction("scatter", write.shape, operands, attrs | {"indices_are_sorted": False})
 
 
 def _window(write: Instruction, array: Instruction) -> Instruction:
@@ -141,4 +142,5 @@ def _overwritten(write: Instruction, array: Instruction, update: Instruction) ->
     if write.opcode != "scatter":
         return build.make(write.opcode, array, update, *write.operands[2:])
     replace = build.trace("replace", [Shape(array.dtype)] * 2, lambda _, new: new)
-    return build.make("scatter", array, write.operands[1], update, **write.attrs | {"to_apply": replace})
+    operands = array, write.operands[1], update
+    return Instruction("scatter", write.shape, operands, write.attrs | {"to_apply": replace})

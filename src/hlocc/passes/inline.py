@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hlocc.ir import Computation, Instruction, Location, Module, Shape, build
+from hlocc.passes.switch_trees import in_two_levels, is_too_wide
 
 Tree = Any  # an Instruction, or a list of trees
 
@@ -75,9 +76,9 @@ class _Inliner:
         if opcode == "copy" or (opcode == "opt-barrier" and not self.keeps_barriers):
             return operands[0]
         if opcode == "call":
-            outer, self.call_site = self.call_site, inst.location or self.call_site
-            results, self.call_site = self.call(attrs["to_apply"], operands), outer
-            return results
+            return self._call_at(inst, attrs["to_apply"], operands)
+        if opcode == "conditional" and is_too_wide(len(attrs["branches"]), len(set(_leaves(operands)))):
+            return self._call_at(inst, in_two_levels(inst), operands)
         if opcode == "opt-barrier":
             opcode, shape = "barrier", Shape.tuple_of(inst.shape.leaves())
         elif opcode in ("while", "loop", "conditional", "switch"):
@@ -92,6 +93,11 @@ class _Inliner:
         if not shape.is_tuple:
             return copy
         return _regroup(inst.shape, (self.add(part) for part in build.unpack(copy)))
+
+    def _call_at(self, site: Instruction, callee: Computation, arguments: list[Tree]) -> Tree:
+        outer, self.call_site = self.call_site, site.location or self.call_site
+        results, self.call_site = self.call(callee, arguments), outer
+        return results
 
     def _scalar(self, callee: Computation) -> Computation:
         if callee not in self.scalars:
