@@ -95,6 +95,14 @@ def test_attention_fuses_under_checkpoint(scans, target):
     assert program.temp_bytes < 4 * 1024 * 1024 * 4
 
 
+def test_attention_fuses_where_only_its_softmax_is_checkpointed():
+    def loss(q, k, v):
+        return ((jax.checkpoint(jax.nn.softmax)(q @ k.T) @ v) ** 2).sum()
+
+    program = planned(jax.value_and_grad(loss, (0, 1, 2)), *[floats(2048, 16)] * 3, target="gfx942")
+    assert program.temp_bytes < 2048 * 2048 * 4
+
+
 @pytest.mark.parametrize("target", TARGETS[:2])
 def test_values_pass_barriers_unchanged(target):
     def function(x):
@@ -266,6 +274,16 @@ def test_branches_share_their_operands_and_kernels():
     assert max(len(computation.parameters) for computation in module.computations()) <= 2
     assert len(planned(function, np.int32(0), floats(8)).descriptions) <= 5
     assert_matches_xla(lambda x: lax.map(lambda n: function(n, x), jnp.arange(-1, 52)), normal(8))
+
+
+def test_branches_that_capture_their_own_arrays_make_few_instructions():
+    def function(n, xs):
+        return lax.switch(n, [lambda x=x: -x for x in xs])
+
+    xs = list(np.arange(400, dtype=np.float32).reshape(200, 2))
+    module, _ = optimized(function, np.int32(0), xs)
+    assert sum(len(computation.instructions) for computation in module.computations()) < len(xs) ** 2 / 4
+    assert_matches_xla(function, np.int32(137), xs)
 
 
 def test_branches_with_their_own_operands_make_few_instructions():

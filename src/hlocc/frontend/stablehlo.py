@@ -17,6 +17,7 @@ from hlocc.ir.graph import post_order
 
 _CONSTANTS = ("stablehlo.constant", "chlo.constant", "sdy.constant", "arith.constant")
 _CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
+_MAX_BRANCHES_SHARING_CAPTURES = 32  # each has a parameter for the captures of all, which is quadratic
 _INLINE_REGIONS = ("sdy.manual_computation", "sdy.named_computation", "stablehlo.async_start")
 _TERMINATORS = ("func.return", "stablehlo.return", "sdy.return")
 _STRUCTURE = {
@@ -281,6 +282,9 @@ class _Importer:
             condition = self._computation("condition", op.regions[0], captured)
             body = self._computation("body", op.regions[1], captured, "body")
             return build.make("loop", *operands, *passed, condition=condition, body=body)
+        if op.name == "stablehlo.case" and len(op.regions) > _MAX_BRANCHES_SHARING_CAPTURES:
+            given, branches = zip(*(self._branch(region, captured) for region in op.regions))
+            return build.make("conditional", *operands, *given, branches=branches)
         if op.name in _CONTROL_FLOW:
             branches = tuple(self._computation("branch", region, captured, "branch") for region in op.regions)
             return build.make("switch", *operands, *passed, branches=branches)
@@ -289,6 +293,15 @@ class _Importer:
         if isinstance(op.attrs.get("replica_groups"), dict):
             op.attrs["replica_groups"] = self._mesh_groups(op.attrs["replica_groups"])
         return FORMS.get(op.name, convert_operation)(op, operands, regions)
+
+    def _branch(self, region: Region, scope: Scope) -> tuple[Instruction, Computation]:
+        """A tuple of what the region alone captures, and the region as a computation of that tuple."""
+        captured = {name: scope[name] for name in _free_values([region])}
+        callee = self._computation("branch", region, captured, "branch")
+        given = build.pack([value for value in captured.values() if not _is_constant(value)])
+        return given, build.trace(
+            "branch", [given.shape], lambda x: build.make("call", *build.unpack(x), to_apply=callee)
+        )
 
     def _mesh_groups(self, groups: dict[str, Any]) -> sharding.Groups:
         mesh = groups["mesh"]

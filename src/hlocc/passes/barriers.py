@@ -3,14 +3,17 @@
     barrier(transpose(w), broadcast(c), iota < iota)   becomes   transpose(w'), broadcast(c'), iota < iota
                                                        where     w', c' = barrier(w, c)
 
-A product can then still fold the transpose into its loads, and attention can still see its mask.
+A product can then still fold the transpose into its loads, and attention can still see its mask. A barrier that
+keeps an attention's scores goes altogether: fused, attention stores none, which saves more than recomputing does.
 """
 
 from hlocc.ir import Computation, Instruction, Module, build
+from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import rewrite
-from hlocc.passes.cleanup import through_tuple
+from hlocc.passes.attention.region import Region
+from hlocc.passes.cleanup import cse, through_tuple
 
 _WHOLE_VIEWS = frozenset(["reshape", "transpose", "broadcast", "reverse"])
 _VIEWS = _WHOLE_VIEWS | {"slice", "dynamic-slice"}
@@ -18,9 +21,29 @@ _MASK_OPS = _WHOLE_VIEWS | {"select", "convert"}
 
 
 def narrow_barriers(module: Module) -> None:
+    any_dropped = False
     for computation in module.computations():
         if any(inst.opcode == "barrier" for inst in computation.instructions):
-            _narrow_in(computation, _lasting_parameters(computation, module))
+            dropped = _barriers_on_scores(computation)
+            _narrow_in(computation, _lasting_parameters(computation, module), dropped)
+            any_dropped |= bool(dropped)
+    if any_dropped:
+        cse(module)
+
+
+def _barriers_on_scores(computation: Computation) -> set[Instruction]:
+    users = users_of(computation)
+    regions = (
+        Region(inst, users)
+        for inst in computation.instructions
+        if inst.opcode == "dot" and all(inst.shape.size > x.shape.size > 0 for x in inst.operands)
+    )
+    return {
+        user
+        for region in regions
+        for user in region.consumers
+        if user.opcode == "barrier" and region.has_softmax() and region.has_values()
+    }
 
 
 def _lasting_parameters(computation: Computation, module: Module) -> set[Instruction]:
@@ -41,12 +64,14 @@ def _masks(computation: Computation) -> set[Instruction]:
     return masks
 
 
-def _narrow_in(computation: Computation, lasting: set[Instruction]) -> None:
+def _narrow_in(computation: Computation, lasting: set[Instruction], dropped: set[Instruction]) -> None:
     masks = _masks(computation)
 
     def narrowed(inst: Instruction) -> Instruction | None:
         if inst.opcode != "barrier":
             return through_tuple(inst)
+        if inst in dropped:
+            return build.pack(inst.operands)
         paths = {x: _views(x, lasting) for x in inst.operands if x not in masks}
         sources = list(dict.fromkeys(path[0] for path in paths.values()))
         if sources == list(inst.operands):
