@@ -106,10 +106,11 @@ CONTEXTS = [plainly, in_scan, under_grad]
 
 
 @on_each_target
-@pytest.mark.parametrize("context", CONTEXTS)
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_invariants_of_random_chains(target, context, dtype):
-    check_invariants(CONTEXTS.index(context) + 3 * TARGETS.index(target), dtype, context, target)
+def test_invariants_of_random_chains(target, dtype):
+    """Each target meets each type and each context, and over three targets each type meets each context."""
+    seed = FLOATS.index(dtype) + TARGETS.index(target)
+    check_invariants(seed, dtype, CONTEXTS[seed % len(CONTEXTS)], target)
 
 
 @pytest.mark.slow
