@@ -113,6 +113,12 @@ def test_invariants_of_random_chains(target, dtype):
     check_invariants(seed, dtype, CONTEXTS[seed % len(CONTEXTS)], target)
 
 
+@pytest.mark.parametrize("seed", range(10, 16))
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_invariants_of_more_chains_on_the_cpu(seed, dtype):
+    check_invariants(seed, dtype, CONTEXTS[seed % len(CONTEXTS)], "cpu")
+
+
 @pytest.mark.slow
 @on_each_target
 @pytest.mark.parametrize("seed", range(100, 160))
