@@ -52,6 +52,8 @@ GUARDS = {
     "mask": lambda w, mask, flags: jnp.where(mask, w, 0),
     "masked_fill": lambda w, mask, flags: jnp.where(~mask, 0, w),
     "row": lambda w, mask, flags: jnp.where(mask.any(-1, keepdims=True), w, 0),
+    "isnan": lambda w, mask, flags: jnp.where(jnp.isnan(w), 0, w),
+    "nan_to_num": lambda w, mask, flags: jnp.nan_to_num(w),
     "product": lambda w, mask, flags: w * mask,
     "dropout": lambda w, mask, flags: jnp.where(flags, w / 0.8, 0),
     "mask and dropout": lambda w, mask, flags: jnp.where(flags, jnp.where(mask, w, 0) / 0.8, 0),
@@ -122,14 +124,17 @@ def random_attention(seed, sizes=SIZES):
         return list(choices)[rng.integers(len(choices))]
 
     dtype = pick(["float32", "bfloat16", "bfloat16", "float16"])
+    softmax = pick(SOFTMAXES)
+    # `where=` leaves no NaN in an empty row, so no one tests for it there.
+    guards = [name for name in GUARDS if softmax != "where" or "nan" not in name]
     return RandomAttention(
         mask=pick(MASKS),
         fill=pick(FILLS),
         masking=pick(MASKINGS),
         before=pick(ADJUSTMENTS),
         after=pick(["none", "none", "scale", "temperature", "bias"]),
-        softmax=pick(SOFTMAXES),
-        guard=pick(GUARDS),
+        softmax=softmax,
+        guard=pick(guards),
         sizes=pick(sizes),
         depth=pick([16, 24, 64]),
         dtype=dtype,

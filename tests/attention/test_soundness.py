@@ -29,6 +29,7 @@ CASES = {
     "guard of an added mask": {"mask": "loaded", "masking": "add", "guard": "mask"},
     "guard of whole rows": {"mask": "first rows empty", "after": "temperature", "guard": "row"},
     "guard that misses the empty rows": {"mask": "first rows empty", "guard": "dropout"},
+    "guard against NaN": {"mask": "first rows empty", "guard": "nan_to_num"},
     "guard with split keys": {"mask": "first rows empty", "guard": "masked_fill", "sizes": (1, 9, 600)},
     "mask that wraps around": {"mask": "wrapping sum", "fill": -1e9},
     "scores near the fill": {"before": "near the fill", "fill": -1e3},
@@ -89,17 +90,24 @@ def test_a_wide_soft_cap_keeps_small_scores():
     assert_matches_xla(attention, *matrices(jnp.bfloat16), target=GPU, tolerance=1e-2)
 
 
+ROW_GUARDS = {
+    "even rows": lambda weights, s: jnp.where(jnp.arange(20)[:, None] % 2 == 0, weights, 0),
+    "nan_to_num": lambda weights, s: jnp.nan_to_num(weights),
+    "finite maximum": lambda weights, s: jnp.where(jnp.isfinite(s.max(-1, keepdims=True)), weights, 0),
+}
+
+
+@pytest.mark.parametrize("guard", ROW_GUARDS)
 @pytest.mark.parametrize("target", [NATIVE, pytest.param(GPU, marks=pytest.mark.slow)])
-def test_rows_whose_softmax_is_undefined(target):
-    """Rows 0 to 5 hold NaN, +inf and only -inf, once behind the guard and once not."""
+def test_rows_whose_softmax_is_undefined(target, guard):
+    """Two rows each hold a NaN, a +inf, and only -inf."""
     bias = np.zeros((20, 40), np.float32)
     bias[0:2, 7], bias[2:4, 7], bias[4:6] = np.nan, np.inf, -np.inf
 
     def attention(q, k, v, bias):
         with jax.default_matmul_precision("highest"):
             s = q @ k.T + bias
-            weights = jnp.where(jnp.arange(20)[:, None] % 2 == 0, jax.nn.softmax(s), 0)
-            return weights @ v, jax.nn.logsumexp(s, -1), s.max(-1)
+            return ROW_GUARDS[guard](jax.nn.softmax(s), s) @ v, jax.nn.logsumexp(s, -1), s.max(-1)
 
     assert forms(optimized(attention, *matrices(), bias, target=target))
     assert_matches_xla(attention, *matrices(), bias, target=target)
@@ -115,7 +123,7 @@ def _under_many_conditions(weights, flags):
 LOOKALIKES = {
     "a tiny addend": lambda weights, flags: weights + 1e-13,
     "a rare select": _under_many_conditions,
-    "NaN replaced": lambda weights, flags: jnp.nan_to_num(weights),
+    "NaN replaced by one": lambda weights, flags: jnp.nan_to_num(weights, nan=1),
 }
 
 

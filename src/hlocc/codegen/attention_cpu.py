@@ -42,8 +42,6 @@ Values = dict[int | str, Reg]  # by the number of a step, or the op of one that 
 _ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
 _LOWEST_EXPONENT = -80.0  # smaller weights would make subnormal products, which are very slow
 _PACKED_LANES = 8
-# Never contracted into an FMA: the gradient kernels must round a logit exactly as the forward kernel did.
-_ROUNDED_OPS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
 
 
 def emit_cpu_attention(kernel: AttentionKernel, name: str, target: Target) -> LlvmSource:
@@ -412,8 +410,6 @@ class _Task:
             buffer, element = self.buffers[step.attr[0]], types.memory_type(step.dtype)
             raw = w.each_lane(lambda at: w.fill(buffer, at, element), self._position(step.attr[1], place))
             return types.from_memory(w, raw, step.dtype)
-        if step.dtype.is_float and step.op in _ROUNDED_OPS:
-            return w.binary(_ROUNDED_OPS[step.op], *args)
         operand = self.scores.steps[step.args[0]].dtype if args else step.dtype
         attr = (step.attr, False) if step.op == "compare" else step.attr
         return scalar_op(

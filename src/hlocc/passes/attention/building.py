@@ -62,9 +62,8 @@ class Builder:
         found, softmax = self._found, self._found.softmax
         batch, rows, depth = self.extents[BATCH], self.extents[ROW], found.value.depth
         weight = found.region.terms.replaced(found.weight, {softmax.probability: softmax.exponent}.get)
-        guard = softmax.guard_of(weight)
-        is_guarded = guard.value is not True
-        scores, (step, *guards) = self._scores([], [weight], [guard] if is_guarded else [])
+        is_guarded = found.guard.value is not True
+        scores, (step, *guards) = self._scores([], [weight], [found.guard] if is_guarded else [])
         dtype = found.forward.dtype if found.forward else found.value.array.dtype
         value, splits = self._matrix(found.value, dtype), self._splits()
         shape, place = (

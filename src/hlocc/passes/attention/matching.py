@@ -22,6 +22,7 @@ class Match(NamedTuple):
     forward: Sink | None  # None where only a gradient recomputes the scores
     value: View
     weight: Term  # of the values: linear in the exponent
+    guard: Term  # false where a select drops the weight of an undefined softmax
     normalized: bool
     gradients: list[Sink]
     statistics: dict[Instruction, Term]  # the reductions that are the rows' maxima or sums
@@ -49,6 +50,7 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
         )
     else:
         raise NotFusedError("no dot sums the weights over the keys")
+    guarded, weight = weight, softmax.where_defined(weight)
     normalized = is_linear(weight, softmax.probability)
     if not normalized and not is_linear(weight, softmax.exponent):
         raise NotFusedError("the values' weights are not a softmax, or a multiple of one")
@@ -64,7 +66,10 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
         form = softmax.form_of(region.term(inst, region.reduction_access(inst)))
         if form in (softmax.maximum, softmax.total, softmax.safe_total):
             statistics[inst] = form
-    found = Match(region, softmax, query, key, forward, value, weight, normalized, gradients, statistics)
+    guard = softmax.guard_of(guarded)
+    found = Match(
+        region, softmax, query, key, forward, value, weight, guard, normalized, gradients, statistics
+    )
     _require_sizes(found)
     _require_nothing_escapes(found)
     _require_no_cycle(found, order)

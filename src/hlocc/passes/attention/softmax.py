@@ -44,6 +44,9 @@ class Softmax:
         self.exponent = terms.real("exponent", logit)
         inverse = terms.real("divide", terms.constant(1, dtypes.F32), self.total)
         self.probability = terms.real("multiply", self.exponent, inverse)
+        zero = terms.constant(0, dtypes.F32)
+        self._is_defined = terms.compare("GT", self.total, zero)
+        self._nan_free = terms.real("select", self._is_defined, self.probability, zero)
         self._random = np.random.default_rng(0)
         self._values: dict[Term, Any] = {}
         self._combinations = self._random.permuted(np.broadcast_to(np.arange(SAMPLE[1]), SAMPLE), axis=1)
@@ -95,13 +98,45 @@ class Softmax:
             )
         return result
 
+    def where_defined(self, weight: Term) -> Term:
+        """`weight` in a row whose softmax is not NaN."""
+        return self.terms.replaced(weight, {self._nan_free: self.probability}.get)
+
     def form_of(self, term: Term) -> Term | None:
         """A select never matches: `where(mask, p, 0)` is not `p` in a row that is wholly masked."""
         if term.op == "select" and term.args[0] is self.mask:
             return None
+        if self._replaces_nan(term):
+            return self._nan_free
         if self._linked and self._is_zero_for_ties(term):
             return self.terms.constant(0, dtypes.F32)
         return next((form for form in self._forms if self._equal(term, form)), None)
+
+    def _replaces_nan(self, term: Term) -> bool:
+        """Whether `term` is the softmax with zero for NaN, as `nan_to_num` or a test of the row's maximum gives."""
+        if term.op != "select":
+            return False
+        condition, first, second = term.args
+        if self._tests_for_infinity(condition):
+            return self._replaces_nan(second)
+        if self._tests_for_nan(condition):
+            return first.value == 0 and self._equal(second, self.probability)
+        if condition.op == "is-finite" and self._equal(condition.args[0], self.maximum):
+            return second.value == 0 and self._equal(first, self.probability)
+        return False
+
+    def _tests_for_nan(self, term: Term) -> bool:
+        """Of the softmax, which is NaN in all of a row or in none of it."""
+        if (term.op, term.attr) != ("compare", "NE") or term.args[0] is not term.args[1]:
+            return False
+        return self._equal(_unrounded(term.args[0]), self.probability)
+
+    def _tests_for_infinity(self, term: Term) -> bool:
+        """Of the softmax, which is never infinite."""
+        if (term.op, term.attr) != ("compare", "EQ") or term.args[1].value not in (np.inf, -np.inf):
+            return False
+        tested = _unrounded(term.args[0])
+        return self._equal(tested, self.probability) or self._replaces_nan(tested)
 
     def _is_zero_for_ties(self, term: Term) -> bool:
         has_tie = any(part.op == "compare" and part.is_reduced for part in parts_of([term]))
@@ -128,6 +163,10 @@ class Softmax:
             return np.float64(term.value)
         if not term.is_scored and "row-sum" not in term.ops and self._linked.isdisjoint(parts_of([term])):
             return self._new_condition() if term.dtype is dtypes.PRED else self._random.random(SAMPLE) + 0.5
+        if self._tests_for_nan(term):
+            return np.isnan(self.value(self.probability))
+        if self._tests_for_infinity(term):
+            return np.zeros(SAMPLE, bool)
         args = [self.value(arg) for arg in term.args]
         if any(arg is None for arg in args):
             return None
@@ -161,14 +200,18 @@ class Softmax:
         return bits % 2 == 1
 
     def guard_of(self, weight: Term) -> Term:
-        """Where no select puts zero in place of `weight`, which is linear in the exponent."""
-        if weight is self.exponent:
-            return self.terms.constant(True, dtypes.PRED)
+        """Where `weight` is NaN in a row whose softmax is, since no select puts zero in its place."""
+        if weight in (self.probability, self.exponent, self._nan_free):
+            return self.terms.constant(weight is not self._nan_free, dtypes.PRED)
         (scored,) = (arg for arg in weight.args if arg.is_scored)
         if weight.op != "select":
             return self.guard_of(scored)
         condition = weight.args[0] if scored is weight.args[1] else self.terms.negation(weight.args[0])
         return self.terms.conjunction(condition, self.guard_of(scored))
+
+
+def _unrounded(term: Term) -> Term:
+    return term.args[0] if term.op == "round" else term
 
 
 def is_linear(term: Term, base: Term) -> bool:
