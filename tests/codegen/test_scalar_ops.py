@@ -116,3 +116,10 @@ def test_a_nan_can_be_replaced_by_the_sentinel_that_it_is_compared_with(target):
         return jnp.where((x == -9999) | jnp.isnan(x), -9999, x * 2), jnp.where((x < 7) | (x > 7), x * 2, 7)
 
     assert_matches_xla(clean, np.array([np.nan, -9999, 3, 7], np.float32), target=target)
+
+
+@pytest.mark.parametrize("op", ["shift-left", "shift-right-logical"])
+def test_a_64_bit_shift_sees_the_whole_count(op, target):
+    text = f"x = s64[4] parameter(0) n = s64[4] parameter(1) y = s64[4] {op}(x, n)"
+    [y] = run(text, [np.full(4, 12), np.array([1 << 32, -(1 << 32), (1 << 40) + 1, 0])], target)
+    assert y.tolist() == [0, 0, 0, 12]

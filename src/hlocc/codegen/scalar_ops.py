@@ -130,8 +130,12 @@ def _integer_op(w: Writer, op: str, args: Sequence[Reg], dtype: DType) -> Reg:
     if op == "shift-right-arithmetic":
         return w.binary("ashr", x, w.intrinsic("umin", y, dtype.bits - 1))
     if op in ("shift-left", "shift-right-logical"):
-        shifted = w.binary("shl" if op == "shift-left" else "lshr", x, y)
-        return w.select(w.binary("icmp ult", y, dtype.bits), shifted, 0)
+        shift, fits = "shl" if op == "shift-left" else "lshr", w.binary("icmp ult", y, dtype.bits)
+        if (
+            dtype.bits == 64
+        ):  # LLVM 22 would leave the test to NVIDIA's shift, which sees 32 bits of the count
+            return w.binary(shift, w.select(fits, x, 0), w.binary("and", y, 63))
+        return w.select(fits, w.binary(shift, x, y), 0)
     if op == "not":
         return w.binary("xor", x, -1)
     if op == "negate":
