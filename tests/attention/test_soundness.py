@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attentions import forms, optimized
+from attentions import added_mask_and_slopes, forms, inputs, optimized
 from random_attentions import RandomAttention, fault
 from support import TARGETS, assert_matches_xla, normal, run
 
@@ -60,6 +60,13 @@ def test_ordinary_masks_still_skip_tiles(masking, fill):
     program = jax.jit(lambda *args: case.function(*args)[0], keep_unused=True)
     (output,) = run(program.lower(q, k, v, *rest), [q, k, v, *rest], NATIVE)
     np.testing.assert_allclose(output, program(q, k, np.nan_to_num(v), *rest), atol=1e-5)
+
+
+def test_slopes_under_an_added_mask_still_skip_tiles():
+    q, k, v, _ = inputs(1, 20, 150)
+    v[:, -1] = np.nan
+    (output,) = run(jax.jit(added_mask_and_slopes).lower(q, k, v), [q, k, v], NATIVE)
+    np.testing.assert_allclose(output, jax.jit(added_mask_and_slopes)(q, k, np.nan_to_num(v)), atol=1e-2)
 
 
 def attend(logits):

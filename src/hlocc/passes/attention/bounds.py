@@ -14,7 +14,7 @@ import numpy as np
 from hlocc.ir import DType, dtypes
 from hlocc.ir.access import Access
 from hlocc.ir.attention import FIRST_KEY, FIRST_ROW, KEY, LAST_KEY, LAST_ROW, ROW
-from hlocc.passes.attention.terms import Term, Terms, computed_as
+from hlocc.passes.attention.terms import Term, Terms, computed_as, parts_of
 
 _ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
 _MAX_INTEGER_BOUND = 2**31  # so that the product of two bounds fits in s64
@@ -193,5 +193,8 @@ class Bounds:
 
 
 def _is_uniform(term: Term) -> bool:
-    """Whether `term` is a constant, or a load that is the same for a whole matrix."""
-    return term.op == "constant" or (term.op == "load" and not term.attr[1].only(ROW, KEY).digits)
+    """Whether `term` is the same for a whole matrix, as a decoding position or a head's slope is."""
+    parts = parts_of([term])
+    places = [part.attr for part in parts if part.op == "index"]
+    places += [part.attr[1] for part in parts if part.op == "load"]
+    return not term.is_scored and not any(place.variables & {ROW, KEY} for place in places)
