@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlocc.ir import Computation, Module, Shape, build, dtypes
+from hlocc.ir import Computation, Module, Shape, build, dtypes, ops
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.build import make
 from hlocc.ir.shape import other_axes
@@ -21,7 +21,7 @@ TYPES = [dtypes.F32, dtypes.F32, dtypes.F32, *EXACT_UP_TO, *INTEGERS]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 31, 32, 33, 64, 65, 96, 128]
 LONG_SIZES = [256, 300, 512, 1000, 1024, 2052, 4096, 9001, 40_000]
 SMALL = 7  # the magnitude of arguments, constants and clamped values
-MOST_ELEMENTS = 150_000
+MAX_ELEMENTS = 150_000
 
 
 class Case(NamedTuple):
@@ -67,7 +67,7 @@ class Scope:
                 parts = build.unpack(result)
                 for part in parts:
                     self.bounds.setdefault(part, self.bound(x))
-                self.pool += [part for part in parts if part.shape.size <= MOST_ELEMENTS]
+                self.pool += [part for part in parts if part.shape.size <= MAX_ELEMENTS]
 
     # Operands
 
@@ -84,7 +84,7 @@ class Scope:
     def new_dims(self):
         while (
             math.prod(dims := self.rng.choices(self.sizes, k=self.rng.choice([1, 2, 2, 2, 3, 3, 4])))
-            > MOST_ELEMENTS
+            > MAX_ELEMENTS
         ):
             pass
         return tuple(dims)
@@ -174,7 +174,7 @@ class Scope:
         neutral = build.full(
             Shape(x.dtype), {"maximum": low, "minimum": high, "multiply": 1}.get(combiner, 0)
         )
-        result = make(opcode, x, neutral, to_apply=build.combiner(combiner, x.dtype), **attrs)
+        result = make(ops.OPS[opcode](to_apply=build.combiner(combiner, x.dtype), **attrs), x, neutral)
         may_be_infinite = combiner != "add" and (opcode == "reduce-window" or not terms)
         self.bounds[result] = math.inf if may_be_infinite else bound
         return self.small(result) if may_be_infinite else result
@@ -215,7 +215,7 @@ class Scope:
         return build.transpose(x, self.rng.sample(range(len(x.dims)), len(x.dims)))
 
     def reverse(self, x):
-        return make("reverse", x, dimensions=tuple(self.some_axes(x)))
+        return make(ops.Reverse(tuple(self.some_axes(x))), x)
 
     def reshape(self, x):
         dims, rest = [], x.shape.size
@@ -233,7 +233,7 @@ class Scope:
         sizes = [self.part(size) * (self.rng.random() > 0.01) for size in x.dims]
         starts = tuple(self.rng.randint(0, whole - size) for whole, size in zip(x.dims, sizes))
         strides = tuple(self.rng.choice([1, 1, 1, 2, 3]) for _ in sizes)
-        return make("slice", x, starts=starts, limits=tuple(map(sum, zip(starts, sizes))), strides=strides)
+        return make(ops.Slice(starts, tuple(map(sum, zip(starts, sizes))), strides), x)
 
     def pad(self, x):
         low, high = (
@@ -241,13 +241,13 @@ class Scope:
             for _ in range(2)
         )
         interior, value = tuple(self.rng.choice([0, 0, 0, 1, 2]) for _ in x.dims), self.operand(x.dtype, ())
-        return self.bounded(make("pad", x, value, low=low, high=high, interior=interior), x, value)
+        return self.bounded(make(ops.Pad(low, high, interior), x, value), x, value)
 
     def shift(self, x):
         """The step of a stencil, which must not be done in place."""
         low = tuple(self.rng.randint(-1, 1) * (size > 1) for size in x.dims)
         edges = {"low": low, "high": tuple(-n for n in low), "interior": (0,) * len(low)}
-        return self.binary(x, self.bounded(make("pad", x, build.full(Shape(x.dtype), 1), **edges), x))
+        return self.binary(x, self.bounded(make(ops.Pad(**edges), x, build.full(Shape(x.dtype), 1)), x))
 
     def concatenate(self, x):
         if not x.dims:
@@ -257,36 +257,34 @@ class Scope:
             pieces.append(
                 self.operand(x.dtype, [self.part(n) if a == axis else n for a, n in enumerate(x.dims)])
             )
-        return self.bounded(
-            make("concatenate", *self.rng.sample(pieces, len(pieces)), dimension=axis), *pieces
-        )
+        return self.bounded(make(ops.Concatenate(axis), *self.rng.sample(pieces, len(pieces))), *pieces)
 
     def stack(self, x):
         """Equal pieces, as the x, y and z of a vector, some of which come from its own fields."""
         axis, pieces = self.rng.choice([len(x.dims), self.rng.randint(0, len(x.dims))]), [x]
         pieces += [self.binary(self.rng.choice(pieces)) for _ in range(self.rng.randint(1, 4))]
         dims = (*x.dims[:axis], 1, *x.dims[axis:])
-        stacked = make("concatenate", *(build.reshape(p, dims) for p in pieces), dimension=axis)
+        stacked = make(ops.Concatenate(axis), *(build.reshape(p, dims) for p in pieces))
         return self.bounded(stacked, *pieces) if len(dims) <= 4 else None
 
     def pairs(self, x):
         """A reduction over all pairs of the rows of two arrays."""
         count = self.rng.choice([9, 64, 70])
-        if len(x.dims) != 2 or x.shape.size * count > 4 * MOST_ELEMENTS:
+        if len(x.dims) != 2 or x.shape.size * count > 4 * MAX_ELEMENTS:
             return None
         dims, other = (x.dims[0], count, x.dims[1]), self.small(self.operand(x.dtype, (count, x.dims[1])))
         spread = build.broadcast(self.small(x), dims, (0, 2)), build.broadcast(other, dims, (1, 2))
         return self.reduce(self.binary(*spread), [2])
 
     def dynamic_slice(self, x):
-        return make("dynamic-slice", x, *(self.index() for _ in x.dims), sizes=tuple(map(self.part, x.dims)))
+        return make(ops.DynamicSlice(tuple(map(self.part, x.dims))), x, *(self.index() for _ in x.dims))
 
     def dynamic_update_slice(self, x):
         starts, sizes = [self.index() for _ in x.dims], tuple(map(self.part, x.dims))
         update = self.operand(x.dtype, sizes)
         if self.rng.random() < 0.5:  # from the same place, or from one that overlaps it
             source = starts if self.rng.random() < 0.5 else [self.index() for _ in x.dims]
-            update = self.binary(self.bounded(make("dynamic-slice", x, *source, sizes=sizes), x))
+            update = self.binary(self.bounded(make(ops.DynamicSlice(sizes), x, *source), x))
         return self.bounded(make("dynamic-update-slice", x, update, *starts), x, update)
 
     def guarded_write(self, x):
@@ -294,7 +292,7 @@ class Scope:
         starts, sizes = [self.index() for _ in x.dims], tuple(map(self.part, x.dims))
         update, holds = self.operand(x.dtype, sizes), build.compare("LT", *self._two_scalars())
         if self.rng.random() < 0.3:
-            update = make("select", holds, update, make("dynamic-slice", x, *starts, sizes=sizes))
+            update = make("select", holds, update, make(ops.DynamicSlice(sizes), x, *starts))
             return self.bounded(make("dynamic-update-slice", x, update, *starts), x, update.operands[1])
         sides = self.rng.sample([make("dynamic-update-slice", x, update, *starts), x], 2)
         return self.bounded(make("select", build.broadcast(holds, x.dims, ()), *sides), x, update)
@@ -316,7 +314,7 @@ class Scope:
         collapsed = sorted(axis for axis in indexed if rng.random() < 0.7)
         sizes = [1 if axis in collapsed + batching else self.part(size) for axis, size in enumerate(x.dims)]
         batch = [x.dims[axis] for axis in batching] + rng.choices(self.sizes, k=rng.choice([0, 1, 1, 1, 2]))
-        if math.prod(batch) * math.prod(sizes) > MOST_ELEMENTS:
+        if math.prod(batch) * math.prod(sizes) > MAX_ELEMENTS:
             return None
         indices = self.index(batch + [len(indexed)] * (len(indexed) > 1 or rng.random() < 0.5))
         kept = rank - len(collapsed) - len(batching)
@@ -328,9 +326,7 @@ class Scope:
         )
 
     def _gathered(self, x, indices, values, sizes):
-        names = "offset_dims collapsed_slice_dims start_index_map operand_batching_dims start_indices_batching_dims"
-        attrs = dict(zip([*names.split(), "index_vector_dim"], values))
-        return make("gather", x, indices, slice_sizes=tuple(sizes), **attrs)
+        return make(ops.Gather(tuple(sizes), *values), x, indices)
 
     def gather(self, x):
         windows = x.dims and x.shape.size and self._windows(x)
@@ -344,9 +340,7 @@ class Scope:
         updates = updates if self.rng.random() < 0.3 else self.operand(x.dtype, updates.dims)
         terms = math.prod(indices.dims[: values[-1]]) + 1 if combiner == "add" else 1
         (x, first), (updates, second) = self.summable(x, terms), self.summable(updates, terms)
-        names = "update_window_dims inserted_window_dims scatter_dims_to_operand_dims input_batching_dims"
-        attrs = dict(zip([*names.split(), "scatter_indices_batching_dims", "index_vector_dim"], values))
-        result = make("scatter", x, indices, updates, to_apply=build.combiner(combiner, x.dtype), **attrs)
+        result = make(ops.Scatter(*values, to_apply=build.combiner(combiner, x.dtype)), x, indices, updates)
         self.bounds[result] = max(first, second)
         return result
 
@@ -386,9 +380,7 @@ class Scope:
             build.iota(Shape(dtypes.S32, x.dims), axis),
             *map(build.full, scalars, (lowest, 2**31 - 1)),
         )
-        return make(
-            "reduce", *operands, dimensions=(axis,), to_apply=build.trace("better", scalars * 2, better)
-        )
+        return make(ops.Reduce((axis,), to_apply=build.trace("better", scalars * 2, better)), *operands)
 
     def reduce_window(self, x):
         window, choice = [WindowDim(1)] * len(x.dims), self.rng.choice
@@ -415,24 +407,25 @@ class Scope:
         keys, direction = self.operand(self.rng.choice(self.types), x.dims), self.rng.choice(["LT", "GT"])
         scalars = [Shape(y.dtype) for y in (keys, keys, x, x)]
         less = build.trace("less", scalars, lambda a, b, *_: build.compare(direction, a, b))
-        return build.element(make("sort", keys, x, dimension=self.axis(x), to_apply=less, is_stable=True), 1)
+        return build.element(make(ops.Sort(self.axis(x), to_apply=less, is_stable=True), keys, x), 1)
 
     def dot(self, x):
-        if not x.dims or x.shape.size * (width := self.rng.choice(self.sizes)) > 20 * MOST_ELEMENTS:
+        if not x.dims or x.shape.size * (width := self.rng.choice(self.sizes)) > 20 * MAX_ELEMENTS:
             return None
         axis, *batch = self.rng.sample(range(len(x.dims)), self.rng.randint(1, min(len(x.dims), 2)))
         order = self.rng.sample(range(len(batch) + 2), len(batch) + 2)
         sizes = dict(zip(order, [width, x.dims[axis], *(x.dims[a] for a in batch)]))
         other = self.operand(x.dtype, [sizes[a] for a in sorted(sizes)])
         result = make(
-            "dot",
+            ops.Dot(
+                lhs_batch_dims=tuple(batch),
+                rhs_batch_dims=tuple(order[2:]),
+                lhs_contracting_dims=(axis,),
+                rhs_contracting_dims=(order[1],),
+            ),
             self.small(x),
             self.small(other),
             shape=Shape(dtypes.F32 if x.dtype in (dtypes.BF16, dtypes.F16) else x.dtype),
-            lhs_batch_dims=tuple(batch),
-            rhs_batch_dims=tuple(order[2:]),
-            lhs_contracting_dims=(axis,),
-            rhs_contracting_dims=(order[1],),
         )
         self.bounds[result] = SMALL * SMALL * max(x.dims[axis], 1)
         return result
@@ -445,13 +438,17 @@ class Scope:
             rng.choice([16, 40, 128, 520]),
             rng.choice([16, 32, 72, 512]),
         )
-        if x.dims and x.shape.size and x.dims[-1] >= 8 and x.shape.size * n < 20 * MOST_ELEMENTS:
+        if x.dims and x.shape.size and x.dims[-1] >= 8 and x.shape.size * n < 20 * MAX_ELEMENTS:
             m, k = x.shape.size // x.dims[-1], x.dims[-1]
         dtype, summed = rng.choice([dtypes.BF16, dtypes.BF16, dtypes.F16, dtypes.F32]), rng.randrange(2)
         lhs = self.small(self.operand(dtype, (m, k)))
         rhs = self._weights(dtype, (n, k) if summed else (k, n), summed)
-        attrs = {"lhs_contracting_dims": (1,), "rhs_contracting_dims": (summed,)}
-        result = make("dot", lhs, rhs, shape=Shape(dtypes.F32), **attrs)
+        result = make(
+            ops.Dot(lhs_contracting_dims=(1,), rhs_contracting_dims=(summed,)),
+            lhs,
+            rhs,
+            shape=Shape(dtypes.F32),
+        )
         self.bounds[result] = SMALL * self.bound(rhs) * k
         if self.bounds[result] > EXACT_UP_TO[dtypes.F32]:
             return None
@@ -465,9 +462,9 @@ class Scope:
     def _weights(self, dtype, dims, summed):
         """A matrix as it is, one layer of a stack, or small integers times a scale for each column."""
         choice = self.rng.random()
-        if choice < 0.25 and 3 * math.prod(dims) <= MOST_ELEMENTS:
+        if choice < 0.25 and 3 * math.prod(dims) <= MAX_ELEMENTS:
             stack, zero = self.small(self.operand(dtype, (3, *dims))), build.constant(np.int32(0))
-            layer = make("dynamic-slice", stack, self.operand(dtypes.S32, ()), zero, zero, sizes=(1, *dims))
+            layer = make(ops.DynamicSlice((1, *dims)), stack, self.operand(dtypes.S32, ()), zero, zero)
             return build.reshape(layer, dims)
         if choice < 0.5:
             codes = self.leaf(Shape(dtypes.S8, dims))
@@ -522,11 +519,11 @@ class Scope:
         condition = build.trace(
             "condition", [state.shape], lambda s: build.compare("GT", *build.unpack(s)[-2:])
         )
-        return self._small_results(make("while", state, condition=condition, body=body), -2)
+        return self._small_results(make(ops.While(condition, body), state), -2)
 
     def lanes(self, x):
         """A loop whose state mixes along one axis at most: a scan over a batch, or a loop under `vmap`."""
-        if self.depth == 2 or not 0 < x.shape.size <= MOST_ELEMENTS // 8:
+        if self.depth == 2 or not 0 < x.shape.size <= MAX_ELEMENTS // 8:
             return None
         rng, zero, one = self.rng, build.constant(np.int32(0)), build.constant(np.int32(1))
         steps, axes = rng.randint(1, 19), range(len(x.dims))
@@ -537,7 +534,7 @@ class Scope:
 
         def step(inner, own):
             value, inputs, outputs, limit, count = own
-            given = make("dynamic-slice", inputs, count, *others, sizes=(1, *x.dims))
+            given = make(ops.DynamicSlice((1, *x.dims)), inputs, count, *others)
             inner.pool = [count, build.reshape(given, x.dims), value]
             inner.ops = [Scope.binary, Scope.binary, Scope.select, Scope.unary, rng.choice(MIXING)]
             inner.grow(rng.randint(1, 5))
@@ -554,7 +551,7 @@ class Scope:
 
         def some(s):
             either = build.combiner("or", dtypes.PRED)
-            return make("reduce", wishes(s), build.constant(False), dimensions=tuple(axes), to_apply=either)
+            return make(ops.Reduce(tuple(axes), to_apply=either), wishes(s), build.constant(False))
 
         def masked_step(inner, own):
             inner.pool, counts = own[:], make("add", own[1], build.full(own[1].shape, 1))
@@ -566,7 +563,7 @@ class Scope:
             state = build.pack([self.small(x), make("and", counts, build.full(counts.shape, 7))])
         condition = build.trace("condition", [state.shape], some if is_masked else below)
         body = self._callee(state, masked_step if is_masked else step)
-        return self._small_results(make("while", state, condition=condition, body=body), 3)
+        return self._small_results(make(ops.While(condition, body), state), 3)
 
     def conditional(self, x):
         if self.depth == 2:
@@ -576,7 +573,7 @@ class Scope:
             self._callee(state, lambda inner, own: [*map(inner._next_state, own)]) for _ in range(count)
         )
         selector = make("and", self.operand(dtypes.S32, ()), build.constant(np.int32(3)))
-        return self._small_results(make("conditional", selector, *[state] * count, branches=branches), None)
+        return self._small_results(make(ops.Conditional(branches), selector, *[state] * count), None)
 
     def _small_results(self, inst, stop):
         results = build.unpack(inst)[:stop]

@@ -17,7 +17,7 @@ from support import device_of
 import hlocc
 from hlocc.frontend import parse
 from hlocc.interpreter import interpret
-from hlocc.ir import Computation, Instruction, Module, build
+from hlocc.ir import Computation, Module, build
 from hlocc.ir.printer import print_module
 from hlocc.options import Options
 from hlocc.passes.context import Context
@@ -59,9 +59,7 @@ def rebuilt(case, results, cut=None):
     copies = {inst: build.parameter(number, inst.shape) for number, inst in enumerate(given)}
     for inst in entry.instructions:
         if inst in live and inst not in copies:
-            copies[inst] = Instruction(
-                inst.opcode, inst.shape, [copies[x] for x in inst.operands], inst.attrs
-            )
+            copies[inst] = inst.with_operands([copies[x] for x in inst.operands])
     main = Computation.of("main", [copies[inst] for inst in given], build.pack([copies[x] for x in results]))
     pairs = [(entry.parameters[p], entry.results[r]) for p, r in case.module.donations.items()]
     takers = {results.index(r): list(given).index(p) for p, r in pairs if p in given and r in results}

@@ -119,4 +119,4 @@ def test_deterministic_scatter_leaves_no_float_race():
     module = parse(jax.jit(colliding_scatters).lower(*colliding_arguments()).as_text())
     optimized = optimize(module, Context(parse_target("gfx942"), Options(deterministic=True)))
     scatters = [i for each in optimized.computations() for i in each.instructions if i.opcode == "scatter"]
-    assert scatters and all(inst.attrs["unique_indices"] or not inst.dtype.is_float for inst in scatters)
+    assert scatters and all(inst.op.unique_indices or not inst.dtype.is_float for inst in scatters)

@@ -164,7 +164,7 @@ def test_asynchronous_pairs_are_their_plain_ops():
         }"""
     )
     assert [x.opcode for x in module.entry.instructions] == ["parameter", "call", "copy", "all-gather"]
-    assert module.entry.root.attrs["replica_groups"] == ((0, 2), (1, 3))
+    assert module.entry.root.op.replica_groups == ((0, 2), (1, 3))
 
 
 def test_aliases_and_donors_count_flat_arrays():

@@ -84,7 +84,7 @@ def test_checks_carry_their_bounds():
           return }"""
     )
     checks = [x for x in module.entry.instructions if x.has_side_effect()]
-    assert [(x.attrs["target"], json.loads(x.attrs["backend_config"])) for x in checks] == [
+    assert [(x.op.target, json.loads(x.op.backend_config)) for x in checks] == [
         ("check.expect_almost_eq", {"tolerance": 0.1}),
         ("check.expect_close", {"min_ulp_difference": 0, "max_ulp_difference": 3}),
     ]
@@ -120,9 +120,9 @@ MANUAL = """module attributes {mhlo.num_partitions = 4 : i32} {
 
 def test_a_manual_computation_slices_and_gathers_unless_its_interface_is_sharded():
     gather = parse(MANUAL).entry.root
-    assert (gather.dims, gather.attrs["replica_groups"]) == ((8,), ((0, 2), (1, 3)))
+    assert (gather.dims, gather.op.replica_groups) == ((8,), ((0, 2), (1, 3)))
     table = gather.operands[0].operands[0].operands[1].operands[0].operands[0]
-    assert table.attrs["literal"].array.tolist() == [0, 0, 4, 4]
+    assert table.op.literal.array.tolist() == [0, 0, 4, 4]
     entry = parse(MANUAL, sharded_interface=True).entry
     assert (entry.root.opcode, entry.root.dims, list(entry.root.operands)) == (
         "negate",

@@ -1,7 +1,7 @@
 import numpy as np
 
 from hlocc.interpreter import interpret
-from hlocc.ir import Computation, Module, Shape, build, dtypes
+from hlocc.ir import Computation, Module, Shape, build, dtypes, ops
 from hlocc.options import Options
 from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
@@ -33,7 +33,7 @@ def test_arithmetic_on_constants_becomes_a_constant():
 def test_giant_splats_fold_as_scalars():
     module = folded(build.transpose(build.make("add", build.full(GIANT, 1), build.full(GIANT, 2)), (1, 0)))
     assert opcodes(module) == ["constant", "broadcast"]
-    assert module.entry.instructions[0].attrs["literal"].array == 3
+    assert module.entry.instructions[0].op.literal.array == 3
 
 
 def test_a_uniform_constant_becomes_a_splat_but_mixed_zeros_do_not():
@@ -55,5 +55,5 @@ def test_quantized_weights_stay_small():
 
 def test_work_past_the_budget_is_left_to_the_device():
     x = build.constant(np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024))
-    square = build.make("dot", x, x, shape=x.shape, lhs_contracting_dims=(1,), rhs_contracting_dims=(0,))
+    square = build.make(ops.Dot(lhs_contracting_dims=(1,), rhs_contracting_dims=(0,)), x, x, shape=x.shape)
     assert opcodes(folded(square)) == ["constant", "dot"]

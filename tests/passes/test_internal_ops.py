@@ -1,5 +1,7 @@
 """Each internal op means what the HLO that it replaced meant, and the verifier catches a pass that breaks the IR."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,9 @@ from support import normal
 
 from hlocc.frontend import parse
 from hlocc.interpreter import interpret
+from hlocc.ir import build
+from hlocc.ir.printer import print_module
+from hlocc.ir.rewrite import rewrite
 from hlocc.options import Options
 from hlocc.passes import pipeline
 from hlocc.passes.context import Context
@@ -73,12 +78,22 @@ def test_an_internal_op_means_what_xla_computes(name, target, libraries):
     module = pipeline.optimize(parse(jax.jit(function).lower(*args).as_text()), context)
     if context.target.is_gpu:
         assert opcode in {inst.opcode for c in module.computations() for inst in c.instructions}
+    read_back = parse(print_module(module))
+    assert print_module(read_back) == print_module(module)
+    # For another target, each internal op gives way to its meaning.
+    module = pipeline.optimize(read_back, Context(parse_target("cpu"), Options())) if libraries else read_back
     for ours, theirs in zip(interpret(module, args), jax.tree.leaves(jax.jit(function)(*args)), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4 * np.abs(theirs).max())
 
 
-def _misspell(module, context):
-    module.entry.results[0].attrs = {"dimenssion": 3}
+def _mistype(module, context):
+    module.entry.results[0].op = replace(module.entry.results[0].op, rounded="yes")
+
+
+def _leave_rare_op(module, context):
+    rewrite(
+        module.entry, lambda inst: build.make("logistic", *inst.operands) if inst.opcode == "negate" else None
+    )
 
 
 def _drop_parameter(module, context):
@@ -92,7 +107,8 @@ def _resize(module, context):
 @pytest.mark.parametrize(
     ("broken", "cause"),
     [
-        (_misspell, "no attribute dimenssion"),
+        (_mistype, "rounded cannot be yes"),
+        (_leave_rare_op, "not a core op"),
         (_drop_parameter, "before it is defined"),
         (_resize, "declared as"),
     ],

@@ -73,8 +73,8 @@ def test_a_loop_is_counted_and_loses_its_counter_and_invariant_work():
         end = {state} while(start), condition=test, body=step
         ROOT y = f32[4,6] get-tuple-element(end), index=1"""
     (loop,) = (inst for inst in optimized(body, before).instructions if inst.opcode == "loop")
-    assert loop.attrs["trip_count"] == 34
-    assert [i.opcode for i in loop.attrs["body"].instructions] == [
+    assert loop.op.trip_count == 34
+    assert [i.opcode for i in loop.op.body.instructions] == [
         "parameter",
         "parameter",
         "multiply",

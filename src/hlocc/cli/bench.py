@@ -18,7 +18,6 @@ from hlocc.cli.console import counted, format_seconds, remark, say, table
 from hlocc.cli.request import Request, choose_target, require_writable, timed, write_file
 from hlocc.cli.run import arguments_for
 from hlocc.ir import DType, Shape, dtypes
-from hlocc.ir import operations as counting
 from hlocc.program import thunks as t
 from hlocc.runtime import devices, observe
 from hlocc.runtime.device import Device, format_bytes
@@ -147,13 +146,14 @@ def _table(
         thunk, spent = group[0].thunk, sum(sample.seconds for sample in group)
         each, moved = max(spent / len(group), 1e-9), work.bytes_moved(thunk, analysis)
         computed = analysis.instructions(thunk) if analysis and analysis.step(thunk) else []
-        operations = sum(map(counting.operations, computed))
+        operations = sum(inst.op.flops(inst) for inst in computed)
         share = "-"
         if roofline:
             floor = moved / roofline.bandwidth
             for inst in computed:
-                if inst.opcode in counting.MATRIX_OPS:
-                    floor = max(floor, operations / roofline.peak(_factor_type(inst.attrs)))
+                if dtype := inst.op.factor_type:
+                    timed = dtype if dtype.is_float and dtype.bits >= 16 else dtypes.BF16
+                    floor = max(floor, operations / roofline.peak(timed))
             share = f"{floor / each:.0%}"
         rows.append(
             [
@@ -169,13 +169,6 @@ def _table(
         len(ranked) > top
     )
     return table([*header, "ops", "source"], rows) + more
-
-
-def _factor_type(attrs: dict[str, Any]) -> DType:
-    if "convolution" in attrs:
-        return attrs["convolution"].dtype
-    dtype = attrs["problems"][0].factor_type if "problems" in attrs else attrs["form"].scores.query.dtype
-    return dtype if dtype.is_float and dtype.bits >= 16 else dtypes.BF16
 
 
 def _trace(program: t.Program, analysis: Analysis | None, samples: list[observe.Sample], device: str) -> str:

@@ -13,7 +13,6 @@ from hlocc.cli.analysis import Analysis, Work, launch_size, main_location, resou
 from hlocc.frontend import Source
 from hlocc.fusion.planner import STEP_MAKERS
 from hlocc.fusion.steps import Step
-from hlocc.ir.operations import operations
 from hlocc.ir.printer import Printer
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
@@ -118,7 +117,7 @@ def _steps(
         instructions = analysis.instructions(thunk) if analysis else ()
         facts = {"launch": launch_size(program, thunk), **used[kernel]}
         facts["bytes moved"] = format_bytes(work.bytes_moved(thunk, analysis))
-        facts |= {"FLOPs": f"{sum(map(operations, instructions)):.3g}"} if step else {}
+        facts |= {"FLOPs": f"{sum(x.op.flops(x) for x in instructions):.3g}"} if step else {}
         facts |= {"inside": place} if place else {}
         places = (
             str(x.location) for x in instructions or thunk.origins if x.location and x.opcode != "constant"

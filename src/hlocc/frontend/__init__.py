@@ -12,7 +12,7 @@ from hlocc.frontend.hlo import parse_hlo
 from hlocc.frontend.settings import Settings
 from hlocc.frontend.sources import Source, load_source
 from hlocc.frontend.stablehlo import parse_stablehlo
-from hlocc.ir import Literal, Module
+from hlocc.ir import Literal, Module, ops
 
 __all__ = ["Source", "load_source", "parse", "read"]
 
@@ -37,10 +37,10 @@ def _bind(module: Module, constants: Sequence[np.ndarray]) -> None:
     entry, count = module.entry, len(constants)
     for parameter, values in zip(entry.parameters, constants):
         array = values.astype(parameter.dtype.numpy, copy=False).reshape(parameter.dims)
-        parameter.opcode, parameter.attrs = "constant", {"literal": Literal(array)}
+        parameter.opcode, parameter.op = "constant", ops.Constant(Literal(array))
     entry.parameters = entry.parameters[count:]
     for number, parameter in enumerate(entry.parameters):
-        parameter.attrs = {"number": number}
+        parameter.op = ops.Parameter(number)
     module.donations = {number - count: result for number, result in module.donations.items()}
 
 

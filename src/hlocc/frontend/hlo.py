@@ -11,7 +11,7 @@ from hlocc.frontend.hlo_forms import convert, out_of_scope
 from hlocc.frontend.hlo_syntax import ARRAY, NAME, Declared, HloReader
 from hlocc.frontend.hlo_values import Value, Written
 from hlocc.frontend.settings import Settings
-from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.graph import post_order
 from hlocc.ir.printer import leaf_indices
 
@@ -127,9 +127,8 @@ class _Parser(HloReader):
         root = body.roots[0] if body.roots else body.made[-1]
         instructions = post_order(body.made)
         parameters = [inst for inst in instructions if inst.opcode == "parameter"]
-        parameters.sort(key=lambda parameter: parameter.attrs["number"])
-        numbers = [parameter.attrs["number"] for parameter in parameters]
-        if numbers != list(range(len(numbers))):
+        parameters.sort(key=lambda parameter: parameter.op_as(ops.Parameter).number)
+        if any(parameter.op != ops.Parameter(number) for number, parameter in enumerate(parameters)):
             self.fail(f"the parameters of {name} must be numbered from 0 without gaps or repeats", position)
         return Computation(name, parameters, root, instructions)
 
@@ -167,7 +166,7 @@ class _Parser(HloReader):
                     self.note_out_of_scope(what, position, source)
         except (Error, *checked.MALFORMED) as error:
             self._note_error(error, f"{self.location(position)}: {opcode} {name}", source)
-            inst = Instruction("after-all", declared.shape if declared else Shape(dtypes.TOKEN))
+            inst = Instruction(ops.AfterAll(), declared.shape if declared else Shape(dtypes.TOKEN))
         location, pending = source or self.location(position), [inst]
         while pending:
             new = pending.pop()
@@ -226,7 +225,7 @@ class _Parser(HloReader):
         """Current dumps write a `get-tuple-element` in place, as `%tuple#1`."""
         if index >= min(len(value.inst.shape.elements), len(value.declared.parts)):
             self.fail(f"{value.inst.shape} has no element {index}", position, InvalidProgramError)
-        element = build.make("get-tuple-element", value.inst, index=index)
+        element = build.make(ops.GetTupleElement(index), value.inst)
         element.name, element.location = value.inst.name, value.inst.location
         return Value(element, value.declared.parts[index])
 
@@ -243,7 +242,7 @@ class _Parser(HloReader):
         while key := self.key():
             if key in attrs:
                 self.fail(f"the attribute {key} is given twice")
-            if key in _ONE_COMPUTATION:
+            if key in _ONE_COMPUTATION or self.at("%"):
                 attrs[key] = self._computation_value()
             elif key in _SEVERAL_COMPUTATIONS:
                 self.expect("{")

@@ -11,12 +11,13 @@ import numpy as np
 
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import limits
+from hlocc.frontend.checked import attributes_of
+from hlocc.frontend.hlo_records import read_record
 from hlocc.frontend.hlo_syntax import unquoted
 from hlocc.frontend.mlir_attributes import AttributeReader, as_json
 from hlocc.frontend.sharding import Groups, Mesh
-from hlocc.ir import Computation
+from hlocc.ir import Computation, ops
 from hlocc.ir.attributes import ConvDims, WindowDim
-from hlocc.ir.ops import OPS
 from hlocc.ir.printer import HLO_NAMES
 
 Attrs = dict[str, Any]
@@ -122,7 +123,7 @@ def backend_config(text: str) -> str:
     return text
 
 
-def precision(levels: str, algorithm: str = "") -> str:
+def precision(levels: str, algorithm: str = "") -> ops.Precision:
     """An algorithm that keeps all of f32's bits, at once or in several passes, rules out TF32."""
     if "highest" in levels.lower() or re.search(r"dot_f(32|64)_|_x\d", algorithm.lower()):
         return "highest"
@@ -130,7 +131,7 @@ def precision(levels: str, algorithm: str = "") -> str:
 
 
 def _dimensions(opcode: str, text: str) -> Attrs:
-    if "dimensions" in OPS[opcode].attrs:
+    if "dimensions" in attributes_of(opcode):
         return {"dimensions": plain_value(text)}
     if opcode == "map":
         return {}
@@ -171,7 +172,7 @@ _READERS: dict[str, Callable[[str, str], Attrs]] = {
 def convert_attributes(opcode: str, written: Attrs) -> Attrs:
     """`written` holds each attribute's text, or the computations that it names."""
     attrs: Attrs = {}
-    known = OPS[opcode].attrs
+    known = attributes_of(opcode)
     for key, text in written.items():
         if key in _IGNORED and key not in known:
             continue
@@ -179,7 +180,9 @@ def convert_attributes(opcode: str, written: Attrs) -> Attrs:
             found = _computations(opcode, key, written)
         else:
             try:
-                if key in _READERS:
+                if text.startswith('"') and issubclass(ops.OPS[opcode], ops.InternalOp):
+                    found = {key: read_record(unquoted(text), ops.OPS[opcode])}
+                elif key in _READERS:
                     found = _READERS[key](opcode, text)
                 else:
                     found = {_OUR_NAMES.get((opcode, key), key): plain_value(text)}

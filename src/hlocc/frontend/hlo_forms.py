@@ -12,8 +12,8 @@ from hlocc.frontend.hlo_values import Written, bitcast
 from hlocc.frontend.library_calls import LIBRARY_CALLS
 from hlocc.frontend.multiply_high import multiply_high
 from hlocc.frontend.scans import scan
-from hlocc.ir import Instruction, Shape, build, dtypes
-from hlocc.ir.ops import ELEMENTWISE, INPUT_OPS, OPS
+from hlocc.ir import Instruction, Shape, build, dtypes, ops
+from hlocc.ir.ops import ELEMENTWISE, OPS
 
 # XLA's ops that hlocc cannot run. They are kept as custom calls, so that a dump can be read and printed.
 _OUT_OF_SCOPE = frozenset(
@@ -30,7 +30,7 @@ def convert(written: Written) -> Instruction:
     opcode = written.opcode
     if opcode in _FORMS:
         inst = _FORMS[opcode](written)
-    elif opcode in INPUT_OPS:
+    elif opcode in OPS:
         return _plain(written)
     elif opcode in _OUT_OF_SCOPE:
         config = json.dumps({key: text for key, text in written.attrs.items() if isinstance(text, str)})
@@ -50,9 +50,9 @@ def convert(written: Written) -> Instruction:
 
 
 def out_of_scope(written: Written, inst: Instruction, custom_calls: Container[str] | None) -> str | None:
-    if custom_calls is None or inst.opcode != "custom-call" or inst.attrs["target"] in custom_calls:
+    if custom_calls is None or not isinstance(inst.op, ops.CustomCall) or inst.op.target in custom_calls:
         return None
-    return f"the {'op' if written.opcode in _OUT_OF_SCOPE else 'custom call'} {inst.attrs['target']}"
+    return f"the {'op' if written.opcode in _OUT_OF_SCOPE else 'custom call'} {inst.op.target}"
 
 
 def _plain(written: Written, operands: list[Instruction] | None = None) -> Instruction:
@@ -60,12 +60,13 @@ def _plain(written: Written, operands: list[Instruction] | None = None) -> Instr
     attrs = convert_attributes(opcode, written.attrs) if written.attrs else {}
     if written.declared is None:
         shape = build.make(
-            opcode, *operands, shape=operands[0].shape if operands else _NOTHING, **attrs
+            checked.op(opcode, attrs), *operands, shape=operands[0].shape if operands else _NOTHING
         ).shape
     else:
         shape = written.declared.shape
     if not written.verify:
-        return Instruction(opcode, shape, operands, OPS[opcode].attrs | attrs)
+        missing = {name: () for name, is_required in checked.attributes_of(opcode).items() if is_required}
+        return Instruction(OPS[opcode](**missing | attrs), shape, operands)
     if shape.dtype.is_float and opcode in _MIXED_PRECISION:
         operands = [build.convert(x, shape.dtype) if x.shape.dtype.is_float else x for x in operands]
     return checked.instruction(opcode, shape, operands, attrs)
@@ -79,7 +80,7 @@ def _start(written: Written) -> Instruction:
     opcode = written.opcode.removesuffix("-start")
     if opcode.endswith("-start"):
         raise InvalidProgramError("there is no such op")
-    result = written.result if opcode == "all-reduce" else written.result.parts[opcode != "copy"]
+    result = written.result if opcode == "all-reduce" else written.result.parts[0 if opcode == "copy" else 1]
     return convert(written._replace(opcode="call" if opcode == "async" else opcode, declared=result))
 
 

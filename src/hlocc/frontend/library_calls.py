@@ -14,7 +14,7 @@ from hlocc.frontend import checked
 from hlocc.frontend.hlo_attributes import backend_config, dim_labels, precision, window
 from hlocc.frontend.hlo_syntax import Declared
 from hlocc.frontend.hlo_values import Value, Written, as_stored, from_stored
-from hlocc.ir import DType, Instruction, Shape, build, dtypes
+from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.attributes import ConvDims, WindowDim
 
 
@@ -130,7 +130,7 @@ def _gemm(written: Written) -> Instruction:
     if config.get("damax_output"):
         largest, axes = build.combiner("maximum", x.dtype), tuple(range(shape.rank))
         zero = build.full(Shape(x.dtype), 0)
-        extras.append(build.make("reduce", build.make("abs", x), zero, dimensions=axes, to_apply=largest))
+        extras.append(build.make(ops.Reduce(axes, to_apply=largest), build.make("abs", x), zero))
     if len(scales) > 2 and shape.dtype.bits == 8:
         x = scaled(x, scales[-1])
     return _with_scratch(written, _saturated(x, shape.dtype), *extras)
@@ -209,7 +209,7 @@ class _Convolution:
             image, gradient, dim_labels=labels, window=tuple(dims), batch_group_count=self.groups
         )
         flipped = tuple(axis for axis, w in zip(axes.kernel_spatial, self.window) if w.reversed)
-        return self._finish(build.make("reverse", x, dimensions=flipped) if flipped else x)
+        return self._finish(build.make(ops.Reverse(flipped), x) if flipped else x)
 
 
 def _triangular_solve(written: Written) -> Instruction:
@@ -223,26 +223,26 @@ def _triangular_solve(written: Written) -> Instruction:
 
 def _cholesky(written: Written) -> Instruction:
     lower = bool(_config(written).get("lower"))
-    return _with_scratch(written, build.make("cholesky", written.operands[0], lower=lower))
+    return _with_scratch(written, build.make(ops.Cholesky(lower=lower), written.operands[0]))
 
 
 def _radix_sort(written: Written) -> Instruction:
     descending = re.search(
         r'"descending"\s*:\s*true', backend_config(written.attrs.get("backend_config", ""))
     )
-    operands, direction = written.operands, "GT" if descending else "LT"
+    operands = written.operands
     comparator = build.trace(
         "order",
         [Shape(x.dtype) for x in operands for _ in range(2)],
-        lambda a, b, *_: build.make("compare", a, b, direction=direction, total_order=a.dtype.is_float),
+        lambda a, b, *_: build.make(ops.Compare("GT" if descending else "LT", a.dtype.is_float), a, b),
     )
     axis = operands[0].shape.rank - 1
-    result = build.make("sort", *operands, dimension=axis, to_apply=comparator, is_stable=True)
+    result = build.make(ops.Sort(axis, to_apply=comparator, is_stable=True), *operands)
     return _with_scratch(written, *build.unpack(result))
 
 
 def _top_k(written: Written) -> Instruction:
-    result = build.make("topk", written.operands[0], k=_main_result(written).shape.dims[-1])
+    result = build.make(ops.TopK(_main_result(written).shape.dims[-1]), written.operands[0])
     return result if len(written.result.parts) == 2 else _with_scratch(written, *build.unpack(result))
 
 

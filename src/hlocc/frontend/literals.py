@@ -8,7 +8,7 @@ import numpy as np
 
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import limits
-from hlocc.ir import DType, Instruction, Shape, build, dtypes
+from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
 
 _ELEMENT = re.compile(r"-?nan\(0x[0-9a-fA-F]+\)|[^\s,()\[\]{}]+")
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
@@ -113,7 +113,7 @@ def hlo_constant(text: str, shape: Shape) -> Instruction:
         # XLA reads a value without braces as the first element, and the others as zeros.
         none, rest = (0,) * shape.rank, tuple(size - 1 for size in shape.dims)
         first, zero = build.constant(values.reshape((1,) * shape.rank)), build.constant(np.zeros_like(values))
-        return build.make("pad", first, zero, low=none, high=rest, interior=none)
+        return build.make(ops.Pad(none, rest, none), first, zero)
     words = iter(_ELEMENT.findall(_HLO_SHAPE.sub(" ", _COMMENT.sub(" ", text))))
 
     def part(shape: Shape) -> Instruction:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hlocc.errors import InvalidProgramError
-from hlocc.ir import Computation, Instruction, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.match import identity_of
 from hlocc.ir.shape import other_axes
 
@@ -44,9 +44,9 @@ def _cumulative(x: Instruction, init: Instruction, axis: int, reverse: bool, opc
         build.full(Shape(x.dtype), identity_of(opcode, x.dtype)),
         build.combiner(opcode, x.dtype),
     )
-    result = build.make("scan", x, identity, dimension=axis, to_apply=combiner, reverse=reverse)
+    result = build.make(ops.Scan(axis, to_apply=combiner, reverse=reverse), x, identity)
     scalar = init.operands[0] if init.opcode == "broadcast" else init
-    if scalar.attrs.get("literal") != identity.attrs["literal"]:
+    if scalar.op != identity.op:
         result = build.make(opcode, result, build.broadcast(init, x.dims, other_axes(x.shape.rank, [axis])))
     starts, limits = [0] * x.shape.rank, list(x.dims)
     starts[axis], limits[axis] = (0, 1) if reverse else (x.dims[axis] - 1, x.dims[axis])
@@ -73,10 +73,10 @@ def _sequential(
             return [place if each == axis else index(0) for each in range(x.shape.rank)]
 
         rows = [
-            build.reshape(build.make("dynamic-slice", x, *starts(x), sizes=with_axis(p.dims, 1)), p.dims)
+            build.reshape(build.make(ops.DynamicSlice(with_axis(p.dims, 1)), x, *starts(x)), p.dims)
             for x, p in zip(arrays, body.parameters)
         ]
-        made = build.unpack(build.make("call", *rows, *carries, to_apply=body))
+        made = build.unpack(build.make(ops.Call(body), *rows, *carries))
         outputs = [
             build.make("dynamic-update-slice", x, build.reshape(row, with_axis(row.dims, 1)), *starts(x))
             for x, row in zip(state[:count], made)
@@ -91,5 +91,5 @@ def _sequential(
     condition = build.trace(
         "condition", types, lambda counter, *_: build.compare("LT", counter, index(length))
     )
-    loop = build.make("loop", *start, condition=condition, body=build.trace("body", types, step))
+    loop = build.make(ops.Loop(condition, build.trace("body", types, step)), *start)
     return build.pack(build.unpack(loop)[1 : 1 + len(shapes)])

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
-from hlocc.frontend import limits
+from hlocc.frontend import checked, limits
 from hlocc.frontend.mlir_attributes import unescaped
-from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.ir import Instruction, Shape, build, dtypes, ops
+from hlocc.ir.ops import Groups
 
 _MESH_AXIS = re.compile(r'"([^"]*)"\s*=\s*(\d+)')
 _DEVICE_IDS = re.compile(r"device_ids\s*=\s*\[([\d,\s]*)\]")
@@ -26,8 +27,6 @@ _UNREDUCED = re.compile(r'\bunreduced\s*=\s*(\w*)\s*\{((?:"[^"]*"|[^}"])*)\}')
 _DIMENSION = re.compile(r'\{((?:"[^"]*"|[^}"])*)\}')
 _NAME = re.compile(r'"([^"]*)"')
 _COMBINERS = {"": "add", "sum": "add", "max": "maximum", "min": "minimum"}
-
-Groups = tuple[tuple[int, ...], ...]
 
 
 class Mesh(NamedTuple):
@@ -101,7 +100,7 @@ def local_shape(shape: Shape, sharding: Sharding) -> Shape:
 def _collective(opcode: str, x: Instruction, shape: Shape, groups: Groups, **attrs: Any) -> Instruction:
     # Every partition runs this program, so all drop an unused collective or none does.
     scope = {"channel_id": 1, "use_global_device_ids": True, "has_side_effect": False}
-    return build.make(opcode, x, shape=shape, replica_groups=groups, **scope, **attrs)
+    return build.make(checked.op(opcode, {"replica_groups": groups, **scope, **attrs}), x, shape=shape)
 
 
 def _place(groups: Groups | None, scale: int = 1) -> Instruction:
@@ -110,7 +109,7 @@ def _place(groups: Groups | None, scale: int = 1) -> Instruction:
         return build.full(Shape(dtypes.S64), 0)
     places = np.zeros(np.size(groups), np.int64)
     places[np.array(groups)] = np.arange(len(groups[0])) * scale
-    own = build.make("dynamic-slice", build.constant(places), build.make("partition-id"), sizes=(1,))
+    own = build.make(ops.DynamicSlice((1,)), build.constant(places), build.make("partition-id"))
     return build.reshape(own, ())
 
 
@@ -139,7 +138,7 @@ class Blocks:
         block = whole
         if any(sharding.splits):
             sizes = local_shape(whole.shape, sharding).dims
-            block = build.make("dynamic-slice", whole, *map(_place, sharding.splits, sizes), sizes=sizes)
+            block = build.make(ops.DynamicSlice(sizes), whole, *map(_place, sharding.splits, sizes))
         if sharding.unreduced and sharding.combiner == "add":
             is_first = build.compare("EQ", _place(sharding.unreduced), _place(None))
             keeps = build.broadcast(is_first, block.dims, ())

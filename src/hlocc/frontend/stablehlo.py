@@ -12,7 +12,7 @@ from hlocc.frontend.mlir_syntax import MlirReader, Operation, Region
 from hlocc.frontend.settings import Settings
 from hlocc.frontend.stablehlo_forms import FORMS, composite
 from hlocc.frontend.stablehlo_ops import convert_operation, custom_call_target, is_plain_op
-from hlocc.ir import Computation, Instruction, Module, Shape, build
+from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
 from hlocc.ir.graph import post_order
 
 _CONSTANTS = ("stablehlo.constant", "chlo.constant", "sdy.constant", "arith.constant")
@@ -72,7 +72,7 @@ def _copy_of_constant(value: Instruction) -> Instruction:
     for inst in post_order([value]):
         if inst.opcode == "parameter" or inst.has_side_effect():
             raise UnsupportedError("its region uses an outer value that is not a constant")
-        copies[inst] = Instruction(inst.opcode, inst.shape, [copies[x] for x in inst.operands], inst.attrs)
+        copies[inst] = Instruction(inst.op, inst.shape, [copies[x] for x in inst.operands])
     return copies[value]
 
 
@@ -269,10 +269,10 @@ class _Importer:
         if op.name in _CONSTANTS:
             return self._constant(op)
         if op.name == "func.call":
-            return build.make("call", *operands, to_apply=self.function(op.attrs.get("callee") or op.bare[0]))
+            return build.make(ops.Call(self.function(op.attrs.get("callee") or op.bare[0])), *operands)
         if op.name == "stablehlo.composite":
             native = composite(op, operands)
-            return native or build.make("call", *operands, to_apply=self.function(op.attrs["decomposition"]))
+            return native or build.make(ops.Call(self.function(op.attrs["decomposition"])), *operands)
         if op.name in _INLINE_REGIONS:
             return self._inline_region(op, operands, scope, made)
         free = _free_values(op.regions)
@@ -281,13 +281,13 @@ class _Importer:
         if op.name == "stablehlo.while":
             condition = self._computation("condition", op.regions[0], captured)
             body = self._computation("body", op.regions[1], captured, "body")
-            return build.make("loop", *operands, *passed, condition=condition, body=body)
+            return build.make(ops.Loop(condition, body), *operands, *passed)
         if op.name == "stablehlo.case" and len(op.regions) > _MAX_BRANCHES_SHARING_CAPTURES:
             given, branches = zip(*(self._branch(region, captured) for region in op.regions))
-            return build.make("conditional", *operands, *given, branches=branches)
+            return build.make(ops.Conditional(branches), *operands, *given)
         if op.name in _CONTROL_FLOW:
             branches = tuple(self._computation("branch", region, captured, "branch") for region in op.regions)
-            return build.make("switch", *operands, *passed, branches=branches)
+            return build.make(ops.Switch(branches), *operands, *passed)
         regions = [self._computation("region", region, captured, "closed") for region in op.regions]
         regions += [self.function(name) for name in op.attrs.get("called_computations", ())[:1]]
         if isinstance(op.attrs.get("replica_groups"), dict):
@@ -300,7 +300,7 @@ class _Importer:
         callee = self._computation("branch", region, captured, "branch")
         given = build.pack([value for value in captured.values() if not _is_constant(value)])
         return given, build.trace(
-            "branch", [given.shape], lambda x: build.make("call", *build.unpack(x), to_apply=callee)
+            "branch", [given.shape], lambda x: build.make(ops.Call(callee), *build.unpack(x))
         )
 
     def _mesh_groups(self, groups: dict[str, Any]) -> sharding.Groups:

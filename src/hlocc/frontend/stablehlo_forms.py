@@ -22,7 +22,7 @@ from hlocc.frontend.stablehlo_ops import (
     precision,
     result_shape,
 )
-from hlocc.ir import Computation, Instruction, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.shape import other_axes
 
@@ -58,14 +58,14 @@ def composite(op: Operation, operands: Operands) -> Instruction | None:
 
 def _known_array(value: Instruction, depth: int = 0) -> np.ndarray:
     if value.shape.size <= limits.LIST_LENGTH and depth < 8:
-        if value.opcode == "constant":
-            return value.attrs["literal"].array
+        if isinstance(value.op, ops.Constant):
+            return value.op.literal.array
         if value.opcode in _SIZE_ARITHMETIC:
             return _SIZE_ARITHMETIC[value.opcode](*(_known_array(x, depth + 1) for x in value.operands))
         if value.opcode in ("reshape", "convert", "concatenate", "broadcast"):
             parts = [_known_array(operand, depth + 1) for operand in value.operands]
-            if value.opcode == "concatenate":
-                return np.concatenate(parts, value.attrs["dimension"])
+            if isinstance(value.op, ops.Concatenate):
+                return np.concatenate(parts, value.op.dimension)
             if value.opcode != "broadcast":
                 return parts[0].reshape(value.dims).astype(value.dtype.numpy)
             if parts[0].size == 1:
@@ -110,8 +110,8 @@ def _real_dynamic_slice(op: Operation, operands: Operands, regions: list[Computa
     steps, dims = _known(strides), result_shape(op).dims
     spans = tuple((size - 1) * step + 1 if size else 0 for size, step in zip(dims, steps))
     indices = [build.reshape(build.slice_(starts, [axis], [axis + 1]), ()) for axis in range(len(dims))]
-    window = build.make("dynamic-slice", x, *indices, sizes=spans)
-    return build.make("slice", window, starts=(0,) * len(dims), limits=spans, strides=steps)
+    window = build.make(ops.DynamicSlice(spans), x, *indices)
+    return build.make(ops.Slice((0,) * len(dims), spans, steps), window)
 
 
 @_form("stablehlo.get_dimension_size")
@@ -145,7 +145,9 @@ def _einsum(op: Operation, operands: Operands, regions: list[Computation]) -> In
         for role, chosen in letters.items()
     }
     order = letters["batch"] + [letter for letter in left + right if letter not in shared]
-    product = build.make("dot", *operands, shape=result_shape(op), precision=precision(op), **axes)
+    product = build.make(
+        checked.op("dot", {"precision": precision(op), **axes}), *operands, shape=result_shape(op)
+    )
     return build.transpose(product, [order.index(letter) for letter in output])
 
 
@@ -154,16 +156,17 @@ def _index_select(op: Operation, operands: Operands, regions: list[Computation])
     (x, index), axis, batch = operands, op.attrs["dim"], tuple(range(op.attrs["batch_dims"]))
     index_axes = [*batch, *range(axis, axis + index.shape.rank - len(batch))]
     return build.make(
-        "gather",
+        ops.Gather(
+            tuple(1 if a == axis or a in batch else size for a, size in enumerate(x.dims)),
+            offset_dims=other_axes(result_shape(op).rank, index_axes),
+            collapsed_slice_dims=(axis,),
+            start_index_map=(axis,),
+            operand_batching_dims=batch,
+            start_indices_batching_dims=batch,
+            index_vector_dim=index.shape.rank,
+        ),
         x,
         index,
-        slice_sizes=tuple(1 if a == axis or a in batch else size for a, size in enumerate(x.dims)),
-        offset_dims=other_axes(result_shape(op).rank, index_axes),
-        collapsed_slice_dims=(axis,),
-        start_index_map=(axis,),
-        operand_batching_dims=batch,
-        start_indices_batching_dims=batch,
-        index_vector_dim=index.shape.rank,
     )
 
 
@@ -192,7 +195,7 @@ def _nothing(op: Operation, operands: Operands, regions: list[Computation]) -> I
 @_form("stablehlo.cross-replica-sum")
 def _cross_replica_sum(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
     add = build.combiner("add", operands[0].dtype)
-    return build.make("all-reduce", *operands, to_apply=add, **collective(op))
+    return build.make(ops.AllReduce(to_apply=add, **collective(op)), *operands)
 
 
 @_form("stablehlo.collective_broadcast")
@@ -206,7 +209,7 @@ def _collective_broadcast(op: Operation, operands: Operands, regions: list[Compu
         root, chosen = build.reshape(build.slice_(roots, [number], [number + 1]), ()), build.full(x.shape, 0)
         for place in range(len(groups[0])):
             rotated = tuple(group[place:] + group[:place] for group in groups)
-            sent = build.make("collective-broadcast", x, replica_groups=rotated, **attrs)
+            sent = build.make(ops.CollectiveBroadcast(replica_groups=rotated, **attrs), x)
             chosen = build.make(
                 "select", build.compare("EQ", root, build.full(root.shape, place)), sent, chosen
             )
@@ -218,10 +221,11 @@ def _collective_broadcast(op: Operation, operands: Operands, regions: list[Compu
 def _collective_reduce(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
     """The first member of each group gets the result, and the others zeros."""
     total = convert_operation(replace(op, name="stablehlo.all_reduce"), operands, regions)
-    if total.attrs["channel_id"] is not None or op.attrs.get("has_dynamic_root"):
+    reduction = total.op_as(ops.AllReduce)
+    if reduction.channel_id is not None or op.attrs.get("has_dynamic_root"):
         raise UnsupportedError("only the form with a fixed root and no channel is supported")
     me, is_root = build.make("replica-id"), build.full(Shape(dtypes.PRED), False)
-    for group in total.attrs["replica_groups"] or ((0,),):
+    for group in reduction.replica_groups or ((0,),):
         is_root = build.make("or", is_root, build.compare("EQ", me, build.full(me.shape, group[0])))
     parts = [build.make("select", is_root, part, build.full(part.shape, 0)) for part in build.unpack(total)]
     return build.pack_like(total, parts)

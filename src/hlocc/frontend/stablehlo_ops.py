@@ -197,13 +197,13 @@ _ATTRIBUTES: dict[str, Callable[[Operation], Attrs]] = {
     **dict.fromkeys(("dot", "ragged-dot"), _dot),
     **dict.fromkeys(("reduce-window", "select-and-scatter"), _windowed),
     **dict.fromkeys(("batch-norm-training", "batch-norm-inference", "batch-norm-grad"), _batch_norm),
-    **dict.fromkeys([opcode for opcode in _OPCODES if "channel_id" in OPS[opcode].attrs], collective),
+    **dict.fromkeys([opcode for opcode in _OPCODES if OPS[opcode].is_collective], collective),
 }
 
 
 def convert_operation(op: Operation, operands: list[Instruction], regions: list[Computation]) -> Instruction:
     opcode, shape = opcode_of(op.name), result_shape(op)
-    attrs = {key: get(op.attrs, key) for key in OPS[opcode].attrs if key in op.attrs}
+    attrs = {key: get(op.attrs, key) for key in checked.attributes_of(opcode) if key in op.attrs}
     if opcode == "convolution":
         attrs |= _convolution(op, operands[1].shape)
     elif opcode in _ATTRIBUTES:

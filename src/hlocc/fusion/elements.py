@@ -14,7 +14,7 @@ from hlocc.fusion.precision import arithmetic, rounded
 from hlocc.ir import Computation, DType, Instruction, dtypes
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import combiner_opcode
-from hlocc.ir.ops import ELEMENTWISE
+from hlocc.ir.ops import OPS
 from hlocc.ir.shape import other_axes
 from hlocc.passes.rounding import is_marked_rounded
 
@@ -22,11 +22,7 @@ Guard = int | None  # a pred node. Where it is false the element may be out of r
 Coordinates = Sequence[Index]
 
 # What LLVM's own instructions and the math libraries give. `expand` rewrites the other elementwise ops.
-SCALAR_OPS = ELEMENTWISE - {
-    *("logistic", "clamp", "complex", "real", "imag", "reduce-precision", "erfc", "erf-inv", "lgamma"),
-    *("digamma", "bessel-i1e", "next-after", "zeta", "polygamma"),
-    *("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-}
+SCALAR_OPS = {opcode for opcode, cls in OPS.items() if cls.is_elementwise and cls.is_core}
 
 
 class Elements:

@@ -281,7 +281,7 @@ class _Lanes(Elements):
                 values[inst] = np.broadcast_to(inst.attrs["literal"].array, shape.dims)
             elif inst.opcode in ELEMENTWISE:
                 operands = [build.parameter(0, Shape(x.dtype, shape.dims)) for x in inst.operands]
-                step = Instruction(inst.opcode, shape, operands, inst.attrs)
+                step = Instruction(inst.op, shape, operands)
                 values[inst] = evaluate(step, [values[x] for x in inst.operands])
             elif (counter := self._counter(inst)) is not None:
                 values[inst] = (counter[0] + counter[1] * np.arange(self.trips)).astype(inst.dtype.numpy)

@@ -1,8 +1,10 @@
 """Splits a long counted loop that would be one kernel into runs of it, since Ctrl-C is seen between kernels."""
 
+from dataclasses import replace
+
 from hlocc.fusion.cost import op_cost
 from hlocc.fusion.lane_loops import as_lane_loop
-from hlocc.ir import Computation, Instruction, build
+from hlocc.ir import Computation, Instruction, build, ops
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import through_tuple
 from hlocc.targets import Target
@@ -26,7 +28,7 @@ def split_long_loops(computation: Computation, target: Target) -> None:
 
 
 def _in_runs(loop: Instruction, target: Target) -> Instruction | None:
-    trips, body = loop.attrs["trip_count"], loop.attrs["body"]
+    trips, body = loop.op_as(ops.Loop).trip_count, loop.op_as(ops.Loop).body
     step_seconds = sum(
         lane_seconds(op_cost(inst.opcode), _elements_computed(inst), target.is_gpu)
         for inst in body.instructions
@@ -62,4 +64,4 @@ def _elements_computed(inst: Instruction) -> int:
 
 
 def _repeated(loop: Instruction, state: list[Instruction], body: Computation, trips: int) -> Instruction:
-    return Instruction("loop", loop.shape, state, loop.attrs | {"body": body, "trip_count": trips})
+    return Instruction(replace(loop.op_as(ops.Loop), body=body, trip_count=trips), loop.shape, state)

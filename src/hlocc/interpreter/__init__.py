@@ -3,6 +3,6 @@
 It shares no code with the passes, so that a wrong expansion cannot agree with itself.
 """
 
-from hlocc.interpreter.machine import evaluate, interpret, is_evaluable
+from hlocc.interpreter.machine import evaluate, interpret
 
-__all__ = ["evaluate", "interpret", "is_evaluable"]
+__all__ = ["evaluate", "interpret"]

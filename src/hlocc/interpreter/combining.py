@@ -7,7 +7,7 @@ import numpy as np
 
 from hlocc.interpreter.movement import pad, positions_along, window_starts
 from hlocc.interpreter.values import Apply, Array, Meaning, Value, convert, one_or_tuple, widest
-from hlocc.ir import Computation, Instruction
+from hlocc.ir import Computation, Instruction, ops
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import other_axes, row_major_strides
 
@@ -45,7 +45,8 @@ def _is_sum(combiner: Computation) -> bool:
 
 
 def _reduce(apply: Apply, inst: Instruction, *operands: Array) -> Value:
-    combiner, axes = inst.attrs["to_apply"], sorted(inst.attrs["dimensions"])
+    op = inst.op_as(ops.Reduce)
+    combiner, axes = op.to_apply, sorted(op.dimensions)
     xs, inits = _split(combiner, operands)
     if _is_sum(combiner):
         return convert(widest(xs[0]).sum(tuple(axes)) + widest(inits[0]), inst.dtype)
@@ -63,7 +64,8 @@ def _reduce(apply: Apply, inst: Instruction, *operands: Array) -> Value:
 
 def _reduce_window(apply: Apply, inst: Instruction, *operands: Array) -> Value:
     """As in XLA, padding and the holes of a dilated operand take no part."""
-    combiner, window = inst.attrs["to_apply"], inst.attrs["window"]
+    op = inst.op_as(ops.ReduceWindow)
+    combiner, window = op.to_apply, op.window
     xs, inits = _split(combiner, operands)
     totals = [np.broadcast_to(init, inst.shape.leaves()[0].dims) for init in inits]
     if _is_sum(combiner):
@@ -75,8 +77,8 @@ def _reduce_window(apply: Apply, inst: Instruction, *operands: Array) -> Value:
 
 
 def _scan(apply: Apply, inst: Instruction, *operands: Array) -> Value:
-    combiner, axis = inst.attrs["to_apply"], inst.attrs["dimension"]
-    direction = -1 if inst.attrs["reverse"] else 1
+    op = inst.op_as(ops.Scan)
+    combiner, axis, direction = op.to_apply, op.dimension, -1 if op.reverse else 1
     xs, inits = _split(combiner, operands)
     xs = [np.moveaxis(x, axis, 0)[::direction] for x in xs]
     if _is_sum(combiner):
@@ -113,14 +115,14 @@ def _combine_at(
 
 def _scatter(apply: Apply, inst: Instruction, *operands: Array) -> Value:
     """As in XLA, a window that is partly out of range is dropped whole."""
-    a, count = inst.attrs, len(operands) // 2
+    op, count = inst.op_as(ops.Scatter), len(operands) // 2
     xs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
-    dims, update_dims, window_axes = xs[0].shape, updates[0].shape, a["update_window_dims"]
-    batching = dict(zip(a["input_batching_dims"], a["scatter_indices_batching_dims"]))
+    dims, update_dims, window_axes = xs[0].shape, updates[0].shape, op.update_window_dims
+    batching = dict(zip(op.input_batching_dims, op.scatter_indices_batching_dims))
     starts = window_starts(
-        indices, a["index_vector_dim"], a["scatter_dims_to_operand_dims"], batching, window_axes
+        indices, op.index_vector_dim, op.scatter_dims_to_operand_dims, batching, window_axes
     )
-    offsets = dict(zip(other_axes(len(dims), a["inserted_window_dims"], list(batching)), window_axes))
+    offsets = dict(zip(other_axes(len(dims), op.inserted_window_dims, list(batching)), window_axes))
     places, inside = np.zeros(update_dims, np.int64), np.ones(update_dims, bool)
     for axis, stride in enumerate(row_major_strides(dims)):
         start = starts.get(axis, np.zeros((), np.int64))
@@ -128,29 +130,20 @@ def _scatter(apply: Apply, inst: Instruction, *operands: Array) -> Value:
             start + (update_dims[offsets[axis]] if axis in offsets else 1) <= dims[axis]
         )
         places += (start + positions_along(update_dims, offsets[axis]) if axis in offsets else start) * stride
-    return _combine_at(apply, a["to_apply"], xs, places[inside], [update[inside] for update in updates])
-
-
-def _sorted_scatter(
-    apply: Apply, inst: Instruction, table: Array, keys: Array, updates: Array, order: Array | None = None
-) -> Value:
-    inside, width = (keys >= 0) & (keys < len(table)), table.shape[1]
-    places = keys[inside, None].astype(np.int64) * width + np.arange(width)
-    rows = (updates if order is None else updates[order])[inside]
-    return _combine_at(apply, inst.attrs["to_apply"], [table], places.ravel(), [rows.ravel()])
+    return _combine_at(apply, op.to_apply, xs, places[inside], [update[inside] for update in updates])
 
 
 def _select_and_scatter(apply: Apply, inst: Instruction, x: Array, source: Array, init: Array) -> Value:
-    window = inst.attrs["window"]
+    op = inst.op_as(ops.SelectAndScatter)
     places = np.arange(x.size).reshape(x.shape)
     best, chosen = np.zeros(source.shape, x.dtype), np.full(source.shape, -1)
-    for value, place in zip(windows(x, init, window), windows(places, -1, window)):
-        [keep] = apply(inst.attrs["select"], [best, value])
+    for value, place in zip(windows(x, init, op.window), windows(places, -1, op.window)):
+        [keep] = apply(op.select, [best, value])
         replace = (place >= 0) & ((chosen < 0) | ~keep)
         best, chosen = np.where(replace, value, best), np.where(replace, place, chosen)
     found = chosen >= 0
     filled = np.broadcast_to(init, x.shape)
-    return _combine_at(apply, inst.attrs["scatter"], [filled], chosen[found], [source[found]])
+    return _combine_at(apply, op.scatter, [filled], chosen[found], [source[found]])
 
 
 def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
@@ -165,7 +158,8 @@ def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
 
 def _sort(apply: Apply, inst: Instruction, *operands: Array) -> Value:
     """Always stable: where the comparator prefers neither element, the original position decides."""
-    axis, less = inst.attrs["dimension"], inst.attrs["to_apply"]
+    op = inst.op_as(ops.Sort)
+    axis, less = op.dimension, op.to_apply
     xs = [np.moveaxis(x, axis, 0).copy() for x in operands]
     origin = np.broadcast_to(positions_along(xs[0].shape, 0), xs[0].shape).copy()
     for low, high in _sorting_network(len(origin)):
@@ -180,12 +174,11 @@ def _sort(apply: Apply, inst: Instruction, *operands: Array) -> Value:
 
 # Each takes an `Apply` before the instruction.
 MEANINGS: dict[str, Meaning] = {
-    "map": lambda apply, inst, *xs: apply(inst.attrs["to_apply"], xs)[0],
+    "map": lambda apply, inst, *xs: apply(inst.op_as(ops.Combining).to_apply, xs)[0],
     "reduce": _reduce,
     "reduce-window": _reduce_window,
     "scan": _scan,
     "scatter": _scatter,
     "select-and-scatter": _select_and_scatter,
     "sort": _sort,
-    "sorted-scatter": _sorted_scatter,
 }

@@ -19,7 +19,7 @@ from hlocc.interpreter.values import (
     total_order_key,
     widest,
 )
-from hlocc.ir import DType, Instruction, dtypes
+from hlocc.ir import DType, Instruction, dtypes, ops
 
 Function = Callable[..., Any]
 _COMPARISONS: dict[str, Function] = {
@@ -198,8 +198,9 @@ def _bitwise(function: Function) -> Meaning:
 
 
 def _compare(inst: Instruction, x: Array, y: Array) -> Array:
-    key = total_order_key if inst.attrs["total_order"] else native
-    return _COMPARISONS[inst.attrs["direction"]](key(x), key(y))
+    op = inst.op_as(ops.Compare)
+    key = total_order_key if op.total_order else native
+    return _COMPARISONS[op.direction](key(x), key(y))
 
 
 def _select(inst: Instruction, choice: Array, x: Array, y: Array) -> Array:
@@ -208,8 +209,8 @@ def _select(inst: Instruction, choice: Array, x: Array, y: Array) -> Array:
 
 def _reduce_precision(inst: Instruction, x: Array) -> Array:
     """Rounds to nearest even, overflows to infinity, and flushes what would be subnormal."""
-    own = ml_dtypes.finfo(x.dtype)
-    exponent_bits, mantissa_bits = inst.attrs["exponent_bits"], inst.attrs["mantissa_bits"]
+    op, own = inst.op_as(ops.ReducePrecision), ml_dtypes.finfo(x.dtype)
+    exponent_bits, mantissa_bits = op.exponent_bits, op.mantissa_bits
     result = x
     if mantissa_bits < own.nmant:
         bits, dropped = bits_of(x).astype(np.uint64), own.nmant - mantissa_bits

@@ -11,8 +11,7 @@ from hlocc.errors import UnsupportedError, UsageError
 from hlocc.interpreter import combining, elementwise, movement, numerical
 from hlocc.interpreter.random_bits import generate_bits, threefry
 from hlocc.interpreter.values import Array, Meaning, Value, convert, leaves, one_or_tuple, widest
-from hlocc.ir import Computation, Instruction, Module, Shape, build
-from hlocc.ir.ops import DECOMPOSITIONS, FIRST_RANDOM_STATE
+from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
 
 _PLAIN: dict[str, Meaning] = {
     **elementwise.MEANINGS,
@@ -54,11 +53,6 @@ def evaluate(inst: Instruction, operands: Sequence[Value]) -> Value:
         return _Machine({}).step(inst, operands)
 
 
-def is_evaluable(opcode: str) -> bool:
-    """Whether the op's result depends on its operands alone, and takes work bounded by their sizes."""
-    return opcode in _PLAIN or opcode in combining.MEANINGS
-
-
 def _nested(shape: Shape, supply: Iterator[Array]) -> Value:
     return tuple(_nested(part, supply) for part in shape.elements) if shape.is_tuple else next(supply)
 
@@ -76,7 +70,7 @@ class _Machine:
     def __init__(self, custom_calls: Mapping[str, Callable[..., Value]]) -> None:
         self.custom_calls = custom_calls
         self.random: np.random.Generator | None = None
-        self.random_state = FIRST_RANDOM_STATE
+        self.random_state = ops.FIRST_RANDOM_STATE
         self.last_uses: dict[Computation, dict[Instruction, Instruction]] = {}
         self.liftable: dict[Computation, bool] = {}
 
@@ -93,8 +87,8 @@ class _Machine:
             operands = [values[operand] for operand in inst.operands]
             if lifted and inst.opcode in _SCALAR_IDENTITIES:
                 values[inst] = operands[0]
-            elif lifted and inst.opcode == "call":
-                values[inst] = self.run(inst.attrs["to_apply"], operands, lifted)
+            elif lifted and isinstance(inst.op, ops.Call):
+                values[inst] = self.run(inst.op.to_apply, operands, lifted)
             else:
                 values[inst] = self.step(inst, operands)
             for operand in inst.operands:
@@ -133,40 +127,35 @@ class _Machine:
             return partial(_STATEFUL[opcode], self)
         if opcode in _ON_ONE_DEVICE:
             return _ON_ONE_DEVICE[opcode]
-        if opcode in DECOMPOSITIONS:
-            return self.decomposed
+        if isinstance(inst.op, ops.InternalOp):
+            return lambda inst, *operands: self.run(build.decomposition(inst), operands)
         raise UnsupportedError(f"the reference interpreter does not know the op {opcode!r}")
 
-    def decomposed(self, inst: Instruction, *operands: Value) -> Value:
-        def plain(*parameters: Instruction) -> Instruction:
-            return DECOMPOSITIONS[inst.opcode](Instruction(inst.opcode, inst.shape, parameters, inst.attrs))
-
-        return self.run(build.trace(inst.opcode, [x.shape for x in inst.operands], plain), operands)
-
     def call(self, inst: Instruction, *operands: Value) -> Value:
-        return self.run(inst.attrs["to_apply"], operands)
+        return self.run(inst.op_as(ops.Call).to_apply, operands)
 
     def while_(self, inst: Instruction, state: Value) -> Value:
-        while self.run(inst.attrs["condition"], [state]):
-            state = self.run(inst.attrs["body"], [state])
+        op = inst.op_as(ops.While)
+        while self.run(op.condition, [state]):
+            state = self.run(op.body, [state])
         return state
 
     def loop(self, inst: Instruction, *state: Value) -> Value:
-        trips = inst.attrs["trip_count"]  # if it is known, the condition means nothing
-        for _ in itertools.count() if trips is None else range(trips):
-            if trips is None and not self.run(inst.attrs["condition"], state):
+        op = inst.op_as(ops.Loop)
+        for _ in itertools.count() if op.trip_count is None else range(op.trip_count):
+            if op.trip_count is None and not self.run(op.condition, state):
                 break
-            state = self.run(inst.attrs["body"], state)
+            state = self.run(op.body, state)
         return state
 
     def branch(self, inst: Instruction, selector: Array, *operands: Value) -> Value:
-        branches = inst.attrs["branches"]
+        branches = inst.op_as(ops.Branching).branches
         index = int(not selector) if selector.dtype == np.bool_ else int(selector)
         index = index if 0 <= index < len(branches) else len(branches) - 1
         return self.run(branches[index], operands if inst.opcode == "switch" else [operands[index]])
 
     def custom_call(self, inst: Instruction, *operands: Value) -> Value:
-        target = inst.attrs["target"]
+        target = inst.op_as(ops.CustomCall).target
         if target in self.custom_calls:
             result = self.custom_calls[target](inst, *operands)
             return () if result is None else result
@@ -175,14 +164,17 @@ class _Machine:
         raise UnsupportedError(f"the reference interpreter does not know the custom call {target!r}")
 
     def advance(self, inst: Instruction, *_: Value) -> Array:
-        state, self.random_state = self.random_state, (self.random_state + inst.attrs["delta"]) % 2**64
+        state, self.random_state = (
+            self.random_state,
+            (self.random_state + inst.op_as(ops.RngGetAndUpdateState).delta) % 2**64,
+        )
         return np.array([state, 0], np.uint64)
 
     def rng(self, inst: Instruction, a: Array, b: Array) -> Array:
         """Only the distribution is specified, so compiled code draws other numbers."""
         random = self.random = self.random or np.random.default_rng(0)
         a, b = widest(a), widest(b)
-        if inst.attrs["distribution"] == "normal":
+        if inst.op_as(ops.Rng).distribution == "normal":
             return convert(a + b * random.standard_normal(inst.dims), inst.dtype)
         if not inst.dtype.is_float:
             return convert(random.integers(a, np.maximum(b, a + 1), inst.dims, a.dtype), inst.dtype)
@@ -196,13 +188,12 @@ def _own_share(inst: Instruction, *operands: Array) -> Value:
 
 
 def _permute(inst: Instruction, *operands: Array) -> Value:
-    receives = (0, 0) in inst.attrs["source_target_pairs"]
+    receives = (0, 0) in inst.op_as(ops.CollectivePermute).source_target_pairs
     return one_or_tuple([x if receives else np.zeros_like(x) for x in operands])
 
 
 def _top_k(inst: Instruction, x: Array) -> Value:
-    attrs = {"k": inst.shape.elements[0].dims[-1], "largest": True}
-    return _PLAIN["topk"](Instruction("topk", inst.shape, attrs=attrs), x)
+    return _PLAIN["topk"](Instruction(ops.TopK(inst.shape.elements[0].dims[-1]), inst.shape), x)
 
 
 def _digamma_of_jax(inst: Instruction, x: Array) -> Value:

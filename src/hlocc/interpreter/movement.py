@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hlocc.interpreter.values import Array, Meaning, convert, native
-from hlocc.ir import Instruction
+from hlocc.ir import Instruction, ops
 from hlocc.ir.shape import other_axes
 
 _FAR = 1 << 62  # past any array, and still safe to add an offset to
@@ -24,18 +24,24 @@ def positions_along(dims: Sequence[int], axis: int) -> Array:
 
 
 def _iota(inst: Instruction) -> Array:
-    positions = positions_along(inst.dims, inst.attrs["iota_dimension"])
+    positions = positions_along(inst.dims, inst.op_as(ops.Iota).iota_dimension)
     return np.broadcast_to(convert(positions, inst.dtype), inst.dims)
 
 
 def _broadcast(inst: Instruction, x: Array) -> Array:
-    axes = inst.attrs["dimensions"]
+    axes = inst.op_as(ops.Broadcast).dimensions
     ordered = x.transpose(sorted(range(x.ndim), key=axes.__getitem__))
     return np.broadcast_to(np.expand_dims(ordered, other_axes(len(inst.dims), axes)), inst.dims)
 
 
 def _slice(inst: Instruction, x: Array) -> Array:
-    return x[tuple(map(slice, inst.attrs["starts"], inst.attrs["limits"], inst.attrs["strides"]))]
+    op = inst.op_as(ops.Slice)
+    return x[tuple(map(slice, op.starts, op.limits, op.strides))]
+
+
+def _pad(inst: Instruction, x: Array, value: Array) -> Array:
+    op = inst.op_as(ops.Pad)
+    return pad(x, value, op.low, op.high, op.interior)
 
 
 def pad(x: Array, value: Any, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Array:
@@ -85,36 +91,36 @@ def window_starts(
 
 
 def _gather(inst: Instruction, x: Array, indices: Array) -> Array:
-    a = inst.attrs
+    op = inst.op_as(ops.Gather)
     if not x.size or not inst.shape.size:
         return np.zeros(inst.dims, x.dtype)
-    batching = dict(zip(a["operand_batching_dims"], a["start_indices_batching_dims"]))
-    starts = window_starts(indices, a["index_vector_dim"], a["start_index_map"], batching, a["offset_dims"])
-    offsets = dict(zip(other_axes(x.ndim, a["collapsed_slice_dims"], list(batching)), a["offset_dims"]))
+    batching = dict(zip(op.operand_batching_dims, op.start_indices_batching_dims))
+    starts = window_starts(indices, op.index_vector_dim, op.start_index_map, batching, op.offset_dims)
+    offsets = dict(zip(other_axes(x.ndim, op.collapsed_slice_dims, list(batching)), op.offset_dims))
     index = []
-    for axis, size in enumerate(a["slice_sizes"]):
+    for axis, size in enumerate(op.slice_sizes):
         start = np.clip(starts.get(axis, 0), 0, x.shape[axis] - max(size, 1))
         index.append(start + positions_along(inst.dims, offsets[axis]) if axis in offsets else start)
     return np.broadcast_to(x[tuple(index)], inst.dims)
 
 
 MEANINGS: dict[str, Meaning] = {
-    "constant": lambda inst: inst.attrs["literal"].array,
+    "constant": lambda inst: inst.op_as(ops.Constant).literal.array,
     "iota": _iota,
     "copy": lambda inst, x: x,
     "opt-barrier": lambda inst, x: x,
     "broadcast": _broadcast,
     "reshape": lambda inst, x: x.reshape(inst.dims),
-    "transpose": lambda inst, x: x.transpose(inst.attrs["dimensions"]),
-    "reverse": lambda inst, x: np.flip(x, inst.attrs["dimensions"]),
+    "transpose": lambda inst, x: x.transpose(inst.op_as(ops.Transpose).dimensions),
+    "reverse": lambda inst, x: np.flip(x, inst.op_as(ops.Reverse).dimensions),
     "slice": _slice,
-    "pad": lambda inst, x, value: pad(x, value, *(inst.attrs[key] for key in ("low", "high", "interior"))),
-    "concatenate": lambda inst, *xs: np.concatenate(xs, inst.attrs["dimension"]),
+    "pad": _pad,
+    "concatenate": lambda inst, *xs: np.concatenate(xs, inst.op_as(ops.Concatenate).dimension),
     "dynamic-slice": lambda inst, x, *starts: x[_clamped_window(x, starts, inst.dims)],
     "dynamic-update-slice": _dynamic_update_slice,
     "gather": _gather,
     "barrier": lambda inst, *xs: xs,
     "tuple": lambda inst, *xs: xs,
-    "get-tuple-element": lambda inst, x: x[inst.attrs["index"]],
+    "get-tuple-element": lambda inst, x: x[inst.op_as(ops.GetTupleElement).index],
     "after-all": lambda inst, *tokens: np.zeros((), np.bool_),
 }

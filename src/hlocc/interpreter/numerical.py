@@ -8,7 +8,7 @@ import numpy as np
 from hlocc.interpreter.combining import windows
 from hlocc.interpreter.movement import as_index, positions_along
 from hlocc.interpreter.values import Array, Meaning, Value, convert, total_order_key, widest
-from hlocc.ir import Instruction, dtypes
+from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import other_axes
 
@@ -28,11 +28,12 @@ def _grouped(x: Array, *groups: Sequence[int]) -> Array:
 
 def _contract(inst: Instruction, lhs: Array, rhs: Array, without: Sequence[int] = ()) -> Array:
     """[batch, lhs's free axes, rhs's free axes]. The axes `without` have been taken out of `rhs`."""
-    a = inst.attrs
-    batch, summed = a["lhs_batch_dims"], a["lhs_contracting_dims"]
+    op = inst.op_as(ops.Contraction)
+    batch, summed = op.lhs_batch_dims, op.lhs_contracting_dims
     left = _grouped(lhs, batch, other_axes(lhs.ndim, batch, summed), summed)
     batch, summed = (
-        [n - sum(w < n for w in without) for n in a[f"rhs_{role}_dims"]] for role in ("batch", "contracting")
+        tuple(n - sum(w < n for w in without) for n in axes)
+        for axes in (op.rhs_batch_dims, op.rhs_contracting_dims)
     )
     return left @ _grouped(rhs, batch, summed, other_axes(rhs.ndim, batch, summed))
 
@@ -42,9 +43,9 @@ def _dot(inst: Instruction, lhs: Array, rhs: Array) -> Array:
 
 
 def _ragged_dot(inst: Instruction, lhs: Array, rhs: Array, sizes: Array) -> Array:
-    a, lhs, rhs = inst.attrs, _factor(inst, lhs), _factor(inst, rhs)
-    [ragged] = a["lhs_ragged_dims"]
-    batch, summed = a["lhs_batch_dims"], a["lhs_contracting_dims"]
+    op, lhs, rhs = inst.op_as(ops.RaggedDot), _factor(inst, lhs), _factor(inst, rhs)
+    [ragged] = op.lhs_ragged_dims
+    batch, summed = op.lhs_batch_dims, op.lhs_contracting_dims
     if ragged in batch:
         return convert(_contract(inst, lhs, rhs), inst.dtype).reshape(inst.dims)
     # Each group's bounds may vary along the axes that come before the ragged one.
@@ -58,18 +59,21 @@ def _ragged_dot(inst: Instruction, lhs: Array, rhs: Array, sizes: Array) -> Arra
             for bound in (ends - as_index(sizes), ends)
         )
         rows = np.where((start <= positions) & (positions < end), lhs, 0)
-        weights = rhs if ragged in summed else rhs.take(group, a["rhs_group_dims"][0])
-        parts.append(_contract(inst, rows, weights, a["rhs_group_dims"]))
+        weights = rhs if ragged in summed else rhs.take(group, op.rhs_group_dims[0])
+        parts.append(_contract(inst, rows, weights, op.rhs_group_dims))
     return convert(np.stack(parts) if ragged in summed else np.sum(parts, 0), inst.dtype).reshape(inst.dims)
 
 
 def _convolution(inst: Instruction, image: Array, kernel: Array) -> Array:
-    axes, window = inst.attrs["dim_labels"], inst.attrs["window"]
-    feature_groups, batch_groups = inst.attrs["feature_group_count"], inst.attrs["batch_group_count"]
-    groups, order = (
-        feature_groups * batch_groups,
-        (axes.output_batch, *axes.output_spatial, axes.output_feature),
+    op = inst.op_as(ops.Convolution)
+    axes, window, feature_groups, batch_groups = (
+        op.dim_labels,
+        op.window,
+        op.feature_group_count,
+        op.batch_group_count,
     )
+    groups = feature_groups * batch_groups
+    order = (axes.output_batch, *axes.output_spatial, axes.output_feature)
     dims = [inst.dims[axis] for axis in order]
     image = _factor(inst, image).transpose(axes.input_batch, *axes.input_spatial, axes.input_feature)
     kernel = _factor(inst, kernel).transpose(*axes.kernel_spatial, axes.kernel_input, axes.kernel_output)
@@ -84,16 +88,16 @@ def _convolution(inst: Instruction, image: Array, kernel: Array) -> Array:
 
 
 def _fft(inst: Instruction, x: Array) -> Array:
-    lengths = inst.attrs["fft_length"]
+    op = inst.op_as(ops.Fft)
     if not x.size or not inst.shape.size:
         return np.zeros(inst.dims, inst.dtype.numpy)
-    transform = getattr(np.fft, inst.attrs["fft_type"].lower() + "n")
-    return convert(transform(widest(x), lengths, range(-len(lengths), 0)), inst.dtype)
+    transform = getattr(np.fft, op.fft_type.lower() + "n")
+    return convert(transform(widest(x), op.fft_length, range(-len(op.fft_length), 0)), inst.dtype)
 
 
 def _cholesky(inst: Instruction, x: Array) -> Array:
     """A matrix that is not positive definite gives NaN, and the other triangle is zero."""
-    lower = inst.attrs["lower"]
+    lower = inst.op_as(ops.Cholesky).lower
     a = widest(x) if lower else widest(x).mT
     factor = np.zeros_like(a)
     for n in range(a.shape[-1]):
@@ -104,7 +108,8 @@ def _cholesky(inst: Instruction, x: Array) -> Array:
 
 
 def _triangular_solve(inst: Instruction, a: Array, b: Array) -> Array:
-    left, lower, transpose = (inst.attrs[key] for key in ("left_side", "lower", "transpose_a"))
+    op = inst.op_as(ops.TriangularSolve)
+    left, lower, transpose = op.left_side, op.lower, op.transpose_a
     a, x = widest(a), widest(b).copy()
     if transpose == "ADJOINT":
         a = a.conj()
@@ -116,14 +121,18 @@ def _triangular_solve(inst: Instruction, a: Array, b: Array) -> Array:
         a, rows = a[..., ::-1, ::-1], rows[..., ::-1, :]
     for n in range(a.shape[-1]):
         rows[..., n, :] -= (a[..., n, :n, None] * rows[..., :n, :]).sum(-2)
-        if not inst.attrs["unit_diagonal"]:
+        if not op.unit_diagonal:
             rows[..., n, :] /= a[..., n, n, None]
     return convert(x, inst.dtype)
 
 
 def _per_feature(inst: Instruction, x: Array, *vectors: Array) -> tuple[tuple[int, ...], list[Array]]:
-    axes = other_axes(x.ndim, [inst.attrs["feature_index"]])
+    axes = other_axes(x.ndim, [inst.op_as(ops.BatchNorm).feature_index])
     return axes, [widest(x), *(np.expand_dims(widest(vector), axes) for vector in vectors)]
+
+
+def _deviation(inst: Instruction, variance: Array) -> Array:
+    return np.sqrt(variance + inst.op_as(ops.BatchNorm).epsilon)
 
 
 def _as_results(inst: Instruction, *values: Array) -> Value:
@@ -132,20 +141,18 @@ def _as_results(inst: Instruction, *values: Array) -> Value:
 
 def _batch_norm_inference(inst: Instruction, *operands: Array) -> Array:
     _, (x, scale, offset, mean, variance) = _per_feature(inst, *operands)
-    return convert((x - mean) / np.sqrt(variance + inst.attrs["epsilon"]) * scale + offset, inst.dtype)
+    return convert((x - mean) / _deviation(inst, variance) * scale + offset, inst.dtype)
 
 
 def _batch_norm_training(inst: Instruction, *operands: Array) -> Value:
     axes, (x, scale, offset) = _per_feature(inst, *operands)
     mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
-    return _as_results(
-        inst, (x - mean) / np.sqrt(variance + inst.attrs["epsilon"]) * scale + offset, mean, variance
-    )
+    return _as_results(inst, (x - mean) / _deviation(inst, variance) * scale + offset, mean, variance)
 
 
 def _batch_norm_grad(inst: Instruction, *operands: Array) -> Value:
     axes, (x, scale, mean, variance) = _per_feature(inst, *operands[:4])
-    dy, deviation = widest(operands[4]), np.sqrt(variance + inst.attrs["epsilon"])
+    dy, deviation = widest(operands[4]), _deviation(inst, variance)
     normal = (x - mean) / deviation
     dx = dy - dy.mean(axes, keepdims=True) - normal * (dy * normal).mean(axes, keepdims=True)
     return _as_results(inst, dx * scale / deviation, (dy * normal).sum(axes), dy.sum(axes))
@@ -153,8 +160,8 @@ def _batch_norm_grad(inst: Instruction, *operands: Array) -> Value:
 
 def _topk(inst: Instruction, x: Array) -> Value:
     """Floats are in their total order, and the lower index wins a tie."""
-    key = total_order_key(x)
-    order = np.argsort(~key if inst.attrs["largest"] else key, kind="stable")[..., : inst.attrs["k"]]
+    op, key = inst.op_as(ops.TopK), total_order_key(x)
+    order = np.argsort(~key if op.largest else key, kind="stable")[..., : op.k]
     return np.take_along_axis(x, order, -1), order.astype(np.int32)
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hlocc.interpreter.values import Array, Value, from_bits
-from hlocc.ir import Instruction
+from hlocc.ir import Instruction, ops
 
 _LOW = 0xFFFFFFFF
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -78,7 +78,7 @@ def _philox_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tuple[
 
 def generate_bits(inst: Instruction, state: Array) -> Value:
     result = inst.shape.elements[1]
-    generate = _threefry_array if inst.attrs["algorithm"] == "three_fry" else _philox_array
+    generate = _threefry_array if inst.op_as(ops.RngBitGenerator).algorithm == "three_fry" else _philox_array
     words = np.ascontiguousarray(state).view(np.uint64).reshape(-1).tolist()
     after, bits = generate(words, result.dims, result.dtype.bits == 64)
     next_state = np.array(after, np.uint64).view(state.dtype).reshape(state.shape)

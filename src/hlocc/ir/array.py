@@ -1,11 +1,18 @@
-"""NumPy-like notation for building instructions, so that an expansion reads as its formula."""
+"""NumPy-like notation for building instructions, so that an expansion or a front end's lowering reads as its formula.
+
+def softmax(x: Array) -> Array:
+    e = exp(x - x.reduce("maximum", -np.inf, -1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+module = Module("softmax", trace("main", [Shape(F32, (8, 128))], softmax))
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hlocc.ir import DType, Instruction, Shape, build, dtypes
+from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.shape import other_axes
 
 Operand = Any  # an Array, or a Python number that takes the other operands' type
@@ -15,8 +22,8 @@ def _binary(opcode: str, swapped: bool = False) -> Callable[["Array", Operand], 
     return lambda x, y: apply(opcode, y, x) if swapped else apply(opcode, x, y)
 
 
-def _comparison(direction: str) -> Callable[["Array", Operand], "Array"]:
-    return lambda x, y: apply("compare", x, y, direction=direction)
+def _comparison(direction: ops.Direction) -> Callable[["Array", Operand], "Array"]:
+    return lambda x, y: apply(ops.Compare(direction), x, y)
 
 
 class Array:
@@ -62,7 +69,7 @@ class Array:
         if tuple(map(len, ranges)) == self.dims:
             return self.reshape(dims)
         starts, limits, strides = zip(*((r.start, r.stop, r.step) for r in ranges))
-        return make("slice", self, starts=starts, limits=limits, strides=strides).reshape(dims)
+        return make(ops.Slice(starts, limits, strides), self).reshape(dims)
 
     def astype(self, dtype: DType) -> "Array":
         return Array(build.convert(self.inst, dtype))
@@ -75,6 +82,9 @@ class Array:
 
     def reshape(self, dims: Sequence[int]) -> "Array":
         return Array(build.reshape(self.inst, dims))
+
+    def flip(self, *axes: int) -> "Array":
+        return make(ops.Reverse(tuple(axis % self.rank for axis in axes)), self)
 
     def flatten(self) -> "Array":
         return self.reshape([self.size])
@@ -98,16 +108,20 @@ class Array:
         if not any((*low, *high)):
             return self
         rest, fill = (0,) * (self.rank - len(low)), full((), value, self.dtype)
-        return make("pad", self, fill, low=(*rest, *low), high=(*rest, *high), interior=(0,) * self.rank)
+        return make(ops.Pad((*rest, *low), (*rest, *high), (0,) * self.rank), self, fill)
 
     def reduce(self, opcode: str, start: Any, *axes: int, keepdims: bool = False) -> "Array":
         axes = tuple(sorted(axis % self.rank for axis in axes))
         combiner = build.combiner(opcode, self.dtype)
-        total = make("reduce", self, full((), start, self.dtype), dimensions=axes, to_apply=combiner)
+        total = make(ops.Reduce(axes, to_apply=combiner), self, full((), start, self.dtype))
         return total.reshape([1 if a in axes else n for a, n in enumerate(self.dims)]) if keepdims else total
 
     def sum(self, *axes: int, keepdims: bool = False) -> "Array":
         return self.reduce("add", 0, *axes, keepdims=keepdims)
+
+    def cumsum(self, axis: int) -> "Array":
+        running = ops.Scan(axis % self.rank, to_apply=build.combiner("add", self.dtype))
+        return make(running, self, full((), 0, self.dtype))
 
     def _corner(self, axis: int, start: "Array") -> list["Array"]:
         return [start if a == axis % self.rank else full((), 0, start.dtype) for a in range(self.rank)]
@@ -115,7 +129,7 @@ class Array:
     def at(self, axis: int, start: "Array") -> "Array":
         """The slice of thickness one at a position that is known only at run time."""
         sizes = tuple(1 if a == axis % self.rank else n for a, n in enumerate(self.dims))
-        return make("dynamic-slice", self, *self._corner(axis, start), sizes=sizes)
+        return make(ops.DynamicSlice(sizes), self, *self._corner(axis, start))
 
     def updated(self, axis: int, start: "Array", update: "Array") -> "Array":
         return make("dynamic-update-slice", self, update, *self._corner(axis, start))
@@ -124,35 +138,44 @@ class Array:
         """As `numpy.take`, with positions clamped."""
         axis %= self.rank
         return make(
-            "gather",
+            ops.Gather(
+                tuple(1 if a == axis else n for a, n in enumerate(self.dims)),
+                offset_dims=other_axes(self.rank - 1 + positions.rank, range(axis, axis + positions.rank)),
+                collapsed_slice_dims=(axis,),
+                start_index_map=(axis,),
+                index_vector_dim=positions.rank,
+            ),
             self,
             positions,
-            slice_sizes=tuple(1 if a == axis else n for a, n in enumerate(self.dims)),
-            offset_dims=other_axes(self.rank - 1 + positions.rank, range(axis, axis + positions.rank)),
-            collapsed_slice_dims=(axis,),
-            start_index_map=(axis,),
-            index_vector_dim=positions.rank,
         )
 
-    def placed(self, positions: "Array", shape: Shape, combiner: str | None = None) -> "Array":
-        """An array of `shape` with these elements at the row-major `positions`, and zeros elsewhere.
+    def put(
+        self,
+        positions: "Array",
+        rows: "Array",
+        combiner: Computation | str | None = None,
+        unique: bool = False,
+    ) -> "Array":
+        """Returns a copy with `rows` at these positions of the first axis. Those out of range are dropped.
 
-        Positions out of range are dropped. `combiner` names the op that joins elements of one position.
+        `combiner`, or the op that it names, joins the old and the new elements. Without one, the new ones stay.
         """
-        scalars = [Shape(shape.dtype)] * 2
-        join = (
-            build.combiner(combiner, shape.dtype) if combiner else build.trace("new", scalars, lambda _, x: x)
-        )
-        return make(
-            "scatter",
-            full([shape.size], 0, shape.dtype),
-            positions,
-            self.astype(shape.dtype),
-            to_apply=join,
+        if combiner is None:
+            combiner = trace("set", [Shape(self.dtype)] * 2, lambda _, new: new)
+        scatter = ops.Scatter(
+            update_window_dims=tuple(range(positions.rank, rows.rank)),
             inserted_window_dims=(0,),
             scatter_dims_to_operand_dims=(0,),
             index_vector_dim=positions.rank,
-        ).reshape(shape.dims)
+            unique_indices=unique,
+            to_apply=build.combiner(combiner, self.dtype) if isinstance(combiner, str) else combiner,
+        )
+        return make(scatter, self, positions, rows)
+
+    def placed(self, positions: "Array", shape: Shape, combiner: str | None = None) -> "Array":
+        """Returns an array of `shape` with these elements at the row-major `positions`, and zeros elsewhere."""
+        zeros = full([shape.size], 0, shape.dtype)
+        return zeros.put(positions, self.astype(shape.dtype), combiner).reshape(shape.dims)
 
     @property
     def real(self) -> "Array":
@@ -173,20 +196,26 @@ class Array:
         """At full precision. Leading axes are the batch, which a matrix on the right may lack."""
         batch = tuple(range(other.rank - 2))
         return make(
-            "dot",
+            ops.Dot(
+                lhs_batch_dims=batch,
+                rhs_batch_dims=batch,
+                lhs_contracting_dims=(self.rank - 1,),
+                rhs_contracting_dims=(other.rank - 2,),
+                precision="highest",
+            ),
             self,
             other,
             shape=Shape(self.dtype),
-            lhs_batch_dims=batch,
-            rhs_batch_dims=batch,
-            lhs_contracting_dims=(self.rank - 1,),
-            rhs_contracting_dims=(other.rank - 2,),
-            precision="highest",
         )
 
 
-def make(opcode: str, *operands: Array, **attrs: Any) -> Array:
-    return Array(build.make(opcode, *(x.inst for x in operands), **attrs))
+def make(op: ops.Op | str, *operands: Array, shape: Shape = build.UNDECLARED, **attrs: Any) -> Array:
+    return Array(build.make(op, *(x.inst for x in operands), shape=shape, **attrs))
+
+
+def trace(name: str, shapes: Sequence[Shape], function: Callable[..., Array]) -> Computation:
+    """Returns the computation that `function` builds from parameters of these shapes."""
+    return build.trace(name, shapes, lambda *parameters: function(*map(Array, parameters)).inst)
 
 
 def operands_of(inst: Instruction) -> list[Array]:
@@ -232,9 +261,9 @@ def _matched(operands: Sequence[Operand], dims: tuple[int, ...] = ()) -> list[Ar
     return [x.broadcast(dims) if isinstance(x, Array) else full(dims, x, arrays[0].dtype) for x in operands]
 
 
-def apply(opcode: str, *operands: Operand, **attrs: Any) -> Array:
-    """An elementwise op."""
-    return make(opcode, *_matched(operands), **attrs)
+def apply(op: ops.Op | str, *operands: Operand) -> Array:
+    """Applies an elementwise op to operands that are broadcast against each other."""
+    return make(op, *_matched(operands))
 
 
 def where(holds: Array, then: Operand, otherwise: Operand) -> Array:
@@ -243,7 +272,7 @@ def where(holds: Array, then: Operand, otherwise: Operand) -> Array:
 
 
 def concatenate(parts: Sequence[Array], axis: int) -> Array:
-    return make("concatenate", *parts, dimension=axis % parts[0].rank)
+    return make(ops.Concatenate(axis % parts[0].rank), *parts)
 
 
 def stack(parts: Sequence[Array]) -> Array:
@@ -256,9 +285,8 @@ def while_loop(
 ) -> list[Array]:
     """The functions see only the state: they cannot close over other arrays."""
     shapes = [x.inst.shape for x in state]
-    test = build.trace("condition", shapes, lambda *xs: condition(*map(Array, xs)).inst)
-    step = build.trace("body", shapes, lambda *xs: pack(body(*map(Array, xs))).inst)
-    return unpack(make("loop", *state, condition=test, body=step))
+    loop = ops.Loop(trace("condition", shapes, condition), trace("body", shapes, lambda *xs: pack(body(*xs))))
+    return unpack(make(loop, *state))
 
 
 def for_loop(count: int, body: Callable[..., Sequence[Array]], state: Sequence[Array]) -> list[Array]:

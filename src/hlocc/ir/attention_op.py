@@ -1,36 +1,18 @@
-"""The shape check of the fused attention ops, and their meaning in plain HLO.
+"""The fused attention ops: their attributes, their shape checks and their meaning in plain HLO.
 
 The meaning takes no notice of `Scores.skip` and `Scores.mask`, which must change no result. Where the work is
 split, the first part takes all of it.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.access import Access
 from hlocc.ir.array import Array, apply, constant, exp, full, iota, operands_of, pack, where
 from hlocc.ir.attention import BATCH, DEPTH, KEY, ROW, Forward, Gradient, Matrix, Product, Scores, Step
-from hlocc.ir.shape_rules import Attrs, Shapes, require
-
-
-def _check(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
-    form: Forward | Gradient = attrs["form"]
-    scores, rows = form.scores, form.scores.batch * form.scores.rows
-    read = [scores.query, scores.key]
-    if isinstance(form, Forward):
-        products, statistics = [form.product], [form.splits * rows] * 2
-    else:
-        products, statistics = list(form.products), [rows] if form.output else []
-        read += filter(None, [*(form.upstream or ()), form.output])
-        require(all(x.size == rows for x in shapes[:2]), "expected a maximum and a sum for each row")
-    require([x.size for x in shape.elements[len(products) :]] == statistics, "the statistics do not fit")
-    loads = [(matrix.array, matrix.access) for matrix in (*read, *(product.factor for product in products))]
-    for array, access in loads + [step.attr for step in scores.steps if step.op == "load"]:
-        require(array < len(shapes) and access.highest < shapes[array].size, "a load is out of bounds")
-    for product, result in zip(products, shape.elements):
-        fits = (product.result.access.highest + 1) * form.splits == result.size
-        require(fits and product.result.dtype is result.dtype, "a product does not fill its result")
-    return shape
+from hlocc.ir.ops.rules import require
 
 
 class _Scores:
@@ -89,53 +71,118 @@ class _Scores:
             case "round" | "convert":
                 return args[0].astype(step.dtype)
             case "compare":
-                return apply("compare", *args, direction=step.attr)
+                return apply(ops.Compare(step.attr), *args)
             case "exponent":
                 return exp(args[0] - self.given["shift"])
         return self.given[step.op] if step.op in self.given else apply(step.op, *args)
 
 
-def _forward(inst: Instruction) -> Instruction:
-    form: Forward = inst.attrs["form"]
-    scores = _Scores(inst, form.scores)
-    logit = scores.value(form.scores.logit)
-    maximum = logit.reduce("maximum", -np.inf, -1, keepdims=True)
-    scores.given["shift"] = shift = where(maximum.eq(-np.inf), 0, maximum)
-    total = exp(logit - shift).sum(-1, keepdims=True)
-    output = scores.product(form.product, KEY)
-    if form.normalized:
-        output = output / total
-    if form.guard is None:
-        output = where(total > 0, output, np.nan)
-    else:
-        passes = scores.value(form.guard).reduce("or", False, -1, keepdims=True)
-        output = where(total > 0, output, where(passes, full(output.dims, np.nan, dtypes.F32), 0))
-    statistics = (
-        x[None, ..., 0].pad([0, 0, 0], [form.splits - 1, 0, 0], idle)
-        for x, idle in ((maximum, -np.inf), (total, 0))
-    )
-    return pack([scores.stored(output, form.product.result, ROW, inst.shape.elements[0]), *statistics]).inst
+def _require_in_bounds(
+    scores: Scores,
+    products: Sequence[Product],
+    others: Sequence[Matrix],
+    splits: int,
+    operands: ops.Shapes,
+    declared: Shape,
+) -> None:
+    matrices = [scores.query, scores.key, *others, *(product.factor for product in products)]
+    loads = [(matrix.array, matrix.access) for matrix in matrices]
+    for array, access in loads + [step.attr for step in scores.steps if step.op == "load"]:
+        require(array < len(operands) and access.highest < operands[array].size, "a load is out of bounds")
+    for product, result in zip(products, declared.elements):
+        fits = (product.result.access.highest + 1) * splits == result.size
+        require(fits and product.result.dtype is result.dtype, "a product does not fill its result")
 
 
-def _gradient(inst: Instruction) -> Instruction:
-    form: Gradient = inst.attrs["form"]
-    scores, deltas = _Scores(inst, form.scores), []
-    scores.given |= {"shift": scores.by_row(0), "row-maximum": scores.by_row(0), "row-sum": scores.by_row(1)}
-    if form.delta is not None:
-        scores.given["row-delta"] = scores.by_row(form.delta)
-    if form.upstream:
-        gradient = scores.matrix(form.upstream[0], ROW)
-        scores.given["upstream"] = gradient @ scores.matrix(form.upstream[1], KEY).mT
-        if form.output:
-            deltas = [(scores.matrix(form.output, ROW) * gradient).sum(-1)]
-            scores.given["row-delta"] = deltas[0][..., None]
-    owned = ROW if form.summed == KEY else KEY
-    results = (
-        scores.stored(scores.product(product, form.summed), product.result, owned, shape)
-        for product, shape in zip(form.products, inst.shape.elements)
-    )
-    return pack([*results, *deltas]).inst
+def _flops(scores: Scores, factors: Sequence[Matrix]) -> int:
+    """Counts the masked tiles too."""
+    return 2 * scores.batch * scores.rows * scores.keys * sum(x.depth for x in (scores.query, *factors))
 
 
-ops.define("attention attention-gradient", ops.ANY, _check, "form")
-ops.DECOMPOSITIONS.update({"attention": _forward, "attention-gradient": _gradient})
+@ops.define("attention", ops.ONE_OR_MORE)
+class Attention(ops.InternalOp):
+    form: Forward
+
+    @property
+    def factor_type(self) -> DType:
+        return self.form.scores.query.dtype
+
+    def flops(self, inst: Instruction) -> int:
+        return _flops(self.form.scores, [self.form.product.factor])
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        scores, splits = self.form.scores, self.form.splits
+        statistics = [Shape(dtypes.F32, (splits, scores.batch, scores.rows))] * 2
+        require(list(declared.elements[1:]) == statistics, "the statistics do not fit")
+        _require_in_bounds(scores, [self.form.product], [], splits, operands, declared)
+        return declared
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        form = self.form
+        scores = _Scores(inst, form.scores)
+        logit = scores.value(form.scores.logit)
+        maximum = logit.reduce("maximum", -np.inf, -1, keepdims=True)
+        scores.given["shift"] = shift = where(maximum.eq(-np.inf), 0, maximum)
+        total = exp(logit - shift).sum(-1, keepdims=True)
+        output = scores.product(form.product, KEY)
+        if form.normalized:
+            output = output / total
+        if form.guard is None:
+            output = where(total > 0, output, np.nan)
+        else:
+            passes = scores.value(form.guard).reduce("or", False, -1, keepdims=True)
+            output = where(total > 0, output, where(passes, full(output.dims, np.nan, dtypes.F32), 0))
+        statistics = (
+            x[None, ..., 0].pad([0, 0, 0], [form.splits - 1, 0, 0], idle)
+            for x, idle in ((maximum, -np.inf), (total, 0))
+        )
+        return pack(
+            [scores.stored(output, form.product.result, ROW, inst.shape.elements[0]), *statistics]
+        ).inst
+
+
+@ops.define("attention-gradient", ops.ONE_OR_MORE)
+class AttentionGradient(ops.InternalOp):
+    form: Gradient
+
+    @property
+    def factor_type(self) -> DType:
+        return self.form.scores.query.dtype
+
+    def flops(self, inst: Instruction) -> int:
+        form = self.form
+        return _flops(
+            form.scores, [*(form.upstream or ())[:1], *(product.factor for product in form.products)]
+        )
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        form, rows = self.form, self.form.scores.batch * self.form.scores.rows
+        require([x.size for x in operands[:2]] == [rows] * 2, "expected a maximum and a sum for each row")
+        deltas = [x.size for x in declared.elements[len(form.products) :]]
+        require(deltas == ([rows] if form.output else []), "the deltas do not fit")
+        others = [matrix for matrix in (*(form.upstream or ()), form.output) if matrix]
+        _require_in_bounds(form.scores, form.products, others, form.splits, operands, declared)
+        return declared
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        form = self.form
+        scores, deltas = _Scores(inst, form.scores), []
+        scores.given |= {
+            "shift": scores.by_row(0),
+            "row-maximum": scores.by_row(0),
+            "row-sum": scores.by_row(1),
+        }
+        if form.delta is not None:
+            scores.given["row-delta"] = scores.by_row(form.delta)
+        if form.upstream:
+            gradient = scores.matrix(form.upstream[0], ROW)
+            scores.given["upstream"] = gradient @ scores.matrix(form.upstream[1], KEY).mT
+            if form.output:
+                deltas = [(scores.matrix(form.output, ROW) * gradient).sum(-1)]
+                scores.given["row-delta"] = deltas[0][..., None]
+        owned = ROW if form.summed == KEY else KEY
+        results = (
+            scores.stored(scores.product(product, form.summed), product.result, owned, shape)
+            for product, shape in zip(form.products, inst.shape.elements)
+        )
+        return pack([*results, *deltas]).inst

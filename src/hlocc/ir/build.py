@@ -5,29 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from hlocc.ir import dtypes
+from hlocc.ir import dtypes, ops
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, Literal
-from hlocc.ir.ops import OPS
 from hlocc.ir.shape import Shape
 
-_UNDECLARED = Shape(dtypes.TOKEN)
+UNDECLARED = Shape(dtypes.TOKEN)
 
 
-def make(opcode: str, *operands: Instruction, shape: Shape = _UNDECLARED, **attrs: Any) -> Instruction:
-    """Any op, with its defaults filled in and its shape inferred. `shape` is for ops that declare one."""
-    op = OPS[opcode]
-    attrs = op.attrs | attrs
-    return Instruction(opcode, op.rule([x.shape for x in operands], attrs, shape), operands, attrs)
+def make(op: ops.Op | str, *operands: Instruction, shape: Shape = UNDECLARED, **attrs: Any) -> Instruction:
+    """Applies an op, and infers its shape. One without attributes may be given by its opcode.
+
+    `shape` is for ops that declare a type or sizes of their own, such as `convert` and `reshape`.
+    """
+    if isinstance(op, str):
+        op = ops.OPS[op](**attrs) if attrs else ops.plain(op)
+    return Instruction(op, op.infer([x.shape for x in operands], shape), operands)
 
 
 def parameter(number: int, shape: Shape) -> Instruction:
-    return Instruction("parameter", shape, (), {"number": number})
+    return Instruction(ops.Parameter(number), shape)
 
 
 def constant(array: Any) -> Instruction:
     literal = Literal(array)
-    return Instruction("constant", literal.shape, (), {"literal": literal})
+    return Instruction(ops.Constant(literal), literal.shape)
 
 
 def full(shape: Shape, value: Any) -> Instruction:
@@ -35,13 +37,13 @@ def full(shape: Shape, value: Any) -> Instruction:
 
 
 def iota(shape: Shape, axis: int) -> Instruction:
-    return make("iota", shape=shape, iota_dimension=axis)
+    return make(ops.Iota(axis), shape=shape)
 
 
 def broadcast(x: Instruction, dims: Sequence[int], axes: Sequence[int]) -> Instruction:
     if x.dims == tuple(dims) and tuple(axes) == tuple(range(len(dims))):
         return x
-    return make("broadcast", x, shape=Shape(x.dtype, tuple(dims)), dimensions=tuple(axes))
+    return make(ops.Broadcast(dimensions=tuple(axes)), x, shape=Shape(x.dtype, tuple(dims)))
 
 
 def reshape(x: Instruction, dims: Sequence[int]) -> Instruction:
@@ -49,19 +51,23 @@ def reshape(x: Instruction, dims: Sequence[int]) -> Instruction:
 
 
 def transpose(x: Instruction, order: Sequence[int]) -> Instruction:
-    return x if tuple(order) == tuple(range(len(order))) else make("transpose", x, dimensions=tuple(order))
+    return x if tuple(order) == tuple(range(len(order))) else make(ops.Transpose(tuple(order)), x)
 
 
 def convert(x: Instruction, dtype: DType) -> Instruction:
     return x if x.dtype is dtype else make("convert", x, shape=Shape(dtype))
 
 
-def compare(direction: str, x: Instruction, y: Instruction) -> Instruction:
-    return make("compare", x, y, direction=direction)
+def compare(direction: ops.Direction, x: Instruction, y: Instruction) -> Instruction:
+    return make(ops.Compare(direction), x, y)
 
 
 def slice_(x: Instruction, starts: Sequence[int], limits: Sequence[int]) -> Instruction:
-    return make("slice", x, starts=tuple(starts), limits=tuple(limits), strides=(1,) * len(starts))
+    return make(ops.Slice(tuple(starts), tuple(limits), (1,) * len(starts)), x)
+
+
+def concatenate(parts: Sequence[Instruction], axis: int) -> Instruction:
+    return make(ops.Concatenate(axis), *parts)
 
 
 def pack(values: Sequence[Instruction]) -> Instruction:
@@ -69,7 +75,7 @@ def pack(values: Sequence[Instruction]) -> Instruction:
 
 
 def element(x: Instruction, index: int) -> Instruction:
-    return x.operands[index] if x.opcode == "tuple" else make("get-tuple-element", x, index=index)
+    return x.operands[index] if x.opcode == "tuple" else make(ops.GetTupleElement(index), x)
 
 
 def unpack(x: Instruction) -> list[Instruction]:
@@ -88,10 +94,16 @@ def trace(name: str, shapes: Sequence[Shape], function: Callable[..., Instructio
     return Computation.of(name, parameters, function(*parameters))
 
 
+def decomposition(inst: Instruction) -> Computation:
+    """Returns the meaning of an internal op, as a computation of its operands."""
+    op, shapes = inst.op_as(ops.InternalOp), [x.shape for x in inst.operands]
+    return trace(inst.opcode, shapes, lambda *parameters: op.decompose(inst.with_operands(parameters)))
+
+
 def combiner(opcode: str, dtype: DType) -> Computation:
     return trace(opcode, [Shape(dtype)] * 2, lambda x, y: make(opcode, x, y))
 
 
 def sum_over(x: Instruction, axes: Sequence[int]) -> Instruction:
     zero = full(Shape(x.dtype), 0)
-    return make("reduce", x, zero, dimensions=tuple(axes), to_apply=combiner("add", x.dtype))
+    return make(ops.Reduce(tuple(axes), to_apply=combiner("add", x.dtype)), x, zero)

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hlocc.ir.dtypes import BY_NUMPY, DType
 from hlocc.ir.shape import Shape
+
+if TYPE_CHECKING:
+    from hlocc.ir.ops import Op
+
+OpKind = TypeVar("OpKind", bound="Op")
 
 
 class Location(NamedTuple):
@@ -48,25 +53,29 @@ class Literal:
 
 
 class Instruction:
-    """One op applied to operands. `attrs` holds hashable values, as `ir.ops` declares them."""
+    """One op applied to operands. A pass may replace `op` by another of the same opcode."""
 
-    __slots__ = ("attrs", "location", "name", "opcode", "operands", "shape")
+    __slots__ = ("location", "name", "op", "opcode", "operands", "shape")
 
     def __init__(
         self,
-        opcode: str,
+        op: "Op",
         shape: Shape,
         operands: Sequence["Instruction"] = (),
-        attrs: dict[str, Any] | None = None,
         name: str = "",
         location: Location | None = None,
     ) -> None:
-        self.opcode = opcode
+        self.op = op
+        self.opcode = op.opcode
         self.shape = shape
         self.operands = tuple(operands)
-        self.attrs: dict[str, Any] = attrs or {}
         self.name = name
         self.location = location
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes by name, for code that does not read `op` yet."""
+        return vars(self.op)
 
     @property
     def dtype(self) -> DType:
@@ -76,18 +85,20 @@ class Instruction:
     def dims(self) -> tuple[int, ...]:
         return self.shape.dims
 
+    def op_as(self, kind: type[OpKind]) -> OpKind:
+        """Returns the op, which the caller knows to be of this class."""
+        assert isinstance(self.op, kind), f"{self} is not a {kind.__name__}"
+        return self.op
+
+    def with_operands(self, operands: Sequence["Instruction"], shape: Shape | None = None) -> "Instruction":
+        """Returns a copy with the same name and location, and by default the same shape."""
+        return Instruction(self.op, shape or self.shape, operands, self.name, self.location)
+
     def called(self) -> list["Computation"]:
-        """The computations that this instruction's attributes name."""
-        found: list[Computation] = []
-        for key, value in self.attrs.items():
-            if isinstance(value, Computation):
-                found.append(value)
-            elif key == "branches":
-                found.extend(value)
-        return found
+        return self.op.called() if self.op.callee_fields else []
 
     def has_side_effect(self) -> bool:
-        return bool(self.attrs.get("has_side_effect"))
+        return self.op.is_effectful
 
     def __repr__(self) -> str:
         return f"<{self.name} = {self.shape} {self.opcode}>"
@@ -143,7 +154,7 @@ class Module:
 
 
 def _callees(computation: Computation) -> Iterator[Computation]:
-    return (callee for inst in computation.instructions if inst.attrs for callee in inst.called())
+    return (callee for inst in computation.instructions if inst.op.callee_fields for callee in inst.called())
 
 
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from hlocc.ir import ops
 from hlocc.ir.dtypes import PRED, DType
 from hlocc.ir.graph import Computation, Instruction
 
@@ -11,23 +12,23 @@ _ASSOCIATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 
 
 def splat_value(inst: Instruction) -> Any:
-    """The NumPy scalar that every element of `inst` is known to equal, or None."""
+    """Returns the NumPy scalar that every element of `inst` is known to equal, or None."""
     while inst.opcode in ("broadcast", "reshape"):
         inst = inst.operands[0]
-    if inst.opcode == "constant" and inst.shape.size == 1:
-        return inst.attrs["literal"].array.reshape(())[()]
+    if isinstance(inst.op, ops.Constant) and inst.shape.size == 1:
+        return inst.op.literal.array.reshape(())[()]
     return None
 
 
 def combiner_opcode(combiner: Computation) -> str | None:
-    """The op of a combiner that is one associative and commutative op of its two parameters."""
+    """Returns the opcode of a combiner that is one associative and commutative op of its two parameters."""
     root = combiner.results[0]
     plain = len(combiner.parameters) == 2 and set(root.operands) == set(combiner.parameters)
     return root.opcode if plain and root.opcode in _ASSOCIATIVE else None
 
 
 def identity_of(opcode: str, dtype: DType) -> Any:
-    """The value that leaves the other operand of an associative op as it is."""
+    """Returns the value that leaves the other operand of an associative op as it is."""
     lowest, highest = (-np.inf, np.inf) if dtype.is_float else dtype.integer_range
     all_ones = 1 if dtype is PRED else -1 if dtype.kind == "signed" else highest
     value = {"multiply": 1, "maximum": lowest, "minimum": highest, "and": all_ones}.get(opcode, 0)

@@ -1,15 +1,15 @@
-"""Prints modules as HLO text. XLA reads the ops that it has, and hlocc's parser all those of `ir.ops`."""
+"""Prints modules as HLO text. XLA reads the ops that it has, and hlocc's parser all of them."""
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from hlocc.ir import dtypes
+from hlocc.ir import dtypes, ops
 from hlocc.ir.attributes import ConvDims, WindowDim
 from hlocc.ir.graph import Computation, Instruction, Module
-from hlocc.ir.ops import OPS, REQUIRED
 from hlocc.ir.shape import Shape
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.-]")
@@ -90,11 +90,11 @@ class Printer:
         return "\n".join([*lines, "}"])
 
     def instruction(self, inst: Instruction) -> str:
-        if inst.opcode == "constant":
-            array = inst.attrs["literal"].array
+        if isinstance(inst.op, ops.Constant):
+            array = inst.op.literal.array
             inside = _literal(array) if self.large_constants or array.size <= _SHORT_CONSTANT else "{...}"
-        elif inst.opcode == "parameter":
-            inside = str(inst.attrs["number"])
+        elif isinstance(inst.op, ops.Parameter):
+            inside = str(inst.op.number)
         else:
             inside = ", ".join(map(self._name, inst.operands))
         parts = [f"{self._name(inst)} = {inst.shape} {inst.opcode}({inside})", *self._attributes(inst)]
@@ -107,27 +107,30 @@ class Printer:
         return self._values.get(inst) or self._values.give(inst, inst.opcode)
 
     def _attributes(self, inst: Instruction) -> Iterator[str]:
-        opcode, attrs = inst.opcode, dict(inst.attrs)
-        if opcode in ("constant", "parameter"):
-            return
-        if opcode == "slice":
-            bounds = zip(attrs.pop("starts"), attrs.pop("limits"), attrs.pop("strides"))
-            ranges = [f"[{start}:{limit}{f':{step}' * (step != 1)}]" for start, limit, step in bounds]
-            yield f"slice={{{', '.join(ranges)}}}"
-        elif opcode == "pad" and inst.dims:
-            edges = zip(attrs.pop("low"), attrs.pop("high"), attrs.pop("interior"))
-            yield "padding=" + "x".join("_".join(map(str, edge)) for edge in edges)
-        elif opcode == "all-to-all" and attrs["split_dimension"] == attrs["concat_dimension"] is not None:
-            attrs["dimension"] = attrs.pop("split_dimension")
-            del attrs["concat_dimension"]
-        defaults = OPS[opcode].attrs if opcode in OPS else {}
-        for key, value in attrs.items():
-            always = key in _NEVER_OMITTED or defaults.get(key, REQUIRED) is REQUIRED
-            if always or value != defaults[key]:
-                yield self._attribute(inst, key, value)
+        op, printed = inst.op, list[str]()
+        match op:
+            case ops.Constant() | ops.Parameter():
+                return
+            case ops.Slice(starts, limits, strides):
+                bounds = zip(starts, limits, strides)
+                ranges = [f"[{a}:{b}]" if step == 1 else f"[{a}:{b}:{step}]" for a, b, step in bounds]
+                yield f"slice={{{', '.join(ranges)}}}"
+                return
+            case ops.Pad(low, high, interior) if inst.dims:
+                yield "padding=" + "x".join("_".join(map(str, edge)) for edge in zip(low, high, interior))
+                return
+            case ops.AllToAll(split, concat) if split is not None and split == concat:
+                yield f"dimensions={{{split}}}"
+                printed = ["split_dimension", "concat_dimension"]
+        for field in sorted(fields(op), key=lambda field: bool(field.kw_only)):
+            value = getattr(op, field.name)
+            if field.name not in printed and (field.name in _NEVER_OMITTED or value != field.default):
+                yield self._attribute(inst, field.name, value)
 
     def _attribute(self, inst: Instruction, key: str, value: Any) -> str:
         match key, value:
+            case _ if isinstance(inst.op, ops.InternalOp) and not isinstance(value, int | Computation):
+                return f"{key}={quoted(repr(value))}"
             case "window", tuple() if all(isinstance(dim, WindowDim) for dim in value):
                 return f"window={{{_window(value)}}}"
             case "dim_labels", ConvDims():
@@ -157,8 +160,6 @@ class Printer:
             return str(value).lower()
         if isinstance(value, int | float | np.number | Shape | dtypes.DType):
             return str(value)
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return "{" + " ".join(f"{key}={self._value(x)}" for key, x in zip(value._fields, value)) + "}"
         if isinstance(value, tuple | list):
             return _braced([self._value(item) for item in value])
         return value if isinstance(value, str) and _WORD.fullmatch(value) else quoted(str(value))

@@ -52,7 +52,7 @@ def rewrite_module(module: Module, rule: Rule) -> None:
         computation = pending.pop()
         rewrite(computation, rule)
         for inst in computation.instructions:
-            for callee in inst.called() if inst.attrs else ():
+            for callee in inst.called() if inst.op.callee_fields else ():
                 if callee not in seen:
                     seen.add(callee)
                     pending.append(callee)
@@ -63,8 +63,5 @@ def instantiate(computation: Computation, arguments: Sequence[Instruction]) -> I
     copies = dict(zip(computation.parameters, arguments))
     for inst in computation.instructions:
         if inst not in copies:
-            operands = [copies[operand] for operand in inst.operands]
-            copies[inst] = Instruction(
-                inst.opcode, inst.shape, operands, inst.attrs, inst.name, inst.location
-            )
+            copies[inst] = inst.with_operands([copies[operand] for operand in inst.operands])
     return copies[computation.root]

@@ -10,7 +10,6 @@ keeps an attention's scores goes altogether: fused, attention stores none, which
 from hlocc.ir import Computation, Instruction, Module, build
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
-from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.attention.region import Region
 from hlocc.passes.cleanup import cse, through_tuple
@@ -57,7 +56,7 @@ def _masks(computation: Computation) -> set[Instruction]:
     """The values that follow from positions and scalar constants alone, with no arithmetic that rounds."""
     masks: set[Instruction] = set()
     for inst in computation.instructions:
-        is_exact = inst.opcode in _MASK_OPS or (inst.opcode in ELEMENTWISE and not inst.dtype.is_float)
+        is_exact = inst.opcode in _MASK_OPS or (inst.op.is_elementwise and not inst.dtype.is_float)
         varying = [x for x in inst.operands if splat_value(x) is None] if is_exact else []
         if inst.opcode == "iota" or (varying and masks.issuperset(varying)):
             masks.add(inst)
@@ -80,9 +79,7 @@ def _narrow_in(computation: Computation, lasting: set[Instruction], dropped: set
         for path in paths.values():
             for view in path[1:]:
                 source, *starts = view.operands
-                passed[view] = Instruction(
-                    view.opcode, view.shape, [passed[source], *starts], view.attrs, view.name, view.location
-                )
+                passed[view] = view.with_operands([passed[source], *starts])
         return build.pack([x if x in masks else passed[x] for x in inst.operands])
 
     rewrite(computation, narrowed)

@@ -5,7 +5,7 @@ That fuses with its neighbours, and on a GPU saves a trip to the host in each st
 
 from functools import partial
 
-from hlocc.ir import Computation, Instruction, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import instantiate, rewrite
 from hlocc.passes.cleanup import through_tuple
@@ -18,17 +18,17 @@ _MOST_GPU_WORK, _MOST_CPU_WORK = 1 << 22, 1 << 7  # elements, summed over the op
 
 def select_cheap_branches(body: Computation, target: Target) -> None:
     if any(inst.opcode == "switch" for inst in body.instructions):
-        rewrite(body, partial(_as_selects, most=_MOST_GPU_WORK if target.is_gpu else _MOST_CPU_WORK))
+        rewrite(body, partial(_as_selects, max_work=_MOST_GPU_WORK if target.is_gpu else _MOST_CPU_WORK))
 
 
-def _as_selects(inst: Instruction, most: int) -> Instruction | None:
-    if inst.opcode != "switch" or inst.has_side_effect():
+def _as_selects(inst: Instruction, max_work: int) -> Instruction | None:
+    if not isinstance(inst.op, ops.Switch) or inst.has_side_effect():
         return through_tuple(inst)
-    branches, (selector, *arguments) = inst.attrs["branches"], inst.operands
-    ops = [x for branch in branches for x in branch.instructions if x.opcode not in _FREE]
-    work = sum((x.operands[0] if x.opcode == "reduce" else x).shape.size for x in ops)
+    branches, (selector, *arguments) = inst.op.branches, inst.operands
+    computed = [x for branch in branches for x in branch.instructions if x.opcode not in _FREE]
+    work = sum((x.operands[0] if x.opcode == "reduce" else x).shape.size for x in computed)
     work += sum(leaf.size for leaf in inst.shape.leaves())
-    if work > most or not all(x.opcode in _CHEAP for x in ops):
+    if work > max_work or not all(x.opcode in _CHEAP for x in computed):
         return None
     *others, results = (build.unpack(instantiate(branch, arguments)) for branch in branches)
     for number, own in enumerate(others):  # a selector out of range takes the last

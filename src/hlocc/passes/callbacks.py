@@ -1,9 +1,10 @@
 """Host callbacks: custom calls that run one of the caller's Python functions."""
 
 import json
+from dataclasses import replace
 
 from hlocc.errors import InvalidProgramError
-from hlocc.ir import Instruction, Module, Shape
+from hlocc.ir import Instruction, Module, Shape, ops
 from hlocc.passes.context import Context
 
 CALLBACK = "hlocc_callback"
@@ -14,18 +15,18 @@ def describe_callbacks(module: Module, context: Context) -> None:
     """Notes each callback's signature in its config, before `expand` takes complex numbers apart."""
     for computation in module.computations():
         for inst in computation.instructions:
-            if inst.opcode == "custom-call" and inst.attrs["target"] in CALLBACK_TARGETS:
+            if isinstance(inst.op, ops.CustomCall) and inst.op.target in CALLBACK_TARGETS:
                 config = {
                     "index": _index(inst),
                     "operands": _plain([x.shape for x in inst.operands]),
                     "results": _plain(inst.shape.leaves()),
                 }
-                inst.attrs = inst.attrs | {"target": CALLBACK, "backend_config": json.dumps(config)}
+                inst.op = replace(inst.op, target=CALLBACK, backend_config=json.dumps(config))
 
 
 def _index(inst: Instruction) -> int:
     try:
-        return int(json.loads(inst.attrs["backend_config"])["index"])
+        return int(json.loads(inst.op_as(ops.CustomCall).backend_config)["index"])
     except (ValueError, TypeError, KeyError):
         raise InvalidProgramError(
             f"{inst.location}: a callback's backend_config must give its index"

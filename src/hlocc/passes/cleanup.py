@@ -1,15 +1,17 @@
 """Common subexpression and dead code elimination."""
 
+from dataclasses import replace
 from typing import Any
 
-from hlocc.ir import Computation, Instruction, Module
+from hlocc.ir import Computation, Instruction, Module, ops
 from hlocc.ir.rewrite import rewrite
 
 
 def through_tuple(inst: Instruction) -> Instruction | None:
     """A rule for passes that replace an op of several results by a `tuple`."""
-    is_element = inst.opcode == "get-tuple-element" and inst.operands[0].opcode == "tuple"
-    return inst.operands[0].operands[inst.attrs["index"]] if is_element else None
+    if isinstance(inst.op, ops.GetTupleElement) and inst.operands[0].opcode == "tuple":
+        return inst.operands[0].operands[inst.op.index]
+    return None
 
 
 def cse(module: Module) -> None:
@@ -22,9 +24,9 @@ def cse(module: Module) -> None:
         def earlier(inst: Instruction, known: dict[Any, Instruction] = known) -> Instruction | None:
             if inst.has_side_effect() or inst.opcode == "barrier":
                 return None
-            if inst.attrs.get("to_apply") in first_twin:
-                inst.attrs = inst.attrs | {"to_apply": first_twin[inst.attrs["to_apply"]]}
-            return known.setdefault((inst.opcode, inst.shape, inst.operands, *inst.attrs.items()), inst)
+            if isinstance(inst.op, ops.Combining) and inst.op.to_apply in first_twin:
+                inst.op = replace(inst.op, to_apply=first_twin[inst.op.to_apply])
+            return known.setdefault((inst.opcode, inst.shape, inst.operands, *vars(inst.op).values()), inst)
 
         rewrite(computation, earlier)
         if not any(parameter.dims for parameter in computation.parameters):
@@ -32,11 +34,9 @@ def cse(module: Module) -> None:
 
 
 def _structure(computation: Computation) -> Any:
-    """Equal for computations that differ only in names, such as the combiner that each sum brings along."""
+    """Returns a key that is equal for computations that differ only in names, as the combiners of sums do."""
     numbers = {inst: number for number, inst in enumerate(computation.instructions)}
-    body = [
-        (i.opcode, i.shape, *map(numbers.get, i.operands), *i.attrs.items()) for i in computation.instructions
-    ]
+    body = [(i.op, i.shape, *map(numbers.get, i.operands)) for i in computation.instructions]
     return numbers[computation.root], *body
 
 

@@ -4,48 +4,70 @@ Afterwards each has one operand. An all-gather or all-to-all works on whole lead
 combiner that the libraries know, and a reduce-scatter is an all-to-all followed by a local reduction.
 """
 
-from collections.abc import Callable
-from math import prod
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
 
-from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.match import combiner_opcode
-from hlocc.ir.ops import OPS
 from hlocc.ir.rewrite import rewrite, rewrite_module
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.context import Context
 
-COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "collective-broadcast", "collective-permute")
+COLLECTIVES = [opcode for opcode, cls in ops.OPS.items() if cls.is_collective and cls.is_core]
 BUCKET_BYTES = 32 << 20
-_GROUP_KEYS = ("replica_groups", "channel_id", "use_global_device_ids", "has_side_effect")
 _LIBRARY_TYPES = {"s8", "u8", "s32", "u32", "s64", "u64", "f16", "bf16", "f32", "f64"}
 
 
 def lower_collectives(module: Module, context: Context) -> None:
-    if not any(inst.opcode in _LOWERINGS for c in module.computations() for inst in c.instructions):
+    if not any(inst.op.is_collective for c in module.computations() for inst in c.instructions):
         return
 
     def rule(inst: Instruction) -> Instruction | None:
-        if inst.opcode not in _LOWERINGS or _is_plain(inst):
+        op = inst.op
+        if not op.is_collective or _is_plain(inst):
             return through_tuple(inst)
-        if inst.opcode == "all-to-all" and inst.attrs["split_dimension"] is None:
-            return _exchange_operands(inst)
+        if isinstance(op, ops.AllToAll) and op.split_dimension is None:
+            return _exchange_operands(op, inst.operands)
         pairs = zip(inst.operands, inst.shape.leaves())
-        lowered = [_LOWERINGS[inst.opcode](inst, x, result, module) for x, result in pairs]
-        return build.pack_like(inst, lowered)
+        return build.pack_like(inst, [_lowered(op, x, result, module) for x, result in pairs])
 
     rewrite_module(module, rule)
 
 
 def _is_plain(inst: Instruction) -> bool:
-    if inst.shape.is_tuple or inst.opcode == "reduce-scatter":
+    if inst.shape.is_tuple:
         return False
-    [x], attrs = inst.operands, inst.attrs
-    if inst.opcode == "all-reduce":
-        return x.dtype is inst.dtype and _library_reduces(combiner_opcode(attrs["to_apply"]), x.dtype)
-    if inst.opcode == "all-to-all":
-        return attrs["split_dimension"] == attrs["concat_dimension"] == 0
-    return attrs.get("dimension", 0) == 0
+    match inst.op:
+        case ops.AllReduce(to_apply=combiner):
+            return inst.operands[0].dtype is inst.dtype and _library_reduces(
+                combiner_opcode(combiner), inst.dtype
+            )
+        case ops.AllToAll(split_dimension=split, concat_dimension=concat):
+            return split == concat == 0
+        case ops.AllGather(dimension=axis):
+            return axis == 0
+    return inst.op.is_core
+
+
+def _lowered(op: ops.Op, x: Instruction, result: Shape, module: Module) -> Instruction:
+    """Returns the result of a collective for one of its operands."""
+    match op:
+        case ops.AllReduce():
+            return _all_reduce(op, x, result, module)
+        case ops.ReduceScatter() | ops.AllGather() | ops.AllToAll() if not result.size:
+            return build.full(result, 0)
+        case ops.ReduceScatter():
+            blocks = _split(x, op.dimension, x.shape.size // result.size)
+            return _folded(op.to_apply, _exchanged(op, blocks, groups_as="all-reduce"), result.dtype)
+        case ops.AllGather():
+            return _joined(_gathered(op, x, result.size // x.shape.size), op.dimension, result)
+        case ops.AllToAll(split_dimension=int(split), concat_dimension=int(concat)):
+            everyone = module.replicas if op.channel_id is None else module.partitions
+            members = len(op.replica_groups[0]) if op.replica_groups else everyone
+            members = x.dims[split] // result.dims[split] if split != concat else members
+            return _joined(_exchanged(op, _split(x, split, members)), concat, result)
+    return Instruction(op, result, [x])
 
 
 def _library_reduces(opcode: str | None, dtype: dtypes.DType) -> bool:
@@ -56,21 +78,20 @@ def _library_reduces(opcode: str | None, dtype: dtypes.DType) -> bool:
     return is_known and dtype.name in _LIBRARY_TYPES
 
 
-def _like(inst: Instruction, opcode: str, x: Instruction, dims: tuple[int, ...], **attrs: Any) -> Instruction:
-    """Another collective over the same groups."""
-    attrs = OPS[opcode].attrs | {key: inst.attrs[key] for key in _GROUP_KEYS} | attrs
-    return Instruction(opcode, Shape(x.dtype, dims), [x], attrs)
+def _group_attributes(op: ops.GroupCollective) -> dict[str, Any]:
+    """Returns what makes another collective run over the same groups."""
+    return {field.name: getattr(op, field.name) for field in fields(ops.GroupCollective)}
 
 
-def _gathered(inst: Instruction, x: Instruction, members: int) -> Instruction:
-    return _like(inst, "all-gather", build.reshape(x, (1, *x.dims)), (members, *x.dims), dimension=0)
+def _gathered(op: ops.GroupCollective, x: Instruction, members: int) -> Instruction:
+    gather = ops.AllGather(0, **_group_attributes(op))
+    return Instruction(gather, Shape(x.dtype, (members, *x.dims)), [build.reshape(x, (1, *x.dims))])
 
 
-def _exchanged(inst: Instruction, x: Instruction, **attrs: Any) -> Instruction:
-    """Sends row i to member i. `groups_as` names the op whose reading of a channel it keeps."""
-    return _like(
-        inst, "all-to-all", x, x.dims, split_dimension=0, concat_dimension=0, members=x.dims[0], **attrs
-    )
+def _exchanged(op: ops.GroupCollective, x: Instruction, groups_as: str | None = None) -> Instruction:
+    """Sends row i to member i."""
+    exchange = ops.AllToAll(0, 0, members=x.dims[0], groups_as=groups_as, **_group_attributes(op))
+    return Instruction(exchange, x.shape, [x])
 
 
 def _split(x: Instruction, axis: int, members: int) -> Instruction:
@@ -84,9 +105,9 @@ def _joined(stacked: Instruction, axis: int, result: Shape) -> Instruction:
     return build.reshape(build.transpose(stacked, order), result.dims)
 
 
-def _folded(inst: Instruction, stacked: Instruction, dtype: dtypes.DType) -> Instruction:
+def _folded(combiner: Computation, stacked: Instruction, dtype: dtypes.DType) -> Instruction:
     """Combines the rows in order, since the combiner need not have an identity."""
-    combiner, (members, *dims) = inst.attrs["to_apply"], stacked.dims
+    members, *dims = stacked.dims
     if combiner.root.dtype is not dtype and (opcode := combiner_opcode(combiner)):
         combiner = build.combiner(opcode, dtype)
     stacked = build.convert(stacked, dtype)
@@ -95,72 +116,35 @@ def _folded(inst: Instruction, stacked: Instruction, dtype: dtypes.DType) -> Ins
         for n in range(members)
     )
     for row in rows:
-        total = build.make("map", total, row, to_apply=combiner)
+        total = build.make(ops.Map(to_apply=combiner), total, row)
     return total
 
 
-def _all_reduce(inst: Instruction, x: Instruction, result: Shape, module: Module) -> Instruction:
-    opcode, attrs = combiner_opcode(inst.attrs["to_apply"]), inst.attrs
+def _all_reduce(op: ops.AllReduce, x: Instruction, result: Shape, module: Module) -> Instruction:
+    opcode = combiner_opcode(op.to_apply)
     if opcode and _library_reduces(opcode, result.dtype):
-        x = build.convert(x, result.dtype)
-        return _like(inst, "all-reduce", x, x.dims, to_apply=build.combiner(opcode, result.dtype))
-    spans_partitions = attrs["channel_id"] is not None and not attrs["use_global_device_ids"]
-    everyone = module.replicas * (module.partitions if attrs["use_global_device_ids"] else 1)
-    members = len(attrs["replica_groups"][0]) if attrs["replica_groups"] else everyone
-    return _folded(
-        inst, _gathered(inst, x, members * (module.partitions if spans_partitions else 1)), result.dtype
-    )
+        return build.make(
+            replace(op, to_apply=build.combiner(opcode, result.dtype)), build.convert(x, result.dtype)
+        )
+    everyone = module.replicas * (module.partitions if op.use_global_device_ids else 1)
+    members = len(op.replica_groups[0]) if op.replica_groups else everyone
+    if op.channel_id is not None and not op.use_global_device_ids:
+        members *= module.partitions
+    return _folded(op.to_apply, _gathered(op, x, members), result.dtype)
 
 
-def _reduce_scatter(inst: Instruction, x: Instruction, result: Shape, module: Module) -> Instruction:
-    if not result.size:
-        return build.full(result, 0)
-    blocks = _split(x, inst.attrs["dimension"], x.shape.size // result.size)
-    return _folded(inst, _exchanged(inst, blocks, groups_as="all-reduce"), result.dtype)
-
-
-def _all_gather(inst: Instruction, x: Instruction, result: Shape, module: Module) -> Instruction:
-    if not result.size:
-        return build.full(result, 0)
-    return _joined(_gathered(inst, x, result.size // x.shape.size), inst.attrs["dimension"], result)
-
-
-def _all_to_all(inst: Instruction, x: Instruction, result: Shape, module: Module) -> Instruction:
-    if not result.size:
-        return x if x.shape == result else build.full(result, 0)
-    split, concat, groups = (inst.attrs[k] for k in ("split_dimension", "concat_dimension", "replica_groups"))
-    everyone = module.replicas if inst.attrs["channel_id"] is None else module.partitions
-    members = (
-        x.dims[split] // result.dims[split] if split != concat else len(groups[0]) if groups else everyone
-    )
-    return _joined(_exchanged(inst, _split(x, split, members)), concat, result)
-
-
-def _exchange_operands(inst: Instruction) -> Instruction:
-    dims = inst.operands[0].dims
-    rows = [build.reshape(x, (1, prod(dims))) for x in inst.operands]
-    swapped = _exchanged(inst, build.make("concatenate", *rows, dimension=0))
-    return build.pack(
-        [build.reshape(build.slice_(swapped, (n, 0), (n + 1, prod(dims))), dims) for n in range(len(rows))]
-    )
-
-
-def _alone(inst: Instruction, x: Instruction, result: Shape, module: Module) -> Instruction:
-    return Instruction(inst.opcode, result, [x], inst.attrs)
-
-
-_LOWERINGS: dict[str, Callable[[Instruction, Instruction, Shape, Module], Instruction]] = {
-    "all-reduce": _all_reduce,
-    "reduce-scatter": _reduce_scatter,
-    "all-gather": _all_gather,
-    "all-to-all": _all_to_all,
-    "collective-broadcast": _alone,
-    "collective-permute": _alone,
-}
+def _exchange_operands(op: ops.AllToAll, operands: Sequence[Instruction]) -> Instruction:
+    dims, size = operands[0].dims, operands[0].shape.size
+    swapped = _exchanged(op, build.concatenate([build.reshape(x, (1, size)) for x in operands], 0))
+    rows = (build.slice_(swapped, (n, 0), (n + 1, size)) for n in range(len(operands)))
+    return build.pack([build.reshape(row, dims) for row in rows])
 
 
 def combine_collectives(module: Module, context: Context) -> None:
-    """All-reduces with as many others before them on their longest path cannot depend on each other."""
+    """Joins small all-reduces into buckets.
+
+    Those with as many others before them on their longest path cannot depend on each other.
+    """
     for computation in module.computations():
         if sum(inst.opcode == "all-reduce" for inst in computation.instructions) > 1:
             parts = {
@@ -175,10 +159,9 @@ def _buckets(computation: Computation) -> list[list[Instruction]]:
     filling: dict[Any, tuple[list[Instruction], int]] = {}
     for inst in computation.instructions:
         depth[inst] = max((depth[x] for x in inst.operands), default=0) + (inst.opcode == "all-reduce")
-        if inst.opcode == "all-reduce" and inst.shape.size:
-            attrs = inst.attrs
-            groups = attrs["replica_groups"], attrs["channel_id"] is None, attrs["use_global_device_ids"]
-            key = depth[inst], inst.dtype, combiner_opcode(attrs["to_apply"]), groups
+        if isinstance(op := inst.op, ops.AllReduce) and inst.shape.size:
+            groups = op.replica_groups, op.channel_id is None, op.use_global_device_ids
+            key = depth[inst], inst.dtype, combiner_opcode(op.to_apply), groups
             bucket, size = filling.get(key, ([], BUCKET_BYTES))
             if size + inst.shape.nbytes > BUCKET_BYTES:
                 buckets.append(bucket := [])
@@ -190,8 +173,7 @@ def _buckets(computation: Computation) -> list[list[Instruction]]:
 
 def _combined(bucket: list[Instruction]) -> list[Instruction]:
     flat = [build.reshape(inst.operands[0], (inst.shape.size,)) for inst in bucket]
-    joined = build.make("concatenate", *flat, dimension=0)
-    total = Instruction("all-reduce", joined.shape, [joined], bucket[0].attrs)
+    total = build.make(bucket[0].op, build.concatenate(flat, 0))
     parts, start = [], 0
     for inst in bucket:
         parts.append(build.reshape(build.slice_(total, (start,), (start + inst.shape.size,)), inst.dims))

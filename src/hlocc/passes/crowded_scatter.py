@@ -3,9 +3,9 @@
 A GPU's atomic updates of one address wait for each other.
 """
 
-from typing import Any
+from dataclasses import replace
 
-from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.shape import other_axes
 
@@ -16,10 +16,11 @@ _FEWEST_COPIES, _MOST_COPIES = 8, 2048
 
 
 def into_copies(inst: Instruction) -> Instruction | None:
-    if len(inst.operands) != 3 or inst.attrs["unique_indices"] or not inst.shape.size:
+    op = inst.op_as(ops.Scatter)
+    if len(inst.operands) != 3 or op.unique_indices or not inst.shape.size:
         return None
-    (x, indices, update), attrs = inst.operands, inst.attrs
-    opcode, vector_axis = combiner_opcode(attrs["to_apply"]), attrs["index_vector_dim"]
+    x, indices, update = inst.operands
+    opcode, vector_axis = combiner_opcode(op.to_apply), op.index_vector_dim
     batch_axes = other_axes(indices.shape.rank, [vector_axis])
     if (
         opcode is None
@@ -42,23 +43,19 @@ def into_copies(inst: Instruction) -> Instruction | None:
     is_float_sum = opcode == "add" and dtype.is_float
     neutral = build.full(Shape(dtype), -0.0 if is_float_sum else identity_of(opcode, dtype))
     combiner = build.combiner(opcode, dtype)
-    moved: dict[str, Any] = {
-        key: (*first, *(axis + 1 for axis in attrs[key]))
-        for key, first in (
-            ("inserted_window_dims", [0]),
-            ("scatter_dims_to_operand_dims", [0]),
-            ("input_batching_dims", []),
-        )
-    }
-    moved = attrs | moved | {"to_apply": combiner, "indices_are_sorted": False}
-    spread = build.make(
-        "scatter",
-        build.broadcast(neutral, (copies, *x.dims), ()),
-        build.make("concatenate", which, indices, dimension=vector_axis),
-        build.convert(update, dtype),
-        **moved,
+    into_copy = replace(
+        op,
+        inserted_window_dims=(0, *(axis + 1 for axis in op.inserted_window_dims)),
+        scatter_dims_to_operand_dims=(0, *(axis + 1 for axis in op.scatter_dims_to_operand_dims)),
+        input_batching_dims=tuple(axis + 1 for axis in op.input_batching_dims),
+        indices_are_sorted=False,
+        to_apply=combiner,
     )
-    total = build.make("reduce", spread, neutral, dimensions=(0,), to_apply=combiner)
+    indices = build.concatenate([which, indices], vector_axis)
+    spread = build.make(
+        into_copy, build.broadcast(neutral, (copies, *x.dims), ()), indices, build.convert(update, dtype)
+    )
+    total = build.make(ops.Reduce((0,), to_apply=combiner), spread, neutral)
     if is_float_sum:
         total = _with_sign_of_zero(total, spread)
     return build.convert(build.make(opcode, build.convert(x, dtype), total), x.dtype)
@@ -70,5 +67,5 @@ def _with_sign_of_zero(total: Instruction, copies: Instruction) -> Instruction:
     bits = build.make("bitcast-convert", copies, shape=Shape(word, copies.dims))
     negative_zero = build.full(bits.shape, 1 << word.bits - 1)
     untouched, both = build.compare("EQ", bits, negative_zero), build.combiner("and", dtypes.PRED)
-    is_empty = build.make("reduce", untouched, build.constant(True), dimensions=(0,), to_apply=both)
+    is_empty = build.make(ops.Reduce((0,), to_apply=both), untouched, build.constant(True))
     return build.make("select", is_empty, build.full(total.shape, -0.0), total)

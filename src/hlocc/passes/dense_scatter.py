@@ -2,7 +2,7 @@
 
 from math import prod
 
-from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.ir.shape import other_axes
 
@@ -19,12 +19,12 @@ def while_copying(inst: Instruction) -> Instruction | None:
     (x, indices, update), index = inst.operands, Shape(dtypes.S64)
     given = build.convert(build.reshape(indices, [indices.shape.size]), index.dtype)
     starts, is_inside = [build.full(index, 0)] * x.shape.rank, build.constant(True)
-    for entry, axis in enumerate(inst.attrs["scatter_dims_to_operand_dims"]):
+    for entry, axis in enumerate(inst.op_as(ops.Scatter).scatter_dims_to_operand_dims):
         starts[axis] = build.reshape(build.slice_(given, [entry], [entry + 1]), ())
-        for direction, bound in (("GE", 0), ("LE", x.dims[axis] - sizes[axis])):
-            holds = build.compare(direction, starts[axis], build.full(index, bound))
+        for test, bound in ((ops.Compare("GE"), 0), (ops.Compare("LE"), x.dims[axis] - sizes[axis])):
+            holds = build.make(test, starts[axis], build.full(index, bound))
             is_inside = build.make("and", is_inside, holds)
-    old = build.make("dynamic-slice", x, *starts, sizes=tuple(sizes))
+    old = build.make(ops.DynamicSlice(tuple(sizes)), x, *starts)
     new = build.make("dynamic-update-slice", x, _combined(inst, old, build.reshape(update, sizes)), *starts)
     return build.make("select", build.broadcast(is_inside, x.dims, ()), new, x)
 
@@ -32,31 +32,29 @@ def while_copying(inst: Instruction) -> Instruction | None:
 def _is_plain(inst: Instruction) -> bool:
     if len(inst.operands) != 3 or not inst.shape.size:
         return False
-    (x, indices, update), combiner = inst.operands, inst.attrs["to_apply"]
+    (x, indices, update), combiner = inst.operands, inst.op_as(ops.Combining).to_apply
     is_known = combiner_opcode(combiner) is not None or combiner.root is combiner.parameters[1]
     return is_known and x.dtype is update.dtype is inst.dtype and indices.shape.size > 0
 
 
 def _only_window(inst: Instruction) -> list[int] | None:
     """Its size along each axis of the operand, if there is just one."""
-    (x, indices, update), attrs = inst.operands, inst.attrs
-    window_axes = other_axes(x.shape.rank, attrs["inserted_window_dims"], attrs["input_batching_dims"])
-    window = dict(zip(window_axes, attrs["update_window_dims"]))
+    (x, indices, update), op = inst.operands, inst.op_as(ops.Scatter)
+    window_axes = other_axes(x.shape.rank, op.inserted_window_dims, op.input_batching_dims)
+    window = dict(zip(window_axes, op.update_window_dims))
     sizes = [update.dims[window[axis]] if axis in window else 1 for axis in range(x.shape.rank)]
-    is_one = (
-        indices.shape.size == len(attrs["scatter_dims_to_operand_dims"]) and prod(sizes) == update.shape.size
-    )
+    is_one = indices.shape.size == len(op.scatter_dims_to_operand_dims) and prod(sizes) == update.shape.size
     return sizes if is_one else None
 
 
 def _combined(inst: Instruction, old: Instruction, update: Instruction) -> Instruction:
-    opcode = combiner_opcode(inst.attrs["to_apply"])
+    opcode = combiner_opcode(inst.op_as(ops.Combining).to_apply)
     return build.make(opcode, old, update) if opcode else update
 
 
 def _known_values(indices: Instruction) -> list[int] | None:
     if indices.opcode == "constant":
-        return indices.attrs["literal"].array.ravel().tolist()
+        return indices.op_as(ops.Constant).literal.array.ravel().tolist()
     pieces = indices.operands if indices.opcode == "concatenate" else (indices,)
     values = [splat_value(piece) for piece in pieces for _ in range(piece.shape.size)]
     return None if any(value is None for value in values) else [int(value) for value in values]
@@ -64,7 +62,7 @@ def _known_values(indices: Instruction) -> list[int] | None:
 
 def _one_known_window(inst: Instruction) -> Instruction | None:
     """`x.at[1:-1].add(u)` is an update of a slice."""
-    (x, indices, update), axes = inst.operands, inst.attrs["scatter_dims_to_operand_dims"]
+    (x, indices, update), axes = inst.operands, inst.op_as(ops.Scatter).scatter_dims_to_operand_dims
     sizes = _only_window(inst)
     if sizes is None or (given := _known_values(indices)) is None:
         return None
@@ -78,12 +76,12 @@ def _one_known_window(inst: Instruction) -> Instruction | None:
 
 def _one_element_a_batch(inst: Instruction) -> Instruction | None:
     """The gradient of `take_along_axis` puts one value in each row of zeros: `where(iota == index, u, 0)`."""
-    (x, indices, update), attrs = inst.operands, inst.attrs
-    paired, axes = attrs["input_batching_dims"], attrs["scatter_dims_to_operand_dims"]
+    (x, indices, update), op = inst.operands, inst.op_as(ops.Scatter)
+    paired, axes = op.input_batching_dims, op.scatter_dims_to_operand_dims
     rows = [x.dims[axis] for axis in paired]
     if splat_value(x) is None or len(axes) != 1 or not prod(rows) == indices.shape.size == update.shape.size:
         return None
-    if list(attrs["scatter_indices_batching_dims"]) != sorted(attrs["scatter_indices_batching_dims"]):
+    if list(op.scatter_indices_batching_dims) != sorted(op.scatter_indices_batching_dims):
         return None
     if x.shape.size != prod(rows) * x.dims[axes[0]] or x.dims[axes[0]] > indices.dtype.integer_range[1]:
         return None

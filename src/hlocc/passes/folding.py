@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from hlocc.interpreter import evaluate, is_evaluable
-from hlocc.ir import Instruction, Module, build
-from hlocc.ir.ops import ELEMENTWISE
+from hlocc.interpreter import evaluate
+from hlocc.ir import Instruction, Module, build, ops
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.passes.context import Context
 
@@ -23,9 +22,7 @@ _SMALL = 4096  # elements that any value may have
 _BUDGET = 1 << 25  # element operations in one module: some tenths of a second
 _PYTHON_STEP = 1 << 12  # what one call to NumPy costs, in element operations
 _SLOW_ELEMENT = 32  # what an element of `erf` costs
-_MOVES = frozenset(["broadcast", "reshape", "transpose", "reverse", "slice", "dynamic-slice", "gather"])
 _OWN_KERNEL = frozenset(["reduce", "dot", "scatter", "sort", "scan", "topk", "get-tuple-element"])
-_FUSIBLE = ELEMENTWISE | _MOVES | {"iota", "pad", "concatenate", "dynamic-update-slice", "bitcast-convert"}
 
 
 def fold_constants(module: Module, context: Context) -> None:
@@ -36,7 +33,7 @@ def _splat(inst: Instruction) -> np.ndarray | None:
     """The scalar that every element of `inst` is, if its form shows that."""
     if inst.opcode == "broadcast":
         inst = inst.operands[0]
-    return inst.attrs["literal"].array if inst.opcode == "constant" and not inst.dims else None
+    return inst.op_as(ops.Constant).literal.array if inst.opcode == "constant" and not inst.dims else None
 
 
 def _is_uniform(array: np.ndarray) -> bool:
@@ -52,7 +49,7 @@ def _work(inst: Instruction) -> int:
     elements = max(leaf.size for x in (inst, *inst.operands) for leaf in x.shape.leaves())
     if inst.opcode == "dot":
         return inst.shape.size * math.prod(
-            inst.operands[0].dims[a] for a in inst.attrs["lhs_contracting_dims"]
+            inst.operands[0].dims[a] for a in inst.op_as(ops.Dot).lhs_contracting_dims
         )
     if inst.opcode == "scatter":  # at worst, every update goes to one place
         return elements + inst.operands[-1].shape.size * _PYTHON_STEP
@@ -73,7 +70,8 @@ class _Folder:
         opcode = inst.opcode
         if opcode == "constant":
             return self._constant(inst)
-        if not (opcode in _FUSIBLE or opcode in _OWN_KERNEL) or not is_evaluable(opcode):
+        is_fusible = inst.op.is_elementwise or inst.op.is_movement or opcode in ("iota", "bitcast-convert")
+        if not (is_fusible or opcode in _OWN_KERNEL):
             return None
         # Earlier passes have left these types only where kernels can move them.
         is_storable = not (inst.dtype.is_narrow or inst.dtype.is_complex or inst.shape.is_tuple)
@@ -93,7 +91,7 @@ class _Folder:
         return None if value is None else build.constant(np.array(value))
 
     def _constant(self, inst: Instruction) -> Instruction | None:
-        array = inst.attrs["literal"].array
+        array = inst.op_as(ops.Constant).literal.array
         if (
             inst.dims
             and array.size
@@ -110,11 +108,11 @@ class _Folder:
         scalar = _splat(inst.operands[0]) if inst.operands else None
         if scalar is None:
             return None
-        if inst.opcode in _MOVES:
+        if inst.op.is_layout or inst.opcode in ("dynamic-slice", "gather"):
             is_plain = inst.opcode == "broadcast" and inst.operands[0].opcode == "constant"
             return None if is_plain else _filled(inst, scalar)
         scalars = [_splat(operand) for operand in inst.operands]
-        if inst.opcode not in ELEMENTWISE or any(each is None for each in scalars):
+        if not inst.op.is_elementwise or any(each is None for each in scalars):
             return None
         return _filled(inst, evaluate(inst, scalars))
 

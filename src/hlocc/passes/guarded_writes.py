@@ -8,8 +8,9 @@ one, so they all happen regardless, and are undone where the guard is false.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.rewrite import rewrite
 from hlocc.ir.shape import other_axes
 
@@ -42,7 +43,7 @@ def _narrow_in(computation: Computation, module: Module) -> None:
         if written > _MAX_WRITTEN_SHARE * inst.shape.size:
             return None
         if first and second:
-            second = [build.make(w.opcode, base, *_early(w.operands[1:]), **w.attrs) for w in second]
+            second = [build.make(w.op, base, *_early(w.operands[1:])) for w in second]
         result = _guarded(guard, first) if first else base
         return _guarded(_negated(guard), _applied(second, result)) if second else result
 
@@ -62,8 +63,8 @@ def _update(write: Instruction) -> Instruction:
 
 
 def _negated(guard: Instruction) -> Instruction:
-    if guard.opcode == "broadcast":
-        return build.broadcast(build.make("not", guard.operands[0]), guard.dims, guard.attrs["dimensions"])
+    if isinstance(guard.op, ops.Broadcast):
+        return build.broadcast(build.make("not", guard.operands[0]), guard.dims, guard.op.dimensions)
     return build.make("not", guard)
 
 
@@ -77,7 +78,7 @@ def _applied(writes: list[Instruction], array: Instruction) -> list[Instruction]
     applied = []
     for write in writes:
         if write.operands[0] is not array:
-            write = build.make(write.opcode, array, *write.operands[1:], **write.attrs)
+            write = build.make(write.op, array, *write.operands[1:])
         applied.append(array := write)
     return applied
 
@@ -97,50 +98,52 @@ def _guarded(guard: Instruction, writes: list[Instruction]) -> Instruction:
 
 def _skipped(guard: Instruction, write: Instruction) -> Instruction | None:
     """A write that changes nothing where the guard is false, unless the guard may vary in a scatter's window."""
-    array = write.operands[0]
-    if write.opcode != "scatter":
+    array, op = write.operands[0], write.op
+    if not isinstance(op, ops.Scatter):
         update = build.make("select", _window(write, guard), _update(write), _window(write, array))
         return _overwritten(write, array, update)
-    indices, attrs = write.operands[1], write.attrs
-    paired = dict(zip(attrs["input_batching_dims"], attrs["scatter_indices_batching_dims"]))
-    is_uniform = guard.opcode == "broadcast" and paired.keys() >= set(guard.attrs["dimensions"])
-    if not is_uniform or not attrs["scatter_dims_to_operand_dims"]:
+    indices = write.operands[1]
+    paired = dict(zip(op.input_batching_dims, op.scatter_indices_batching_dims))
+    if (
+        not isinstance(guard.op, ops.Broadcast)
+        or not paired.keys() >= set(guard.op.dimensions)
+        or not op.scatter_dims_to_operand_dims
+    ):
         return None
-    holds = build.broadcast(guard.operands[0], indices.dims, [paired[a] for a in guard.attrs["dimensions"]])
+    holds = build.broadcast(guard.operands[0], indices.dims, [paired[a] for a in guard.op.dimensions])
     if indices.dtype.kind != "signed":
         indices = build.convert(indices, dtypes.S64)
     indices = build.make("select", holds, indices, build.full(indices.shape, -1))
-    operands = array, indices, _update(write)
-    return Instruction("scatter", write.shape, operands, attrs | {"indices_are_sorted": False})
+    return Instruction(replace(op, indices_are_sorted=False), write.shape, [array, indices, _update(write)])
 
 
 def _window(write: Instruction, array: Instruction) -> Instruction:
     """The elements of `array` at the places that `write` writes, in the shape of its update."""
-    update, attrs = _update(write), write.attrs
+    update, op = _update(write), write.op
     if array.opcode == "broadcast" and not array.operands[0].dims:
         return build.broadcast(array.operands[0], update.dims, ())
-    if write.opcode != "scatter":
-        return build.make("dynamic-slice", array, *write.operands[2:], sizes=update.dims)
-    axes = other_axes(array.shape.rank, attrs["inserted_window_dims"], attrs["input_batching_dims"])
-    sizes = {axis: update.dims[own] for axis, own in zip(axes, attrs["update_window_dims"])}
+    if not isinstance(op, ops.Scatter):
+        return build.make(ops.DynamicSlice(update.dims), array, *write.operands[2:])
+    axes = other_axes(array.shape.rank, op.inserted_window_dims, op.input_batching_dims)
+    sizes = {axis: update.dims[own] for axis, own in zip(axes, op.update_window_dims)}
     return build.make(
-        "gather",
+        ops.Gather(
+            tuple(sizes.get(axis, 1) for axis in range(array.shape.rank)),
+            offset_dims=op.update_window_dims,
+            collapsed_slice_dims=op.inserted_window_dims,
+            start_index_map=op.scatter_dims_to_operand_dims,
+            operand_batching_dims=op.input_batching_dims,
+            start_indices_batching_dims=op.scatter_indices_batching_dims,
+            index_vector_dim=op.index_vector_dim,
+        ),
         array,
         write.operands[1],
-        slice_sizes=tuple(sizes.get(axis, 1) for axis in range(array.shape.rank)),
-        offset_dims=attrs["update_window_dims"],
-        collapsed_slice_dims=attrs["inserted_window_dims"],
-        start_index_map=attrs["scatter_dims_to_operand_dims"],
-        operand_batching_dims=attrs["input_batching_dims"],
-        start_indices_batching_dims=attrs["scatter_indices_batching_dims"],
-        index_vector_dim=attrs["index_vector_dim"],
     )
 
 
 def _overwritten(write: Instruction, array: Instruction, update: Instruction) -> Instruction:
     """`array`, with `update` at the places that `write` writes."""
-    if write.opcode != "scatter":
-        return build.make(write.opcode, array, update, *write.operands[2:])
-    replace = build.trace("replace", [Shape(array.dtype)] * 2, lambda _, new: new)
-    operands = array, write.operands[1], update
-    return Instruction("scatter", write.shape, operands, write.attrs | {"to_apply": replace})
+    if not isinstance(write.op, ops.Scatter):
+        return build.make(write.op, array, update, *write.operands[2:])
+    overwrite = build.trace("replace", [Shape(array.dtype)] * 2, lambda _, new: new)
+    return Instruction(replace(write.op, to_apply=overwrite), write.shape, [array, write.operands[1], update])

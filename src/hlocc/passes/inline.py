@@ -3,12 +3,14 @@
 Afterwards every computation takes arrays and has a flat `tuple` as its root, bar scalar computations of
 one result. `while`, `conditional` and `opt-barrier` have become `loop`, `switch` and `barrier`. The only other
 tuples are the results of ops with several outputs, which are read through `get-tuple-element` alone.
+
+The input may be hlocc's own printed IR. Its internal ops suit one target, so they give way to their meaning.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hlocc.ir import Computation, Instruction, Location, Module, Shape, build
+from hlocc.ir import Computation, Instruction, Location, Module, Shape, build, ops
 from hlocc.passes.switch_trees import in_two_levels, is_too_wide
 
 Tree = Any  # an Instruction, or a list of trees
@@ -68,35 +70,43 @@ class _Inliner:
         return values[callee.root]
 
     def _copy(self, inst: Instruction, operands: list[Tree]) -> Tree:
-        opcode, attrs = inst.opcode, inst.attrs
-        if opcode == "tuple":
-            return operands
-        if opcode == "get-tuple-element":
-            return operands[0][attrs["index"]]
-        if opcode == "copy" or (opcode == "opt-barrier" and not self.keeps_barriers):
-            return operands[0]
-        if opcode == "call":
-            return self._call_at(inst, attrs["to_apply"], operands)
-        if opcode == "conditional" and is_too_wide(len(attrs["branches"]), len(set(_leaves(operands)))):
-            return self._call_at(inst, in_two_levels(inst), operands)
-        if opcode == "opt-barrier":
-            opcode, shape = "barrier", Shape.tuple_of(inst.shape.leaves())
-        elif opcode in ("while", "loop", "conditional", "switch"):
-            opcode, operands, attrs = self._control_flow(inst, operands)
-            shape = Shape.tuple_of(inst.shape.leaves())
-        else:
-            shape = Shape.tuple_of(inst.shape.leaves()) if inst.shape.is_tuple else inst.shape
-            attrs = {k: self._scalar(v) if isinstance(v, Computation) else v for k, v in attrs.items()}
-        copy = self.add(
-            Instruction(opcode, shape, _leaves(operands), attrs, inst.name, inst.location or self.call_site)
-        )
-        if not shape.is_tuple:
-            return copy
+        op = inst.op
+        if op.takes_tuples:
+            match op:
+                case ops.Tuple():
+                    return operands
+                case ops.GetTupleElement(index):
+                    return operands[0][index]
+                case ops.Call(callee):
+                    return self._inlined(inst, callee, operands)
+                case ops.OptBarrier() if self.keeps_barriers:
+                    return self._variadic(inst, ops.Barrier(), operands)
+                case ops.OptBarrier() | ops.Copy():
+                    return operands[0]
+                case ops.Iteration():
+                    return self._variadic(inst, self._loop(op), operands)
+                case ops.Conditional(branches) if is_too_wide(len(branches), len(set(_leaves(operands)))):
+                    return self._inlined(inst, in_two_levels(inst), operands)
+                case ops.Branching():
+                    return self._variadic(inst, *self._switch(op, operands))
+        if isinstance(op, ops.InternalOp):
+            return self._inlined(inst, build.decomposition(inst), operands)
+        op = op.map_called(self._scalar) if op.callee_fields else op
+        if inst.shape.is_tuple:
+            return self._variadic(inst, op, operands)
+        return self._add_as(inst, op, inst.shape, operands)
+
+    def _add_as(self, inst: Instruction, op: ops.Op, shape: Shape, operands: list[Tree]) -> Instruction:
+        return self.add(Instruction(op, shape, _leaves(operands), inst.name, inst.location or self.call_site))
+
+    def _variadic(self, inst: Instruction, op: ops.Op, operands: list[Tree]) -> Tree:
+        """Adds an op that returns the leaves of `inst` as a flat tuple."""
+        copy = self._add_as(inst, op, Shape.tuple_of(inst.shape.leaves()), operands)
         return _regroup(inst.shape, (self.add(part) for part in build.unpack(copy)))
 
-    def _call_at(self, site: Instruction, callee: Computation, arguments: list[Tree]) -> Tree:
-        outer, self.call_site = self.call_site, site.location or self.call_site
-        results, self.call_site = self.call(callee, arguments), outer
+    def _inlined(self, inst: Instruction, callee: Computation, operands: list[Tree]) -> Tree:
+        outer, self.call_site = self.call_site, inst.location or self.call_site
+        results, self.call_site = self.call(callee, operands), outer
         return results
 
     def _scalar(self, callee: Computation) -> Computation:
@@ -104,24 +114,23 @@ class _Inliner:
             self.scalars[callee] = _flatten(callee, self.scalars, packed=False)
         return self.scalars[callee]
 
-    def _control_flow(
-        self, inst: Instruction, operands: list[Tree]
-    ) -> tuple[str, list[Tree], dict[str, Any]]:
-        attrs: dict[str, Any]
-        if inst.opcode in ("while", "loop"):
-            callees = [_flatten(inst.attrs[key], self.scalars, True) for key in ("condition", "body")]
-            callees[0].root = callees[0].instructions.pop().operands[0]
-            opcode, attrs = "loop", {"condition": callees[0], "body": callees[1], "trip_count": None}
-        else:
-            branches, (selector, *given) = inst.attrs["branches"], operands
-            numbers = {x: number for number, x in enumerate(dict.fromkeys(_leaves(given)))}
-            shapes = [x.shape for x in numbers]
-            arguments = given if inst.opcode == "conditional" else [given] * len(branches)
-            callees = [
-                _flatten(branch, self.scalars, True, shapes, [numbers[x] for x in _leaves(own)])
-                for branch, own in zip(branches, arguments)
-            ]
-            operands = [selector, *numbers]
-            opcode, attrs = "switch", {"branches": tuple(callees)}
-        attrs["has_side_effect"] = any(i.has_side_effect() for callee in callees for i in callee.instructions)
-        return opcode, operands, attrs
+    def _loop(self, op: ops.Iteration) -> ops.Loop:
+        condition, body = (_flatten(callee, self.scalars, packed=True) for callee in (op.condition, op.body))
+        condition.root = condition.instructions.pop().operands[0]
+        trip_count = op.trip_count if isinstance(op, ops.Loop) else None
+        return ops.Loop(condition, body, trip_count, has_side_effect=_has_side_effect([condition, body]))
+
+    def _switch(self, op: ops.Branching, operands: list[Tree]) -> tuple[ops.Switch, list[Tree]]:
+        selector, *given = operands
+        numbers = {x: number for number, x in enumerate(dict.fromkeys(_leaves(given)))}
+        shapes = [x.shape for x in numbers]
+        arguments = given if isinstance(op, ops.Conditional) else [given] * len(op.branches)
+        branches = tuple(
+            _flatten(branch, self.scalars, True, shapes, [numbers[x] for x in _leaves(own)])
+            for branch, own in zip(op.branches, arguments)
+        )
+        return ops.Switch(branches, has_side_effect=_has_side_effect(branches)), [selector, *numbers]
+
+
+def _has_side_effect(callees: Sequence[Computation]) -> bool:
+    return any(inst.has_side_effect() for callee in callees for inst in callee.instructions)

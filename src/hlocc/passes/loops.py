@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hlocc.ir import Computation, Instruction, Module, build
+from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.ops import ELEMENTWISE
@@ -13,7 +13,7 @@ from hlocc.passes.context import Context
 from hlocc.passes.folding import fold_constants
 
 _LARGEST_UNROLLED = 300  # instructions
-_FREE = (
+_FREE = {
     "parameter",
     "constant",
     "iota",
@@ -23,7 +23,7 @@ _FREE = (
     "transpose",
     "tuple",
     "get-tuple-element",
-)
+}
 _COUNTING = ("iota", "broadcast", "reshape", "convert", "add", "multiply", "shift-right-logical", "compare")
 _SMALL_TABLE = 64  # elements
 _SMALL_STATE = 1024
@@ -36,7 +36,7 @@ def optimize_loops(module: Module, context: Context) -> None:
     with_loops = [c for c in module.computations() if any(inst.opcode == "loop" for inst in c.instructions)]
     for computation in with_loops:
         for loop in (inst for inst in computation.instructions if inst.opcode == "loop"):
-            select_cheap_branches(loop.attrs["body"], context.target)
+            select_cheap_branches(loop.op_as(ops.Loop).body, context.target)
         users = users_of(computation)
 
         def improve(
@@ -44,7 +44,9 @@ def optimize_loops(module: Module, context: Context) -> None:
         ) -> Instruction | None:
             if inst.opcode != "loop" or inst not in users or inst.has_side_effect():
                 return through_tuple(inst)
-            return build.pack(_improved(inst, {user.attrs["index"] for user in users[inst]}))
+            return build.pack(
+                _improved(inst, {user.op_as(ops.GetTupleElement).index for user in users[inst]})
+            )
 
         rewrite(computation, improve)
     if with_loops and "constant-folding" not in context.options.disable_passes:
@@ -53,19 +55,19 @@ def optimize_loops(module: Module, context: Context) -> None:
 
 def _trip_count(loop: Instruction) -> int | None:
     """Of `for (i = a; i < b; i += c)` with constant a, b and c."""
-    condition, body = loop.attrs["condition"], loop.attrs["body"]
-    test = condition.root
-    if test.opcode != "compare" or test.attrs["direction"] in ("EQ", "NE"):
+    op = loop.op_as(ops.Loop)
+    test, body = op.condition.root, op.body
+    if not isinstance(test.op, ops.Compare) or test.op.direction in ("EQ", "NE"):
         return None
-    counter, limit = test.operands if test.attrs["direction"][0] == "L" else test.operands[::-1]
-    if counter.opcode != "parameter":
+    counter, limit = test.operands if test.op.direction in ("LT", "LE") else test.operands[::-1]
+    if not isinstance(counter.op, ops.Parameter):
         return None
-    number = counter.attrs["number"]
+    number = counter.op.number
     if (
-        limit.opcode == "parameter"
-        and body.results[limit.attrs["number"]] is body.parameters[limit.attrs["number"]]
+        isinstance(limit.op, ops.Parameter)
+        and body.results[limit.op.number] is body.parameters[limit.op.number]
     ):
-        limit = loop.operands[limit.attrs["number"]]
+        limit = loop.operands[limit.op.number]
     update = body.results[number]
     steps = [x for x in update.operands if x is not body.parameters[number]]
     if update.opcode != "add" or len(steps) != 1 or not counter.dtype.is_integer:
@@ -76,14 +78,15 @@ def _trip_count(loop: Instruction) -> int | None:
     start, end, step = map(int, values)
     if step <= 0:
         return None
-    trips = len(range(start, end + (test.attrs["direction"][1] == "E"), step))
+    trips = len(range(start, end + 1 if test.op.direction in ("LE", "GE") else end, step))
     return trips if start + trips * step <= counter.dtype.integer_range[1] else None
 
 
 def _improved(loop: Instruction, used: set[int]) -> list[Instruction]:
     """The loop's results. Those not in `used` may be anything of the right shape."""
-    condition, body, starts = loop.attrs["condition"], loop.attrs["body"], list(loop.operands)
-    trips = loop.attrs["trip_count"] if loop.attrs["trip_count"] is not None else _trip_count(loop)
+    op = loop.op_as(ops.Loop)
+    condition, body, starts = op.condition, op.body, list(loop.operands)
+    trips = op.trip_count if op.trip_count is not None else _trip_count(loop)
 
     def advanced(state: Sequence[Instruction], steps: int) -> list[Instruction]:
         for _ in range(steps):
@@ -106,11 +109,12 @@ def _improved(loop: Instruction, used: set[int]) -> list[Instruction]:
     captured = _captures([test, *results], set(carried), outer)
     operands = [*(starts[n] for n in live), *captured]
     new = build.make(
-        "loop",
+        ops.Loop(
+            _closed("condition", carried + captured, test),
+            _closed("body", carried + captured, build.pack(results + captured)),
+            trip_count=trips,
+        ),
         *operands,
-        condition=_closed("condition", carried + captured, test),
-        body=_closed("body", carried + captured, build.pack(results + captured)),
-        trip_count=trips,
     )
     return [build.element(new, live.index(n)) if n in live else start for n, start in enumerate(starts)]
 
@@ -163,7 +167,7 @@ def _captures(
     known: set[Instruction] = set()  # what will fold, or costs less to count than to load
     for inst in order:
         is_small = (
-            inst.shape.size <= _SMALL_TABLE and inst.opcode in _POINTWISE | {*_FREE} and inst not in varying
+            inst.shape.size <= _SMALL_TABLE and inst.opcode in _POINTWISE | _FREE and inst not in varying
         )
         if (is_small or inst.opcode in _COUNTING) and all(
             x in known or _is_literal(x) for x in inst.operands

@@ -5,8 +5,9 @@ sum(square(x[i, d] - c[k, d]), d)  becomes  sum(square(x[i, d] - transpose(c)[d,
 The transpose is small. Neighbouring lanes then hold neighbouring results, and nothing is combined across them.
 """
 
-from hlocc.ir import Instruction, Shape, build
-from hlocc.ir.ops import ELEMENTWISE
+from dataclasses import replace
+
+from hlocc.ir import Instruction, Shape, build, ops
 
 FEWEST_REPEATS = 8
 _MOST_OPS = 24
@@ -16,7 +17,11 @@ _FEWEST_PAIRS = 1 << 12
 
 def pairwise_terms(inst: Instruction) -> list[Instruction] | None:
     """If a reduce's operand is made of small arrays that repeat, its instructions, operands first."""
-    if len(inst.operands) != 2 or len(inst.attrs["dimensions"]) != 1 or inst.shape.size < _FEWEST_PAIRS:
+    if (
+        len(inst.operands) != 2
+        or len(inst.op_as(ops.Reduce).dimensions) != 1
+        or inst.shape.size < _FEWEST_PAIRS
+    ):
         return None
     order: dict[Instruction, None] = {}
     budget = _MOST_OPS
@@ -29,7 +34,7 @@ def pairwise_terms(inst: Instruction) -> list[Instruction] | None:
         if x.opcode == "broadcast":
             fits = x.operands[0].shape.size * FEWEST_REPEATS <= x.shape.size
         else:
-            fits = x.opcode in ELEMENTWISE and budget > 0 and all(map(visit, x.operands))
+            fits = x.op.is_elementwise and budget > 0 and all(map(visit, x.operands))
         order[x] = None
         return fits and x.dims == inst.operands[0].dims
 
@@ -38,7 +43,7 @@ def pairwise_terms(inst: Instruction) -> list[Instruction] | None:
 
 def across_pairs(inst: Instruction) -> Instruction | None:
     dims, last = inst.operands[0].dims, inst.operands[0].shape.rank - 1
-    if last < 2 or tuple(inst.attrs["dimensions"]) != (last,) or not 4 < dims[-1] <= _LONGEST:
+    if last < 2 or tuple(inst.op_as(ops.Reduce).dimensions) != (last,) or not 4 < dims[-1] <= _LONGEST:
         return None
     if dims[-2] < FEWEST_REPEATS or not (terms := pairwise_terms(inst)):
         return None
@@ -48,9 +53,9 @@ def across_pairs(inst: Instruction) -> Instruction | None:
         if x.opcode == "broadcast":
             turned[x] = build.transpose(x, order)  # `simplify` moves it before the broadcast
         else:
-            operands = [turned[operand] for operand in x.operands]
-            turned[x] = Instruction(
-                x.opcode, Shape(x.dtype, turned_dims), operands, x.attrs, x.name, x.location
+            turned[x] = x.with_operands(
+                [turned[operand] for operand in x.operands], Shape(x.dtype, turned_dims)
             )
-    attrs = inst.attrs | {"dimensions": (last - 1,)}
-    return Instruction("reduce", inst.shape, (turned[terms[-1]], inst.operands[1]), attrs)
+    return build.make(
+        replace(inst.op_as(ops.Reduce), dimensions=(last - 1,)), turned[terms[-1]], inst.operands[1]
+    )

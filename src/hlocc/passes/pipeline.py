@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hlocc.errors import InvalidProgramError, UsageError
-from hlocc.ir import Module, attention_op, convolution_op, matmul_op  # noqa: F401  (they declare their ops)
+from hlocc.ir import Module
 from hlocc.ir.verifier import verify
 from hlocc.options import environment_flag
 from hlocc.passes.attention import fuse_attention
@@ -91,19 +91,20 @@ def optimize(module: Module, context: Context) -> Module:
     if options.pipeline == ():
         return result
     dumps = Dumps(result)
-    for number, name in enumerate(options.pipeline or PIPELINE):
+    pipeline = options.pipeline or PIPELINE
+    for number, name in enumerate(pipeline):
         if name not in options.disable_passes:
             PASSES[name].run(result, context)
             dumps.after_pass(result, number, name)
             if environment_flag("HLOCC_VERIFY_PASSES"):
-                _verify_after(name, result)
+                _verify_after(name, result, core={"collectives", "expand"} <= set(pipeline[: number + 1]))
     dumps.finish(result)
     return result
 
 
-def _verify_after(name: str, module: Module) -> None:
-    """A module that a pass broke is hlocc's fault, so the error is not one of those that a user can cause."""
+def _verify_after(name: str, module: Module, core: bool) -> None:
+    """Verifies the module. One that a pass broke is hlocc's fault, so the error is not a user's error."""
     try:
-        verify(module)
+        verify(module, core=core)
     except InvalidProgramError as error:
         raise AssertionError(f"the pass {name} left invalid IR: {error}") from error

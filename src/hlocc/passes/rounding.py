@@ -9,11 +9,11 @@ places is therefore rounded in both, though each copy may have one reader.
 """
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
-from hlocc.ir import Computation, Instruction, Module, dtypes
+from hlocc.ir import Computation, Instruction, Module, dtypes, ops
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
-from hlocc.ir.ops import ELEMENTWISE, ROUNDED
 
 # Where one kernel knows which operand an element comes from, another may not, so no FMA reaches through these.
 _PIECEWISE = {"concatenate", "pad", "dynamic-update-slice", "reduce-window"}
@@ -25,20 +25,20 @@ _PASSING_ON = {
 
 
 def is_marked_rounded(inst: Instruction) -> bool:
-    return ROUNDED in inst.attrs
+    return isinstance(inst.op, ops.Elementwise) and inst.op.rounded
 
 
 def mark_rounded_values(module: Module) -> None:
     for computation in module.computations():
         _mark(_shared_values(computation))
         for inst in computation.instructions:
-            if inst.opcode == "loop" and inst.attrs["trip_count"] is None:
-                _mark(_copies_of_condition(inst.attrs["condition"], inst.attrs["body"]))
+            if isinstance(inst.op, ops.Loop) and inst.op.trip_count is None:
+                _mark(_copies_of_condition(inst.op.condition, inst.op.body))
 
 
 def _mark(values: Iterable[Instruction]) -> None:
     for inst in filter(_may_be_unrounded, values):
-        inst.attrs = inst.attrs | {ROUNDED: True}
+        inst.op = replace(inst.op_as(ops.Elementwise), rounded=True)
 
 
 def _copies_of_condition(condition: Computation, body: Computation) -> list[Instruction]:
@@ -49,7 +49,7 @@ def _copies_of_condition(condition: Computation, body: Computation) -> list[Inst
     forms: dict[Hashable, int] = {}
     numbers: dict[Instruction, int] = {}
     for inst in (*condition.instructions, *body.instructions):
-        leaf = inst.attrs.get("number"), inst.attrs.get("literal")
+        leaf = None if inst.operands else inst.op
         form = inst.opcode, inst.shape, leaf, *(numbers[x] for x in inst.operands)
         numbers[inst] = forms.setdefault(form, len(forms))
     tested = {numbers[inst] for inst in condition.instructions}
@@ -57,7 +57,7 @@ def _copies_of_condition(condition: Computation, body: Computation) -> list[Inst
 
 
 def _may_be_unrounded(inst: Instruction) -> bool:
-    if inst.opcode not in ELEMENTWISE or inst.opcode in _PASSING_ON:
+    if not inst.op.is_elementwise or inst.opcode in _PASSING_ON:
         return False
     is_product = inst.opcode == "multiply" and inst.dtype in (dtypes.F32, dtypes.F64)
     return is_product or inst.dtype is dtypes.BF16

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from hlocc.ir import DType, Instruction, Module, Shape, build
+from hlocc.ir import DType, Instruction, Module, Shape, build, ops
 from hlocc.ir.match import combiner_opcode, identity_of, splat_value
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import Rule, rewrite, rewrite_module
@@ -63,19 +63,19 @@ def _reshape(inst: Instruction) -> Instruction | None:
     if x.opcode == "reshape":
         return build.reshape(x.operands[0], inst.dims)
     before, after = ([axis for axis, size in enumerate(v.dims) if size != 1] for v in (x, inst))
-    if x.opcode == "broadcast" and [x.dims[a] for a in before] == [inst.dims[a] for a in after]:
+    if isinstance(x.op, ops.Broadcast) and [x.dims[a] for a in before] == [inst.dims[a] for a in after]:
         moved = dict(zip(before, after))
-        if all(axis in moved for axis in x.attrs["dimensions"]):
-            return build.broadcast(x.operands[0], inst.dims, [moved[axis] for axis in x.attrs["dimensions"]])
+        if all(axis in moved for axis in x.op.dimensions):
+            return build.broadcast(x.operands[0], inst.dims, [moved[axis] for axis in x.op.dimensions])
     return None
 
 
 @_rule("broadcast")
 def _broadcast(inst: Instruction) -> Instruction | None:
     """Afterwards a broadcast repeats something, its operand has no unit dimensions, and its axes are in order."""
-    x, axes = inst.operands[0], inst.attrs["dimensions"]
-    if x.opcode == "broadcast" and 1 not in x.operands[0].dims:
-        return build.broadcast(x.operands[0], inst.dims, [axes[axis] for axis in x.attrs["dimensions"]])
+    x, axes = inst.operands[0], inst.op_as(ops.Broadcast).dimensions
+    if isinstance(x.op, ops.Broadcast) and 1 not in x.operands[0].dims:
+        return build.broadcast(x.operands[0], inst.dims, [axes[axis] for axis in x.op.dimensions])
     if 1 in x.dims:
         kept = [axis for axis, size in enumerate(x.dims) if size != 1]
         return build.broadcast(
@@ -90,33 +90,33 @@ def _broadcast(inst: Instruction) -> Instruction | None:
 
 @_rule("transpose")
 def _transpose(inst: Instruction) -> Instruction | None:
-    x, order = inst.operands[0], inst.attrs["dimensions"]
-    if x.opcode == "transpose":
-        return build.transpose(x.operands[0], [x.attrs["dimensions"][axis] for axis in order])
-    if x.opcode == "broadcast":
-        return build.broadcast(
-            x.operands[0], inst.dims, [order.index(axis) for axis in x.attrs["dimensions"]]
-        )
+    x, order = inst.operands[0], inst.op_as(ops.Transpose).dimensions
+    if isinstance(x.op, ops.Transpose):
+        return build.transpose(x.operands[0], [x.op.dimensions[axis] for axis in order])
+    if isinstance(x.op, ops.Broadcast):
+        return build.broadcast(x.operands[0], inst.dims, [order.index(axis) for axis in x.op.dimensions])
     moving = [axis for axis in order if x.dims[axis] != 1]
     return build.reshape(x, inst.dims) if moving == sorted(moving) else None
 
 
 @_rule("slice")
 def _slice(inst: Instruction) -> Instruction | None:
-    x, starts, limits = inst.operands[0], inst.attrs["starts"], inst.attrs["limits"]
+    x, op = inst.operands[0], inst.op_as(ops.Slice)
+    starts, limits = op.starts, op.limits
     if x.dims == inst.dims:
         return x
-    if set(inst.attrs["strides"]) != {1}:
+    if set(op.strides) != {1}:
         return None
-    if x.opcode == "slice" and set(x.attrs["strides"]) == {1}:
-        shifted = ([a + b for a, b in zip(bounds, x.attrs["starts"])] for bounds in (starts, limits))
+    if isinstance(x.op, ops.Slice) and set(x.op.strides) == {1}:
+        shifted = ([a + b for a, b in zip(bounds, x.op.starts)] for bounds in (starts, limits))
         return build.slice_(x.operands[0], *shifted)
-    if x.opcode == "concatenate":
-        axis = x.attrs["dimension"]
+    if isinstance(x.op, ops.Concatenate):
+        axis = x.op.dimension
         for piece, first in zip(x.operands, accumulate((p.dims[axis] for p in x.operands), initial=0)):
             if first <= starts[axis] and limits[axis] <= first + piece.dims[axis]:
                 shifted = (
-                    [n - first * (a == axis) for a, n in enumerate(bounds)] for bounds in (starts, limits)
+                    [n - first if a == axis else n for a, n in enumerate(bounds)]
+                    for bounds in (starts, limits)
                 )
                 return build.slice_(piece, *shifted)
     return None
@@ -124,12 +124,15 @@ def _slice(inst: Instruction) -> Instruction | None:
 
 @_rule("pad")
 def _pad(inst: Instruction) -> Instruction | None:
-    return None if any(any(edges) for edges in inst.attrs.values()) else inst.operands[0]
+    op = inst.op_as(ops.Pad)
+    return None if any(op.low + op.high + op.interior) else inst.operands[0]
 
 
 @_rule("reverse")
 def _reverse(inst: Instruction) -> Instruction | None:
-    return None if any(inst.dims[axis] > 1 for axis in inst.attrs["dimensions"]) else inst.operands[0]
+    return (
+        None if any(inst.dims[axis] > 1 for axis in inst.op_as(ops.Reverse).dimensions) else inst.operands[0]
+    )
 
 
 @_rule("concatenate")
@@ -158,7 +161,7 @@ def _dynamic_update_slice(inst: Instruction) -> Instruction | None:
 
 @_rule("reduce")
 def _reduce_of_one(inst: Instruction) -> Instruction | None:
-    x, opcode = inst.operands[0], combiner_opcode(inst.attrs["to_apply"])
+    x, opcode = inst.operands[0], combiner_opcode(inst.op_as(ops.Combining).to_apply)
     if opcode and x.shape.size == inst.shape.size and x.dtype is inst.dtype:
         return build.make(
             opcode, build.reshape(x, inst.dims), build.broadcast(inst.operands[1], inst.dims, ())
@@ -253,15 +256,13 @@ def _before_broadcast(inst: Instruction) -> Instruction | None:
     if any(x.opcode != "broadcast" for x in inst.operands):
         return None
     widest = max(inst.operands, key=lambda x: x.operands[0].shape.rank)
-    axes, dims = widest.attrs["dimensions"], widest.operands[0].dims
+    axes, dims = widest.op_as(ops.Broadcast).dimensions, widest.operands[0].dims
     if dims != tuple(inst.dims[axis] for axis in axes) or any(x.dims != inst.dims for x in inst.operands):
         return None
-    if not all(set(x.attrs["dimensions"]) <= set(axes) for x in inst.operands):
+    if not all(set(x.op_as(ops.Broadcast).dimensions) <= set(axes) for x in inst.operands):
         return None
     small = [
-        build.broadcast(x.operands[0], dims, [axes.index(a) for a in x.attrs["dimensions"]])
+        build.broadcast(x.operands[0], dims, [axes.index(a) for a in x.op_as(ops.Broadcast).dimensions])
         for x in inst.operands
     ]
-    return build.broadcast(
-        Instruction(inst.opcode, Shape(inst.dtype, dims), small, inst.attrs), inst.dims, axes
-    )
+    return build.broadcast(Instruction(inst.op, Shape(inst.dtype, dims), small), inst.dims, axes)

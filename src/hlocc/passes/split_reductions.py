@@ -8,10 +8,10 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
-from hlocc.ir import Instruction, Module, build, dtypes
+from hlocc.intmath import ceil_div
+from hlocc.ir import Instruction, Module, build, dtypes, ops
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.match import combiner_opcode, identity_of, splat_value
-from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.ir.shape import other_axes
 from hlocc.passes.cleanup import through_tuple
@@ -38,7 +38,7 @@ class _Extents(NamedTuple):
 
     @staticmethod
     def of(inst: Instruction) -> "_Extents":
-        dims, axes = inst.operands[0].dims, inst.attrs["dimensions"]
+        dims, axes = inst.operands[0].dims, inst.op_as(ops.Reduce).dimensions
         length = prod(dims[axis] for axis in axes)
         last = max((axis for axis in axes if dims[axis] > 1), default=0)
         first = max((axis + 1 for axis in range(last) if axis not in axes and dims[axis] > 1), default=0)
@@ -87,7 +87,8 @@ def _reoriented(inst: Instruction) -> Instruction | None:
 
 def _axis_by_axis(inst: Instruction) -> Instruction | None:
     """A large window that slides along several axes, such as a box filter, as one window for each of them."""
-    window, opcode = inst.attrs["window"], combiner_opcode(inst.attrs["to_apply"])
+    op = inst.op_as(ops.ReduceWindow)
+    window, opcode = op.window, combiner_opcode(op.to_apply)
     sliding = [axis for axis, w in enumerate(window) if w.size >= 3 * w.stride]
     if len(sliding) < 2 or prod(w.size for w in window) < _SMALLEST_SEPARATED or not inst.shape.size:
         return None
@@ -102,7 +103,7 @@ def _axis_by_axis(inst: Instruction) -> Instruction | None:
             for axis, w in enumerate(window)
         ]
         x = build.make(
-            "reduce-window", x, neutral, window=tuple(own), to_apply=build.combiner(opcode, x.dtype)
+            ops.ReduceWindow(window=tuple(own), to_apply=build.combiner(opcode, x.dtype)), x, neutral
         )
     return build.convert(x, inst.dtype)
 
@@ -126,8 +127,8 @@ def _reduced_sizes(inst: Instruction) -> list[int]:
     """For a whole array that was flattened first, as `vdot` does, the dimensions that it had before."""
     x = inst.operands[0]
     if x.shape.rank > 1:
-        return [x.dims[axis] for axis in sorted(inst.attrs["dimensions"])]
-    while x.shape.rank == 1 and (x.opcode in ELEMENTWISE or x.opcode == "reshape"):
+        return [x.dims[axis] for axis in sorted(inst.op_as(ops.Reduce).dimensions)]
+    while x.shape.rank == 1 and (x.op.is_elementwise or x.opcode == "reshape"):
         x = x.operands[-1]
     return list(x.dims)
 
@@ -151,32 +152,34 @@ def _wanted_parts(own: _Extents, has_row_twin: bool, target: Target) -> int:
 
 def _outer_axes_first(inst: Instruction) -> Instruction:
     """Short runs, as the channels of one group in a group norm, are read with the gaps between them."""
-    dims, axes, own = inst.operands[0].dims, sorted(inst.attrs["dimensions"]), _Extents.of(inst)
+    dims, axes, own = inst.operands[0].dims, sorted(inst.op_as(ops.Reduce).dimensions), _Extents.of(inst)
     outer = [axis for axis in axes if prod(dims[axis:]) > own.run * own.minor]
     return _two_reductions(inst, _widened(inst)[0], outer, [axis - len(outer) for axis in axes[len(outer) :]])
 
 
 def _in_two(inst: Instruction, extents: _Extents, parts: int) -> Instruction:
-    dims, axes, (major, length, minor, _) = inst.operands[0].dims, sorted(inst.attrs["dimensions"]), extents
+    dims, axes, (major, length, minor, _) = (
+        inst.operands[0].dims,
+        sorted(inst.op_as(ops.Reduce).dimensions),
+        extents,
+    )
     kept = other_axes(len(dims), axes)
     last = max(axis for axis in axes if dims[axis] > 1)
     order = [*(a for a in kept if a < last), *axes, *(a for a in kept if a > last)]
-    each = length // parts if length % parts == 0 else -(-length // (8 * parts)) * 8
-    parts = -(-length // each)
+    each = length // parts if length % parts == 0 else ceil_div(length, 8 * parts) * 8
+    parts = ceil_div(length, each)
     pieces = []
     for x, filler in zip(*_widened(inst)):
         x = build.reshape(build.transpose(x, order), (major, length, minor))
         if parts * each > length:
-            x = build.make(
-                "pad", x, filler, low=(0, 0, 0), high=(0, parts * each - length, 0), interior=(0, 0, 0)
-            )
+            x = build.make(ops.Pad((0, 0, 0), (0, parts * each - length, 0), (0, 0, 0)), x, filler)
         pieces.append(build.reshape(x, (major, parts, each, minor)))
     return _two_reductions(inst, pieces, [2], [1])
 
 
 def _widened(inst: Instruction) -> tuple[list[Instruction], list[Instruction]]:
     """The arrays, and neutral values. Partial results keep f32, as they would inside one kernel."""
-    count, opcode = len(inst.operands) // 2, combiner_opcode(inst.attrs["to_apply"])
+    count, opcode = len(inst.operands) // 2, combiner_opcode(inst.op_as(ops.Combining).to_apply)
     neutral = list(inst.operands[count:])
     if opcode:
         dtype = dtypes.F32 if inst.dtype in (dtypes.BF16, dtypes.F16) else inst.dtype
@@ -187,13 +190,11 @@ def _widened(inst: Instruction) -> tuple[list[Instruction], list[Instruction]]:
 def _two_reductions(
     inst: Instruction, arrays: list[Instruction], first_axes: list[int], second_axes: list[int]
 ) -> Instruction:
-    neutral, combiner = _widened(inst)[1], inst.attrs["to_apply"]
+    neutral, combiner = _widened(inst)[1], inst.op_as(ops.Combining).to_apply
     if opcode := combiner_opcode(combiner):
         combiner = build.combiner(opcode, neutral[0].dtype)
     inits = [build.convert(init, x.dtype) for init, x in zip(inst.operands[len(arrays) :], arrays)]
-    first = build.make("reduce", *arrays, *neutral, dimensions=tuple(first_axes), to_apply=combiner)
-    second = build.make(
-        "reduce", *build.unpack(first), *inits, dimensions=tuple(second_axes), to_apply=combiner
-    )
+    first = build.make(ops.Reduce(tuple(first_axes), to_apply=combiner), *arrays, *neutral)
+    second = build.make(ops.Reduce(tuple(second_axes), to_apply=combiner), *build.unpack(first), *inits)
     results = zip(build.unpack(second), inst.shape.leaves())
     return build.pack_like(inst, [build.convert(build.reshape(x, r.dims), r.dtype) for x, r in results])

@@ -7,7 +7,7 @@ Every branch of a `switch` has a parameter for every operand, so 500 branches wi
 from collections.abc import Sequence
 from math import isqrt
 
-from hlocc.ir import Computation, Instruction, Shape, build
+from hlocc.ir import Computation, Instruction, Shape, build, ops
 
 _MAX_PARAMETERS = 1 << 14
 _MIN_BRANCHES = 64
@@ -19,7 +19,7 @@ def is_too_wide(branches: int, operands: int) -> bool:
 
 def in_two_levels(conditional: Instruction) -> Computation:
     """A computation of the conditional's operands that picks a group of branches, and then one of those."""
-    branches = conditional.attrs["branches"]
+    branches = conditional.op_as(ops.Conditional).branches
     width = isqrt(len(branches)) + 1
 
     def pick_group(selector: Instruction, *operands: Instruction) -> Instruction:
@@ -33,13 +33,13 @@ def in_two_levels(conditional: Instruction) -> Computation:
         starts = range(0, len(branches), width)
         given = [build.pack([member, *operands[start : start + width]]) for start in starts]
         groups = [_group(branches[start : start + width], x.shape) for start, x in zip(starts, given)]
-        return build.make("conditional", group, *given, branches=tuple(groups))
+        return build.make(ops.Conditional(tuple(groups)), group, *given)
 
     return build.trace("groups", [x.shape for x in conditional.operands], pick_group)
 
 
 def _group(branches: Sequence[Computation], shape: Shape) -> Computation:
     def pick_member(given: Instruction) -> Instruction:
-        return build.make("conditional", *build.unpack(given), branches=tuple(branches))
+        return build.make(ops.Conditional(tuple(branches)), *build.unpack(given))
 
     return build.trace("group", [shape], pick_member)

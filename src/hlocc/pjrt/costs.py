@@ -2,7 +2,6 @@
 
 from hlocc import frontend
 from hlocc.ir import Computation
-from hlocc.ir.operations import operations
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.passes.pipeline import optimize
@@ -30,5 +29,5 @@ def _flops(computation: Computation) -> int:
         elif inst.opcode == "switch":
             total += max(map(_flops, inst.attrs["branches"]))
         else:
-            total += operations(inst)
+            total += inst.op.flops(inst)
     return total

@@ -8,7 +8,7 @@
 and `bounds` find the tiles that the mask rules out, and `building` makes the ops.
 """
 
-from hlocc.ir import Computation, Instruction, Module
+from hlocc.ir import Computation, Instruction, Module, build
 from hlocc.ir.graph import post_order, users_of
 from hlocc.passes.attention.building import Builder, successors_of
 from hlocc.passes.attention.matching import match
@@ -25,7 +25,7 @@ def fuse_attention(module: Module, context: Context) -> None:
 
 def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
     users = users_of(computation)
-    users[computation.root].append(Instruction("tuple", computation.root.shape, [computation.root]))
+    users[computation.root].append(build.pack([computation.root]))
     order = {inst: number for number, inst in enumerate(computation.instructions)}
     order[users[computation.root][-1]] = len(order)
     replacements: dict[Instruction, Instruction] = {}

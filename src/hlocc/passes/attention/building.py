@@ -6,6 +6,7 @@ from math import inf, nan, prod
 from hlocc.ir import DType, Instruction, Shape, access, build, dtypes
 from hlocc.ir.access import Access
 from hlocc.ir.attention import BATCH, DEPTH, KEY, ROW, Forward, Gradient, Mask, Matrix, Product, Scores, Step
+from hlocc.ir.attention_op import Attention, AttentionGradient
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.attention.matching import Match
 from hlocc.passes.attention.region import INNER, MATRIX_TYPES, Sink, View
@@ -79,7 +80,7 @@ class Builder:
         )
         statistics = [Shape(dtypes.F32, (splits, batch, rows))] * 2
         shapes = [Shape(shape.dtype, (splits, *shape.dims)) if splits > 1 else shape, *statistics]
-        output, maxima, sums = self._instruction("attention", shapes, form)
+        output, maxima, sums = self._instruction(Attention(form), shapes)
         if splits > 1:
             output, maxima, sums = _joined(output, maxima, sums, found.normalized, is_guarded)
         if last:
@@ -128,15 +129,15 @@ class Builder:
             shapes.append(Shape(dtypes.F32, (self.extents[BATCH], self.extents[ROW])))
         delta = 2 if len(statistics) > 2 else None
         form = Gradient(scores, summed, tuple(products), upstream, saved, delta, splits)
-        results = self._instruction("attention-gradient", shapes, form)
+        results = self._instruction(AttentionGradient(form), shapes)
         for last, parts in zip(lasts, results):
             self.replacements[last] = build.convert(
                 build.sum_over(parts, [0]) if splits > 1 else parts, last.dtype
             )
         return results[-1] if output else None
 
-    def _instruction(self, opcode: str, shapes: list[Shape], form: Forward | Gradient) -> list[Instruction]:
-        inst = build.make(opcode, *self._operands, shape=Shape.tuple_of(shapes), form=form)
+    def _instruction(self, op: Attention | AttentionGradient, shapes: list[Shape]) -> list[Instruction]:
+        inst = build.make(op, *self._operands, shape=Shape.tuple_of(shapes))
         inst.name, inst.location = self._found.region.dot.name, self._found.region.dot.location
         return build.unpack(inst)
 

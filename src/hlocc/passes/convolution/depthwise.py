@@ -4,6 +4,7 @@ from math import gcd, prod
 
 from hlocc.ir import DType, Instruction, Shape, build, dtypes
 from hlocc.ir.convolution import FORWARD, INPUT_GRADIENT, Convolution, Tiling
+from hlocc.ir.convolution_op import PlannedConvolution
 from hlocc.passes.convolution.recognition import Call, with_inserted_zeros
 from hlocc.passes.convolution.stencils import LARGEST_STENCIL
 from hlocc.targets import Target
@@ -30,10 +31,10 @@ def depthwise(call: Call, result_type: DType, target: Target) -> Instruction:
     tiling = Tiling(8 if groups == 1 else 4, groups, line)
     if c.kind == FORWARD:
         shape = Shape(result_type, c.output_dims)
-        return build.make("planned-convolution", x, other, shape=shape, convolution=c, plan=tiling)
+        return build.make(PlannedConvolution(c, tiling), x, other, shape=shape)
     lanes = c.patch // c.axes[-1].taps * pieces * c.groups // tiling.columns
     wanted = _LANES_TO_FILL_A_UNIT * target.compute_units // lanes
     tiling = tiling._replace(splits=max(1, min(wanted, c.pixels // (tiling.rows * _FEWEST_RUNS_PER_SPLIT))))
     shape = Shape(dtypes.F32, (tiling.splits, *c.filter_dims))
-    parts = build.make("planned-convolution", x, other, shape=shape, convolution=c, plan=tiling)
+    parts = build.make(PlannedConvolution(c, tiling), x, other, shape=shape)
     return build.convert(build.sum_over(parts, [0]), result_type)

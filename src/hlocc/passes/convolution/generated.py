@@ -4,6 +4,7 @@ from math import prod
 
 from hlocc.ir import DType, Instruction, Shape, build, dtypes
 from hlocc.ir.convolution import FORWARD, INPUT_GRADIENT, Axis, Convolution, Tiling
+from hlocc.ir.convolution_op import PlannedConvolution
 from hlocc.passes.convolution.recognition import Call, flipped, padded, transposed_filter
 from hlocc.targets import Target
 
@@ -78,9 +79,7 @@ def _planned(
     c, last = call.convolution, len(original.axes) + 1
     dims = c.output_dims if c.kind == FORWARD else c.filter_dims
     shape = Shape(dtype, (tiling.splits, *dims))
-    result = build.make(
-        "planned-convolution", call.first, call.second, shape=shape, convolution=c, plan=tiling
-    )
+    result = build.make(PlannedConvolution(c, tiling), call.first, call.second, shape=shape)
     result = build.sum_over(result, [0]) if tiling.splits > 1 else build.reshape(result, dims)
     if c.kind != FORWARD:
         result = _widened(result, last - 1, 1, original.channels)

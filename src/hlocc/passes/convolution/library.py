@@ -4,6 +4,7 @@ from math import prod
 
 from hlocc.ir import Instruction, Shape, build
 from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Algorithm, Axis, Convolution
+from hlocc.ir.convolution_op import PlannedConvolution
 from hlocc.passes.context import Context
 from hlocc.passes.convolution.recognition import Call, padded
 
@@ -30,7 +31,7 @@ class Library:
             return None
         if c not in self._algorithms:
             self._algorithms[c] = self._choose(c)
-        if self._algorithms[c] is None:
+        if (plan := self._algorithms[c]) is None:
             return None
 
         if c.kind != INPUT_GRADIENT:
@@ -42,8 +43,8 @@ class Library:
             INPUT_GRADIENT: original._replace(axes=tuple(axes)).input_dims,
             FILTER_GRADIENT: (original.filter_dims[-1], *original.filter_dims[:-1]),
         }[c.kind]
-        shape, plan = Shape(c.dtype, dims), self._algorithms[c]
-        result = build.make("planned-convolution", first, second, shape=shape, convolution=c, plan=plan)
+        shape = Shape(c.dtype, dims)
+        result = build.make(PlannedConvolution(c, plan), first, second, shape=shape)
         if c.kind == FILTER_GRADIENT:
             return build.transpose(result, (*range(1, rank + 2), 0))
         return padded(result, [(-low, -high) for low, high in edges]) if c.kind == INPUT_GRADIENT else result

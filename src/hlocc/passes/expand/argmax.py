@@ -3,13 +3,16 @@
 JAX's combiner keeps its left operand if both are NaN, which is the first one only in a serial loop.
 """
 
-from hlocc.ir import Computation, Instruction, build
+from dataclasses import replace
+
+from hlocc.ir import Computation, Instruction, build, ops
 from hlocc.ir.array import Array, is_nan, make, operands_of, pack, where
 from hlocc.ir.rewrite import instantiate
 
 
 def with_first_nan(inst: Instruction) -> Array | None:
-    combiner = inst.attrs["to_apply"]
+    op = inst.op_as(ops.Reduce)
+    combiner = op.to_apply
     if len(combiner.parameters) != 4 or not combiner.parameters[0].dtype.is_float:
         return None
     parameters = [build.parameter(n, x.shape) for n, x in enumerate(combiner.parameters)]
@@ -28,8 +31,8 @@ def with_first_nan(inst: Instruction) -> Array | None:
     first_nan = Array(missing) & (Array(earlier) | ~is_nan(Array(other_value)))
     chosen = where(Array(better) | first_nan | Array(ties), Array(index), Array(other_index))
     mended = Computation.of(combiner.name, parameters, pack([Array(best), chosen]).inst)
-    return make("reduce", *operands_of(inst), **inst.attrs | {"to_apply": mended})
+    return make(replace(op, to_apply=mended), *operands_of(inst))
 
 
 def _compares(inst: Instruction, direction: str, *operands: Instruction) -> bool:
-    return inst.opcode == "compare" and (inst.attrs["direction"], *inst.operands) == (direction, *operands)
+    return isinstance(inst.op, ops.Compare) and (inst.op.direction, *inst.operands) == (direction, *operands)

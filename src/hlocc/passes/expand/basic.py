@@ -1,11 +1,12 @@
 """Ops that are a few core ops each: clamp, bitcasts, reduce-precision, map and batch normalization."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
-from hlocc.ir import Computation, Instruction, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.array import (
     Array,
     for_loop,
@@ -23,7 +24,6 @@ from hlocc.ir.array import (
 )
 from hlocc.ir.graph import post_order
 from hlocc.ir.match import combiner_opcode
-from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import instantiate
 from hlocc.ir.shape import other_axes
 from hlocc.passes.expand import special
@@ -71,7 +71,8 @@ def reduce_precision(inst: Instruction) -> Array:
     x = Array(inst.operands[0])
     x = x.astype(dtypes.F32) if x.dtype.is_narrow else x
     info, bits, sign = ml_dtypes.finfo(x.dtype.numpy), x.bits(), 1 << x.dtype.bits - 1
-    exponent_bits, mantissa_bits = inst.attrs["exponent_bits"], inst.attrs["mantissa_bits"]
+    op = inst.op_as(ops.ReducePrecision)
+    exponent_bits, mantissa_bits = op.exponent_bits, op.mantissa_bits
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits = (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped << dropped
     if exponent_bits < info.nexp:
@@ -94,11 +95,11 @@ def vectorize(computation: Computation, arguments: Sequence[Array]) -> list[Arra
         if inst.shape.is_tuple or inst.shape.size != 1:
             return _element_by_element(computation, arguments)
         if inst.opcode == "constant":
-            values[inst] = full(dims, inst.attrs["literal"].array.reshape(()), inst.dtype)
+            values[inst] = full(dims, inst.op_as(ops.Constant).literal.array.reshape(()), inst.dtype)
         elif inst.opcode in ("reshape", "broadcast"):
             values[inst] = operands[0]
-        elif inst.opcode in ELEMENTWISE or inst.opcode == "bitcast-convert":
-            values[inst] = make(inst.opcode, *operands, shape=Shape(inst.dtype), **inst.attrs)
+        elif inst.op.is_elementwise or inst.opcode == "bitcast-convert":
+            values[inst] = make(inst.op, *operands, shape=Shape(inst.dtype))
         else:
             return _element_by_element(computation, arguments)
     return [values[result] for result in computation.results]
@@ -127,32 +128,30 @@ def separate(combiner: Computation) -> list[Computation] | None:
             if inst not in copies:
                 if inst.opcode == "parameter":
                     return None
-                copies[inst] = Instruction(
-                    inst.opcode, inst.shape, [copies[x] for x in inst.operands], inst.attrs
-                )
+                copies[inst] = Instruction(inst.op, inst.shape, [copies[x] for x in inst.operands])
         parts.append(Computation.of(combiner.name, [copies[old] for old in own], copies[result]))
     return parts
 
 
 def reduce(inst: Instruction) -> Array | None:
     """Sums, products and the like that only share a `reduce` each get the faster code of their own kind."""
-    parts = separate(inst.attrs["to_apply"]) if inst.shape.is_tuple else None
+    op = inst.op_as(ops.Reduce)
+    parts = separate(op.to_apply) if inst.shape.is_tuple else None
     if not parts or not all(map(combiner_opcode, parts)):
         return None
-    operands, axes = operands_of(inst), inst.attrs["dimensions"]
-    return pack(
-        [make("reduce", *operands[n :: len(parts)], dimensions=axes, to_apply=f) for n, f in enumerate(parts)]
-    )
+    operands = operands_of(inst)
+    return pack([make(replace(op, to_apply=f), *operands[n :: len(parts)]) for n, f in enumerate(parts)])
 
 
 def map_(inst: Instruction) -> Array:
-    return vectorize(inst.attrs["to_apply"], operands_of(inst))[0]
+    return vectorize(inst.op_as(ops.Combining).to_apply, operands_of(inst))[0]
 
 
 def batch_norm(inst: Instruction) -> Array:
     working = dtypes.F64 if inst.operands[0].dtype is dtypes.F64 else dtypes.F32
     x, *rest = (operand.astype(working) for operand in operands_of(inst))
-    feature, epsilon = inst.attrs["feature_index"], inst.attrs["epsilon"]
+    op = inst.op_as(ops.BatchNorm)
+    feature, epsilon = op.feature_index, op.epsilon
     axes, count = other_axes(x.rank, [feature]), x.size // x.dims[feature] if x.size else np.nan
 
     def spread(per_feature: Array) -> Array:

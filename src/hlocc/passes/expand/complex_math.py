@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hlocc.ir import ops
 from hlocc.ir.array import (
     Array,
     apply,
@@ -203,10 +204,10 @@ def _atan2(y: Array, x: Array) -> Array:
     return _over_i(_log((x + _times_i(y)) / _sqrt(x * x + y * y)))
 
 
-def compare(z: Array, w: Array, direction: str) -> Array:
+def compare(z: Array, w: Array, direction: ops.Direction) -> Array:
     """By the real part, and then the imaginary."""
-    minor = apply("compare", z.imag, w.imag, direction=direction)
-    return where(z.real.eq(w.real), minor, apply("compare", z.real, w.real, direction=direction))
+    minor = apply(ops.Compare(direction), z.imag, w.imag)
+    return where(z.real.eq(w.real), minor, apply(ops.Compare(direction), z.real, w.real))
 
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {

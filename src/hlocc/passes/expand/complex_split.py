@@ -8,7 +8,7 @@ two, which has the same bytes.
 from collections.abc import Sequence
 
 from hlocc.errors import UnsupportedError
-from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.array import (
     Array,
     complex_,
@@ -24,12 +24,6 @@ from hlocc.ir.graph import post_order
 from hlocc.ir.match import combiner_opcode
 from hlocc.passes.expand import complex_math
 
-# Ops that treat the two parts alike and apart, as does any op whose combiner is a sum.
-_LINEAR = {
-    *("broadcast", "reshape", "transpose", "reverse", "slice", "pad", "concatenate", "select"),
-    *("dynamic-slice", "dynamic-update-slice", "gather"),
-    *("all-gather", "all-to-all", "collective-broadcast", "collective-permute"),
-}
 _VARIADIC = {"reduce", "reduce-window", "scan", "scatter", "sort", "loop", "switch", "barrier"}
 
 
@@ -69,10 +63,7 @@ def _with_signature(
     copies = {parameter: x.inst for parameter, x in zip(old.parameters, arguments)}
     for inst in old.instructions:
         if inst not in copies and inst.opcode != "tuple":
-            operands = [copies[operand] for operand in inst.operands]
-            copies[inst] = Instruction(
-                inst.opcode, inst.shape, operands, inst.attrs, inst.name, inst.location
-            )
+            copies[inst] = inst.with_operands([copies[operand] for operand in inst.operands])
     results = [Array(copies[result]) for result in old.results]
     results = [_interleaved(x) for x in results] if interleaved else _parts(results)
     root = (
@@ -113,22 +104,21 @@ def split(inst: Instruction) -> Array | None:
         return None
     operands = operands_of(inst)
     if opcode in ("real", "imag"):
-        return Array(inst.operands[0].operands[opcode == "imag"])
+        return Array(inst.operands[0].operands[0 if opcode == "real" else 1])
     if opcode in complex_math.FUNCTIONS:
         return complex_math.FUNCTIONS[opcode](*operands)
     if opcode == "compare":
-        return complex_math.compare(operands[0], operands[1], inst.attrs["direction"])
-    combiner = inst.attrs.get("to_apply")
-    if opcode in _LINEAR or (combiner and combiner_opcode(combiner) == "add"):
+        return complex_math.compare(operands[0], operands[1], inst.op_as(ops.Compare).direction)
+    if _is_linear(inst.op):
         return _each_part(inst)
     if opcode in _VARIADIC:
         return _variadic(inst)
     part = _part_shape(inst.shape)
     if opcode == "constant":
-        array = inst.attrs["literal"].array
+        array = inst.op_as(ops.Constant).literal.array
         return complex_(constant(array.real, part.dtype), constant(array.imag, part.dtype))
     if opcode == "iota":
-        return iota(inst.dims, inst.attrs["iota_dimension"]).astype(inst.dtype)
+        return iota(inst.dims, inst.op_as(ops.Iota).iota_dimension).astype(inst.dtype)
     if opcode == "convert":
         x = operands[0]
         if inst.dtype.is_complex:
@@ -138,34 +128,35 @@ def split(inst: Instruction) -> Array | None:
         if inst.dtype.is_complex:
             return _product(inst)
         dtype = next(x.dtype for x in operands if x.dtype.is_complex)
-        return make(opcode, *operands, shape=Shape(dtype, inst.dims), **inst.attrs).real.astype(inst.dtype)
+        return make(inst.op, *operands, shape=Shape(dtype, inst.dims)).real.astype(inst.dtype)
     if opcode == "bitcast-convert":
         return _bitcast(operands[0], inst.shape)
     if opcode == "custom-call":
-        call = make(opcode, *map(_interleaved, operands), shape=_interleaved_shape(inst.shape), **inst.attrs)
+        call = make(inst.op, *map(_interleaved, operands), shape=_interleaved_shape(inst.shape))
         return pack_like(inst, [_from_interleaved(x, shape) for x, shape in zip(unpack(call), results)])
     raise UnsupportedError(f"this {opcode} of complex numbers is not supported")
 
 
+def _is_linear(op: ops.Op) -> bool:
+    """Whether the op treats the two parts alike and apart."""
+    if isinstance(op, ops.Combining):
+        return combiner_opcode(op.to_apply) == "add"
+    return op.is_movement or op.is_collective or isinstance(op, ops.Select)
+
+
 def _each_part(inst: Instruction) -> Array:
-    operands, results, attrs = operands_of(inst), inst.shape.leaves(), dict(inst.attrs)
-    if "to_apply" in attrs:
-        attrs["to_apply"] = build.combiner("add", dtypes.real_part(results[0].dtype))
+    operands, results = operands_of(inst), inst.shape.leaves()
+    op = inst.op.map_called(lambda _: build.combiner("add", dtypes.real_part(results[0].dtype)))
     sides = [x.real for x in operands], [x.imag if x.dtype.is_complex else x for x in operands]
-    real, imag = (unpack(make(inst.opcode, *side, shape=_part_shape(inst.shape), **attrs)) for side in sides)
+    real, imag = (unpack(make(op, *side, shape=_part_shape(inst.shape))) for side in sides)
     return pack_like(
         inst, [complex_(x, y) if s.dtype.is_complex else x for x, y, s in zip(real, imag, results)]
     )
 
 
 def _variadic(inst: Instruction) -> Array:
-    attrs = dict(inst.attrs)
-    for key, value in inst.attrs.items():
-        if isinstance(value, Computation):
-            attrs[key] = _split_callee(value, inst.opcode == "sort")
-        elif key == "branches":
-            attrs[key] = tuple(_split_callee(branch, False) for branch in value)
-    parts = unpack(make(inst.opcode, *_parts(operands_of(inst)), **attrs))
+    op = inst.op.map_called(lambda callee: _split_callee(callee, is_comparator=inst.opcode == "sort"))
+    parts = unpack(make(op, *_parts(operands_of(inst))))
     return pack_like(inst, _from_parts(parts, inst.shape.leaves()))
 
 
@@ -174,7 +165,7 @@ def _product(inst: Instruction) -> Array:
     part = _part_shape(inst.shape)
 
     def times(x: Array, y: Array) -> Array:
-        return make(inst.opcode, x.astype(part.dtype), y.astype(part.dtype), shape=part, **inst.attrs)
+        return make(inst.op, x.astype(part.dtype), y.astype(part.dtype), shape=part)
 
     value = complex_(
         times(z.real, w.real) - times(z.imag, w.imag), times(z.real, w.imag) + times(z.imag, w.real)

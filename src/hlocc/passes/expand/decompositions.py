@@ -18,7 +18,7 @@ from hlocc.ir.array import (
     unpack,
     where,
 )
-from hlocc.ir.shape_rules import Attrs, Shapes, require
+from hlocc.ir.ops.rules import require
 from hlocc.passes.expand.linalg import PANEL, columns_of, in_panels, require_panels, rows_of
 
 
@@ -100,32 +100,33 @@ def lu(a: Array) -> list[Array]:
         return [factors, pivots, permutation(pivots, rows)]
     padded, width = in_panels(a) if columns > PANEL else (a, columns)
     numbers = iota(padded.dims[:-1], -1)
-    shape = Shape.tuple_of(x.inst.shape for x in (padded, numbers, numbers))
-    factors, pivots, order = unpack(
-        make("lu-panels", padded, numbers, numbers, shape=shape, columns=width, rows=rows, steps=count)
-    )
+    factors, pivots, order = unpack(make(LuPanels(width, rows, count), padded, numbers, numbers))
     return [factors[..., :rows, :columns], pivots[..., :count], order[..., :rows]]
 
 
-def _check_lu_panels(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
-    a, pivots, order = shapes
-    require_panels(a, attrs["columns"])
-    require(pivots == order == Shape(dtypes.S32, a.dims[:-1]), "expected two numbers for each row")
-    require(attrs["steps"] <= attrs["rows"] <= a.dims[-2], "there are too few rows")
-    return Shape.tuple_of(shapes)
+@ops.define("lu-panels", 3)
+class LuPanels(ops.InternalOp):
+    """The factors, pivots and order of the rows, `in_panels`. The last two start as the rows' numbers."""
 
+    columns: int  # with the padding
+    rows: int  # without it
+    steps: int
 
-def _decompose_lu_panels(inst: Instruction) -> Instruction:
-    (a, numbers, _), rows, steps = operands_of(inst), inst.attrs["rows"], inst.attrs["steps"]
-    factors, pivots = _lu_by_columns(a[..., :rows, : steps if steps < rows else inst.attrs["columns"]])
-    factors = factors.pad([0, 0], [a.dims[-2] - rows, a.dims[-1] - factors.dims[-1]])
-    padded = (concatenate([x, numbers[..., x.dims[-1] :]], -1) for x in (pivots, permutation(pivots, rows)))
-    return pack([factors, *padded]).inst
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        a, pivots, order = operands
+        require_panels(a, self.columns)
+        require(pivots == order == Shape(dtypes.S32, a.dims[:-1]), "expected two numbers for each row")
+        require(self.steps <= self.rows <= a.dims[-2], "there are too few rows")
+        return Shape.tuple_of(operands)
 
-
-# The factors, pivots and order of the rows, `in_panels`. The last two start as the rows' numbers.
-ops.define("lu-panels", 3, _check_lu_panels, "columns", "rows", "steps")
-ops.DECOMPOSITIONS["lu-panels"] = _decompose_lu_panels
+    def decompose(self, inst: Instruction) -> Instruction:
+        (a, numbers, _), rows, steps = operands_of(inst), self.rows, self.steps
+        factors, pivots = _lu_by_columns(a[..., :rows, : steps if steps < rows else self.columns])
+        factors = factors.pad([0, 0], [a.dims[-2] - rows, a.dims[-1] - factors.dims[-1]])
+        padded = (
+            concatenate([x, numbers[..., x.dims[-1] :]], -1) for x in (pivots, permutation(pivots, rows))
+        )
+        return pack([factors, *padded]).inst
 
 
 def _lu_by_columns(a: Array) -> list[Array]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hlocc.ir import DType, Instruction, dtypes
+from hlocc.ir import DType, Instruction, dtypes, ops
 from hlocc.ir.array import (
     Array,
     complex_,
@@ -25,7 +25,8 @@ _LARGEST_TABLE = 1 << 14  # more roots than this are computed at run time
 
 
 def fft(inst: Instruction, on_gpu: bool) -> Array:
-    x, kind, lengths = Array(inst.operands[0]), inst.attrs["fft_type"], tuple(inst.attrs["fft_length"])
+    op = inst.op_as(ops.Fft)
+    x, kind, lengths = Array(inst.operands[0]), op.fft_type, op.fft_length
     if not x.size or not inst.shape.size:
         return full(inst.dims, 0, inst.dtype)
     inverse = kind in ("IFFT", "IRFFT")
@@ -36,7 +37,7 @@ def fft(inst: Instruction, on_gpu: bool) -> Array:
     for axis in range(-len(lengths), -1 if "R" in kind else 0):
         x = _transform(x, on_gpu, axis)
     if kind == "IRFFT":
-        mirrored = make("reverse", x[..., 1 : (lengths[-1] + 1) // 2].conj(), dimensions=(x.rank - 1,))
+        mirrored = make(ops.Reverse((x.rank - 1,)), x[..., 1 : (lengths[-1] + 1) // 2].conj())
         return _transform(concatenate([x, mirrored], -1), on_gpu).real / np.prod(lengths)
     # Negation would make a real result's imaginary part -0, which is across the branch cut of log and sqrt.
     return complex_(x.real / np.prod(lengths), (0 - x.imag) / np.prod(lengths)) if inverse else x

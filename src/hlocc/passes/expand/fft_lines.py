@@ -7,7 +7,7 @@ import numpy as np
 
 from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, complex_, constant, make, operands_of, pack, unpack
-from hlocc.ir.shape_rules import Attrs, Shapes, require
+from hlocc.ir.ops.rules import require
 
 BLOCK_POINTS = 4096  # of all the lines of a block
 CPU_LINES = 8  # the most that a core takes at once
@@ -17,23 +17,23 @@ _FEWEST_POINTS = 1 << 14
 _LARGEST_LINE_ON_CPU = 32 << 10  # bytes
 
 
-def _check(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
-    real, imag, roots = shapes
-    require(real == imag and real.rank == 3, "expected two parts of one shape, [batch, n, stride]")
-    require(roots == Shape(real.dtype, (2 * real.dims[1],)), "expected n roots of unity")
-    return Shape.tuple_of([real, imag])
+@ops.define("fft-lines", 3)
+class FftLines(ops.InternalOp):
+    """The forward transforms along the middle axis of [batch, n, stride].
 
+    The operands are the real and imaginary parts, then the n roots of unity as pairs. The results are the two parts.
+    """
 
-def _decompose(inst: Instruction) -> Instruction:
-    lines = complex_(*operands_of(inst)[:2]).mT
-    spectra = make("fft", lines, fft_type="FFT", fft_length=lines.dims[-1:]).mT
-    return pack([spectra.real, spectra.imag]).inst
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        real, imag, roots = operands
+        require(real == imag and real.rank == 3, "expected two parts of one shape, [batch, n, stride]")
+        require(roots == Shape(real.dtype, (2 * real.dims[1],)), "expected n roots of unity")
+        return Shape.tuple_of([real, imag])
 
-
-# The forward transforms along the middle axis of [batch, n, stride]. The operands are the real and imaginary
-# parts, then the n roots of unity as pairs. The results are the two parts.
-ops.define("fft-lines", 3, _check)
-ops.DECOMPOSITIONS["fft-lines"] = _decompose
+    def decompose(self, inst: Instruction) -> Instruction:
+        lines = complex_(*operands_of(inst)[:2]).mT
+        spectra = make(ops.Fft("FFT", lines.dims[-1:]), lines).mT
+        return pack([spectra.real, spectra.imag]).inst
 
 
 def radices_of(n: int, choices: Sequence[int] = (16, 15, 14, 12, 10, 9, 8, 7, 6, 5, 4, 3, 2)) -> list[int]:
@@ -67,5 +67,4 @@ def in_one_pass(x: Array, axis: int) -> Array:
     lines = x.reshape([prod(x.dims[: axis % x.rank]), n, prod(x.dims[axis % x.rank + 1 :])])
     powers, dtype = np.arange(n), dtypes.real_part(x.dtype)
     roots = constant(roots_of_unity(powers, n).view(np.float64), dtype)
-    shape = Shape.tuple_of([Shape(dtype, lines.dims)] * 2)
-    return complex_(*unpack(make("fft-lines", lines.real, lines.imag, roots, shape=shape))).reshape(x.dims)
+    return complex_(*unpack(make(FftLines(), lines.real, lines.imag, roots))).reshape(x.dims)

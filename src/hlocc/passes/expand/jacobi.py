@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hlocc.ir import Shape, build, dtypes
+from hlocc.ir import Shape, build, dtypes, ops
 from hlocc.ir.array import (
     Array,
     concatenate,
@@ -132,12 +132,10 @@ def _reseated(x: Array, axis: int) -> Array:
     return x.take(constant(seats, dtypes.S32), axis) if h > 1 else x
 
 
-def _sorted(direction: str, values: Array, matrices: Sequence[Array]) -> list[Array]:
+def _sorted(direction: ops.Direction, values: Array, matrices: Sequence[Array]) -> list[Array]:
     """The values in order, and then the matrices with their columns in that order."""
     shapes = [Shape(values.dtype)] * 2 + [Shape(dtypes.S32)] * 2
     before = build.trace("before", shapes, lambda x, y, *_: build.compare(direction, x, y))
     order = iota([values.size]).reshape(values.dims)
-    values, order = unpack(
-        make("sort", values, order, dimension=values.rank - 1, to_apply=before, is_stable=True)
-    )
+    values, order = unpack(make(ops.Sort(values.rank - 1, to_apply=before, is_stable=True), values, order))
     return [values, *(x.mT.reshape([values.size, x.dims[-2]]).take(order).mT for x in matrices)]

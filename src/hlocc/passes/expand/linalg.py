@@ -8,7 +8,7 @@ import numpy as np
 from hlocc.errors import InvalidProgramError
 from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, concatenate, for_loop, iota, make, operands_of, sqrt, where
-from hlocc.ir.shape_rules import Attrs, Shapes, require
+from hlocc.ir.ops.rules import require
 
 PANEL = 32  # columns
 SOLVED_BYTES_IN_LDS = 32 << 10
@@ -16,7 +16,6 @@ _BLOCK = 64
 _LARGEST_BY_PANELS = 2048
 _LARGEST_SOLVED_ON_CPU = 1024
 _MOST_SOLVED_BY_PANELS = 4096  # right-hand sides; with more, one thread for each fills the GPU
-_FORWARD = {"left_side": True, "lower": True, "transpose_a": "NO_TRANSPOSE"}
 
 
 def require_panels(a: Shape, columns: int) -> None:
@@ -24,39 +23,44 @@ def require_panels(a: Shape, columns: int) -> None:
     require(columns <= a.dims[-1], "the rows are shorter than `columns`")
 
 
-def _check_cholesky_panels(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
-    require_panels(shapes[0], attrs["columns"])
-    require(shapes[0].dims[-2] == attrs["columns"] and attrs["columns"] % PANEL == 0, "expected whole panels")
-    return shapes[0]
+@ops.define("cholesky-panels", 1)
+class CholeskyPanels(ops.InternalOp):
+    """The upper factor, from the upper triangle. What lies below it is anything. Both are `in_panels`."""
+
+    columns: int  # with the padding
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        require_panels(operands[0], self.columns)
+        require(operands[0].dims[-2] == self.columns and self.columns % PANEL == 0, "expected whole panels")
+        return operands[0]
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        [a], columns = operands_of(inst), self.columns
+        return make(ops.Cholesky(lower=False), a[..., :columns]).pad([0], [a.dims[-1] - columns]).inst
 
 
-def _decompose_cholesky_panels(inst: Instruction) -> Instruction:
-    [a], columns = operands_of(inst), inst.attrs["columns"]
-    return make("cholesky", a[..., :columns], lower=False).pad([0], [a.dims[-1] - columns]).inst
+@ops.define("solve-panels", 2)
+class SolvePanels(ops.InternalOp):
+    """Forward substitution with the transpose of an upper triangle, which is padded to whole panels."""
+
+    unit_diagonal: bool
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        a, b = operands
+        require_panels(b, 0)
+        size = b.dims[-2] + -b.dims[-2] % PANEL
+        require(
+            a == Shape(b.dtype, (*b.dims[:-2], size, size)), "the triangles do not fit the right-hand sides"
+        )
+        return b
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        (a, b), n = operands_of(inst), inst.dims[-2]
+        return make(_forward_substitution(self.unit_diagonal), a[..., :n, :n].mT, b).inst
 
 
-def _check_solve_panels(shapes: Shapes, attrs: Attrs, shape: Shape) -> Shape:
-    a, b = shapes
-    require_panels(b, 0)
-    size = b.dims[-2] + -b.dims[-2] % PANEL
-    require(a == Shape(b.dtype, (*b.dims[:-2], size, size)), "the triangles do not fit the right-hand sides")
-    return b
-
-
-def _decompose_solve_panels(inst: Instruction) -> Instruction:
-    (a, b), n = operands_of(inst), inst.dims[-2]
-    return make(
-        "triangular-solve", a[..., :n, :n].mT, b, unit_diagonal=inst.attrs["unit_diagonal"], **_FORWARD
-    ).inst
-
-
-# The upper factor, from the upper triangle. What lies below it is anything.
-# Operands and results are `in_panels`, and `columns` counts those with the padding.
-ops.define("cholesky-panels", 1, _check_cholesky_panels, "columns")
-# Forward substitution with the transpose of an upper triangle, which is padded to whole panels.
-ops.define("solve-panels", 2, _check_solve_panels, "unit_diagonal")
-ops.DECOMPOSITIONS["cholesky-panels"] = _decompose_cholesky_panels
-ops.DECOMPOSITIONS["solve-panels"] = _decompose_solve_panels
+def _forward_substitution(unit_diagonal: bool) -> ops.TriangularSolve:
+    return ops.TriangularSolve(left_side=True, lower=True, unit_diagonal=unit_diagonal)
 
 
 def as_matrices(x: Array, square: bool = True) -> Array:
@@ -94,9 +98,9 @@ def in_panels(a: Array) -> tuple[Array, int]:
 
 
 def cholesky(inst: Instruction, on_gpu: bool) -> Array | None:
-    if inst.attrs["lower"] and _has_kernel(Array(inst)) and inst.shape.size:
+    if inst.op_as(ops.Cholesky).lower and _has_kernel(Array(inst)) and inst.shape.size:
         return None
-    a, lower = as_matrices(Array(inst.operands[0])), inst.attrs["lower"]
+    a, lower = as_matrices(Array(inst.operands[0])), inst.op_as(ops.Cholesky).lower
     if not a.size:
         return a.astype(inst.dtype)
     factor = _factor(a if lower else a.mT, on_gpu)
@@ -110,11 +114,11 @@ def _factor(a: Array, on_gpu: bool) -> Array:
     """The lower factor, from the lower triangle."""
     n = a.dims[-1]
     if _has_kernel(a):
-        return make("cholesky", a, lower=True)
+        return make(ops.Cholesky(lower=True), a)
     if _has_kernel(a, _LARGEST_BY_PANELS):
         padded, columns = in_panels(a.mT)
         padded = where(rows_of(padded).eq(columns_of(padded)) & (rows_of(padded) >= n), 1, padded)
-        upper = make("cholesky-panels", padded, shape=padded.inst.shape, columns=columns)
+        upper = make(CholeskyPanels(columns), padded)
         return where(rows_of(a) >= columns_of(a), upper[..., :n, :n].mT, 0)
     if n > _BLOCK:
         h = _half(n)
@@ -138,22 +142,21 @@ def _has_solver(a: Array, on_gpu: bool) -> bool:
 
 
 def triangular_solve(inst: Instruction, on_gpu: bool) -> Array | None:
-    a, b = operands_of(inst)
-    if inst.attrs.items() >= _FORWARD.items() and _has_solver(a, on_gpu) and b.size:
+    (a, b), op = operands_of(inst), inst.op_as(ops.TriangularSolve)
+    if op == _forward_substitution(op.unit_diagonal) and _has_solver(a, on_gpu) and b.size:
         return None
-    a, b, attrs = as_matrices(a), as_matrices(b, square=False), inst.attrs
-    left, mode = attrs["left_side"], attrs["transpose_a"]
+    a, b = as_matrices(a), as_matrices(b, square=False)
+    left, mode = op.left_side, op.transpose_a
     if not b.size:
         return b.astype(inst.dtype)
     # x a = b is a' x' = b', and an upper triangle read backwards is a lower one.
     transposed = (mode != "NO_TRANSPOSE") == left
     a, b = a.conj() if mode == "ADJOINT" else a, b if left else b.mT
-    a, backwards = a.mT if transposed else a, attrs["lower"] == transposed
+    a, backwards = a.mT if transposed else a, op.lower == transposed
     if backwards:
-        a = make("reverse", a, dimensions=(a.rank - 2, a.rank - 1))
-        b = make("reverse", b, dimensions=(b.rank - 2,))
-    x = _substitute(a, b, attrs["unit_diagonal"], on_gpu)
-    x = make("reverse", x, dimensions=(x.rank - 2,)) if backwards else x
+        a, b = a.flip(-2, -1), b.flip(-2)
+    x = _substitute(a, b, op.unit_diagonal, on_gpu)
+    x = x.flip(-2) if backwards else x
     return (x if left else x.mT).astype(inst.dtype)
 
 
@@ -161,10 +164,10 @@ def _substitute(a: Array, b: Array, unit_diagonal: bool, on_gpu: bool) -> Array:
     """Solves a x = b, reading only the lower triangle."""
     n = a.dims[-1]
     if _has_solver(a, on_gpu):
-        return make("triangular-solve", a, b, unit_diagonal=unit_diagonal, **_FORWARD)
+        return make(_forward_substitution(unit_diagonal), a, b)
     if on_gpu and _has_kernel(a, _LARGEST_BY_PANELS) and b.size // n <= _MOST_SOLVED_BY_PANELS:
         padded = a.mT.pad([0, 0], [-n % PANEL] * 2)
-        return make("solve-panels", padded, b, shape=b.inst.shape, unit_diagonal=unit_diagonal)
+        return make(SolvePanels(unit_diagonal), padded, b)
     if n > _BLOCK:
         h = _half(n)
         top = _substitute(a[..., :h, :h], b[..., :h, :], unit_diagonal, on_gpu)

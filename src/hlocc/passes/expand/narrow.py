@@ -8,7 +8,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from hlocc.ir import DType, Instruction, Shape, dtypes
+from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import (
     Array,
     apply,
@@ -23,7 +23,6 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.dtypes import F32, F64, S8, S32, U8, U32
-from hlocc.ir.ops import ELEMENTWISE
 
 _CONTRACTIONS = ("dot", "convolution")
 
@@ -107,28 +106,29 @@ def widen(inst: Instruction) -> Array | None:
         x = decode(operands[0])
         return _encode(x, inst.dtype) if inst.dtype.is_narrow else x.astype(inst.dtype)
     if opcode == "iota":
-        return iota(inst.dims, inst.attrs["iota_dimension"]).astype(inst.dtype)
+        return iota(inst.dims, inst.op_as(ops.Iota).iota_dimension).astype(inst.dtype)
     if opcode in ("reduce", "reduce-window", "scan"):
         promoted = [x.astype(result.dtype) for x, result in zip(operands, results * 2)]
         unchanged = all(x.inst is y.inst for x, y in zip(operands, promoted))
-        return None if unchanged else make(opcode, *promoted, **inst.attrs)
+        return None if unchanged else make(inst.op, *promoted)
     if opcode in ("gather", "scatter", "dynamic-slice", "dynamic-update-slice"):
         first = 2 if opcode == "dynamic-update-slice" else 1
-        places = range(first, len(operands) - (opcode == "scatter"))
+        places = range(first, len(operands) - 1 if opcode == "scatter" else len(operands))
         if not any(operands[n].dtype.is_narrow for n in places):
             return None
-        return make(opcode, *(decode(x) if n in places else x for n, x in enumerate(operands)), **inst.attrs)
+        return make(inst.op, *(decode(x) if n in places else x for n, x in enumerate(operands)))
     if opcode == "topk":
-        values, positions = unpack(make(opcode, decode(operands[0]), **inst.attrs))
+        values, positions = unpack(make(inst.op, decode(operands[0])))
         return pack([values.astype(operands[0].dtype), positions])
     if opcode in _CONTRACTIONS:
         operands = [_factor(x, other) for x, other in zip(operands, reversed(operands))]
-    elif opcode not in ELEMENTWISE or opcode in ("select", "reinterpret"):
+    elif not inst.op.is_elementwise or opcode in ("select", "reinterpret"):
         return None
     elif opcode in ("popcnt", "count-leading-zeros", "shift-right-logical"):
-        counted = make(opcode, *(x.bits() & (1 << x.dtype.bits) - 1 for x in operands))
-        return (counted - (8 - inst.dtype.bits) * (opcode == "count-leading-zeros")).astype(inst.dtype)
-    result = make(opcode, *map(decode, operands), shape=Shape(_working_type(inst.dtype)), **inst.attrs)
+        counted = make(inst.op, *(x.bits() & (1 << x.dtype.bits) - 1 for x in operands))
+        padding = 8 - inst.dtype.bits if opcode == "count-leading-zeros" else 0
+        return (counted - padding).astype(inst.dtype)
+    result = make(inst.op, *map(decode, operands), shape=Shape(_working_type(inst.dtype)))
     return result.astype(inst.dtype)
 
 

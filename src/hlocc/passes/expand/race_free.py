@@ -3,9 +3,10 @@
 `keys` gives the row of the table that each update goes to, or -1 for none.
 """
 
-from hlocc.ir import Computation, Instruction, Shape, build, dtypes
-from hlocc.ir.array import Array, full, iota, make, maximum, unpack, where
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
+from hlocc.ir.array import Array, full, iota, make, maximum, operands_of, trace, unpack, where
 from hlocc.ir.match import combiner_opcode, identity_of
+from hlocc.ir.ops.rules import combined_types, require
 from hlocc.passes.expand import fixed_point
 
 _MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
@@ -14,20 +15,27 @@ _MOST_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of 
 _MOST_SUMS_IN_FIXED_POINT = 1 << 23  # past that, their integers miss the cache too often
 
 
-def put_rows(table: Array, keys: Array, rows: Array, opcode: str | None = None, unique: bool = True) -> Array:
-    scalars = [Shape(table.dtype)] * 2
-    return make(
-        "scatter",
-        *(table, keys, rows),
-        to_apply=build.combiner(opcode, table.dtype)
-        if opcode
-        else build.trace("set", scalars, lambda _, y: y),
-        update_window_dims=tuple(range(1, table.rank)),
-        inserted_window_dims=(0,),
-        scatter_dims_to_operand_dims=(0,),
-        index_vector_dim=1,
-        unique_indices=unique,
-    )
+@ops.define("sorted-scatter", range(3, 5))
+class SortedScatter(ops.InternalOp, ops.Combining):
+    """Combines rows of updates into a matrix.
+
+    The operands are the matrix, row numbers with equal ones together, the updates, and perhaps which of those goes
+    with each number.
+    """
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        table, keys, updates, *order = operands
+        require(
+            table.rank == updates.rank == 2 and table.dims[1] == updates.dims[1], "the rows differ in length"
+        )
+        require(
+            keys.dims == (order[0].dims if order else updates.dims[:1]), "expected one update for each number"
+        )
+        return Shape(combined_types(self.to_apply, 1)[0], table.dims)
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        table, keys, updates, *order = operands_of(inst)
+        return table.put(keys, updates.take(order[0]) if order else updates, self.to_apply).inst
 
 
 def without_races(combiner: Computation, table: Array, keys: Array, updates: Array) -> Array:
@@ -52,9 +60,7 @@ def _masked(opcode: str, table: Array, keys: Array, updates: Array) -> Array:
 
 def _in_fixed_point(table: Array, keys: Array, updates: Array) -> Array:
     def accumulate(opcode: str, terms: Array) -> Array:
-        return put_rows(
-            full([table.dims[0], *terms.dims[1:]], 0, terms.dtype), keys, terms, opcode, unique=False
-        )
+        return full([table.dims[0], *terms.dims[1:]], 0, terms.dtype).put(keys, terms, opcode)
 
     dtype = dtypes.F32 if table.dtype.bits < 32 else table.dtype
     totals = fixed_point.sums(updates.astype(dtype), keys.size, accumulate, lambda x: x.take(keys))
@@ -71,11 +77,8 @@ def _sorted(combiner: Computation, table: Array, keys: Array, updates: Array) ->
     else:
         distinct += 1
     mask = (1 << (distinct - 1).bit_length()) - 1
-
-    def before(a: Instruction, b: Instruction, *_: Instruction) -> Instruction:
-        return ((Array(a) & mask) < (Array(b) & mask)).inst
-
-    comparator = build.trace("before", [Shape(x.dtype) for x in (keys, keys, carried, carried)], before)
-    keys, carried = unpack(make("sort", keys, carried, dimension=0, to_apply=comparator, is_stable=True))
+    scalars = [Shape(x.dtype) for x in (keys, keys, carried, carried)]
+    comparator = trace("before", scalars, lambda a, b, *_: (a & mask) < (b & mask))
+    keys, carried = unpack(make(ops.Sort(0, to_apply=comparator, is_stable=True), keys, carried))
     sources = [carried[:, None]] if width == 1 else [updates, carried]
-    return make("sorted-scatter", table, keys, *sources, to_apply=combiner)
+    return make(SortedScatter(to_apply=combiner), table, keys, *sources)

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from math import prod
 
 from hlocc.errors import UnsupportedError
-from hlocc.ir import DType, Instruction, Shape, build, dtypes
+from hlocc.intmath import ceil_div
+from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, full, iota, make, minimum, operands_of, where
 from hlocc.ir.shape import other_axes
 
 
 def ragged_dot(inst: Instruction) -> Array:
     lhs, rhs, sizes = operands_of(inst)
-    attrs, (ragged,) = inst.attrs, inst.attrs["lhs_ragged_dims"]
-    batch, summed = attrs["lhs_batch_dims"], attrs["lhs_contracting_dims"]
-    rhs_batch, rhs_summed, grouped = (attrs[f"rhs_{key}_dims"] for key in ("batch", "contracting", "group"))
+    op = inst.op_as(ops.RaggedDot)
+    batch, summed, [ragged] = op.lhs_batch_dims, op.lhs_contracting_dims, op.lhs_ragged_dims
+    rhs_batch, rhs_summed, grouped = op.rhs_batch_dims, op.rhs_contracting_dims, op.rhs_group_dims
     if not (inst.shape.size and lhs.size and rhs.size):
         return full(inst.dims, 0, inst.dtype)
     free, rhs_free = other_axes(lhs.rank, batch, summed), other_axes(rhs.rank, rhs_batch, rhs_summed, grouped)
@@ -25,7 +26,7 @@ def ragged_dot(inst: Instruction) -> Array:
     outer = [*batch, *role[: role.index(ragged)]]
     if sizes.rank > 1 and list(sizes.dims[:-1]) != [lhs.dims[axis] for axis in outer]:
         raise UnsupportedError(f"group sizes {sizes.inst.shape} do not match the axes before the ragged one")
-    count, ends = sizes.dims[-1], _running_total(sizes)
+    count, ends = sizes.dims[-1], sizes.cumsum(-1)
     if free == (ragged,) and not batch:
         weights = _merged(rhs, grouped, rhs_summed, rhs_free)
         return _Tiles(x.dims[1], sizes).times_weights(inst, x[0], weights).reshape(inst.dims)
@@ -51,19 +52,14 @@ def _merged(x: Array, *groups: Sequence[int]) -> Array:
 
 
 def _dot(inst: Instruction, x: Array, y: Array, dtype: DType | None = None) -> Array:
-    axes = {
-        "lhs_batch_dims": (0,),
-        "rhs_batch_dims": (0,),
-        "lhs_contracting_dims": (2,),
-        "rhs_contracting_dims": (1,),
-    }
-    return make("dot", x, y, shape=Shape(dtype or inst.dtype), precision=inst.attrs["precision"], **axes)
-
-
-def _running_total(x: Array) -> Array:
-    return make(
-        "scan", x, full((), 0, x.dtype), dimension=x.rank - 1, to_apply=build.combiner("add", x.dtype)
+    dot = ops.Dot(
+        (0,),
+        (0,),
+        lhs_contracting_dims=(2,),
+        rhs_contracting_dims=(1,),
+        precision=inst.op_as(ops.RaggedDot).precision,
     )
+    return make(dot, x, y, shape=Shape(dtype or inst.dtype))
 
 
 class _Tiles:
@@ -71,9 +67,9 @@ class _Tiles:
 
     def __init__(self, rows: int, sizes: Array) -> None:
         self.rows, self.groups = rows, sizes.size
-        height = -(-rows // self.groups)
+        height = ceil_div(rows, self.groups)
         count, tile_counts = rows // height + self.groups, (sizes + (height - 1)) / height
-        self.ends, tile_ends = _running_total(sizes), _running_total(tile_counts)
+        self.ends, tile_ends = sizes.cumsum(-1), tile_counts.cumsum(-1)
         # From a row to its place among the tiles.
         self.shifts = (tile_ends - tile_counts) * height - (self.ends - sizes)
         self.group = _group_of(count, tile_ends)  # past the last group for a spare tile
@@ -92,15 +88,8 @@ class _Tiles:
         x, y = (where(is_own[..., None], each.take(self.sources), 0) for each in (x, y))
         dtype = dtypes.F32 if inst.dtype in (dtypes.BF16, dtypes.F16) else inst.dtype
         products = _dot(inst, x.mT, y, dtype)
-        return make(
-            "scatter",
-            *(full([self.groups, *products.dims[1:]], 0, dtype), self.group, products),
-            update_window_dims=(1, 2),
-            inserted_window_dims=(0,),
-            scatter_dims_to_operand_dims=(0,),
-            index_vector_dim=1,
-            to_apply=build.combiner("add", dtype),
-        ).astype(inst.dtype)
+        zeros = full([self.groups, *products.dims[1:]], 0, dtype)
+        return zeros.put(self.group, products, "add").astype(inst.dtype)
 
 
 def _group_of(count: int, ends: Array) -> Array:

@@ -5,7 +5,7 @@ from math import prod
 import ml_dtypes
 
 from hlocc.errors import InvalidProgramError
-from hlocc.ir import Instruction, dtypes
+from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.array import (
     Array,
     apply,
@@ -91,14 +91,14 @@ def rng_bit_generator(inst: Instruction) -> Array:
     dtype = results[1].dtype
     if not (dtype.is_float or dtype.is_integer) or dtype.bits < 8:
         raise InvalidProgramError(f"cannot generate bits of type {dtype}")
-    generate = _threefry_bits if inst.attrs["algorithm"] == "three_fry" else _philox_bits
+    generate = _threefry_bits if inst.op_as(ops.RngBitGenerator).algorithm == "three_fry" else _philox_bits
     state, bits = generate(state, results[1].dims, dtype.bits == 64)
     return pack([state, bits.astype(dtypes.unsigned(dtype.bits)).view(dtype)])
 
 
 def fresh_bits(dims: tuple[int, ...]) -> Array:
     """u64 from the next stretch of the program's one stream."""
-    state = make("rng-get-and-update-state", delta=prod(dims))
+    state = make(ops.RngGetAndUpdateState(prod(dims)))
     return _threefry_bits(stack([state[1], state[0]]), dims, wide=True)[1]
 
 
@@ -111,7 +111,7 @@ def rng(inst: Instruction) -> Array:
     if not dtype.is_float:
         return (a.astype(U64) + bits % (b.astype(U64) - a.astype(U64))).astype(dtype)
     working = dtypes.F64 if dtype is dtypes.F64 else dtypes.F32
-    normal = inst.attrs["distribution"] == "normal"
+    normal = inst.op_as(ops.Rng).distribution == "normal"
     digits = ml_dtypes.finfo((working if normal else dtype).numpy).nmant
     steps = (bits >> 64 - digits).astype(working)
     if normal:

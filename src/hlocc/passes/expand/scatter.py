@@ -1,9 +1,10 @@
 """The scatters that one kernel with atomics cannot do: of several operands, or with the same bits on every run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
-from hlocc.ir import Computation, Instruction, build, dtypes
+from hlocc.ir import Computation, Instruction, build, dtypes, ops
 from hlocc.ir.array import (
     Array,
     full,
@@ -19,14 +20,14 @@ from hlocc.ir.array import (
 from hlocc.ir.match import combiner_opcode
 from hlocc.ir.shape import other_axes, row_major_strides
 from hlocc.passes.expand.basic import separate, vectorize
-from hlocc.passes.expand.race_free import put_rows, without_races
+from hlocc.passes.expand.race_free import without_races
 from hlocc.passes.expand.sequential import fits_kernel
 
 
 def scatter(inst: Instruction, deterministic: bool) -> Array | None:
     """`deterministic` asks that updates of one element not race, as they do on a GPU."""
-    count, combiner = len(inst.operands) // 2, inst.attrs["to_apply"]
-    operands = operands_of(inst)
+    op, operands = inst.op_as(ops.Scatter), operands_of(inst)
+    count, combiner = len(operands) // 2, op.to_apply
     types = [shape.dtype for shape in inst.shape.leaves()]
     arrays = [x.astype(dtype) for x, dtype in zip(operands, types)]
     updates = [x.astype(dtype) for x, dtype in zip(operands[count + 1 :], types)]
@@ -34,23 +35,21 @@ def scatter(inst: Instruction, deterministic: bool) -> Array | None:
         return pack_like(inst, arrays)
     if count == 1 and fits_kernel(combiner):
         if operands[0].dtype is not inst.dtype or operands[2].dtype is not inst.dtype:
-            return make("scatter", arrays[0], operands[1], updates[0], **inst.attrs)
-        if not deterministic or inst.attrs["unique_indices"] or _order_is_immaterial(combiner):
+            return make(op, arrays[0], operands[1], updates[0])
+        if not deterministic or op.unique_indices or _order_is_immaterial(combiner):
             return None
         if inst.dtype.is_complex:
             return None  # its parts come back here
         if combiner.root.opcode == "subtract" and list(combiner.root.operands) == combiner.parameters:
             add = build.combiner("add", inst.dtype)
-            return make("scatter", arrays[0], operands[1], -updates[0], **inst.attrs | {"to_apply": add})
+            return make(replace(op, to_apply=add), arrays[0], operands[1], -updates[0])
     overwrites = list(combiner.results) == combiner.parameters[count:]
     # Where overwrites collide, every operand has to keep the same update.
-    if count > 1 and (inst.attrs["unique_indices"] or not overwrites) and (parts := separate(combiner)):
+    if count > 1 and (op.unique_indices or not overwrites) and (parts := separate(combiner)):
         jobs = zip(arrays, updates, parts)
-        return pack(
-            [make("scatter", x, operands[count], y, **inst.attrs | {"to_apply": f}) for x, y, f in jobs]
-        )
-    keys, tables, updates = _as_rows(inst, arrays, operands[count], updates)
-    if inst.attrs["unique_indices"]:
+        return pack([make(replace(op, to_apply=f), x, operands[count], y) for x, y, f in jobs])
+    keys, tables, updates = _as_rows(op, arrays, operands[count], updates)
+    if op.unique_indices:
         tables = _combine_once(combiner, tables, keys, updates)
     elif overwrites:
         tables = [_overwritten(table, keys, y) for table, y in zip(tables, updates)]
@@ -68,16 +67,16 @@ def _order_is_immaterial(combiner: Computation) -> bool:
 
 
 def _as_rows(
-    inst: Instruction, arrays: Sequence[Array], indices: Array, updates: Sequence[Array]
+    op: ops.Scatter, arrays: Sequence[Array], indices: Array, updates: Sequence[Array]
 ) -> tuple[Array, list[Array], list[Array]]:
     """Views the operands and updates as matrices, so that an update is one whole row.
 
     Also gives the row that each update goes to, which is -1 if it is dropped.
     """
-    attrs, dims, sizes = inst.attrs, arrays[0].dims, updates[0].dims
-    indexed, vector_axis = attrs["scatter_dims_to_operand_dims"], attrs["index_vector_dim"]
-    window_axes, paired = attrs["update_window_dims"], attrs["input_batching_dims"]
-    window = dict(zip(other_axes(len(dims), attrs["inserted_window_dims"], paired), window_axes))
+    dims, sizes = arrays[0].dims, updates[0].dims
+    indexed, vector_axis = op.scatter_dims_to_operand_dims, op.index_vector_dim
+    window_axes, paired = op.update_window_dims, op.input_batching_dims
+    window = dict(zip(other_axes(len(dims), op.inserted_window_dims, paired), window_axes))
     lead = len(dims)
     while lead - 1 in window and lead - 1 not in indexed and sizes[window[lead - 1]] == dims[lead - 1]:
         lead -= 1
@@ -87,7 +86,7 @@ def _as_rows(
     rows, width, strides = prod(dims[:lead]), prod(dims[lead:]), row_major_strides(dims[:lead])
     dtype = index_type(max(rows, prod(space)))
     counted = {axis: order.index(other) for axis, other in window.items() if axis < lead}
-    counted |= {a: b - (b > vector_axis) for a, b in zip(paired, attrs["scatter_indices_batching_dims"])}
+    counted |= {a: b - (b > vector_axis) for a, b in zip(paired, op.scatter_indices_batching_dims)}
     keys, valid = full(space, 0, dtype), full(space, True, dtypes.PRED)
     for axis, place in counted.items():
         keys = keys + iota(space, place, dtype) * strides[axis]
@@ -106,9 +105,7 @@ def _as_rows(
 
 def _first_of_each(keys: Array, rows: int) -> Array:
     """For each row, the position of its first update, or the number of updates if it has none."""
-    return put_rows(
-        full([rows], keys.size, keys.dtype), keys, iota(keys.dims, 0, keys.dtype), "minimum", unique=False
-    )
+    return full([rows], keys.size, keys.dtype).put(keys, iota(keys.dims, 0, keys.dtype), "minimum")
 
 
 def _is_first(keys: Array, rows: int) -> Array:
@@ -119,7 +116,7 @@ def _combine_once(
     combiner: Computation, tables: Sequence[Array], keys: Array, updates: Sequence[Array]
 ) -> list[Array]:
     combined = vectorize(combiner, [*(table.take(keys) for table in tables), *updates])
-    return [put_rows(table, keys, rows) for table, rows in zip(tables, combined)]
+    return [table.put(keys, rows, unique=True) for table, rows in zip(tables, combined)]
 
 
 def _in_rounds(
@@ -141,9 +138,9 @@ def _in_rounds(
 
 def _overwritten(table: Array, keys: Array, rows: Array) -> Array:
     """The last update of each row wins. Counting backwards lets the winners mostly arrive first."""
-    count, backwards = keys.size, make("reverse", keys, dimensions=(0,))
+    count, backwards = keys.size, keys.flip(0)
     if table.dims[0] > count:
-        last = make("reverse", _is_first(backwards, table.dims[0]), dimensions=(0,))
-        return put_rows(table, where(last, keys, -1), rows)
+        last = _is_first(backwards, table.dims[0]).flip(0)
+        return table.put(where(last, keys, -1), rows, unique=True)
     winners = count - 1 - _first_of_each(backwards, table.dims[0])
     return where((winners >= 0)[:, None], rows.take(winners), table)

@@ -5,7 +5,7 @@ Each becomes a loop that applies the combiner to whole arrays. That is slow, but
 
 from math import prod
 
-from hlocc.ir import Computation, Instruction
+from hlocc.ir import Computation, Instruction, ops
 from hlocc.ir.array import (
     Array,
     for_loop,
@@ -18,40 +18,42 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.attributes import WindowDim
-from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.expand.basic import vectorize
 
-_STRAIGHT = ELEMENTWISE | {
-    *("parameter", "tuple", "iota", "bitcast-convert", "broadcast", "reshape", "transpose", "reverse"),
-    *("slice", "pad", "concatenate", "dynamic-slice", "gather"),
-}
-
 
 def fits_kernel(combiner: Computation) -> bool:
+    """Whether a kernel can compute it for one element, in straight-line code."""
     return all(
-        inst.opcode in _STRAIGHT or (inst.opcode == "constant" and inst.shape.size == 1)
+        inst.op.is_elementwise
+        or (inst.op.is_movement and inst.opcode != "dynamic-update-slice")
+        or inst.opcode in ("parameter", "tuple", "iota", "bitcast-convert")
+        or (inst.opcode == "constant" and inst.shape.size == 1)
         for inst in combiner.instructions
     )
 
 
 def sequential(inst: Instruction) -> Array | None:
-    if inst.opcode not in ("reduce", "reduce-window", "sort") or fits_kernel(inst.attrs["to_apply"]):
+    op = inst.op
+    if not isinstance(op, (ops.Reduce, ops.ReduceWindow, ops.Sort)) or fits_kernel(op.to_apply):
         return None
-    return pack_like(inst, _sorted(inst) if inst.opcode == "sort" else _reduced(inst))
+    return pack_like(inst, _sorted(op, operands_of(inst)) if isinstance(op, ops.Sort) else _reduced(op, inst))
 
 
-def _reduced(inst: Instruction) -> list[Array]:
+def _reduced(op: ops.Reduce | ops.ReduceWindow, inst: Instruction) -> list[Array]:
     """One step for each position in the window. A `reduce` is a window over the whole of its axes."""
     results, dims = inst.shape.leaves(), inst.operands[0].dims
-    count, axes = len(results), inst.attrs.get("dimensions", ())
-    window = inst.attrs.get("window") or [WindowDim(n if a in axes else 1) for a, n in enumerate(dims)]
+    count = len(results)
+    if isinstance(op, ops.Reduce):
+        window = tuple(WindowDim(n if a in op.dimensions else 1) for a, n in enumerate(dims))
+    else:
+        window = op.window
     operands = [x.astype(result.dtype) for x, result in zip(operands_of(inst), results * 2)]
     sizes, totals = [w.size for w in window], [x.broadcast(results[0].dims) for x in operands[count:]]
     if not prod(sizes) or not results[0].size:
         return totals
     low, high, interior = zip(*((w.low, w.high, w.base_dilation - 1) for w in window)) if dims else [()] * 3
-    padded = [make("pad", *operands[n::count], low=low, high=high, interior=interior) for n in range(count)]
+    padded = [make(ops.Pad(low, high, interior), *operands[n::count]) for n in range(count)]
     spans = tuple((w.output_size(size) - 1) * w.stride + 1 for size, w in zip(dims, window))
 
     def step(i: Array, *state: Array) -> list[Array]:
@@ -60,24 +62,22 @@ def _reduced(inst: Instruction) -> list[Array]:
         ]
         strided = tuple(slice(None, None, w.stride) for w in window)
         elements = [
-            make("dynamic-slice", x, *starts, sizes=spans)[strided].reshape(results[0].dims)
-            for x in state[count:]
+            make(ops.DynamicSlice(spans), x, *starts)[strided].reshape(results[0].dims) for x in state[count:]
         ]
-        return [*vectorize(inst.attrs["to_apply"], [*state[:count], *elements]), *state[count:]]
+        return [*vectorize(op.to_apply, [*state[:count], *elements]), *state[count:]]
 
     return for_loop(prod(sizes), step, [*totals, *padded])[:count]
 
 
-def _sorted(inst: Instruction) -> list[Array]:
+def _sorted(op: ops.Sort, operands: list[Array]) -> list[Array]:
     """Neighbours that are out of order change places: in turn the pairs that start at even and odd positions."""
-    axis, operands = inst.attrs["dimension"], operands_of(inst)
-    length = operands[0].dims[axis]
+    axis, length = op.dimension, operands[0].dims[op.dimension]
 
     def step(i: Array, *rows: Array) -> list[Array]:
         own = iota([length])
         other = minimum(maximum(((own + i) ^ 1) - i, 0), length - 1)
         pairs = [x.take(side, axis) for x in rows for side in (maximum(own, other), minimum(own, other))]
-        [swaps] = vectorize(inst.attrs["to_apply"], pairs)
+        [swaps] = vectorize(op.to_apply, pairs)
         return [where(swaps, x.take(other, axis), x) for x in rows]
 
     return for_loop(length, step, operands) if operands[0].size else operands

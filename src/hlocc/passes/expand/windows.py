@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import product
 from math import prod
 
-from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.intmath import ceil_div
+from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import (
     Array,
     full,
@@ -13,6 +14,7 @@ from hlocc.ir.array import (
     make,
     operands_of,
     pack,
+    trace,
     unpack,
     where,
 )
@@ -26,7 +28,8 @@ _SHORTEST_SCAN = 5  # below this, a window fuses with its neighbours and a scan 
 
 def reduce_window(inst: Instruction) -> Array | None:
     """As in XLA, the initial value is taken to be the combiner's identity."""
-    moving = [(axis, w) for axis, w in enumerate(inst.attrs["window"]) if w != WindowDim(1)]
+    op = inst.op_as(ops.ReduceWindow)
+    moving = [(axis, w) for axis, w in enumerate(op.window) if w != WindowDim(1)]
     if len(moving) != 1:
         return None
     axis, window = moving[0]
@@ -37,28 +40,28 @@ def reduce_window(inst: Instruction) -> Array | None:
         return None
     types = [shape.dtype for shape in inst.shape.leaves()] * 2
     operands = [x.astype(dtype) for x, dtype in zip(operands_of(inst), types)]
-    return make("scan", *operands, dimension=axis, to_apply=inst.attrs["to_apply"], reverse=window.high > 0)
+    return make(ops.Scan(axis, to_apply=op.to_apply, reverse=window.high > 0), *operands)
 
 
 def select_and_scatter(inst: Instruction) -> Array:
-    x, source, init = operands_of(inst)
-    window = inst.attrs["window"]
+    (x, source, init), op = operands_of(inst), inst.op_as(ops.SelectAndScatter)
+    window = op.window
     source, total = source.astype(inst.dtype), init.astype(inst.dtype).broadcast(x.dims)
     if not source.size or not x.size:
         return total
     dilated = any(w.base_dilation > 1 or w.window_dilation > 1 for w in window)
     if dilated or not 0 < prod(w.size for w in window) <= _LARGEST_UNROLLED_WINDOW:
-        return _scatter_form(inst, x, source, total)
-    return _gather_form(inst, x, source, total)
+        return _scatter_form(op, x, source, total)
+    return _gather_form(op, x, source, total)
 
 
-def _gather_form(inst: Instruction, x: Array, source: Array, total: Array) -> Array:
+def _gather_form(op: ops.SelectAndScatter, x: Array, source: Array, total: Array) -> Array:
     """Each window notes which offset it selects; each element then asks the few windows that cover it."""
-    window = inst.attrs["window"]
-    overlaps = [-(-w.size // w.stride) for w in window]
+    window = op.window
+    overlaps = [ceil_div(w.size, w.stride) for w in window]
     extents = [overlap * w.stride for overlap, w in zip(overlaps, window)]
     steps = row_major_strides(extents)
-    winner = _winners(inst, x, source.dims, steps, dtypes.S8 if prod(extents) < 128 else dtypes.S32)
+    winner = _winners(op, x, source.dims, steps, dtypes.S8 if prod(extents) < 128 else dtypes.S32)
     # A cell is the `stride` elements from the start of a window to the start of the next.
     cells = [n for size, w in zip(source.dims, window) for n in (size, w.stride)]
     covered = [size * w.stride for size, w in zip(source.dims, window)]
@@ -71,16 +74,16 @@ def _gather_form(inst: Instruction, x: Array, source: Array, total: Array) -> Ar
         high = [size - before - n for size, before, n in zip(x.dims, low, covered)]
         offset = sum(shift * w.stride * step for shift, w, step in zip(shifts, window, steps))
         chosen = winner.eq(in_cell + offset).reshape(covered).pad(low, high, False)
-        combined = vectorize(inst.attrs["scatter"], [total, source.reshape(covered).pad(low, high)])[0]
+        combined = vectorize(op.scatter, [total, source.reshape(covered).pad(low, high)])[0]
         total = where(chosen, combined, total)
     return total
 
 
 def _winners(
-    inst: Instruction, x: Array, dims: Sequence[int], steps: Sequence[int], dtype: dtypes.DType
+    op: ops.SelectAndScatter, x: Array, dims: Sequence[int], steps: Sequence[int], dtype: dtypes.DType
 ) -> Array:
     """For each window, the offset that it selects, weighted by `steps`; or -1 if it holds only padding."""
-    window = inst.attrs["window"]
+    window = op.window
     padded = x.pad([w.low for w in window], [w.high for w in window])
     best, winner, surely_found = full(dims, 0, x.dtype), full(dims, -1, dtype), False
     for offsets in product(*(range(w.size) for w in window)):
@@ -94,7 +97,7 @@ def _winners(
         if not any(offsets) and not bounds:
             best, winner = value, full(dims, code, dtype)
         else:
-            takes = ~vectorize(inst.attrs["select"], [best, value])[0]
+            takes = ~vectorize(op.select, [best, value])[0]
             takes = takes if surely_found else takes | (winner < 0)
             for bound in bounds:
                 takes = takes & bound
@@ -103,28 +106,20 @@ def _winners(
     return winner
 
 
-def _scatter_form(inst: Instruction, x: Array, source: Array, total: Array) -> Array:
+def _scatter_form(op: ops.SelectAndScatter, x: Array, source: Array, total: Array) -> Array:
     """Reduces each window to the position that it selects, and scatters there."""
     dtype = index_type(x.size)
 
-    def choose(*parameters: Instruction) -> Instruction:
-        a, i, b, j = map(Array, parameters)
+    def choose(a: Array, i: Array, b: Array, j: Array) -> Array:
         in_order = i < j
         pair = [where(in_order, a, b), where(in_order, b, a)]
-        keeps = (j < 0) | ((i >= 0) & vectorize(inst.attrs["select"], pair)[0].eq(in_order))
-        return pack([where(keeps, a, b), where(keeps, i, j)]).inst
+        keeps = (j < 0) | ((i >= 0) & vectorize(op.select, pair)[0].eq(in_order))
+        return pack([where(keeps, a, b), where(keeps, i, j)])
 
     chosen = make(
-        "reduce-window",
+        ops.ReduceWindow(
+            window=op.window, to_apply=trace("choose", [Shape(x.dtype), Shape(dtype)] * 2, choose)
+        ),
         *(x, iota([x.size], 0, dtype).reshape(x.dims), full((), 0, x.dtype), full((), -1, dtype)),
-        window=inst.attrs["window"],
-        to_apply=build.trace("choose", [Shape(x.dtype), Shape(dtype)] * 2, choose),
     )
-    return make(
-        "scatter",
-        *(total.reshape([x.size]), unpack(chosen)[1], source),
-        to_apply=inst.attrs["scatter"],
-        inserted_window_dims=(0,),
-        scatter_dims_to_operand_dims=(0,),
-        index_vector_dim=source.rank,
-    ).reshape(x.dims)
+    return total.flatten().put(unpack(chosen)[1], source, op.scatter).reshape(x.dims)

@@ -75,7 +75,7 @@ class _Finder:
         if array.opcode not in _ARITHMETIC or array in self._graph.stored or self.ops > _MOST_OPS:
             raise _NoMatch
         args = [self.scalar(Placed(x, placed.layout)) for x in array.operands]
-        return Instruction(array.opcode, Shape(array.dtype), args, array.attrs)
+        return Instruction(array.op, Shape(array.dtype), args)
 
     def _narrow(self, placed: Placed) -> Placed | None:
         """The whole matrix of narrow numbers that `placed` is made from, by conversions and moves alone."""

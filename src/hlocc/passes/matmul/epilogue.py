@@ -48,7 +48,7 @@ def _is_supported(inst: Instruction) -> bool:
 
 
 def _scalar(inst: Instruction, operands: list[Instruction]) -> Instruction:
-    return Instruction(inst.opcode, Shape(inst.dtype), operands, inst.attrs, inst.name, inst.location)
+    return inst.with_operands(operands, Shape(inst.dtype))
 
 
 class _Builder:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
 from hlocc.ir.matmul import Problem, Scale, Tiling
+from hlocc.ir.matmul_op import Matmul
 from hlocc.ir.shape import other_axes
 from hlocc.passes.matmul.dequantization import Dequantization
 from hlocc.passes.matmul.epilogue import Epilogue
@@ -97,9 +98,9 @@ class Choice(NamedTuple):
             product.problem._replace(result=product.problem.result._replace(dtype=shape.dtype))
             for product, shape in zip(self.products, shapes)
         )
-        attrs = {"method": self.method, "plan": self.plan, "epilogue": first.epilogue.function}
-        attrs["dequantize"] = first.dequantization.function if first.dequantization else None
-        matmul = build.make("matmul", *operands, shape=Shape.tuple_of(shapes), problems=problems, **attrs)
+        dequantize = first.dequantization.function if first.dequantization else None
+        op = Matmul(problems, self.method, self.plan, first.epilogue.function, dequantize)
+        matmul = build.make(op, *operands, shape=Shape.tuple_of(shapes))
         matmul.name, matmul.location = first.dot.name, first.dot.location
         totals = [build.sum_over(x, [0]) if splits > 1 else x for x in build.unpack(matmul)]
         return [build.convert(build.reshape(x, out.dims), out.dtype) for x, out in zip(totals, outputs)]

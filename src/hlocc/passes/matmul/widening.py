@@ -55,7 +55,7 @@ def _decoded_from(x: Instruction) -> Instruction | None:
     def values(inst: Instruction) -> np.ndarray:
         if inst not in known:
             splat = splat_value(inst)
-            small = Instruction(inst.opcode, Shape(inst.dtype, codes.shape), inst.operands, inst.attrs)
+            small = Instruction(inst.op, Shape(inst.dtype, codes.shape), inst.operands)
             result = evaluate(small, list(map(values, inst.operands))) if splat is None else splat
             known[inst] = np.broadcast_to(result, codes.shape)
         return known[inst]
