@@ -8,10 +8,10 @@ import numpy as np
 
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import limits
-from hlocc.frontend.hlo import parse_hlo
+from hlocc.frontend.hlo.parser import parse_hlo
 from hlocc.frontend.settings import Settings
 from hlocc.frontend.sources import Source, load_source
-from hlocc.frontend.stablehlo import parse_stablehlo
+from hlocc.frontend.stablehlo.importer import parse_stablehlo
 from hlocc.ir import Literal, Module, ops
 
 __all__ = ["Source", "load_source", "parse", "read"]
@@ -24,7 +24,7 @@ _TEXT_PROTO = re.compile(r'hlo_module\s*\{\s*name:|name:\s*"')
 
 
 def read(source: Any, **settings: Any) -> Module:
-    """The verified module in anything that `load_source` takes. The keywords are the fields of `Settings`."""
+    """Returns the verified module in anything that `load_source` takes. The keywords are the fields of `Settings`."""
     text, filename, constants = load_source(source)
     module = parse(text, filename, **settings)
     if constants:
@@ -45,7 +45,7 @@ def _bind(module: Module, constants: Sequence[np.ndarray]) -> None:
 
 
 def _tidied(text: str) -> str:
-    """Without what editors, terminals and chat windows add. Lines keep their numbers."""
+    """Removes what editors, terminals and chat windows add. Lines keep their numbers."""
     text = text.rstrip("\0\x1a")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -53,7 +53,7 @@ def _tidied(text: str) -> str:
 
 
 def parse(text: str, filename: str = "<text>", **settings: Any) -> Module:
-    """The verified module that `text` holds, in either syntax."""
+    """Returns the verified module that `text` holds, in either syntax."""
     text = _tidied(text)
     start = _LEADING_BLANKS.match(text).end()  # type: ignore[union-attr]
     if start == len(text):

@@ -58,7 +58,7 @@ class Cursor:
         return self.match(pattern) or self.fail_expected(what)
 
     def items(self, close: str, item: Callable[[], T], separator: str = ",") -> list[T]:
-        """The items up to `close`. All nesting passes through here."""
+        """Returns the items up to `close`. All nesting passes through here."""
         self._depth += 1
         if self._depth > limits.NESTING:
             self.fail(f"brackets nest deeper than the limit of {limits.NESTING}", kind=UnsupportedError)
@@ -71,7 +71,7 @@ class Cursor:
         return found
 
     def bracketed(self) -> str:
-        """The text from the bracket here to its partner, whatever lies between."""
+        """Returns the text from the bracket here to its partner, whatever lies between."""
         start, depth = self.position, 0
         if not self.at(("(", "[", "{", "<")):
             self.fail_expected("an opening bracket")
@@ -90,11 +90,14 @@ class Cursor:
         return Shape(dtype, dims)
 
     def note_out_of_scope(self, what: str, position: int, source: Location | None = None) -> None:
-        """Reading goes on, so that one error can list all such things."""
+        """Notes something unsupported. Reading goes on, so that one error can list all such things."""
         self.out_of_scope.setdefault(position, (what, source))
 
     def refuse_out_of_scope(self, unused: Sequence[range] = ()) -> None:
-        """`unused` are the stretches of the text, in order, that nothing calls."""
+        """Raises one error for all that was noted.
+
+        `unused` are the stretches of the text, in order, that nothing calls.
+        """
         found: dict[str, tuple[int, Location | None]] = {}
         for position, (what, source) in sorted(self.out_of_scope.items()):
             before = bisect_right(unused, position, key=lambda span: span.start)
@@ -102,7 +105,7 @@ class Cursor:
                 found.setdefault(what, (position, source))
         if found:
             lines = "".join(
-                f"\n  {self.location(position)}: {what}" + f" (from {source})" * bool(source)
+                f"\n  {self.location(position)}: {what}" + (f" (from {source})" if source else "")
                 for what, (position, source) in found.items()
             )
             raise UnsupportedError(f"the program uses what hlocc does not support:{lines}")

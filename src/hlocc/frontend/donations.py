@@ -7,7 +7,10 @@ from hlocc.ir import Computation, Shape
 
 
 def pair_donors(entry: Computation, aliases: dict[int, int], donors: Sequence[int]) -> dict[int, int]:
-    """`aliases` and `donors` count flat parameters and results. A donor goes to the first free result like it."""
+    """Returns the result that reuses each donated parameter.
+
+    `aliases` and `donors` count flat parameters and results. A donor goes to the first free result like it.
+    """
     parameters = [leaf for parameter in entry.parameters for leaf in parameter.shape.leaves()]
     results, taken = entry.root.shape.leaves(), set(aliases.values())
     for parameter, result in aliases.items():

@@ -24,7 +24,7 @@ def _export(data: bytes) -> str:
 
 
 def _first_field(message: bytes) -> bytes:
-    """The bytes of field 1, which is the module of an HloProto and the HloProto of an HloSnapshot."""
+    """Returns the bytes of field 1, which is the module of an HloProto and the HloProto of an HloSnapshot."""
     length = 0
     for place, byte in enumerate(message[1:11]):
         length |= (byte & 0x7F) << 7 * place

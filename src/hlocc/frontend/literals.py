@@ -17,7 +17,7 @@ _TRUTH = {"true": True, "false": False, "1": True, "-1": True, "0": False}
 
 
 def from_text(text: str, shape: Shape, splat: bool, signless: bool = False) -> np.ndarray:
-    """The array that `text` lists, or a scalar if it is a `splat`: one value for all the elements."""
+    """Returns the array that `text` lists, or a scalar if it is a `splat`: one value for all the elements."""
     words = _ELEMENT.findall(_COMMENT.sub(" ", text) if "/" in text else text)
     parts = 2 if shape.dtype.is_complex else 1
     expected = 1 if splat and (words or shape.size) else shape.size
@@ -51,13 +51,13 @@ def _elements(words: list[str], dtype: DType, signless: bool) -> np.ndarray:
 
 
 def _nan_bits(word: str, dtype: DType) -> int:
-    """HLO writes a NaN with an unusual payload as `nan(0x1)`."""
+    """Returns the bits of a NaN that HLO writes with a payload, as `nan(0x1)`."""
     infinity = int(np.array(np.inf).astype(dtype.numpy).view(f"u{dtype.itemsize}"))
     return word.startswith("-") << dtype.bits - 1 | infinity | int(word[word.index("(") + 1 : -1], 16)
 
 
 def from_hex(digits: str, shape: Shape) -> np.ndarray:
-    """The array whose little-endian bytes these are, or a scalar if they are those of one element."""
+    """Returns the array whose little-endian bytes these are, or a scalar if they are those of one element."""
     dtype = shape.dtype
     try:
         data: np.ndarray = np.frombuffer(bytes.fromhex(digits), np.uint8)
@@ -76,7 +76,7 @@ def from_hex(digits: str, shape: Shape) -> np.ndarray:
 
 
 def made_up(shape: Shape, name: str) -> np.ndarray:
-    """Values for an elided constant. They are positive and weights sum to about 1, so results stay finite."""
+    """Makes up values for an elided constant. They are positive and weights sum to about 1, so results stay finite."""
     check_size(shape)
     if not (shape.dtype.is_float or shape.dtype.is_complex):
         return np.zeros((), shape.dtype.numpy)
@@ -95,7 +95,7 @@ def check_size(shape: Shape) -> None:
 
 
 def constant(values: np.ndarray, shape: Shape) -> Instruction:
-    """A scalar that stands for a whole array becomes a broadcast, so its size costs nothing."""
+    """Makes a constant. A scalar that stands for a whole array becomes a broadcast, so its size costs nothing."""
     if values.shape != shape.dims:
         return build.broadcast(build.constant(values), shape.dims, ())
     check_size(shape)
@@ -103,7 +103,7 @@ def constant(values: np.ndarray, shape: Shape) -> Instruction:
 
 
 def hlo_constant(text: str, shape: Shape) -> Instruction:
-    """A constant as HLO writes it. The elements of a tuple may repeat their shapes."""
+    """Returns a constant as HLO writes it. The elements of a tuple may repeat their shapes."""
     if not shape.is_tuple:
         if not shape.dtype.bits:
             raise ParseError("a constant must be an array")

@@ -4,7 +4,7 @@ from hlocc.ir import Instruction, build, dtypes
 
 
 def multiply_high(x: Instruction, y: Instruction) -> Instruction:
-    """The upper half of the full product of two integers."""
+    """Returns the upper half of the full product of two integers."""
 
     def shifted(value: Instruction, bits: int, kind: str = "logical") -> Instruction:
         return build.make(f"shift-right-{kind}", value, build.full(value.shape, bits))

@@ -16,7 +16,7 @@ def scan(
     associative: bool,
     body: Computation,
 ) -> Instruction:
-    """A tuple of the outputs and the last carries."""
+    """Returns a tuple of the outputs and the last carries."""
     inputs, inits = operands[: len(operands) - carries], operands[len(operands) - carries :]
     if not inputs or len({x.dims[axis] for x in inputs}) != 1 or axis < 0:
         raise InvalidProgramError("the inputs must have one length along the scanned axis")

@@ -13,7 +13,7 @@ import numpy as np
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.frontend import checked, limits
-from hlocc.frontend.mlir_attributes import unescaped
+from hlocc.frontend.stablehlo.attributes import unescaped
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.ops import Groups
 
@@ -41,7 +41,7 @@ class Mesh(NamedTuple):
         return Mesh(tuple(unescaped(name) for name, _ in axes), tuple(int(size) for _, size in axes), devices)
 
     def groups(self, axes: Sequence[str]) -> Groups:
-        """The sets of devices that differ only along `axes`, of which the first varies slowest."""
+        """Returns the sets of devices that differ only along `axes`, of which the first varies slowest."""
         if math.prod(self.sizes) > limits.LIST_LENGTH:
             raise UnsupportedError("the mesh has too many devices")
         inner = [self.names.index(axis) for axis in axes]
@@ -71,7 +71,7 @@ def axis_names(text: str) -> list[str]:
 
 
 def parse_shardings(text: str, meshes: dict[str, Mesh], only: Sequence[str] | None = None) -> list[Sharding]:
-    """Each `<@mesh, [{"a"}, {}]>` in the text, counting `only` some of the mesh's axes."""
+    """Parses each `<@mesh, [{"a"}, {}]>` in the text, counting `only` some of the mesh's axes."""
 
     def groups(mesh: Mesh, axes: str) -> Groups | None:
         if ":(" in _NAME.sub("", axes):
@@ -104,7 +104,7 @@ def _collective(opcode: str, x: Instruction, shape: Shape, groups: Groups, **att
 
 
 def _place(groups: Groups | None, scale: int = 1) -> Instruction:
-    """This partition's position in its group, times `scale`."""
+    """Returns this partition's position in its group, times `scale`."""
     if not groups:
         return build.full(Shape(dtypes.S64), 0)
     places = np.zeros(np.size(groups), np.int64)

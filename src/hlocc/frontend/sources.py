@@ -49,7 +49,7 @@ class Source(NamedTuple):
 
 
 def load_source(source: Any, filename: str | None = None) -> Source:
-    """From text, bytes, a path, an open file, or a JAX object that holds a program."""
+    """Gets a program from text, bytes, a path, an open file, or a JAX object that holds one."""
     if isinstance(source, Source):
         return source
     if isinstance(source, str):
@@ -76,14 +76,14 @@ def load_source(source: Any, filename: str | None = None) -> Source:
         return Source(source.as_text(debug_info=True), filename or "<jax>", tuple(map(np.asarray, constants)))
     if hasattr(source, "as_text"):  # jax.stages.Compiled
         return Source(_compiled_text(source), filename or "<jax>")
-    hint = "; call .lower(*arguments) on it first" * hasattr(source, "lower")
+    hint = "; call .lower(*arguments) on it first" if hasattr(source, "lower") else ""
     raise UsageError(
         f"a program is text, bytes, a pathlib.Path or a jax.stages.Lowered, not {type(source).__name__}{hint}"
     )
 
 
 def _compiled_text(compiled: Any) -> str:
-    """`as_text` leaves out all but the shortest constants."""
+    """Returns the text with all its constants, of which `as_text` prints only the shortest."""
     text = compiled.as_text()
     return jax_formats.whole_text(compiled.runtime_executable().hlo_modules()[0]) if "{...}" in text else text
 
@@ -144,7 +144,7 @@ def _from_bytes(data: bytes, filename: str) -> Source:
 
 
 def _encoding(data: bytes) -> str | None:
-    """None for a binary format."""
+    """Returns the encoding of a text, or None for a binary format."""
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding

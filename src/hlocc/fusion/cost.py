@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hlocc.fusion.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
 from hlocc.ir import Computation, Instruction
 from hlocc.ir.graph import users_of
-from hlocc.passes.pairwise import FEWEST_REPEATS, pairwise_terms
+from hlocc.passes.pairwise import MIN_REPEATS, pairwise_terms
 from hlocc.targets import Target
 
 REDUCTIONS = ("reduce", "reduce-window")
@@ -36,9 +36,7 @@ def is_unrolled(inst: Instruction) -> bool:
     if steps <= _LONGEST_UNROLLED[inst.opcode]:
         return True
     # Distances between pairs then fuse with the search for the least of them.
-    is_short = (
-        inst.opcode == "reduce" and steps <= _LONGEST_PAIRWISE and kept_minor_size(inst) >= FEWEST_REPEATS
-    )
+    is_short = inst.opcode == "reduce" and steps <= _LONGEST_PAIRWISE and kept_minor_size(inst) >= MIN_REPEATS
     terms = pairwise_terms(inst) if is_short else None
     return terms is not None and steps * sum(op_cost(x.opcode) for x in terms) <= 8 * _LONGEST_PAIRWISE
 
@@ -195,7 +193,7 @@ class Storage:
         if inst.opcode == "concatenate" and expression.nodes * self._slices(inst) > _LARGEST_EXPRESSION:
             return True  # each slice would hold the code of every piece
         if inst.opcode == "transpose" and inst.attrs["dimensions"][-1] != inst.shape.rank - 1:
-            return self._uses[inst][1] >= FEWEST_REPEATS  # reading it in strides is done once
+            return self._uses[inst][1] >= MIN_REPEATS  # reading it in strides is done once
         if inst.opcode in _MOVES or inst.shape.size == 0:
             return False
         (users, repeats), size = self._uses[inst], inst.shape.nbytes

@@ -10,7 +10,7 @@ from hlocc.fusion.interleaving import Axes, Axis, interleaved, short_axes
 from hlocc.fusion.kernel import COLUMN, ROW
 from hlocc.fusion.stages import Body, Stage
 from hlocc.fusion.steps import Step, Value
-from hlocc.passes.split_reductions import NARROWEST_TWO_WAY
+from hlocc.passes.split_reductions import MIN_TWO_WAY_COLUMNS
 from hlocc.targets import Target
 
 _MOST_NODES = 1200
@@ -208,7 +208,7 @@ class Grouping:
             return False
         if {ROW, COLUMN} <= reduced:
             fewest = _FEWEST_TWO_WAY_BATCHES if self._target.is_gpu else 2
-            narrowest = NARROWEST_TWO_WAY if self._target.is_gpu else 0
+            narrowest = MIN_TWO_WAY_COLUMNS if self._target.is_gpu else 0
             return domain[0] >= fewest and narrowest <= domain[2] <= _WIDEST_TWO_WAY
         return True
 

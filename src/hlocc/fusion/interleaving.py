@@ -15,7 +15,7 @@ from hlocc.fusion.index import LOADED, QUOTIENT, VARIABLE, Index
 from hlocc.fusion.kernel import Node, Nodes, Store, renumbered, without_dead_nodes
 from hlocc.fusion.stages import OUTPUT, Body
 from hlocc.ir import dtypes
-from hlocc.passes.split_reductions import MOST_INTERLEAVED
+from hlocc.passes.split_reductions import MAX_INTERLEAVED
 
 _MOST_ELEMENTS = 16
 _MOST_NODES = 400
@@ -64,7 +64,7 @@ def _pieces(body: Body) -> Iterator[Axis]:
             tests.setdefault(axis, []).extend((low, node.attr))
     for (stride, length), edges in tests.items():
         part = gcd(length, *edges)
-        if length // part <= max(MOST_INTERLEAVED, len(edges) // 2 + 1):
+        if length // part <= max(MAX_INTERLEAVED, len(edges) // 2 + 1):
             yield Axis(stride * part, length // part)
 
 
@@ -97,19 +97,19 @@ def _tiny_dims(body: Body) -> Iterator[Axis]:
         return
     axes = [Axis(low, high // low) for low, high in zip(edges, [*edges[1:], body.size])]
     for axis in axes:
-        if axis.length > MOST_INTERLEAVED:
+        if axis.length > MAX_INTERLEAVED:
             break
         yield axis
     position = ix.weighted_sum((ix.variable(n, axis.length), axis.stride) for n, axis in enumerate(axes))
     for node in body.nodes:
-        if node.op == "load" and node.index and body.size >= edges[1] > MOST_INTERLEAVED:
+        if node.op == "load" and node.index and body.size >= edges[1] > MAX_INTERLEAVED:
             index = ix.substitute(node.index, (position,))
             gaps = {
                 abs(index.stride(0) or 0),
                 *(factor for atom, factor in index.terms if atom.kind == LOADED),
             }
             for number, axis in enumerate(axes):
-                if index.stride(number) == 1 and axis.length in gaps and axis.length <= MOST_INTERLEAVED:
+                if index.stride(number) == 1 and axis.length in gaps and axis.length <= MAX_INTERLEAVED:
                     yield axis
 
 

@@ -21,7 +21,7 @@ from hlocc.fusion.steps import Value
 from hlocc.ir import Instruction, build, dtypes
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.shape import other_axes
-from hlocc.passes.split_reductions import MOST_INTERLEAVED
+from hlocc.passes.split_reductions import MAX_INTERLEAVED
 
 OUTPUT, STEP = range(2)  # a stage's variables: the flat position of a result, and the step of its reduction
 _FEWEST_COLUMNS = 8
@@ -81,13 +81,13 @@ def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
 def _orientation(inst: Instruction) -> tuple[int, int]:
     """Body.columns, and how many neighbouring results one row computes together, as the x, y, z of a point."""
     minor = kept_minor_size(inst)
-    if inst.opcode == "reduce-window" and minor <= MOST_INTERLEAVED:
+    if inst.opcode == "reduce-window" and minor <= MAX_INTERLEAVED:
         # Windows that overlap much are best read as their results lie, one offset at a time.
         sizes = zip(inst.shape.leaves()[0].dims, inst.attrs["window"])
         count, window = next((n, w) for n, w in reversed(list(sizes)) if w.size > 1)
         if count * minor >= _FEWEST_COLUMNS and window.stride <= 2:
             return count * minor, 1
-    return (minor, 1) if minor > MOST_INTERLEAVED else (0, minor)
+    return (minor, 1) if minor > MAX_INTERLEAVED else (0, minor)
 
 
 def _reads_across_results(e: Elements, inst: Instruction, size: int) -> bool:

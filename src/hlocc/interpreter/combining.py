@@ -16,7 +16,7 @@ _SEQUENTIAL = 32
 
 
 def windows(x: Array, value: Array | int, window: Sequence[WindowDim]) -> Iterator[Array]:
-    """For each position within the window, in row-major order, its element of every window."""
+    """Yields, for each position within the window in row-major order, its element of every window."""
     counts = [w.output_size(size) for size, w in zip(x.shape, window)]
     padded = pad(
         x, value, [w.low for w in window], [w.high for w in window], [w.base_dilation - 1 for w in window]
@@ -29,7 +29,7 @@ def windows(x: Array, value: Array | int, window: Sequence[WindowDim]) -> Iterat
 
 
 def _as_accumulators(combiner: Computation, arrays: Sequence[Array]) -> list[Array]:
-    """A combiner may work in a wider type than its operands have."""
+    """Converts arrays to the combiner's types, which may be wider."""
     return [convert(x, leaf.dtype) for x, leaf in zip(arrays, combiner.root.shape.leaves())]
 
 
@@ -39,7 +39,7 @@ def _split(combiner: Computation, operands: Sequence[Array]) -> tuple[list[Array
 
 
 def _is_sum(combiner: Computation) -> bool:
-    """Sums are taken in 64 bits, since no one order of rounding is the right one."""
+    """Whether the combiner adds. Sums are taken in 64 bits, since no one order of rounding is the right one."""
     root = combiner.results[0]
     return root.opcode == "add" and root.dtype.bits > 1 and set(root.operands) == set(combiner.parameters)
 
@@ -63,7 +63,7 @@ def _reduce(apply: Apply, inst: Instruction, *operands: Array) -> Value:
 
 
 def _reduce_window(apply: Apply, inst: Instruction, *operands: Array) -> Value:
-    """As in XLA, padding and the holes of a dilated operand take no part."""
+    """Reduces each window. As in XLA, padding and the holes of a dilated operand take no part."""
     op = inst.op_as(ops.ReduceWindow)
     combiner, window = op.to_apply, op.window
     xs, inits = _split(combiner, operands)
@@ -114,7 +114,10 @@ def _combine_at(
 
 
 def _scatter(apply: Apply, inst: Instruction, *operands: Array) -> Value:
-    """As in XLA, a window that is partly out of range is dropped whole."""
+    """Combines each window of updates into the operands.
+
+    As in XLA, a window that is partly out of range is dropped whole.
+    """
     op, count = inst.op_as(ops.Scatter), len(operands) // 2
     xs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     dims, update_dims, window_axes = xs[0].shape, updates[0].shape, op.update_window_dims
@@ -147,7 +150,7 @@ def _select_and_scatter(apply: Apply, inst: Instruction, x: Array, source: Array
 
 
 def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
-    """The steps of a bitonic sort: pairs of positions, of which the first should hold the lesser."""
+    """Yields the steps of a bitonic sort: pairs of positions, of which the first should hold the lesser."""
     positions = np.arange(length)
     for level in range(1, max(length - 1, 0).bit_length() + 1):
         for mask in ((1 << level) - 1, *(1 << bit for bit in reversed(range(level - 1)))):
@@ -157,7 +160,7 @@ def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
 
 
 def _sort(apply: Apply, inst: Instruction, *operands: Array) -> Value:
-    """Always stable: where the comparator prefers neither element, the original position decides."""
+    """Sorts stably: where the comparator prefers neither element, the original position decides."""
     op = inst.op_as(ops.Sort)
     axis, less = op.dimension, op.to_apply
     xs = [np.moveaxis(x, axis, 0).copy() for x in operands]

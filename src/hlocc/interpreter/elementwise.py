@@ -39,7 +39,7 @@ def _sign(x: Array) -> Array:
 
 
 def _maximum(x: Array, y: Array) -> Array:
-    """NaN wins, and +0 is above -0."""
+    """Returns the larger. NaN wins, and +0 is above -0."""
     larger = np.maximum(x, y)
     return np.where((x == 0) & (y == 0), x + y, larger) if x.dtype.kind == "f" else larger
 
@@ -49,7 +49,7 @@ def _minimum(x: Array, y: Array) -> Array:
 
 
 def _divide(x: Array, y: Array) -> Array:
-    """Integers round toward zero, x / 0 is all ones, and the lowest value over -1 is itself."""
+    """Divides. Integers round toward zero, x / 0 is all ones, and the lowest value over -1 is itself."""
     if x.dtype.kind in "fc":
         return x / y
     return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
@@ -79,7 +79,10 @@ def _atan2(y: Array, x: Array) -> Array:
 
 
 def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
-    """The product of narrower floats is exact in f64. That of two f64s is, as the sum of two (Dekker)."""
+    """Returns x y + z, rounded once.
+
+    The product of narrower floats is exact in f64. That of two f64s is, as the sum of two (Dekker).
+    """
 
     def halves(value: Array) -> tuple[Array, Array]:
         scaled = value * (2**27 + 1)
@@ -236,7 +239,7 @@ def _reinterpret(inst: Instruction, x: Array) -> Array:
 
 
 def _bitcast_convert(inst: Instruction, x: Array) -> Array:
-    """A wider element is split into narrower ones, the least significant first."""
+    """Reinterprets the bits. A wider element is split into narrower ones, the least significant first."""
     source, result = dtype_of(x), inst.dtype
     if source.bits == result.bits:
         return _reinterpret(inst, x)

@@ -27,7 +27,7 @@ _SCALAR_IDENTITIES = ("reshape", "broadcast")
 def interpret(
     module: Module, arguments: Sequence[Any], custom_calls: Mapping[str, Callable[..., Value]] | None = None
 ) -> list[Array]:
-    """The flat results of `module` for flat `arguments`, on one device.
+    """Returns the flat results of `module` for flat `arguments`, on one device.
 
     `custom_calls` gives, by target, a function of the instruction and its operands' values.
     """
@@ -48,7 +48,7 @@ def interpret(
 
 
 def evaluate(inst: Instruction, operands: Sequence[Value]) -> Value:
-    """The value of one instruction: an array, perhaps a read-only view, or a tuple of values."""
+    """Returns the value of one instruction: an array, perhaps a read-only view, or a tuple of values."""
     with np.errstate(all="ignore"):
         return _Machine({}).step(inst, operands)
 
@@ -171,7 +171,7 @@ class _Machine:
         return np.array([state, 0], np.uint64)
 
     def rng(self, inst: Instruction, a: Array, b: Array) -> Array:
-        """Only the distribution is specified, so compiled code draws other numbers."""
+        """Draws random numbers. Only the distribution is specified, so compiled code draws other numbers."""
         random = self.random = self.random or np.random.default_rng(0)
         a, b = widest(a), widest(b)
         if inst.op_as(ops.Rng).distribution == "normal":
@@ -197,7 +197,7 @@ def _top_k(inst: Instruction, x: Array) -> Value:
 
 
 def _digamma_of_jax(inst: Instruction, x: Array) -> Value:
-    """At zero it is infinite, where CHLO's is NaN."""
+    """Returns JAX's digamma, which is infinite at zero, where CHLO's is NaN."""
     return np.where(x == 0, convert(-1 / widest(x), inst.dtype), _PLAIN["digamma"](inst, x))
 
 

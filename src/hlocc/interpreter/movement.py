@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hlocc.interpreter.values import Array, Meaning, convert, native
+from hlocc.intmath import ceil_div
 from hlocc.ir import Instruction, ops
 from hlocc.ir.shape import other_axes
 
@@ -50,7 +51,7 @@ def pad(x: Array, value: Any, low: Sequence[int], high: Sequence[int], interior:
         step = gap + 1
         dims.append(max(before + size + max(size - 1, 0) * gap + after, 0))
         first = max(-(before // step), 0)
-        count = max(min(size, -((before - dims[-1]) // step)) - first, 0)
+        count = max(min(size, ceil_div(dims[-1] - before, step)) - first, 0)
         sources.append(slice(first, first + count))
         targets.append(slice(before + first * step, before + (first + count) * step, step))
     result = np.full(dims, value, x.dtype)
@@ -76,7 +77,7 @@ def window_starts(
     batching: Mapping[int, int],
     window_axes: Sequence[int],
 ) -> dict[int, Array]:
-    """Where the windows of a gather or scatter start, by operand axis.
+    """Returns where the windows of a gather or scatter start, by operand axis.
 
     Each array has the rank of the gathered values, and size 1 along `window_axes`. `batching` pairs
     axes of the operand with axes of `indices`.
@@ -86,7 +87,9 @@ def window_starts(
     vectors = np.moveaxis(as_index(indices), vector_axis, 0)
     starts = dict(zip(index_map, vectors))
     for axis, index_axis in batching.items():
-        starts[axis] = positions_along(vectors.shape[1:], index_axis - (index_axis > vector_axis))
+        starts[axis] = positions_along(
+            vectors.shape[1:], index_axis - 1 if index_axis > vector_axis else index_axis
+        )
     return {axis: np.expand_dims(start, tuple(window_axes)) for axis, start in starts.items()}
 
 

@@ -14,20 +14,23 @@ from hlocc.ir.shape import other_axes
 
 
 def _factor(inst: Instruction, x: Array) -> Array:
-    """An operand of a product, in a type that holds the result."""
+    """Returns an operand of a product, in a type that holds the result."""
     if inst.dtype.is_integer and dtypes.BY_NUMPY[x.dtype].is_float:
         x = convert(x, inst.dtype)
     return widest(x).astype(widest(np.zeros((), inst.dtype.numpy)).dtype, copy=False)
 
 
 def _grouped(x: Array, *groups: Sequence[int]) -> Array:
-    """`x` with one axis for each group of its axes."""
+    """Returns `x` with one axis for each group of its axes."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
 
 def _contract(inst: Instruction, lhs: Array, rhs: Array, without: Sequence[int] = ()) -> Array:
-    """[batch, lhs's free axes, rhs's free axes]. The axes `without` have been taken out of `rhs`."""
+    """Returns the product, as [batch, lhs's free axes, rhs's free axes].
+
+    The axes `without` have been taken out of `rhs`.
+    """
     op = inst.op_as(ops.Contraction)
     batch, summed = op.lhs_batch_dims, op.lhs_contracting_dims
     left = _grouped(lhs, batch, other_axes(lhs.ndim, batch, summed), summed)
@@ -96,7 +99,7 @@ def _fft(inst: Instruction, x: Array) -> Array:
 
 
 def _cholesky(inst: Instruction, x: Array) -> Array:
-    """A matrix that is not positive definite gives NaN, and the other triangle is zero."""
+    """Factors by columns. A matrix that is not positive definite gives NaN, and the other triangle is zero."""
     lower = inst.op_as(ops.Cholesky).lower
     a = widest(x) if lower else widest(x).mT
     factor = np.zeros_like(a)
@@ -159,7 +162,7 @@ def _batch_norm_grad(inst: Instruction, *operands: Array) -> Value:
 
 
 def _topk(inst: Instruction, x: Array) -> Value:
-    """Floats are in their total order, and the lower index wins a tie."""
+    """Returns the best values and their indices. Floats are in their total order, and the lower index wins a tie."""
     op, key = inst.op_as(ops.TopK), total_order_key(x)
     order = np.argsort(~key if op.largest else key, kind="stable")[..., : op.k]
     return np.take_along_axis(x, order, -1), order.astype(np.int32)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from hlocc.interpreter.values import Array, Value, from_bits
+from hlocc.intmath import ceil_div
 from hlocc.ir import Instruction, ops
 
 _LOW = 0xFFFFFFFF
@@ -15,7 +16,7 @@ _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
 def threefry(low_key: Array, high_key: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 with 20 rounds, on u32 arrays."""
+    """Applies Threefry-2x32 with 20 rounds to u32 arrays."""
     keys = [low_key, high_key, low_key ^ high_key ^ _THREEFRY_PARITY]
     x, y = x + keys[0], y + keys[1]
     for block in range(1, 6):
@@ -27,7 +28,7 @@ def threefry(low_key: Array, high_key: Array, x: Array, y: Array) -> tuple[Array
 
 
 def _threefry(key: int, counter: int, count: int) -> list[Array]:
-    """Two 32-bit words for each of `count` counters."""
+    """Returns two 32-bit words for each of `count` counters."""
     counters = np.arange(count, dtype=np.uint64) + np.uint64(counter)
     halves = (
         np.asarray(x >> shift & _LOW, np.uint32) for x in (np.uint64(key), counters) for shift in (0, 32)
@@ -36,7 +37,7 @@ def _threefry(key: int, counter: int, count: int) -> list[Array]:
 
 
 def _philox(key: int, low: int, high: int, count: int) -> list[Array]:
-    """Four 32-bit words for each of `count` 128-bit counters."""
+    """Returns four 32-bit words for each of `count` 128-bit counters."""
     lows = np.arange(count, dtype=np.uint64) + np.uint64(low)
     highs = np.uint64(high) + (lows < low)
     x = [lows & _LOW, lows >> 32, highs & _LOW, highs >> 32]
@@ -57,7 +58,7 @@ def _threefry_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tupl
         # A counter's two words are neighbours along the first even axis, or else the longest.
         dims = dims or (1,)
         axis = next((a for a, size in enumerate(dims) if size % 2 == 0), dims.index(max(dims)))
-        before, half, after = math.prod(dims[:axis]), -(-dims[axis] // 2), math.prod(dims[axis + 1 :])
+        before, half, after = math.prod(dims[:axis]), ceil_div(dims[axis], 2), math.prod(dims[axis + 1 :])
         count = before * half * after
         pairs = np.stack(
             [words.reshape(before, half, after) for words in _threefry(state[0], state[1], count)], 2
@@ -68,7 +69,7 @@ def _threefry_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tupl
 
 def _philox_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tuple[list[int], Array]:
     size = math.prod(dims)
-    count = -(-size // (2 if wide else 4))
+    count = ceil_div(size, 2 if wide else 4)
     key, low, high = state[0], state[1], state[2 % len(state)]
     words = np.stack(_philox(key, low, high, count), -1).reshape(-1)
     bits = words[0::2] | words[1::2] << 32 if wide else words

@@ -69,7 +69,7 @@ def polygamma(n: Array, x: Array) -> Array:
 
 
 def bessel_i1e(x: Array) -> Array:
-    """The power series up to 25, and the asymptotic series past it."""
+    """Sums the power series up to 25, and the asymptotic series past it."""
     size = np.abs(x)
     small = term = size / 2
     for n in range(1, 60):

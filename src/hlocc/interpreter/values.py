@@ -14,7 +14,7 @@ Meaning = Callable[..., Value]  # takes the instruction, then its operands' valu
 
 class Apply(Protocol):
     def __call__(self, computation: Computation, arguments: Sequence[Array]) -> list[Array]:
-        """The flat results of a scalar computation, applied to each element of equally sized arrays."""
+        """Returns the flat results of a scalar computation, applied to each element of equally sized arrays."""
 
 
 def dtype_of(x: Array) -> DType:
@@ -30,7 +30,7 @@ def one_or_tuple(arrays: Sequence[Array]) -> Value:
 
 
 def native(x: Array) -> Array:
-    """The same values in a type that NumPy computes with."""
+    """Returns the same values in a type that NumPy computes with."""
     dtype = dtype_of(x)
     if dtype.is_float and dtype.bits < 32:
         return x.astype(np.float32)
@@ -38,13 +38,13 @@ def native(x: Array) -> Array:
 
 
 def widest(x: Array) -> Array:
-    """The same values in the widest type of their kind."""
+    """Returns the same values in the widest type of their kind."""
     wide = {"float": np.float64, "complex": np.complex128, "unsigned": np.uint64}
     return native(x).astype(wide.get(dtype_of(x).kind, np.int64), copy=False)
 
 
 def bits_of(x: Array) -> Array:
-    """The bit patterns of real values, as unsigned integers."""
+    """Returns the bit patterns of real values, as unsigned integers."""
     bits = x.view(f"u{x.dtype.itemsize}")
     width = dtype_of(x).bits
     return np.asarray(bits & np.uint8((1 << width) - 1)) if width < 8 else bits
@@ -58,7 +58,7 @@ def from_bits(bits: Array, dtype: DType) -> Array:
 
 
 def make_complex(real: Array, imag: Array) -> Array:
-    """Unlike `real + 1j * imag`, this keeps infinities and signed zeros."""
+    """Joins two parts. Unlike `real + 1j * imag`, this keeps infinities and signed zeros."""
     result = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.result_type(real, np.complex64))
     result.real, result.imag = real, imag
     return result
@@ -93,7 +93,7 @@ def _saturated(x: Array, dtype: DType) -> Array:
 
 
 def _narrowed_to_odd(x: Array) -> Array:
-    """f64 to f32 with a sticky last bit, so that rounding again gives the nearest value."""
+    """Converts f64 to f32 with a sticky last bit, so that rounding again gives the nearest value."""
     near = x.astype(np.float32)
     toward_zero = np.where(np.abs(near) > np.abs(x), np.nextafter(near, np.float32(0)), near)
     inexact = (near != x) & ~np.isnan(x)
@@ -101,7 +101,7 @@ def _narrowed_to_odd(x: Array) -> Array:
 
 
 def total_order_key(x: Array) -> Array:
-    """Integers that compare as `x` does, floats in IEEE's total order."""
+    """Returns integers that compare as `x` does, floats in IEEE's total order."""
     dtype = dtype_of(x)
     if not dtype.is_float:
         return native(x)

@@ -56,7 +56,7 @@ class Array:
         return apply("abs", self)
 
     def __getitem__(self, key: Any) -> "Array":
-        """Integers, forward slices, None and one ellipsis."""
+        """Indexes by integers, forward slices, None and one ellipsis."""
         parts = list(key) if isinstance(key, tuple) else [key]
         at = parts.index(...) if ... in parts else len(parts)
         parts[at : at + 1] = [slice(None)] * (self.rank - sum(p not in (None, ...) for p in parts))
@@ -98,7 +98,7 @@ class Array:
         return self.transpose(order)
 
     def broadcast(self, dims: Sequence[int], axes: Sequence[int] | None = None) -> "Array":
-        """`axes` are where this array's own go: by default, last."""
+        """Repeats the array to fill `dims`. `axes` are where this array's own go: by default, last."""
         axes = range(len(dims) - self.rank, len(dims)) if axes is None else axes
         kept = [axis for axis, size in zip(axes, self.dims) if size == dims[axis]]
         return Array(build.broadcast(build.reshape(self.inst, [dims[axis] for axis in kept]), dims, kept))
@@ -127,7 +127,7 @@ class Array:
         return [start if a == axis % self.rank else full((), 0, start.dtype) for a in range(self.rank)]
 
     def at(self, axis: int, start: "Array") -> "Array":
-        """The slice of thickness one at a position that is known only at run time."""
+        """Returns the slice of thickness one at a position that is known only at run time."""
         sizes = tuple(1 if a == axis % self.rank else n for a, n in enumerate(self.dims))
         return make(ops.DynamicSlice(sizes), self, *self._corner(axis, start))
 
@@ -135,7 +135,7 @@ class Array:
         return make("dynamic-update-slice", self, update, *self._corner(axis, start))
 
     def take(self, positions: "Array", axis: int = 0) -> "Array":
-        """As `numpy.take`, with positions clamped."""
+        """Gathers as `numpy.take` does, with positions clamped."""
         axis %= self.rank
         return make(
             ops.Gather(
@@ -193,7 +193,7 @@ class Array:
         return self.move_axis(-1, -2)
 
     def __matmul__(self, other: "Array") -> "Array":
-        """At full precision. Leading axes are the batch, which a matrix on the right may lack."""
+        """Multiplies matrices at full precision. Leading axes are the batch, which a matrix on the right may lack."""
         batch = tuple(range(other.rank - 2))
         return make(
             ops.Dot(
@@ -276,21 +276,21 @@ def concatenate(parts: Sequence[Array], axis: int) -> Array:
 
 
 def stack(parts: Sequence[Array]) -> Array:
-    """Along a new last axis."""
+    """Joins arrays along a new last axis."""
     return concatenate([part[..., None] for part in parts], -1)
 
 
 def while_loop(
     condition: Callable[..., Array], body: Callable[..., Sequence[Array]], state: Sequence[Array]
 ) -> list[Array]:
-    """The functions see only the state: they cannot close over other arrays."""
+    """Returns the state once `condition` fails. The functions cannot close over other arrays."""
     shapes = [x.inst.shape for x in state]
     loop = ops.Loop(trace("condition", shapes, condition), trace("body", shapes, lambda *xs: pack(body(*xs))))
     return unpack(make(loop, *state))
 
 
 def for_loop(count: int, body: Callable[..., Sequence[Array]], state: Sequence[Array]) -> list[Array]:
-    """`body` takes the counter and the state."""
+    """Returns the state after `count` steps. `body` takes the counter and the state."""
     start = full((), 0, index_type(count))
     return while_loop(lambda i, *_: i < count, lambda i, *xs: [i + 1, *body(i, *xs)], [start, *state])[1:]
 

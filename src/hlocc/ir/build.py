@@ -79,17 +79,17 @@ def element(x: Instruction, index: int) -> Instruction:
 
 
 def unpack(x: Instruction) -> list[Instruction]:
-    """The elements of a tuple, or an array alone."""
+    """Returns the elements of a tuple, or an array alone."""
     return [element(x, index) for index in range(len(x.shape.elements))] if x.shape.is_tuple else [x]
 
 
 def pack_like(original: Instruction, values: Sequence[Instruction]) -> Instruction:
-    """The inverse of `unpack(original)`."""
+    """Undoes `unpack(original)`."""
     return pack(values) if original.shape.is_tuple else values[0]
 
 
 def trace(name: str, shapes: Sequence[Shape], function: Callable[..., Instruction]) -> Computation:
-    """The computation that `function` builds from parameters of these shapes."""
+    """Returns the computation that `function` builds from parameters of these shapes."""
     parameters = [parameter(number, shape) for number, shape in enumerate(shapes)]
     return Computation.of(name, parameters, function(*parameters))
 

@@ -35,7 +35,7 @@ class DType:
 
     @property
     def is_narrow(self) -> bool:
-        """Floats of at most 8 bits and sub-byte integers, which kernels only move and never compute with."""
+        """Whether it is a float of at most 8 bits or a sub-byte integer, which kernels only move."""
         return (self.is_float and self.bits <= 8) or (self.is_integer and self.bits < 8)
 
     @property

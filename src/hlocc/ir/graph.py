@@ -115,7 +115,7 @@ class Computation:
 
     @staticmethod
     def of(name: str, parameters: Sequence[Instruction], root: Instruction) -> "Computation":
-        """The computation of `root` and all that it depends on."""
+        """Returns the computation of `root` and all that it depends on."""
         return Computation(name, list(parameters), root, post_order([*parameters, root]))
 
     @property
@@ -139,7 +139,7 @@ class Module:
     notes: list[tuple[Location | None, str]] = field(default_factory=list)
 
     def computations(self) -> list[Computation]:
-        """Every computation that the entry reaches, callees first."""
+        """Returns every computation that the entry reaches, callees first."""
         order: list[Computation] = []
         seen = {self.entry}
         stack = [(self.entry, _callees(self.entry))]
@@ -158,7 +158,7 @@ def _callees(computation: Computation) -> Iterator[Computation]:
 
 
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
-    """The roots and all that they depend on, operands first."""
+    """Returns the roots and all that they depend on, operands first."""
     order: list[Instruction] = []
     seen: set[Instruction] = set()
     for root in roots:
@@ -178,7 +178,7 @@ def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
 
 
 def users_of(computation: Computation) -> dict[Instruction, list[Instruction]]:
-    """The distinct users of each instruction, in program order."""
+    """Returns the distinct users of each instruction, in program order."""
     users: dict[Instruction, list[Instruction]] = {inst: [] for inst in computation.instructions}
     for inst in computation.instructions:
         for operand in inst.operands:

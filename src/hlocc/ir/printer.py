@@ -25,12 +25,13 @@ def print_module(module: Module, *, locations: bool = False, large_constants: bo
         header.append(f"input_output_alias={{ {', '.join(_aliases(module))} }}")
     counts = {"replica_count": module.replicas, "num_partitions": module.partitions}
     header += [f"{key}={count}" for key, count in counts.items() if count != 1]
-    bodies = ["ENTRY " * (each is module.entry) + printer.computation(each) for each in module.computations()]
+    bodies = [printer.computation(each) for each in module.computations()]
+    bodies[-1] = f"ENTRY {bodies[-1]}"
     return "\n\n".join([", ".join(header), *bodies]) + "\n"
 
 
 def leaf_indices(shape: Shape) -> list[tuple[int, ...]]:
-    """The path through the tuples to each leaf."""
+    """Returns the path through the tuples to each leaf."""
     if not shape.is_tuple:
         return [()]
     return [(n, *path) for n, element in enumerate(shape.elements) for path in leaf_indices(element)]
@@ -86,7 +87,7 @@ class Printer:
         self._values = _Names()
         lines = [f"{self._value(computation)} {{"]
         for inst in computation.instructions:
-            lines.append(f"  {'ROOT ' * (inst is computation.root)}{self.instruction(inst)}")
+            lines.append(f"  {'ROOT ' if inst is computation.root else ''}{self.instruction(inst)}")
         return "\n".join([*lines, "}"])
 
     def instruction(self, inst: Instruction) -> str:
@@ -99,7 +100,7 @@ class Printer:
             inside = ", ".join(map(self._name, inst.operands))
         parts = [f"{self._name(inst)} = {inst.shape} {inst.opcode}({inside})", *self._attributes(inst)]
         if self.locations and (place := inst.location):
-            column = f" source_column={place.column}" * bool(place.column)
+            column = f" source_column={place.column}" if place.column else ""
             parts.append(f"metadata={{source_file={quoted(place.file)} source_line={place.line}{column}}}")
         return ", ".join(parts)
 
@@ -228,8 +229,8 @@ def _words(values: np.ndarray) -> list[str]:
         wide = values if dtype.bits >= 32 else values.astype(np.float32)
     words = wide.astype(str).tolist()
     for place in np.flatnonzero(np.isnan(wide)):
-        words[place] = (
-            "-" * bool(np.signbit(wide[place])) + "nan" + _payload(values[place : place + 1].copy())
+        words[place] = ("-nan" if np.signbit(wide[place]) else "nan") + _payload(
+            values[place : place + 1].copy()
         )
     return words
 

@@ -59,7 +59,7 @@ def rewrite_module(module: Module, rule: Rule) -> None:
 
 
 def instantiate(computation: Computation, arguments: Sequence[Instruction]) -> Instruction:
-    """A copy of the computation's root in terms of `arguments`. Side effects that it does not reach are lost."""
+    """Returns a copy of the computation's root in terms of `arguments`. Unreached side effects are lost."""
     copies = dict(zip(computation.parameters, arguments))
     for inst in computation.instructions:
         if inst not in copies:

@@ -35,7 +35,7 @@ class Shape(NamedTuple):
         return self.size * self.dtype.itemsize
 
     def leaves(self) -> list["Shape"]:
-        """The arrays and tokens inside, in order, with tuples flattened."""
+        """Returns the arrays and tokens inside, in order, with tuples flattened."""
         if not self.is_tuple:
             return [self]
         return [leaf for element in self.elements for leaf in element.leaves()]
@@ -54,5 +54,5 @@ def row_major_strides(dims: Sequence[int]) -> tuple[int, ...]:
 
 
 def other_axes(rank: int, *excluded: Sequence[int]) -> tuple[int, ...]:
-    """The axes below `rank` that none of the `excluded` lists holds."""
+    """Returns the axes below `rank` that none of the `excluded` lists holds."""
     return tuple(axis for axis in range(rank) if not any(axis in axes for axes in excluded))

@@ -7,15 +7,15 @@ A product can then still fold the transpose into its loads, and attention can st
 keeps an attention's scores goes altogether: fused, attention stores none, which saves more than recomputing does.
 """
 
-from hlocc.ir import Computation, Instruction, Module, build
+from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.attention.region import Region
 from hlocc.passes.cleanup import cse, through_tuple
 
-_WHOLE_VIEWS = frozenset(["reshape", "transpose", "broadcast", "reverse"])
-_VIEWS = _WHOLE_VIEWS | {"slice", "dynamic-slice"}
+_WHOLE_VIEWS = ops.LAYOUT - {"slice"}
+_VIEWS = ops.LAYOUT | {"dynamic-slice"}
 _MASK_OPS = _WHOLE_VIEWS | {"select", "convert"}
 
 
@@ -46,14 +46,14 @@ def _barriers_on_scores(computation: Computation) -> set[Instruction]:
 
 
 def _lasting_parameters(computation: Computation, module: Module) -> set[Instruction]:
-    """Those that stay in memory to the end anyway, so that it costs nothing to slice them late."""
+    """Returns those that stay in memory to the end anyway, so that it costs nothing to slice them late."""
     if computation is module.entry:
         return {p for number, p in enumerate(computation.parameters) if number not in module.donations}
     return set(computation.parameters).intersection(computation.results)
 
 
 def _masks(computation: Computation) -> set[Instruction]:
-    """The values that follow from positions and scalar constants alone, with no arithmetic that rounds."""
+    """Returns the values that follow from positions and scalar constants alone, with no arithmetic that rounds."""
     masks: set[Instruction] = set()
     for inst in computation.instructions:
         is_exact = inst.opcode in _MASK_OPS or (inst.op.is_elementwise and not inst.dtype.is_float)
@@ -86,7 +86,7 @@ def _narrow_in(computation: Computation, lasting: set[Instruction], dropped: set
 
 
 def _views(value: Instruction, lasting: set[Instruction]) -> list[Instruction]:
-    """The array that must pass the barrier, followed by the views that make `value` of it."""
+    """Returns the array that must pass the barrier, followed by the views that make `value` of it."""
     path = [value]
     while path[-1].opcode in _VIEWS:
         path.append(path[-1].operands[0])

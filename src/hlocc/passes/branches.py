@@ -12,13 +12,13 @@ from hlocc.passes.cleanup import through_tuple
 from hlocc.targets import Target
 
 _FREE = {"parameter", "constant", "iota", "broadcast", "reshape", "tuple", "get-tuple-element"}
-_CHEAP = ELEMENTWISE | {"slice", "dynamic-slice", "concatenate", "pad", "transpose", "reverse", "reduce"}
-_MOST_GPU_WORK, _MOST_CPU_WORK = 1 << 22, 1 << 7  # elements, summed over the ops
+_CHEAP = ELEMENTWISE | ops.LAYOUT | {"dynamic-slice", "concatenate", "pad", "reduce"}
+_MAX_GPU_WORK, _MAX_CPU_WORK = 1 << 22, 1 << 7  # elements, summed over the ops
 
 
 def select_cheap_branches(body: Computation, target: Target) -> None:
     if any(inst.opcode == "switch" for inst in body.instructions):
-        rewrite(body, partial(_as_selects, max_work=_MOST_GPU_WORK if target.is_gpu else _MOST_CPU_WORK))
+        rewrite(body, partial(_as_selects, max_work=_MAX_GPU_WORK if target.is_gpu else _MAX_CPU_WORK))
 
 
 def _as_selects(inst: Instruction, max_work: int) -> Instruction | None:

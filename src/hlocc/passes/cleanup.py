@@ -8,7 +8,7 @@ from hlocc.ir.rewrite import rewrite
 
 
 def through_tuple(inst: Instruction) -> Instruction | None:
-    """A rule for passes that replace an op of several results by a `tuple`."""
+    """Reads an element straight from a `tuple`, for passes that replace an op of several results by one."""
     if isinstance(inst.op, ops.GetTupleElement) and inst.operands[0].opcode == "tuple":
         return inst.operands[0].operands[inst.op.index]
     return None

@@ -12,10 +12,10 @@ class DeviceQueries(Protocol):
     """What the compiler may ask of the device that will run the program."""
 
     def ask(self, library: str, question: dict[str, Any]) -> dict[str, Any] | None:
-        """The answer of the runtime's handler for `library`, or None if it cannot serve. Both are JSON data."""
+        """Returns the answer of the runtime's handler for `library`, or None if it cannot serve. Both are JSON data."""
 
     def fastest(self, candidates: Sequence[Computation]) -> int:
-        """Which of some computations of core ops is fastest, among those that agree with the first."""
+        """Returns the index of the fastest of some computations, among those that agree with the first."""
 
 
 class Offline:

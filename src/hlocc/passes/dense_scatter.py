@@ -12,7 +12,7 @@ def without_scatter(inst: Instruction) -> Instruction | None:
 
 
 def while_copying(inst: Instruction) -> Instruction | None:
-    """For a scatter whose operand must be copied anyway: the pass that copies can put one window in."""
+    """Turns a scatter of one window into a select, for an operand that must be copied anyway."""
     sizes = _is_plain(inst) and _only_window(inst)
     if not sizes:
         return None
@@ -38,7 +38,7 @@ def _is_plain(inst: Instruction) -> bool:
 
 
 def _only_window(inst: Instruction) -> list[int] | None:
-    """Its size along each axis of the operand, if there is just one."""
+    """Returns the window's size along each axis of the operand, if there is just one."""
     (x, indices, update), op = inst.operands, inst.op_as(ops.Scatter)
     window_axes = other_axes(x.shape.rank, op.inserted_window_dims, op.input_batching_dims)
     window = dict(zip(window_axes, op.update_window_dims))
@@ -61,7 +61,7 @@ def _known_values(indices: Instruction) -> list[int] | None:
 
 
 def _one_known_window(inst: Instruction) -> Instruction | None:
-    """`x.at[1:-1].add(u)` is an update of a slice."""
+    """Turns a scatter such as `x.at[1:-1].add(u)` into an update of a slice."""
     (x, indices, update), axes = inst.operands, inst.op_as(ops.Scatter).scatter_dims_to_operand_dims
     sizes = _only_window(inst)
     if sizes is None or (given := _known_values(indices)) is None:
@@ -75,7 +75,7 @@ def _one_known_window(inst: Instruction) -> Instruction | None:
 
 
 def _one_element_a_batch(inst: Instruction) -> Instruction | None:
-    """The gradient of `take_along_axis` puts one value in each row of zeros: `where(iota == index, u, 0)`."""
+    """Turns one update for each row, the gradient of `take_along_axis`, into `where(iota == index, u, 0)`."""
     (x, indices, update), op = inst.operands, inst.op_as(ops.Scatter)
     paired, axes = op.input_batching_dims, op.scatter_dims_to_operand_dims
     rows = [x.dims[axis] for axis in paired]

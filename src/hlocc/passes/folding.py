@@ -30,7 +30,7 @@ def fold_constants(module: Module, context: Context) -> None:
 
 
 def _splat(inst: Instruction) -> np.ndarray | None:
-    """The scalar that every element of `inst` is, if its form shows that."""
+    """Returns the scalar that every element of `inst` is, if its form shows that."""
     if inst.opcode == "broadcast":
         inst = inst.operands[0]
     return inst.op_as(ops.Constant).literal.array if inst.opcode == "constant" and not inst.dims else None
@@ -104,7 +104,7 @@ class _Folder:
         return None
 
     def _of_splats(self, inst: Instruction) -> Instruction | None:
-        """An op on splats of any size is done on their scalars."""
+        """Folds an op on splats of any size, by evaluating it on their scalars."""
         scalar = _splat(inst.operands[0]) if inst.operands else None
         if scalar is None:
             return None

@@ -51,7 +51,7 @@ def _narrow_in(computation: Computation, module: Module) -> None:
 
 
 def _history(value: Instruction) -> list[Instruction]:
-    """The states that writes took an array through, the latest first."""
+    """Returns the states that writes took an array through, the latest first."""
     states = [value]
     while states[-1].opcode in WRITES and not states[-1].shape.is_tuple and len(states) <= _MAX_WRITES:
         states.append(states[-1].operands[0])
@@ -69,12 +69,12 @@ def _negated(guard: Instruction) -> Instruction:
 
 
 def _early(values: Sequence[Instruction]) -> list[Instruction]:
-    """The values, stored. Fused into a later write, they would read the array after it is overwritten."""
+    """Returns the values, stored. Fused into a later write, they would read the array after it is overwritten."""
     return build.unpack(build.make("barrier", *values))
 
 
 def _applied(writes: list[Instruction], array: Instruction) -> list[Instruction]:
-    """The same writes, one after another to `array`."""
+    """Returns the same writes, one after another to `array`."""
     applied = []
     for write in writes:
         if write.operands[0] is not array:
@@ -84,7 +84,7 @@ def _applied(writes: list[Instruction], array: Instruction) -> list[Instruction]
 
 
 def _guarded(guard: Instruction, writes: list[Instruction]) -> Instruction:
-    """`select(guard, writes[-1], base)` for successive writes to a base."""
+    """Returns `select(guard, writes[-1], base)` for successive writes to a base."""
     base, last = writes[0].operands[0], writes[-1]
     result = _skipped(guard, last) if len(writes) == 1 else None
     if result:
@@ -97,7 +97,7 @@ def _guarded(guard: Instruction, writes: list[Instruction]) -> Instruction:
 
 
 def _skipped(guard: Instruction, write: Instruction) -> Instruction | None:
-    """A write that changes nothing where the guard is false, unless the guard may vary in a scatter's window."""
+    """Returns a write that changes nothing where the guard is false, unless the guard varies in a scatter's window."""
     array, op = write.operands[0], write.op
     if not isinstance(op, ops.Scatter):
         update = build.make("select", _window(write, guard), _update(write), _window(write, array))
@@ -118,7 +118,7 @@ def _skipped(guard: Instruction, write: Instruction) -> Instruction | None:
 
 
 def _window(write: Instruction, array: Instruction) -> Instruction:
-    """The elements of `array` at the places that `write` writes, in the shape of its update."""
+    """Returns the elements of `array` at the places that `write` writes, in the shape of its update."""
     update, op = _update(write), write.op
     if array.opcode == "broadcast" and not array.operands[0].dims:
         return build.broadcast(array.operands[0], update.dims, ())
@@ -142,7 +142,7 @@ def _window(write: Instruction, array: Instruction) -> Instruction:
 
 
 def _overwritten(write: Instruction, array: Instruction, update: Instruction) -> Instruction:
-    """`array`, with `update` at the places that `write` writes."""
+    """Returns `array`, with `update` at the places that `write` writes."""
     if not isinstance(write.op, ops.Scatter):
         return build.make(write.op, array, update, *write.operands[2:])
     overwrite = build.trace("replace", [Shape(array.dtype)] * 2, lambda _, new: new)

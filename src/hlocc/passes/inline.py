@@ -35,7 +35,10 @@ def _flatten(
     shapes: Sequence[Shape] = (),
     numbers: Sequence[int] = (),
 ) -> Computation:
-    """The branches of a conditional all take parameters of `shapes`, among which `numbers` are this one's own."""
+    """Returns an inlined copy.
+
+    The branches of a conditional all take parameters of `shapes`, among which `numbers` are this one's own.
+    """
     own = [(leaf, p) for p in source.parameters for leaf in p.shape.leaves()]
     if not shapes:
         shapes, numbers = [leaf for leaf, _ in own], range(len(own))

@@ -12,7 +12,7 @@ from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.context import Context
 from hlocc.passes.folding import fold_constants
 
-_LARGEST_UNROLLED = 300  # instructions
+_MAX_UNROLLED = 300  # instructions
 _FREE = {
     "parameter",
     "constant",
@@ -54,7 +54,7 @@ def optimize_loops(module: Module, context: Context) -> None:
 
 
 def _trip_count(loop: Instruction) -> int | None:
-    """Of `for (i = a; i < b; i += c)` with constant a, b and c."""
+    """Returns the trip count of `for (i = a; i < b; i += c)` with constant a, b and c."""
     op = loop.op_as(ops.Loop)
     test, body = op.condition.root, op.body
     if not isinstance(test.op, ops.Compare) or test.op.direction in ("EQ", "NE"):
@@ -83,7 +83,7 @@ def _trip_count(loop: Instruction) -> int | None:
 
 
 def _improved(loop: Instruction, used: set[int]) -> list[Instruction]:
-    """The loop's results. Those not in `used` may be anything of the right shape."""
+    """Returns the loop's results. Those not in `used` may be anything of the right shape."""
     op = loop.op_as(ops.Loop)
     condition, body, starts = op.condition, op.body, list(loop.operands)
     trips = op.trip_count if op.trip_count is not None else _trip_count(loop)
@@ -120,7 +120,7 @@ def _improved(loop: Instruction, used: set[int]) -> list[Instruction]:
 
 
 def _up_to(boundary: set[Instruction], roots: Sequence[Instruction]) -> list[Instruction]:
-    """The roots and what they depend on short of the boundary, operands first."""
+    """Returns the roots and what they depend on short of the boundary, operands first."""
     order: dict[Instruction, None] = {}
     pending = list(reversed(roots))
     while pending:
@@ -158,7 +158,7 @@ def _live_state(
 def _captures(
     roots: list[Instruction], carried: set[Instruction], outer: set[Instruction]
 ) -> list[Instruction]:
-    """The invariant values that the loop is given. What is free to compute, or only repeats, stays inside."""
+    """Returns the invariant values that the loop is given. What is free to compute, or only repeats, stays inside."""
     order = _up_to(outer, roots)
     varying = set(carried)
     for inst in order:
@@ -200,30 +200,30 @@ def _is_literal(inst: Instruction) -> bool:
 
 
 def _closed(name: str, inputs: list[Instruction], root: Instruction) -> Computation:
-    """A computation of `root` with a parameter for each input."""
+    """Returns a computation of `root` with a parameter for each input."""
     parameters = [build.parameter(number, x.shape) for number, x in enumerate(inputs)]
     between = Computation(name, inputs, root, _up_to(set(inputs), [root]))
     return Computation.of(name, parameters, instantiate(between, parameters))
 
 
 def _unroll_factor(body: Computation, trips: int) -> int:
-    """How many steps to take at a time."""
+    """Returns how many steps to take at a time."""
     size = sum(
         inst.opcode not in ("parameter", "constant", "broadcast", "reshape") for inst in body.instructions
     )
-    if size > _LARGEST_UNROLLED or any(inst.opcode in _OPAQUE for inst in body.instructions):
+    if size > _MAX_UNROLLED or any(inst.opcode in _OPAQUE for inst in body.instructions):
         return 1
     large = {inst.opcode for inst in body.instructions if inst.shape.size > _SMALL_STATE}
     users = users_of(body)
     changing = [old for old, new in zip(body.parameters, body.results) if old is not new]
     only_fuses = large or {inst.opcode for inst in body.instructions} <= _POINTWISE | {*_FREE, "concatenate"}
     if only_fuses and large <= _POINTWISE:  # the state then stays in registers from one step to the next
-        if trips * size <= 2 * _LARGEST_UNROLLED and (large or trips <= 8):
+        if trips * size <= 2 * _MAX_UNROLLED and (large or trips <= 8):
             return trips
         # If no element needs another's state, fusion puts the whole loop in one kernel.
         mixes = (u for old in changing if old.shape.size > _SMALL_STATE for u in users[old])
         if any(user.opcode not in _POINTWISE for user in mixes):
-            return max(min(_LARGEST_UNROLLED // (2 * size), 4), 1)
+            return max(min(_MAX_UNROLLED // (2 * size), 4), 1)
     # A stencil cannot update in place, but two steps can go there and back without a copy.
     shifts = (
         old

@@ -9,22 +9,18 @@ from dataclasses import replace
 
 from hlocc.ir import Instruction, Shape, build, ops
 
-FEWEST_REPEATS = 8
-_MOST_OPS = 24
-_LONGEST = 256  # a longer row fills vectors and waves by itself
-_FEWEST_PAIRS = 1 << 12
+MIN_REPEATS = 8
+_MAX_OPS = 24
+_MAX_ROW_LENGTH = 256  # a longer row fills vectors and waves by itself
+_MIN_PAIRS = 1 << 12
 
 
 def pairwise_terms(inst: Instruction) -> list[Instruction] | None:
-    """If a reduce's operand is made of small arrays that repeat, its instructions, operands first."""
-    if (
-        len(inst.operands) != 2
-        or len(inst.op_as(ops.Reduce).dimensions) != 1
-        or inst.shape.size < _FEWEST_PAIRS
-    ):
+    """Returns the instructions of a reduce's operand, operands first, if it is made of small arrays that repeat."""
+    if len(inst.operands) != 2 or len(inst.op_as(ops.Reduce).dimensions) != 1 or inst.shape.size < _MIN_PAIRS:
         return None
     order: dict[Instruction, None] = {}
-    budget = _MOST_OPS
+    budget = _MAX_OPS
 
     def visit(x: Instruction) -> bool:
         nonlocal budget
@@ -32,7 +28,7 @@ def pairwise_terms(inst: Instruction) -> list[Instruction] | None:
             return True
         budget -= 1
         if x.opcode == "broadcast":
-            fits = x.operands[0].shape.size * FEWEST_REPEATS <= x.shape.size
+            fits = x.operands[0].shape.size * MIN_REPEATS <= x.shape.size
         else:
             fits = x.op.is_elementwise and budget > 0 and all(map(visit, x.operands))
         order[x] = None
@@ -43,9 +39,9 @@ def pairwise_terms(inst: Instruction) -> list[Instruction] | None:
 
 def across_pairs(inst: Instruction) -> Instruction | None:
     dims, last = inst.operands[0].dims, inst.operands[0].shape.rank - 1
-    if last < 2 or tuple(inst.op_as(ops.Reduce).dimensions) != (last,) or not 4 < dims[-1] <= _LONGEST:
+    if last < 2 or tuple(inst.op_as(ops.Reduce).dimensions) != (last,) or not 4 < dims[-1] <= _MAX_ROW_LENGTH:
         return None
-    if dims[-2] < FEWEST_REPEATS or not (terms := pairwise_terms(inst)):
+    if dims[-2] < MIN_REPEATS or not (terms := pairwise_terms(inst)):
         return None
     order, turned_dims = [*range(last - 1), last, last - 1], (*dims[:-2], dims[-1], dims[-2])
     turned: dict[Instruction, Instruction] = {}

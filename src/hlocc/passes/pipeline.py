@@ -68,7 +68,7 @@ def require_known_passes(names: Sequence[str]) -> None:
 
 
 def checked_pipeline(names: Sequence[str]) -> tuple[str, ...]:
-    """A user's own list of passes, which must still end in a module that can be compiled."""
+    """Returns a user's own list of passes, which must still end in a module that can be compiled."""
     require_known_passes(names)
     required = [name for name in PIPELINE if not PASSES[name].optional]
     if [name for name in names if name in required] != required or names[0] != required[0]:
@@ -80,7 +80,7 @@ def checked_pipeline(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def optimize(module: Module, context: Context) -> Module:
-    """A copy of `module` that holds only core ops."""
+    """Returns a copy of `module` that holds only core ops."""
     options = context.options
     for name in options.disable_passes:
         if name not in OPTIONAL_PASSES:

@@ -19,8 +19,8 @@ from hlocc.ir.match import splat_value
 _PIECEWISE = {"concatenate", "pad", "dynamic-update-slice", "reduce-window"}
 # Their results are exact if their operands are.
 _PASSING_ON = {
-    *("reshape", "broadcast", "transpose", "reverse", "slice", "dynamic-slice", "gather"),
-    *("select", "maximum", "minimum", "negate", "abs", "convert"),
+    *ops.LAYOUT,
+    *("dynamic-slice", "gather", "select", "maximum", "minimum", "negate", "abs", "convert"),
 }
 
 
@@ -42,7 +42,7 @@ def _mark(values: Iterable[Instruction]) -> None:
 
 
 def _copies_of_condition(condition: Computation, body: Computation) -> list[Instruction]:
-    """The condition's values, and those that the body computes by the same ops from the same state.
+    """Returns the condition's values, and those that the body computes by the same ops from the same state.
 
     Under `vmap` the body tests the condition again. If the two disagreed, the loop would never end.
     """
@@ -64,7 +64,7 @@ def _may_be_unrounded(inst: Instruction) -> bool:
 
 
 def _shared_values(computation: Computation) -> set[Instruction]:
-    """Those whose number reaches several readers, directly or through ops that pass it on."""
+    """Returns the values whose number reaches several readers, directly or through ops that pass it on."""
     users = users_of(computation)
     shared: set[Instruction] = set()
     for inst in reversed(computation.instructions):

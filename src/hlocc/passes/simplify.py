@@ -198,7 +198,10 @@ def _subtract_zero(inst: Instruction) -> Instruction | None:
 
 @_rule("divide")
 def _divide_by_constant(inst: Instruction) -> Instruction | None:
-    """As XLA does. In 16 bits the rounded reciprocal would cost accuracy, so it must be exact there."""
+    """Multiplies by the reciprocal, as XLA does.
+
+    In 16 bits the rounded reciprocal would cost accuracy, so it must be exact there.
+    """
     value = splat_value(inst.operands[1])
     if (
         value is None
@@ -235,7 +238,7 @@ def _select(inst: Instruction) -> Instruction | None:
 
 @_rule("convert")
 def _convert(inst: Instruction) -> Instruction | None:
-    """A conversion that loses nothing may be skipped."""
+    """Skips a conversion that loses nothing."""
     x = inst.operands[0]
     if x.dtype is inst.dtype:
         return x

@@ -15,17 +15,17 @@ from hlocc.ir.match import combiner_opcode, identity_of, splat_value
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.ir.shape import other_axes
 from hlocc.passes.cleanup import through_tuple
+from hlocc.passes.contended_scatter import into_copies
 from hlocc.passes.context import Context
-from hlocc.passes.crowded_scatter import into_copies
 from hlocc.passes.pairwise import across_pairs
 from hlocc.targets import Target
 
 # A minor dimension this short, as the x, y, z of a point, does not make a column reduction.
-MOST_INTERLEAVED = 4
+MAX_INTERLEAVED = 4
 # Columns, for sums along both axes in one GPU kernel, whose blocks take one row at a time.
-NARROWEST_TWO_WAY = 128
-_SHORTEST_RUN = 128
-_SMALLEST_SEPARATED = 25  # elements of a window
+MIN_TWO_WAY_COLUMNS = 128
+_MIN_RUN = 128
+_MIN_SEPARATED_WINDOW = 25  # elements of a window
 
 
 class _Extents(NamedTuple):
@@ -49,8 +49,8 @@ class _Extents(NamedTuple):
 def split_reductions(module: Module, context: Context) -> None:
     instructions = [inst for computation in module.computations() for inst in computation.instructions]
     scatters = [inst for inst in instructions if inst.opcode == "scatter"]
-    if context.target.is_gpu and (crowded := {x for x in scatters if into_copies(x)}):
-        rewrite_module(module, lambda inst: into_copies(inst) if inst in crowded else None)
+    if context.target.is_gpu and (contended := {x for x in scatters if into_copies(x)}):
+        rewrite_module(module, lambda inst: into_copies(inst) if inst in contended else None)
     if windows := {x for x in instructions if x.opcode == "reduce-window" and _axis_by_axis(x)}:
         rewrite_module(module, lambda inst: _axis_by_axis(inst) if inst in windows else None)
     if any(map(_reoriented, _reductions(module))):
@@ -62,7 +62,7 @@ def split_reductions(module: Module, context: Context) -> None:
         if inst not in extents:
             return through_tuple(inst)
         own = extents[inst]
-        if own.minor <= MOST_INTERLEAVED and _SHORTEST_RUN <= own.run < own.length:
+        if own.minor <= MAX_INTERLEAVED and _MIN_RUN <= own.run < own.length:
             return _in_two(inst, own, own.length // own.run)  # each part is then contiguous
         wanted = _wanted_parts(own, (own.major * own.length, own.minor) in rows, context.target)
         return _in_two(inst, own, _nearest_parts(inst, own, wanted, context.target)) if wanted >= 4 else None
@@ -80,17 +80,17 @@ def _reductions(module: Module) -> list[Instruction]:
 
 def _reoriented(inst: Instruction) -> Instruction | None:
     _, length, minor, run = _Extents.of(inst)
-    if minor <= MOST_INTERLEAVED and 1 < run < _SHORTEST_RUN and length >= 8 * run:
+    if minor <= MAX_INTERLEAVED and 1 < run < _MIN_RUN and length >= 8 * run:
         return _outer_axes_first(inst)
     return across_pairs(inst)
 
 
 def _axis_by_axis(inst: Instruction) -> Instruction | None:
-    """A large window that slides along several axes, such as a box filter, as one window for each of them."""
+    """Splits a large window that slides along several axes, such as a box filter, into one for each axis."""
     op = inst.op_as(ops.ReduceWindow)
     window, opcode = op.window, combiner_opcode(op.to_apply)
     sliding = [axis for axis, w in enumerate(window) if w.size >= 3 * w.stride]
-    if len(sliding) < 2 or prod(w.size for w in window) < _SMALLEST_SEPARATED or not inst.shape.size:
+    if len(sliding) < 2 or prod(w.size for w in window) < _MIN_SEPARATED_WINDOW or not inst.shape.size:
         return None
     if not opcode or splat_value(inst.operands[1]) != identity_of(opcode, inst.dtype):
         return None
@@ -109,14 +109,17 @@ def _axis_by_axis(inst: Instruction) -> Instruction | None:
 
 
 def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target) -> int:
-    """Parts that need no padding can share a kernel with the reduction's producers."""
+    """Returns a number of parts near `wanted`.
+
+    Parts that need no padding can share a kernel with the reduction's producers.
+    """
     exact = [parts for parts in range(wanted, wanted // 3, -1) if own.length % parts == 0]
-    if own.minor > MOST_INTERLEAVED:
+    if own.minor > MAX_INTERLEAVED:
         return next(iter(exact), wanted)
     leading = list(accumulate(_reduced_sizes(inst), mul))
-    more = range(wanted + 1, min(8 * wanted, own.length // _SHORTEST_RUN))
+    more = range(wanted + 1, min(8 * wanted, own.length // _MIN_RUN))
     exact += [parts for parts in more if own.length % parts == 0]
-    exact += [parts for parts in leading if wanted < parts <= own.length // _SHORTEST_RUN]
+    exact += [parts for parts in leading if wanted < parts <= own.length // _MIN_RUN]
     # Whole lines of the operand keep its indices simple, which the CPU needs; a GPU needs aligned vectors.
     lines = [parts for parts in exact if all(parts % count == 0 or count % parts == 0 for count in leading)]
     aligned = [parts for parts in exact if own.length // parts % 8 == 0]
@@ -124,7 +127,7 @@ def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target
 
 
 def _reduced_sizes(inst: Instruction) -> list[int]:
-    """For a whole array that was flattened first, as `vdot` does, the dimensions that it had before."""
+    """Returns the reduced sizes: for an array that was flattened first, as by `vdot`, those from before."""
     x = inst.operands[0]
     if x.shape.rank > 1:
         return [x.dims[axis] for axis in sorted(inst.op_as(ops.Reduce).dimensions)]
@@ -134,24 +137,30 @@ def _reduced_sizes(inst: Instruction) -> list[int]:
 
 
 def _wanted_parts(own: _Extents, has_row_twin: bool, target: Target) -> int:
-    """A column reduction may share a kernel with its twin over the rows, in which one block takes each part."""
+    """Returns how many parts fill the device.
+
+    A column reduction may share a kernel with its twin over the rows, in which one block takes each part.
+    """
     major, length, minor, _ = own
     results = major * minor
     if not target.is_gpu:
         # A few long rows are already tasks enough, and whole rows fuse with what uses their results.
-        tasks = 32 if major <= 4 or minor > MOST_INTERLEAVED else 0
+        tasks = 32 if major <= 4 or minor > MAX_INTERLEAVED else 0
         return min(tasks // major, length * results >> 15, length // 64)
-    if minor <= MOST_INTERLEAVED:
+    if minor <= MAX_INTERLEAVED:
         return min(length // 4096, 1024 // major) if length > 16384 and major <= target.compute_units else 1
     if length * results <= 1 << 20 and length <= 4096:
         return 1
-    if has_row_twin and minor >= NARROWEST_TWO_WAY:
+    if has_row_twin and minor >= MIN_TWO_WAY_COLUMNS:
         return min(length // 8, (1 << 20) // results, 1024)
     return min(length // 64, (1 << 17) // results, 512)
 
 
 def _outer_axes_first(inst: Instruction) -> Instruction:
-    """Short runs, as the channels of one group in a group norm, are read with the gaps between them."""
+    """Reduces the outer axes first.
+
+    Short runs, as the channels of one group in a group norm, are read with the gaps between them.
+    """
     dims, axes, own = inst.operands[0].dims, sorted(inst.op_as(ops.Reduce).dimensions), _Extents.of(inst)
     outer = [axis for axis in axes if prod(dims[axis:]) > own.run * own.minor]
     return _two_reductions(inst, _widened(inst)[0], outer, [axis - len(outer) for axis in axes[len(outer) :]])
@@ -178,7 +187,7 @@ def _in_two(inst: Instruction, extents: _Extents, parts: int) -> Instruction:
 
 
 def _widened(inst: Instruction) -> tuple[list[Instruction], list[Instruction]]:
-    """The arrays, and neutral values. Partial results keep f32, as they would inside one kernel."""
+    """Returns the arrays, and neutral values. Partial results keep f32, as they would inside one kernel."""
     count, opcode = len(inst.operands) // 2, combiner_opcode(inst.op_as(ops.Combining).to_apply)
     neutral = list(inst.operands[count:])
     if opcode:

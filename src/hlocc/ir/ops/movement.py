@@ -3,7 +3,7 @@
 from hlocc.errors import InvalidProgramError
 from hlocc.intmath import ceil_div
 from hlocc.ir.graph import Literal
-from hlocc.ir.ops.base import ONE_OR_MORE, Axes, Op, Shapes, define
+from hlocc.ir.ops.base import ONE_OR_MORE, OPS, Axes, Op, Shapes, define
 from hlocc.ir.ops.rules import require, require_axes, require_per_axis, same_dtype
 from hlocc.ir.shape import Shape
 
@@ -128,3 +128,6 @@ class Concatenate(Movement):
             if other.rank != first.rank or (other.dims[:axis], other.dims[axis + 1 :]) != (before, after):
                 raise InvalidProgramError(f"{first} and {other} cannot be joined along axis {axis}")
         return Shape(same_dtype(operands), (*before, sum(other.dims[axis] for other in operands), *after))
+
+
+LAYOUT = frozenset(opcode for opcode, cls in OPS.items() if cls.is_layout)

@@ -51,7 +51,7 @@ def real_or_imag(inst: Instruction) -> Array | None:
 
 
 def bitcast_convert(inst: Instruction) -> Array | None:
-    """Between types of different widths. The pieces of a wide element come lowest first."""
+    """Expands a bitcast between types of different widths. The pieces of a wide element come lowest first."""
     x = Array(inst.operands[0])
     before, after = x.dtype.bits, inst.dtype.bits
     if before == after or x.dtype.is_complex or inst.dtype.is_complex:
@@ -85,7 +85,7 @@ def reduce_precision(inst: Instruction) -> Array:
 
 
 def vectorize(computation: Computation, arguments: Sequence[Array]) -> list[Array]:
-    """The results of a scalar computation, applied to each element of arrays of one size."""
+    """Returns the results of a scalar computation, applied to each element of arrays of one size."""
     dims = arguments[0].dims
     values = dict(zip(computation.parameters, arguments))
     for inst in computation.instructions:
@@ -119,7 +119,7 @@ def _element_by_element(computation: Computation, arguments: Sequence[Array]) ->
 
 
 def separate(combiner: Computation) -> list[Computation] | None:
-    """One combiner for each operand, if no result depends on another operand."""
+    """Returns one combiner for each operand, if no result depends on another operand."""
     count, parts = len(combiner.results), []
     for n, result in enumerate(combiner.results):
         own = combiner.parameters[n::count]
@@ -134,7 +134,7 @@ def separate(combiner: Computation) -> list[Computation] | None:
 
 
 def reduce(inst: Instruction) -> Array | None:
-    """Sums, products and the like that only share a `reduce` each get the faster code of their own kind."""
+    """Splits up sums, products and the like that only share a `reduce`, so that each gets its faster code."""
     op = inst.op_as(ops.Reduce)
     parts = separate(op.to_apply) if inst.shape.is_tuple else None
     if not parts or not all(map(combiner_opcode, parts)):

@@ -49,7 +49,7 @@ def _plus(z: Array, x: float) -> Array:
 
 
 def _times(x: Array, y: Array) -> Array:
-    """x y, where a zero y wins over an infinite x."""
+    """Returns x y, where a zero y wins over an infinite x."""
     return where(y.eq(0), y, x * y)
 
 
@@ -159,7 +159,7 @@ def _power(z: Array, w: Array) -> Array:
 
 
 def _is_far(z: Array) -> Array:
-    """Where 1 is lost beside z squared, which may overflow. The inverse functions are logarithms there."""
+    """Finds where 1 is lost beside z squared, which may overflow. The inverse functions are logarithms there."""
     return _larger_and_ratio(z)[0] > 2.0**30
 
 
@@ -205,7 +205,7 @@ def _atan2(y: Array, x: Array) -> Array:
 
 
 def compare(z: Array, w: Array, direction: ops.Direction) -> Array:
-    """By the real part, and then the imaginary."""
+    """Compares by the real part, and then the imaginary."""
     minor = apply(ops.Compare(direction), z.imag, w.imag)
     return where(z.real.eq(w.real), minor, apply(ops.Compare(direction), z.real, w.real))
 

@@ -59,7 +59,7 @@ def _from_parts(parts: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
 def _with_signature(
     old: Computation, parameters: Sequence[Array], arguments: Sequence[Array], interleaved: bool
 ) -> Computation:
-    """A copy of `old` that computes its arguments from new parameters, and returns no complex value."""
+    """Returns a copy of `old` that computes its arguments from new parameters, and returns no complex value."""
     copies = {parameter: x.inst for parameter, x in zip(old.parameters, arguments)}
     for inst in old.instructions:
         if inst not in copies and inst.opcode != "tuple":
@@ -90,7 +90,9 @@ def _split_callee(old: Computation, is_comparator: bool) -> Computation:
     shapes = [p.shape for p in old.parameters]
     # A comparator takes each operand's two values side by side.
     sides = 2 if is_comparator else 1
-    flat = [_part_shape(s) for s in shapes[::sides] for _ in range(sides * (1 + s.dtype.is_complex))]
+    flat = [
+        _part_shape(s) for s in shapes[::sides] for _ in range(2 * sides if s.dtype.is_complex else sides)
+    ]
     parameters = [Array(build.parameter(n, shape)) for n, shape in enumerate(flat)]
     joined = [_from_parts(parameters[side::sides], shapes[side::sides]) for side in range(sides)]
     return _with_signature(old, parameters, [x for group in zip(*joined) for x in group], interleaved=False)

@@ -125,7 +125,10 @@ def _ormqr(inst: Instruction, a: Array, taus: Array, c: Array) -> list[Array]:
 
 
 def _svd(inst: Instruction, a: Array) -> list[Array]:
-    """The GPU's routines may give V for its adjoint, the factors in the other order, or scalars for both."""
+    """Returns the SVD as the routine does.
+
+    The GPU's routines may give V for its adjoint, the factors in the other order, or scalars for both.
+    """
     first, second = _result(inst, 2), _result(inst, 3)
     complete = all(len(set(factor.dims[-2:])) == 1 for factor in (first, second))
     values, u, vt = jacobi.svd(as_matrices(a, square=False), complete)

@@ -15,8 +15,11 @@ from hlocc.ir.array import Array, constant, is_finite, maximum, minimum, where
 Accumulate = Callable[[str, Array], Array]
 
 
-def sums(terms: Array, most: int, accumulate: Accumulate, of_group: Callable[[Array], Array]) -> Array:
-    """The sum of each group of at most `most` terms, f32 or f64. `of_group` gives each term its group's value."""
+def sums(terms: Array, max_terms: int, accumulate: Accumulate, of_group: Callable[[Array], Array]) -> Array:
+    """Returns the sum of each group of at most `max_terms` terms, f32 or f64.
+
+    `of_group` gives each term the value of its group.
+    """
     dtype, bits, info = terms.dtype, terms.bits(), np.finfo(terms.dtype.numpy)
     # With the sign inverted and last, 0 stands for -0, which is the sum of no terms.
     top = accumulate("maximum", (bits << 1) | (~bits >> dtype.bits - 1))
@@ -28,7 +31,7 @@ def sums(terms: Array, most: int, accumulate: Accumulate, of_group: Callable[[Ar
         dtypes.unsigned(dtype.bits // 4)
     )
     scale, inverse = ((e.astype(top.dtype) << info.nmant).view(dtype) for e in (exponent, of_group(lowered)))
-    width = 63 - most.bit_length()
+    width = 63 - max_terms.bit_length()
     scaled = (terms * inverse * 2.0 ** (width - 2))[..., None]
     if info.nmant + 2 > width:  # a second integer holds what the first cuts off
         scaled = scaled * constant([1, 2.0**width], dtype)

@@ -49,7 +49,7 @@ def _working_type(dtype: DType) -> DType:
 
 
 def decode(x: Array) -> Array:
-    """The exact value in f32, s8 or u8, from core ops alone."""
+    """Returns the exact value in f32, s8 or u8, from core ops alone."""
     if not x.dtype.is_narrow:
         return x
     if x.dtype.kind == "unsigned":
@@ -133,7 +133,7 @@ def widen(inst: Instruction) -> Array | None:
 
 
 def _factor(x: Array, other: Array) -> Array:
-    """An operand of a product, in a type that matrix units take. bf16 holds every narrow float."""
+    """Returns an operand of a product, in a type that matrix units take. bf16 holds every narrow float."""
     if not (x.dtype.is_narrow and x.dtype.is_float):
         return decode(x)
     return x.astype(other.dtype if other.dtype in (F32, F64) else dtypes.BF16)

@@ -9,10 +9,10 @@ from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.ops.rules import combined_types, require
 from hlocc.passes.expand import fixed_point
 
-_MOST_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
-_WIDEST_IN_FIXED_POINT = 12  # wider rows share the cost of a sort among enough elements
-_MOST_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of a sort
-_MOST_SUMS_IN_FIXED_POINT = 1 << 23  # past that, their integers miss the cache too often
+_MAX_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
+_MAX_WIDTH_IN_FIXED_POINT = 12  # wider rows share the cost of a sort among enough elements
+_MAX_TERMS_OF_ANY_WIDTH = 1 << 21  # which take less time than the launches of a sort
+_MAX_SUMS_IN_FIXED_POINT = 1 << 23  # past that, their integers miss the cache too often
 
 
 @ops.define("sorted-scatter", range(3, 5))
@@ -43,16 +43,16 @@ def without_races(combiner: Computation, table: Array, keys: Array, updates: Arr
     if opcode and table.dtype.is_narrow:
         wide = [x.astype(dtypes.F32) for x in (table, updates)]
         return without_races(build.combiner(opcode, dtypes.F32), wide[0], keys, wide[1]).astype(table.dtype)
-    if opcode and keys.size * table.size <= _MOST_TERMS_MASKED:
+    if opcode and keys.size * table.size <= _MAX_TERMS_MASKED:
         return _masked(opcode, table, keys, updates)
-    beats_sorting = table.dims[1] <= _WIDEST_IN_FIXED_POINT or updates.size <= _MOST_TERMS_OF_ANY_WIDTH
-    if opcode == "add" and beats_sorting and table.size <= _MOST_SUMS_IN_FIXED_POINT:
+    beats_sorting = table.dims[1] <= _MAX_WIDTH_IN_FIXED_POINT or updates.size <= _MAX_TERMS_OF_ANY_WIDTH
+    if opcode == "add" and beats_sorting and table.size <= _MAX_SUMS_IN_FIXED_POINT:
         return _in_fixed_point(table, keys, updates)
     return _sorted(combiner, table, keys, updates)
 
 
 def _masked(opcode: str, table: Array, keys: Array, updates: Array) -> Array:
-    """Every row of a small table looks at every update."""
+    """Combines by a masked reduction, in which every row of a small table looks at every update."""
     identity, is_hit = identity_of(opcode, table.dtype), iota([table.dims[0], 1, 1], 0, keys.dtype).eq(keys)
     totals = where(is_hit, updates.mT, identity).reduce(opcode, identity, -1)
     return where(totals.eq(identity), table, make(opcode, table, totals))
@@ -68,7 +68,10 @@ def _in_fixed_point(table: Array, keys: Array, updates: Array) -> Array:
 
 
 def _sorted(combiner: Computation, table: Array, keys: Array, updates: Array) -> Array:
-    """Single numbers go through the sort. Longer rows stay where they are, and their positions are sorted."""
+    """Combines after a sort by key.
+
+    Single numbers go through the sort. Longer rows stay where they are, and their positions are sorted.
+    """
     opcode, (distinct, width) = combiner_opcode(combiner), table.dims
     carried = updates[:, 0] if width == 1 else iota(keys.dims, 0, keys.dtype)
     if opcode and width == 1:  # without the key -1, a table of 2^24 rows takes one pass fewer

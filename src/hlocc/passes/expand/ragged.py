@@ -46,7 +46,7 @@ def ragged_dot(inst: Instruction) -> Array:
 
 
 def _merged(x: Array, *groups: Sequence[int]) -> Array:
-    """`x` with one axis for each group of its own."""
+    """Returns `x` with one axis for each group of its own."""
     ordered = x.transpose([axis for group in groups for axis in group])
     return ordered.reshape([prod(x.dims[axis] for axis in group) for group in groups])
 
@@ -83,7 +83,7 @@ class _Tiles:
         )
 
     def summed(self, inst: Instruction, x: Array, y: Array) -> Array:
-        """x' y over the rows of each group."""
+        """Returns x' y over the rows of each group."""
         is_own = self.sources < minimum(self.ends.take(self.group), self.rows)[:, None]
         x, y = (where(is_own[..., None], each.take(self.sources), 0) for each in (x, y))
         dtype = dtypes.F32 if inst.dtype in (dtypes.BF16, dtypes.F16) else inst.dtype

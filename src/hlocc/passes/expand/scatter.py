@@ -25,7 +25,10 @@ from hlocc.passes.expand.sequential import fits_kernel
 
 
 def scatter(inst: Instruction, deterministic: bool) -> Array | None:
-    """`deterministic` asks that updates of one element not race, as they do on a GPU."""
+    """Expands a scatter that one kernel cannot do.
+
+    `deterministic` asks that updates of one element not race, as they do on a GPU.
+    """
     op, operands = inst.op_as(ops.Scatter), operands_of(inst)
     count, combiner = len(operands) // 2, op.to_apply
     types = [shape.dtype for shape in inst.shape.leaves()]
@@ -86,7 +89,7 @@ def _as_rows(
     rows, width, strides = prod(dims[:lead]), prod(dims[lead:]), row_major_strides(dims[:lead])
     dtype = index_type(max(rows, prod(space)))
     counted = {axis: order.index(other) for axis, other in window.items() if axis < lead}
-    counted |= {a: b - (b > vector_axis) for a, b in zip(paired, op.scatter_indices_batching_dims)}
+    counted |= {a: b - 1 if b > vector_axis else b for a, b in zip(paired, op.scatter_indices_batching_dims)}
     keys, valid = full(space, 0, dtype), full(space, True, dtypes.PRED)
     for axis, place in counted.items():
         keys = keys + iota(space, place, dtype) * strides[axis]
@@ -104,7 +107,7 @@ def _as_rows(
 
 
 def _first_of_each(keys: Array, rows: int) -> Array:
-    """For each row, the position of its first update, or the number of updates if it has none."""
+    """Returns the position of each row's first update, or the number of updates if it has none."""
     return full([rows], keys.size, keys.dtype).put(keys, iota(keys.dims, 0, keys.dtype), "minimum")
 
 
@@ -122,7 +125,7 @@ def _combine_once(
 def _in_rounds(
     combiner: Computation, tables: Sequence[Array], keys: Array, updates: Sequence[Array]
 ) -> list[Array]:
-    """Right for any combiner: each round applies the earliest update that is left for each row."""
+    """Applies any combiner in rounds, each of which takes the earliest update that is left for each row."""
     count = len(tables)
 
     def step(pending: Array, *state: Array) -> list[Array]:
@@ -137,7 +140,7 @@ def _in_rounds(
 
 
 def _overwritten(table: Array, keys: Array, rows: Array) -> Array:
-    """The last update of each row wins. Counting backwards lets the winners mostly arrive first."""
+    """Gives each row its last update. Counting backwards lets the winners mostly arrive first."""
     count, backwards = keys.size, keys.flip(0)
     if table.dims[0] > count:
         last = _is_first(backwards, table.dims[0]).flip(0)

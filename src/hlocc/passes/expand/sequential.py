@@ -41,7 +41,10 @@ def sequential(inst: Instruction) -> Array | None:
 
 
 def _reduced(op: ops.Reduce | ops.ReduceWindow, inst: Instruction) -> list[Array]:
-    """One step for each position in the window. A `reduce` is a window over the whole of its axes."""
+    """Reduces in a loop, with one step for each position in the window.
+
+    A `reduce` is a window over the whole of its axes.
+    """
     results, dims = inst.shape.leaves(), inst.operands[0].dims
     count = len(results)
     if isinstance(op, ops.Reduce):
@@ -70,7 +73,7 @@ def _reduced(op: ops.Reduce | ops.ReduceWindow, inst: Instruction) -> list[Array
 
 
 def _sorted(op: ops.Sort, operands: list[Array]) -> list[Array]:
-    """Neighbours that are out of order change places: in turn the pairs that start at even and odd positions."""
+    """Sorts by odd-even transposition: in turn the pairs that start at even and at odd positions."""
     axis, length = op.dimension, operands[0].dims[op.dimension]
 
     def step(i: Array, *rows: Array) -> list[Array]:

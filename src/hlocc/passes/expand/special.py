@@ -60,14 +60,14 @@ def _is_huge(x: Array) -> Array:
 
 
 def _half_exp(x: Array) -> Array:
-    """exp(x) / 2, finite for as long as it can be."""
+    """Returns exp(x) / 2, finite for as long as it can be."""
     overflows = x > math.log(np.finfo(x.dtype.numpy).max) - 1
     power = exp(where(overflows, x * 0.5, x))
     return power * 0.5 * where(overflows, power, 1)
 
 
 def _exp2(x: Array) -> Array:
-    """Exact at integers. The power of two comes in two factors, since one could overflow too soon."""
+    """Returns 2^x, exact at integers. The power of two comes in two factors, since one could overflow too soon."""
     info = np.finfo(x.dtype.numpy)
     x = minimum(maximum(x, info.minexp - info.nmant - 2), info.maxexp + 1)
     whole = apply("round-nearest-even", x)
@@ -136,7 +136,7 @@ def _erf_inv(x: Array) -> Array:
 
 
 def _lanczos(x: Array) -> tuple[Array, Array, Array]:
-    """z, the series and log(z + 7.5), for Gamma(z + 1) at x or, below one half, at its reflection 1 - x."""
+    """Returns z, the series and log(z + 7.5), for Gamma(z + 1) at x or, below one half, at 1 - x."""
     z = where(x < 0.5, -x, x - 1)
     series = full(x.dims, _LANCZOS[0], x.dtype)
     for n, factor in enumerate(_LANCZOS[1:], 1):
@@ -172,7 +172,7 @@ def _digamma(x: Array) -> Array:
 
 
 def _zeta(s: Array, q: Array) -> Array:
-    """Hurwitz's, by Euler-Maclaurin summation."""
+    """Computes Hurwitz's zeta function by Euler-Maclaurin summation."""
     total = q**-s
     for n in range(1, _ZETA_TERMS):
         total = total + (q + n) ** -s
@@ -201,7 +201,7 @@ def _bessel_i1e(x: Array) -> Array:
 
 
 def next_after(x: Array, goal: Array) -> Array:
-    """For floats of any width, by stepping their bits."""
+    """Steps the bits of floats of any width."""
     bits, sign = x.bits(), 1 << x.dtype.bits - 1
     magnitude, goal_magnitude = bits & (sign - 1), goal.bits() & (sign - 1)
     shrinks = (magnitude > goal_magnitude) | ((bits ^ goal.bits()) & sign).ne(0)

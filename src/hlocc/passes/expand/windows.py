@@ -22,12 +22,12 @@ from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.expand.basic import vectorize
 
-_LARGEST_UNROLLED_WINDOW = 32
-_SHORTEST_SCAN = 5  # below this, a window fuses with its neighbours and a scan would not
+_MAX_UNROLLED_WINDOW = 32
+_MIN_SCAN_LENGTH = 5  # below this, a window fuses with its neighbours and a scan would not
 
 
 def reduce_window(inst: Instruction) -> Array | None:
-    """As in XLA, the initial value is taken to be the combiner's identity."""
+    """Turns a cumulative window into a scan. As in XLA, the initial value is taken to be the combiner's identity."""
     op = inst.op_as(ops.ReduceWindow)
     moving = [(axis, w) for axis, w in enumerate(op.window) if w != WindowDim(1)]
     if len(moving) != 1:
@@ -35,7 +35,7 @@ def reduce_window(inst: Instruction) -> Array | None:
     axis, window = moving[0]
     size = inst.operands[0].dims[axis]
     # A window combines its padding too, and complex infinities do not stay identities when they meet.
-    fuses = size < _SHORTEST_SCAN and not inst.operands[0].dtype.is_complex
+    fuses = size < _MIN_SCAN_LENGTH and not inst.operands[0].dtype.is_complex
     if fuses or window not in (WindowDim(size, low=size - 1), WindowDim(size, high=size - 1)):
         return None
     types = [shape.dtype for shape in inst.shape.leaves()] * 2
@@ -50,13 +50,16 @@ def select_and_scatter(inst: Instruction) -> Array:
     if not source.size or not x.size:
         return total
     dilated = any(w.base_dilation > 1 or w.window_dilation > 1 for w in window)
-    if dilated or not 0 < prod(w.size for w in window) <= _LARGEST_UNROLLED_WINDOW:
+    if dilated or not 0 < prod(w.size for w in window) <= _MAX_UNROLLED_WINDOW:
         return _scatter_form(op, x, source, total)
     return _gather_form(op, x, source, total)
 
 
 def _gather_form(op: ops.SelectAndScatter, x: Array, source: Array, total: Array) -> Array:
-    """Each window notes which offset it selects; each element then asks the few windows that cover it."""
+    """Expands without a scatter.
+
+    Each window notes which offset it selects; each element then asks the few windows that cover it.
+    """
     window = op.window
     overlaps = [ceil_div(w.size, w.stride) for w in window]
     extents = [overlap * w.stride for overlap, w in zip(overlaps, window)]
@@ -82,7 +85,7 @@ def _gather_form(op: ops.SelectAndScatter, x: Array, source: Array, total: Array
 def _winners(
     op: ops.SelectAndScatter, x: Array, dims: Sequence[int], steps: Sequence[int], dtype: dtypes.DType
 ) -> Array:
-    """For each window, the offset that it selects, weighted by `steps`; or -1 if it holds only padding."""
+    """Returns the offset that each window selects, weighted by `steps`, or -1 if it holds only padding."""
     window = op.window
     padded = x.pad([w.low for w in window], [w.high for w in window])
     best, winner, surely_found = full(dims, 0, x.dtype), full(dims, -1, dtype), False

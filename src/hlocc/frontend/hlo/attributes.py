@@ -12,10 +12,10 @@ import numpy as np
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import limits
 from hlocc.frontend.checked import attributes_of
-from hlocc.frontend.hlo_records import read_record
-from hlocc.frontend.hlo_syntax import unquoted
-from hlocc.frontend.mlir_attributes import AttributeReader, as_json
+from hlocc.frontend.hlo.records import read_record
+from hlocc.frontend.hlo.syntax import unquoted
 from hlocc.frontend.sharding import Groups, Mesh
+from hlocc.frontend.stablehlo.attributes import AttributeReader, as_json
 from hlocc.ir import Computation, ops
 from hlocc.ir.attributes import ConvDims, WindowDim
 from hlocc.ir.printer import HLO_NAMES
@@ -44,7 +44,7 @@ def _integers(text: str, separator: str = ",") -> tuple[int, ...]:
 
 @lru_cache(maxsize=4096)
 def plain_value(text: str) -> Any:
-    """A number, a truth value, a word, or a list of integers or of such lists."""
+    """Returns a number, a truth value, a word, or a list of integers or of such lists."""
     if text.startswith("{"):
         inside = _COMMENT.sub("", text)[1:-1]
         return tuple(map(_integers, _FLAT_LIST.findall(inside))) if "{" in inside else _integers(inside)
@@ -76,7 +76,7 @@ def dim_labels(text: str) -> ConvDims:
 
 
 def _iota_devices(text: str) -> np.ndarray:
-    """The ids that `[4,2]T(1,0)` stands for."""
+    """Returns the ids that `[4,2]T(1,0)` stands for."""
     found = _IOTA.search(text)
     if not found:
         raise ValueError(text)
@@ -115,7 +115,7 @@ def _padding(text: str) -> Attrs:
 
 
 def backend_config(text: str) -> str:
-    """As JSON if it is a dictionary, which a call through XLA's FFI writes in MLIR's syntax."""
+    """Returns the configuration, as JSON if it is a dictionary, which XLA's FFI writes in MLIR's syntax."""
     text = unquoted(text)
     if _MLIR_DICTIONARY.match(text):
         with contextlib.suppress(ParseError):  # only the call's own handler knows whether that matters
@@ -124,7 +124,10 @@ def backend_config(text: str) -> str:
 
 
 def precision(levels: str, algorithm: str = "") -> ops.Precision:
-    """An algorithm that keeps all of f32's bits, at once or in several passes, rules out TF32."""
+    """Returns a product's precision.
+
+    An algorithm that keeps all of f32's bits, at once or in several passes, rules out TF32.
+    """
     if "highest" in levels.lower() or re.search(r"dot_f(32|64)_|_x\d", algorithm.lower()):
         return "highest"
     return "high" if "high" in levels.lower() else "default"
@@ -170,7 +173,7 @@ _READERS: dict[str, Callable[[str, str], Attrs]] = {
 
 
 def convert_attributes(opcode: str, written: Attrs) -> Attrs:
-    """`written` holds each attribute's text, or the computations that it names."""
+    """Returns the op's attributes by name. `written` holds each attribute's text, or the computations that it names."""
     attrs: Attrs = {}
     known = attributes_of(opcode)
     for key, text in written.items():

@@ -9,10 +9,9 @@ import numpy as np
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.frontend import checked, limits, literals
-from hlocc.frontend.mlir_syntax import Operation
 from hlocc.frontend.multiply_high import multiply_high
 from hlocc.frontend.scans import scan
-from hlocc.frontend.stablehlo_ops import (
+from hlocc.frontend.stablehlo.operations import (
     collective,
     comparison,
     convert_operation,
@@ -22,6 +21,7 @@ from hlocc.frontend.stablehlo_ops import (
     precision,
     result_shape,
 )
+from hlocc.frontend.stablehlo.syntax import Operation
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.shape import other_axes
@@ -45,7 +45,7 @@ def _form(names: str) -> Callable[[Form], Form]:
 
 
 def composite(op: Operation, operands: Operands) -> Instruction | None:
-    """The op that a composite wraps, if the IR has it: a real top-k beats the sort that it decomposes to."""
+    """Returns the op that a composite wraps, if the IR has it: a real top-k beats the sort that it decomposes to."""
     name = op.bare[0] if op.bare else op.attrs["name"]
     attrs = op.attrs.get("composite_attributes", {})
     if name == "chlo.ragged_dot" and len(operands[2].dims) == 1:
@@ -74,7 +74,7 @@ def _known_array(value: Instruction, depth: int = 0) -> np.ndarray:
 
 
 def _known(value: Instruction) -> Any:
-    """An operand that gives sizes, as a tuple."""
+    """Returns an operand that gives sizes, as a tuple."""
     return tuple(tuple(row) if isinstance(row, list) else row for row in _known_array(value).tolist())
 
 
@@ -84,7 +84,7 @@ def _as(op: Operation, name: str, operands: Operands, **attrs: Any) -> Instructi
 
 @_form("stablehlo.dynamic_reshape stablehlo.dynamic_broadcast_in_dim stablehlo.dynamic_iota")
 def _static_result(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    """The result's type already gives the sizes that the last operand holds."""
+    """Drops the last operand, whose sizes the result's type already gives."""
     return _as(op, op.name.removeprefix("stablehlo.dynamic_"), operands[:-1])
 
 
@@ -200,7 +200,10 @@ def _cross_replica_sum(op: Operation, operands: Operands, regions: list[Computat
 
 @_form("stablehlo.collective_broadcast")
 def _collective_broadcast(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    """With roots that are chosen at run time, each member broadcasts in turn, and the right one is kept."""
+    """Reads a broadcast.
+
+    With roots that are chosen at run time, each member broadcasts in turn, and the right one is kept.
+    """
     if not op.attrs.get("has_dynamic_root"):
         return convert_operation(op, operands, regions)
     (*data, roots), attrs = operands, collective(op)
@@ -219,7 +222,7 @@ def _collective_broadcast(op: Operation, operands: Operands, regions: list[Compu
 
 @_form("stablehlo.collective_reduce")
 def _collective_reduce(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    """The first member of each group gets the result, and the others zeros."""
+    """Gives the first member of each group the result, and the others zeros."""
     total = convert_operation(replace(op, name="stablehlo.all_reduce"), operands, regions)
     reduction = total.op_as(ops.AllReduce)
     if reduction.channel_id is not None or op.attrs.get("has_dynamic_root"):
@@ -234,7 +237,7 @@ def _collective_reduce(op: Operation, operands: Operands, regions: list[Computat
 @_form("check.expect_eq check.expect_eq_const check.expect_almost_eq check.expect_almost_eq_const")
 @_form("check.expect_close")
 def _check(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    """A custom call on the actual and the expected value, with its bounds as JSON."""
+    """Returns a custom call on the actual and the expected value, with its bounds as JSON."""
     target = op.name.removesuffix("_const")
     if target != op.name:
         expected = op.bare[0] if op.bare else op.attrs["value"]
@@ -251,7 +254,7 @@ def _check(op: Operation, operands: Operands, regions: list[Computation]) -> Ins
 
 @_form("interpreter.run_parallel")
 def _run_parallel(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    """A test runner reads each function of the grid with `entry=`."""
+    """Keeps the grid of programs in a custom call. A test runner reads each function of the grid with `entry=`."""
     return _effect(op, op.name, operands, {"programs": op.attrs["programs"]})
 
 

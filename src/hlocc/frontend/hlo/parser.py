@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 from hlocc.errors import Error, InvalidProgramError, ParseError
 from hlocc.frontend import checked, literals
 from hlocc.frontend.donations import pair_donors
-from hlocc.frontend.hlo_attributes import plain_value
-from hlocc.frontend.hlo_forms import convert, out_of_scope
-from hlocc.frontend.hlo_syntax import ARRAY, NAME, Declared, HloReader
-from hlocc.frontend.hlo_values import Value, Written
+from hlocc.frontend.hlo.attributes import plain_value
+from hlocc.frontend.hlo.forms import convert, out_of_scope
+from hlocc.frontend.hlo.syntax import ARRAY, NAME, Declared, HloReader
+from hlocc.frontend.hlo.values import Value, Written
 from hlocc.frontend.settings import Settings
 from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.graph import post_order
@@ -90,7 +90,7 @@ class _Parser(HloReader):
         return Module(title[1].lstrip("%") if title else entry.name, entry, donations, replicas, partitions)
 
     def _unused_spans(self, entry: Computation) -> list[range]:
-        """A callee is defined before its callers, so one walk backwards finds all that the entry needs."""
+        """Returns the text that the entry does not reach. Callees come first, so one walk backwards finds it."""
         used, unused, mentions = {entry}, [], list(self.mentions)
         for computation, span in reversed(self.spans.items()):
             while mentions and mentions[-1][0] >= span.start:
@@ -179,7 +179,7 @@ class _Parser(HloReader):
     def _note_error(self, error: BaseException, place: str, source: object) -> None:
         if not isinstance(error, Error):
             error = InvalidProgramError(checked.describe_malformed(error))
-        message = f"{place}: {error}" + f" (from {source})" * bool(source)
+        message = f"{place}: {error}" + (f" (from {source})" if source else "")
         self.first_error = self.first_error or type(error)(message)
 
     def _leaf(self, opcode: str, inside: str, declared: Declared | None, name: str) -> Instruction:
@@ -222,7 +222,7 @@ class _Parser(HloReader):
         return value
 
     def _element(self, value: Value, index: int, position: int) -> Value:
-        """Current dumps write a `get-tuple-element` in place, as `%tuple#1`."""
+        """Reads a `get-tuple-element` that is written in place, as `%tuple#1`."""
         if index >= min(len(value.inst.shape.elements), len(value.declared.parts)):
             self.fail(f"{value.inst.shape} has no element {index}", position, InvalidProgramError)
         element = build.make(ops.GetTupleElement(index), value.inst)

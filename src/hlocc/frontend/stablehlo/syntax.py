@@ -6,7 +6,7 @@ from typing import Any
 
 from hlocc.errors import UnsupportedError
 from hlocc.frontend import limits
-from hlocc.frontend.mlir_attributes import KEY, QUOTED, SYMBOL, WORD, AttributeReader, Dense
+from hlocc.frontend.stablehlo.attributes import KEY, QUOTED, SYMBOL, WORD, AttributeReader, Dense
 from hlocc.ir import Shape
 
 _VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
@@ -51,7 +51,7 @@ class MlirReader(AttributeReader):
         return operations
 
     def _value(self) -> str:
-        """`%x#0` is another way to write `%x`."""
+        """Reads a value's name. `%x#0` is another way to write `%x`."""
         return self.need(_VALUE, "a value")[0].removesuffix("#0")
 
     def _argument(self, attrs: list[dict[str, Any]] | None = None) -> tuple[str, Shape]:
@@ -118,7 +118,7 @@ class MlirReader(AttributeReader):
             op.bare.append(self.attribute())
 
     def _pretty_form(self, op: Operation) -> None:
-        """Most ops: operands and attributes in any order, then the types."""
+        """Reads the form that most ops have: operands and attributes in any order, then the types."""
         while not self.take(":"):
             if op.bare and isinstance(op.bare[-1], Dense):
                 op.types = [op.bare[-1].shape][: len(op.results)]
@@ -230,7 +230,7 @@ class MlirReader(AttributeReader):
 
 
 def _canonical(name: str) -> str:
-    """MHLO is StableHLO under its older name."""
+    """Returns an op's name, with MHLO read as StableHLO."""
     return _DEFAULT_DIALECT.get(name) or ("stablehlo" + name[4:] if name.startswith("mhlo.") else name)
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from hlocc.errors import InvalidProgramError, ParseError
-from hlocc.frontend.hlo_syntax import Declared
+from hlocc.frontend.hlo.syntax import Declared
 from hlocc.ir import Instruction, Shape, build
 
 
@@ -31,12 +31,12 @@ class Written(NamedTuple):
 
 
 def as_stored(value: Value) -> Instruction:
-    """The array whose row-major elements are in the order that the value's layout stores them."""
+    """Returns the array whose row-major elements are in the order that the value's layout stores them."""
     return _permuted(value.inst, value.declared.order)
 
 
 def from_stored(stored: Instruction, declared: Declared) -> Instruction:
-    """The inverse of `as_stored`, from an array of any shape that has the right size."""
+    """Returns the inverse of `as_stored`, from an array of any shape that has the right size."""
     dims, order = declared.shape.dims, declared.order
     return _permuted(
         build.reshape(stored, [dims[axis] for axis in order]),

@@ -7,11 +7,11 @@ from hlocc.errors import Error, InvalidProgramError, ParseError, UnsupportedErro
 from hlocc.frontend import checked, limits, literals, sharding
 from hlocc.frontend.annotations import ANNOTATIONS
 from hlocc.frontend.donations import pair_donors
-from hlocc.frontend.mlir_attributes import SYMBOL
-from hlocc.frontend.mlir_syntax import MlirReader, Operation, Region
 from hlocc.frontend.settings import Settings
-from hlocc.frontend.stablehlo_forms import FORMS, composite
-from hlocc.frontend.stablehlo_ops import convert_operation, custom_call_target, is_plain_op
+from hlocc.frontend.stablehlo.attributes import SYMBOL
+from hlocc.frontend.stablehlo.forms import FORMS, composite
+from hlocc.frontend.stablehlo.operations import convert_operation, custom_call_target, is_plain_op
+from hlocc.frontend.stablehlo.syntax import MlirReader, Operation, Region
 from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
 from hlocc.ir.graph import post_order
 
@@ -52,7 +52,7 @@ def parse_stablehlo(text: str, filename: str, settings: Settings) -> Module:
 
 
 def _free_values(regions: list[Region]) -> list[str]:
-    """The values that the regions use and do not define."""
+    """Returns the values that the regions use and do not define."""
     free: dict[str, None] = {}
     for region in regions:
         defined = {name for name, _ in region.arguments}
@@ -192,7 +192,7 @@ class _Importer:
         return Computation("main", parameters, root, post_order([*parameters, *made, root]))
 
     def _computation(self, name: str, region: Region, captured: Scope, kind: str = "plain") -> Computation:
-        """Captured values become extra parameters, which a `kind` of "body" also returns.
+        """Imports a region. Captured values become extra parameters, which a "body" also returns.
 
         A "branch" always returns a tuple, and a "closed" region may capture only constants. Constants are
         copied in: MLIR hoists them out of loops, and as state they would hide trip counts and fixed indices.

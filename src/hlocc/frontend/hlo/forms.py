@@ -6,10 +6,10 @@ from collections.abc import Callable, Container
 from hlocc.errors import InvalidProgramError
 from hlocc.frontend import checked
 from hlocc.frontend.annotations import ANNOTATIONS, annotated
-from hlocc.frontend.hlo_attributes import convert_attributes, plain_value
-from hlocc.frontend.hlo_syntax import Declared, unquoted
-from hlocc.frontend.hlo_values import Written, bitcast
-from hlocc.frontend.library_calls import LIBRARY_CALLS
+from hlocc.frontend.hlo.attributes import convert_attributes, plain_value
+from hlocc.frontend.hlo.library_calls import LIBRARY_CALLS
+from hlocc.frontend.hlo.syntax import Declared, unquoted
+from hlocc.frontend.hlo.values import Written, bitcast
 from hlocc.frontend.multiply_high import multiply_high
 from hlocc.frontend.scans import scan
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
@@ -76,7 +76,7 @@ _NOTHING = Shape.tuple_of([])
 
 
 def _start(written: Written) -> Instruction:
-    """The whole of an asynchronous op happens at its start, and its `-done` passes the result on."""
+    """Does the whole of an asynchronous op at its start. Its `-done` passes the result on."""
     opcode = written.opcode.removesuffix("-start")
     if opcode.endswith("-start"):
         raise InvalidProgramError("there is no such op")
@@ -97,7 +97,7 @@ def _custom_call(written: Written) -> Instruction:
 
 
 def _with_scalar_starts(written: Written) -> Instruction:
-    """Old dumps give the start indices as one vector."""
+    """Splits the start indices, which old dumps give as one vector."""
     *arrays, starts = written.operands
     if starts.shape.rank != 1 or len(arrays) != (1 if written.opcode == "dynamic-slice" else 2):
         return _plain(written)
@@ -106,7 +106,7 @@ def _with_scalar_starts(written: Written) -> Instruction:
 
 
 def _scaled_dot(written: Written) -> Instruction:
-    """Each scale applies to a block of its operand. A scalar scale is a placeholder."""
+    """Multiplies each block of an operand by its scale, and takes the dot. A scalar scale is a placeholder."""
     lhs, rhs, *scales = written.operands
     scaled = []
     for x, scale in zip((lhs, rhs), scales, strict=True):
@@ -140,7 +140,7 @@ def _scan(written: Written) -> Instruction:
 
 
 def _random_bits(written: Written) -> Instruction:
-    """The result may be the bits alone, without the next state."""
+    """Reads `rng-bit-generator`, whose result may be the bits alone, without the next state."""
     if written.result.shape.is_tuple:
         return _plain(written)
     both = Declared(Shape.tuple_of([written.operands[0].shape, written.result.shape]))

@@ -6,8 +6,8 @@ from typing import Any
 
 from hlocc.frontend import checked
 from hlocc.frontend.annotations import ANNOTATIONS, annotated
-from hlocc.frontend.mlir_attributes import Dense, as_json
-from hlocc.frontend.mlir_syntax import Operation
+from hlocc.frontend.stablehlo.attributes import Dense, as_json
+from hlocc.frontend.stablehlo.syntax import Operation
 from hlocc.ir import Computation, Instruction, Shape, build
 from hlocc.ir.attributes import ConvDims, WindowDim
 from hlocc.ir.ops import ELEMENTWISE, OPS
@@ -52,7 +52,7 @@ def result_shape(op: Operation) -> Shape:
 
 
 def get(attrs: Attrs, names: str, default: Any = ...) -> Any:
-    """An attribute by its pretty or its generic name, with a dense array as nested tuples."""
+    """Returns an attribute by its pretty or its generic name, with a dense array as nested tuples."""
     for name in names.split():
         if name in attrs:
             return attrs[name].values() if isinstance(attrs[name], Dense) else attrs[name]
@@ -222,7 +222,7 @@ def convert_operation(op: Operation, operands: list[Instruction], regions: list[
 
 
 def _promoted(opcode: str, operands: list[Instruction], shape: Shape) -> list[Instruction]:
-    """StableHLO lets a combiner work in a wider type than the operands'. In the IR they agree."""
+    """Converts the operands to the combiner's type, which StableHLO allows to be wider."""
     types = [leaf.dtype for leaf in shape.leaves()]
     if opcode == "select-and-scatter":
         wanted = [operands[0].dtype, *types * 2]

@@ -108,7 +108,7 @@ class HloReader(Cursor):
         return Declared(self.array_shape(dtype, tuple(dims), position), order or tuple(range(len(dims))))
 
     def key(self) -> str | None:
-        """The next `, key=` of a list of attributes."""
+        """Returns the next `, key=` of a list of attributes."""
         if not self.at(","):
             return None
         if found := self.match(_KEY):

@@ -9,10 +9,10 @@ from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.shape import other_axes
 
-_FEWEST_UPDATES = 1 << 16
+_MIN_UPDATES = 1 << 16
 _UPDATES_FOR_EACH_PLACE = 32  # that still go to one copy
-_LARGEST_COPIES = 1 << 19  # elements, which must stay in cache
-_FEWEST_COPIES, _MOST_COPIES = 8, 2048
+_MAX_COPIED_ELEMENTS = 1 << 19  # elements, which must stay in cache
+_MIN_COPIES, _MAX_COPIES = 8, 2048
 
 
 def into_copies(inst: Instruction) -> Instruction | None:
@@ -25,15 +25,15 @@ def into_copies(inst: Instruction) -> Instruction | None:
     if (
         opcode is None
         or not batch_axes
-        or update.shape.size < _FEWEST_UPDATES
+        or update.shape.size < _MIN_UPDATES
         or not x.dtype is update.dtype is inst.dtype
     ):
         return None
     longest = max(batch_axes, key=indices.dims.__getitem__)
-    room = min(update.shape.size // _UPDATES_FOR_EACH_PLACE, _LARGEST_COPIES) // x.shape.size
-    if (most := min(room, indices.dims[longest], _MOST_COPIES)) < _FEWEST_COPIES:
+    room = min(update.shape.size // _UPDATES_FOR_EACH_PLACE, _MAX_COPIED_ELEMENTS) // x.shape.size
+    if (limit := min(room, indices.dims[longest], _MAX_COPIES)) < _MIN_COPIES:
         return None
-    copies = 1 << most.bit_length() - 1
+    copies = 1 << limit.bit_length() - 1
     if vector_axis == indices.shape.rank:
         indices = build.reshape(indices, (*indices.dims, 1))
     indices = build.convert(indices, dtypes.S32) if indices.dtype.bits < 32 else indices
@@ -62,7 +62,7 @@ def into_copies(inst: Instruction) -> Instruction | None:
 
 
 def _with_sign_of_zero(total: Instruction, copies: Instruction) -> Instruction:
-    """A reduction starts from +0, but a place that no update reached must keep a -0."""
+    """Puts back the -0 of a place that no update reached, which a reduction from +0 loses."""
     word = dtypes.unsigned(total.dtype.bits)
     bits = build.make("bitcast-convert", copies, shape=Shape(word, copies.dims))
     negative_zero = build.full(bits.shape, 1 << word.bits - 1)

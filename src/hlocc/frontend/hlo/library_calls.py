@@ -11,9 +11,9 @@ import ml_dtypes
 
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import checked
-from hlocc.frontend.hlo_attributes import backend_config, dim_labels, precision, window
-from hlocc.frontend.hlo_syntax import Declared
-from hlocc.frontend.hlo_values import Value, Written, as_stored, from_stored
+from hlocc.frontend.hlo.attributes import backend_config, dim_labels, precision, window
+from hlocc.frontend.hlo.syntax import Declared
+from hlocc.frontend.hlo.values import Value, Written, as_stored, from_stored
 from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.attributes import ConvDims, WindowDim
 
@@ -31,7 +31,7 @@ def _main_result(written: Written) -> Declared:
 
 
 def _with_scratch(written: Written, *results: Instruction) -> Instruction:
-    """The library's scratch memory and status codes come last, and read as zeros."""
+    """Appends zeros for the library's scratch memory and status codes."""
     shape = written.result.shape
     if not shape.is_tuple:
         return results[0]
@@ -86,7 +86,7 @@ def _precision(config: dict[str, Any]) -> str:
 
 
 def _row_bias(bias: Value, result: Declared) -> Instruction:
-    """A matmul's bias runs along the axes that the result stores last."""
+    """Broadcasts a matmul's bias, which runs along the axes that the result stores last."""
     size = bias.inst.shape.size
     row = build.reshape(as_stored(bias), (size,))
     stored = [result.shape.dims[axis] for axis in result.order]
@@ -247,7 +247,7 @@ def _top_k(written: Written) -> Instruction:
 
 
 def _layer_norm(written: Written) -> Instruction:
-    """Over the last axis. The epsilon is given as the bits of an f32."""
+    """Normalizes over the last axis. The epsilon is given as the bits of an f32."""
     config, shape = _config(written, "onednn_layer_norm_config"), written.result.shape
     x, scale, shift = (build.convert(x, dtypes.F32) for x in written.operands)
     (epsilon,) = struct.unpack("<f", int(config.get("epsilon_typecast", 0)).to_bytes(4, "little"))

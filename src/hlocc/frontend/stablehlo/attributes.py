@@ -45,13 +45,13 @@ class Dense(NamedTuple):
     is_resource: bool = False
 
     def array(self) -> np.ndarray:
-        """The array, or a scalar if one value stands for all its elements."""
+        """Returns the array, or a scalar if one value stands for all its elements."""
         if self.text.startswith('"0x'):
             return literals.from_hex(self.text[3:-1], self.shape)
         return literals.from_text(self.text, self.shape, splat="[" not in self.text, signless=True)
 
     def values(self) -> Any:
-        """The elements as nested tuples."""
+        """Returns the elements as nested tuples."""
         if max(self.shape.size, *self.shape.dims, 0) > limits.LIST_LENGTH:
             raise ValueError(f"{self.shape} is too large for an attribute")
         return _frozen(np.broadcast_to(self.array(), self.shape.dims).tolist())
@@ -142,7 +142,7 @@ class AttributeReader(Cursor):
         return self.items(")", annotated) if self.take("(") else [self.type()]
 
     def signature(self) -> list[Shape]:
-        """The result types of `(a, b) -> c` and `a -> c`, or all the types of `a, b`."""
+        """Returns the result types of `(a, b) -> c` and `a -> c`, or all the types of `a, b`."""
         types = self.result_types()
         while self.take(","):
             types.append(self.type())
@@ -209,7 +209,7 @@ class AttributeReader(Cursor):
         return value
 
     def _dialect_attribute(self) -> Any:
-        """The inside of `#d.name<key = value, ...>` as a dict, or the last word of `#d<enum CASE>`."""
+        """Returns the inside of `#d.name<key = value, ...>` as a dict, or the last word of `#d<enum CASE>`."""
         start = self.position - 1
         name = found[0] if (found := self.match(WORD)) else ""
         if not self.at("<"):
@@ -235,7 +235,7 @@ class AttributeReader(Cursor):
         return "loc" + self.bracketed() if self.at("loc(") and self.take("loc") else ""
 
     def source(self, location: str, depth: int = 0) -> Location | None:
-        """The innermost file and line in a `loc(...)`, whose aliases are known once the file is read."""
+        """Returns the innermost file and line in a `loc(...)`, whose aliases are known once the file is read."""
         if location not in self._sources:
             self._sources[location] = None
             for file, line, column, alias in _LOCATION_PART.findall(location):

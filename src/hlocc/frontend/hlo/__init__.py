@@ -1,0 +1,1 @@
+"""HLO text, in any of the styles that XLA dumps."""

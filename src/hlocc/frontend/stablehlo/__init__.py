@@ -1,0 +1,1 @@
+"""StableHLO, CHLO and Shardy, in the text form of MLIR."""
