@@ -69,6 +69,7 @@ SIZES = [(2, 40, 40), (1, 130, 150), (2, 150, 131), (1, 70, 200), (1, 3, 600)]
 LARGE_SIZES = [(1, 520, 530), (3, 256, 256), (1, 1100, 20), (1, 20, 1100)]
 MAGNITUDES = [1, 1, 2.0**4, 2.0**15, 2.0**30, 2.0**48]  # of queries and keys; scores have the square
 TOLERANCES = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 4e-2}
+ROUNDINGS = {"float32": 2.0**-20, "float16": 2.0**-10, "bfloat16": 2.0**-8}
 RESULTS = ("output", "query gradient", "key gradient", "value gradient")
 
 
@@ -154,13 +155,14 @@ def fault(case, target):
     if len(notes) != 1 or "gradient are fused" not in notes[0]:
         return f"not fused: {notes}"
     results = hlocc.compile(text, target)(*arguments, device=device_of(target))
-    # Where one key has all the weight, a score's gradient is a difference of equal numbers, which
-    # leaves a rounding error. The gradients of the queries and keys multiply it by the magnitude.
-    floors = (1, case.magnitude * case.depth**0.5, case.magnitude * case.depth**0.5, 1)
-    for name, ours, theirs, floor in zip(RESULTS, results, interpret(parse(text), arguments), floors):
+    # Where one key has all the weight, a score's gradient is a difference of equal sums over the depth, which
+    # leaves a rounding error. It is multiplied by a key or a query, and a key's gradient sums it over the rows.
+    residual = ROUNDINGS[case.dtype] * case.depth**0.5 * case.magnitude
+    residuals = (0, 10 * residual, (10 + 2 * case.sizes[1] ** 0.5) * residual, 0)
+    for name, ours, theirs, slack in zip(RESULTS, results, interpret(parse(text), arguments), residuals):
         ours, theirs = np.asarray(ours).astype(float), theirs.astype(float)
         is_finite = np.isfinite(theirs)
-        limit = TOLERANCES[case.dtype] * np.abs(theirs[is_finite]).max(initial=floor)
+        limit = TOLERANCES[case.dtype] * np.abs(theirs[is_finite]).max(initial=1) + slack
         with np.errstate(invalid="ignore"):
             is_right = np.where(is_finite, np.abs(ours - theirs) <= limit, ~np.isfinite(ours))
         if len(wrong := np.argwhere(~is_right)):
