@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlocc.codegen.source import LlvmSource, TritonSource
+from hlocc.dsl.source import LlvmSource, TritonSource
 from hlocc.emulator import Chip, CodeObject, DeviceMemory, launch
 from hlocc.targets import parse_target
 from hlocc.toolchain import find_tools
@@ -17,7 +17,7 @@ BARRIER = """fence syncscope("workgroup") release
     fence syncscope("workgroup") acquire"""
 
 
-def _setting(chip):
+def setting_for(chip):
     target = parse_target(chip)
     return Setting(target, find_tools(target), listings=True)
 
@@ -37,7 +37,7 @@ def llvm_kernel(chip, body, pointers, declarations="", block=64, library_functio
           {body}
           ret void
         }}""".replace("GLOBAL", "ptr addrspace(1)").replace("SHARED", "ptr addrspace(3)")
-    return compile_llvm(LlvmSource(text, (1, 1, 1), block, library_functions), "sample", _setting(chip))
+    return compile_llvm(LlvmSource(text, (1, 1, 1), block, library_functions), "sample", setting_for(chip))
 
 
 def triton_kernel(chip, function, pointer_types, scalars, constants, warps=4, stages=2, **options):
@@ -53,7 +53,7 @@ def triton_kernel(chip, function, pointer_types, scalars, constants, warps=4, st
         stages,
         tuple(options.items()),
     )
-    return replace(compile_triton(source, _setting(chip)), scalars=launch_of(source).scalars)
+    return replace(compile_triton(source, setting_for(chip)), scalars=launch_of(source).scalars)
 
 
 def emulate(chip, kernel, arrays, grid=(1, 1, 1), order="together", block=None, lds_bytes=None):

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from hlocc.codegen.source import LlvmSource, TritonSource
+from hlocc.dsl.source import LlvmSource, TritonSource
 from hlocc.toolchain.binaries import job_folder
 
 

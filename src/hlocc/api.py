@@ -20,13 +20,13 @@ from hlocc.passes.expand import CUSTOM_CALLS
 from hlocc.passes.pipeline import OPTIONAL_PASSES, checked_pipeline, optimize
 from hlocc.program import artifact
 from hlocc.program import thunks as t
-from hlocc.program.assignment import Assignment, assign
 from hlocc.program.cache import ProgramCache
 from hlocc.runtime import devices
 from hlocc.runtime.callbacks import Callback
 from hlocc.runtime.device import Array, Device
 from hlocc.runtime.loaded import LoadedProgram
 from hlocc.runtime.queries import Queries
+from hlocc.schedule.buffers import Assignment, assign
 from hlocc.targets import Target, parse_target
 from hlocc.timings import phase
 from hlocc.xla_flags import warn_of_ignored_flags, xla_flags

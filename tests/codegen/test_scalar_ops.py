@@ -123,3 +123,9 @@ def test_a_64_bit_shift_sees_the_whole_count(op, target):
     text = f"x = s64[4] parameter(0) n = s64[4] parameter(1) y = s64[4] {op}(x, n)"
     [y] = run(text, [np.full(4, 12), np.array([1 << 32, -(1 << 32), (1 << 40) + 1, 0])], target)
     assert y.tolist() == [0, 0, 0, 12]
+
+
+def test_division_by_a_constant_that_differs_by_lane(target):
+    text = "x = s32[16] parameter(0) n = s32[16] iota(), iota_dimension=0 y = s32[16] divide(x, n)"
+    [y] = run(text, [np.full(16, 100, np.int32)], target, disable_passes=["constant-folding"])
+    assert y.tolist() == [-1, *(100 // n for n in range(1, 16))]

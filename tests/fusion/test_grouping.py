@@ -9,12 +9,12 @@ from jax import lax
 from hlocc import frontend
 from hlocc.codegen.emit import emit
 from hlocc.fusion.planner import plan_module
-from hlocc.fusion.resident import ResidentLoop
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.passes.pipeline import optimize
 from hlocc.program import thunks
-from hlocc.program.assignment import assign
+from hlocc.schedule.buffers import assign
+from hlocc.schedule.resident_spec import ResidentLoop
 from hlocc.targets import parse_target
 
 TARGET = parse_target("gfx942")

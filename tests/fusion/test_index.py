@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hlocc.fusion import index as ix
+from hlocc.loops import index as ix
 
 EXTENTS = (3, 8, 12)
 

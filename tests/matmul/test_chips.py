@@ -7,8 +7,8 @@ import pytest
 
 from hlocc import api
 from hlocc.frontend import parse
+from hlocc.kernels.matmul.select import tiling
 from hlocc.options import Options
-from hlocc.passes.matmul import tiling
 from hlocc.targets import parse_target
 from hlocc.toolchain.resources import kernel_resources
 

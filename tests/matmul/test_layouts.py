@@ -3,7 +3,7 @@
 import numpy as np
 
 from hlocc.ir import Shape, build, dtypes
-from hlocc.passes.matmul.layouts import Layout, Placed, sources
+from hlocc.kernels.matmul.select.layouts import Layout, Placed, sources
 
 
 def random_move(x, values, rng):

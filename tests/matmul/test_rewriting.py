@@ -8,9 +8,9 @@ import pytest
 
 from hlocc.interpreter import evaluate, interpret
 from hlocc.ir import Computation, Module, Shape, build, dtypes
+from hlocc.kernels.matmul.select import select_matmuls
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.matmul import select_matmuls
 from hlocc.targets import parse_target
 
 SIDE = 16

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from hlocc.frontend import parse
-from hlocc.fusion.elements import scalar_function
-from hlocc.fusion.ordering.keys import keys_of
 from hlocc.ir import Shape, build, dtypes
+from hlocc.kernels.sort.keys import keys_of
+from hlocc.loops.elements import scalar_function
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.passes.pipeline import optimize

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from hlocc.fusion.ordering import radix
+from hlocc.kernels.sort import radix_steps as radix
 
 jax = pytest.importorskip("jax")
 from support import TARGETS, run  # noqa: E402

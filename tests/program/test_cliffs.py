@@ -11,14 +11,14 @@ from hlocc import frontend
 from hlocc.fusion import long_loops
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.planner import plan_module
-from hlocc.fusion.resident import ResidentLoop
 from hlocc.interpreter import interpret
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.passes.pipeline import optimize
-from hlocc.program import pacing
 from hlocc.program import thunks as t
-from hlocc.program.assignment import assign
+from hlocc.schedule import pacing
+from hlocc.schedule.buffers import assign
+from hlocc.schedule.resident_spec import ResidentLoop
 from hlocc.targets import parse_target
 
 PLANNED_TARGETS = ["cpu", "gfx942"]

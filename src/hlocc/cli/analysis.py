@@ -8,11 +8,11 @@ from typing import NamedTuple
 from hlocc import api
 from hlocc.cli.console import counted
 from hlocc.fusion.planner import plan_module
-from hlocc.fusion.steps import Loop, Plan, Step, Switch
 from hlocc.ir import Instruction, Module
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.passes.pipeline import optimize
+from hlocc.plan.steps import Loop, Plan, Step, Switch
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
 from hlocc.runtime.queries import Queries

@@ -1,15 +1,43 @@
-"""Finds a kernel description's emitter: one from `fusion.X` is emitted by `codegen.X.emit`.
-
-Emitters are imported on first use, since those that write Triton are slow to load.
-"""
+"""Serves the kernels that are not yet written as a `KernelSpec` with a `Lowering`."""
 
 import importlib
 from typing import Any
 
 from hlocc.targets import Target
 
+_EMITTERS = {
+    "fusion.kernel": "fusion.emit",
+    "schedule.bundle_spec": "schedule.emit_bundle",
+    "schedule.resident_spec": "schedule.emit_resident",
+    "kernels.matmul.steps": "kernels.matmul.emit",
+    "kernels.attention.steps": "kernels.attention.emit",
+    "kernels.convolution.steps": "kernels.convolution.emit",
+    "kernels.convolution.depthwise_spec": "kernels.convolution.depthwise",
+    "kernels.fft.steps": "kernels.fft.emit",
+    "kernels.sort.radix_steps": "kernels.sort.radix",
+    "kernels.sort.sort_steps": "kernels.sort.merge",
+    "kernels.sort.topk_steps": "kernels.sort.topk",
+    "kernels.scan.steps": "kernels.scan.kernel",
+    "kernels.scatter.steps": "kernels.scatter.runs",
+}
 
-def emit(description: Any, name: str, target: Target) -> Any:
-    """An LlvmSource or a TritonSource."""
-    home = type(description).__module__.replace("hlocc.fusion.", "hlocc.codegen.")
-    return importlib.import_module(home).emit(description, name, target)
+
+def emit(spec: Any, name: str, target: Target) -> Any:
+    if hasattr(spec, "emit"):
+        return spec.emit(name, target)
+    home = _EMITTERS[type(spec).__module__.removeprefix("hlocc.")]
+    return importlib.import_module("hlocc." + home).emit(spec, name, target)
+
+
+def needs_triton(spec: Any, target: Target) -> bool:
+    if hasattr(spec, "backend"):
+        return bool(spec.backend.name == "TRITON")
+    return target.is_gpu and type(spec).__name__ in ("MatrixUnitMatmul", "AttentionKernel", "GpuConvolution")
+
+
+def from_step_makers(makers: dict[str, Any]) -> dict[str, Any]:
+    def lower(inst: Any, operands: Any, b: Any) -> Any:
+        b.steps += makers[inst.opcode](inst, operands, b.results, b)
+        return b.results
+
+    return dict.fromkeys(makers, lower)

@@ -2,8 +2,8 @@
 
 from collections.abc import Container
 
-from hlocc.codegen.source import LlvmSource
 from hlocc.codegen.writer import SIZES, Reg, Writer, integer
+from hlocc.dsl.source import LlvmSource
 from hlocc.targets import Target
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"

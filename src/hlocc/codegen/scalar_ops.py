@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from hlocc.codegen import types
 from hlocc.codegen.math_functions import divide, math_function
 from hlocc.codegen.writer import Reg, Writer, mangled, real
-from hlocc.fusion.kernel import Function, Node
 from hlocc.ir import DType, dtypes
+from hlocc.loops.scalar import Function, Node
 
 _FLOAT_OPS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "round-nearest-afz": "round"}

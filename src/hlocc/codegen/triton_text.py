@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hlocc.fusion.kernel import Function, Node
 from hlocc.ir import DType, dtypes
+from hlocc.loops.scalar import Function, Node
 
 # Triton's name for each type, in a signature and in a kernel.
 _TYPES = {

@@ -4,22 +4,13 @@ from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from hlocc.fusion import index as ix
-from hlocc.fusion.index import Index
-from hlocc.fusion.kernel import (
-    BATCH,
-    COLUMN,
-    ROW,
-    Buffer,
-    Kernel,
-    Node,
-    Nodes,
-    renumbered,
-    without_dead_nodes,
-)
-from hlocc.fusion.precision import rounded
+from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, Kernel, without_dead_nodes
 from hlocc.fusion.stages import Body, Stage
-from hlocc.fusion.steps import Launch, Step, Value
+from hlocc.loops import index as ix
+from hlocc.loops.index import Index
+from hlocc.loops.precision import rounded
+from hlocc.loops.scalar import Node, Nodes, renumbered
+from hlocc.plan.steps import Launch, Step, Tensor
 
 Domain = tuple[int, int, int]
 
@@ -55,7 +46,7 @@ def _place(size: int, steps: int, kept: int, domain: Domain) -> Placement | None
 
 
 def assemble(
-    stages: Sequence[Stage], bodies: Sequence[Body], domain: Domain, needed: Container[Value]
+    stages: Sequence[Stage], bodies: Sequence[Body], domain: Domain, needed: Container[Tensor]
 ) -> Step:
     """Values that the group makes stay in registers, and are stored only if they are `needed` outside."""
     made = {value: n for n, value in enumerate(value for stage in stages for value in stage.outputs)}

@@ -4,7 +4,7 @@ Grouping and batching see a barrier's results as new values, so they merge nothi
 result is the operand itself, in the same memory, and its readers wait for the barrier.
 """
 
-from hlocc.fusion.steps import Barrier, Plan, Step, Value
+from hlocc.plan.steps import Barrier, Plan, Step, Tensor
 
 
 def dissolve_barriers(plan: Plan) -> None:
@@ -15,7 +15,7 @@ def dissolve_barriers(plan: Plan) -> None:
         for result, operand in zip(step.writes, step.reads)
     }
 
-    def source(value: Value) -> Value:
+    def source(value: Tensor) -> Tensor:
         while value in passed:
             value = passed[value][1]
         return value
@@ -35,5 +35,5 @@ def dissolve_barriers(plan: Plan) -> None:
     plan.results = [source(value) for value in plan.results]
 
 
-def _barriers_before(step: Step, passed: dict[Value, tuple[Step, Value]]) -> list[Step]:
+def _barriers_before(step: Step, passed: dict[Tensor, tuple[Step, Tensor]]) -> list[Step]:
     return list(dict.fromkeys(passed[value][0] for value in step.inputs() if value in passed))

@@ -1,7 +1,7 @@
 """Runs independent launches of one kernel as one launch, such as an optimizer's update of each tensor."""
 
 from hlocc.fusion.kernel import Kernel
-from hlocc.fusion.steps import Barrier, Launch, Step, Value
+from hlocc.plan.steps import Barrier, Launch, Step, Tensor
 
 _MOST_ARGUMENTS = 480  # pointers that fit in a GPU's 4 KiB of kernel parameters
 _LARGEST_HELD = 1 << 20  # bytes of scratch that one member may keep live for longer than it would alone
@@ -11,9 +11,9 @@ _MOST_HELD = 64 << 20  # by one launch
 _AT_END = -1
 
 
-def batch_launches(steps: list[Step], results: list[Value]) -> list[Step]:
+def batch_launches(steps: list[Step], results: list[Tensor]) -> list[Step]:
     """Steps at one depth cannot depend on each other, nor can those that no step waits for."""
-    depth: dict[Value, int] = {}
+    depth: dict[Tensor, int] = {}
     consumed = {value for step in steps for value in step.inputs()}
     final = set(results)
     last_effect = barriers = 0

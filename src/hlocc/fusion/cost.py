@@ -4,9 +4,9 @@ from collections import Counter
 from math import prod
 from typing import NamedTuple
 
-from hlocc.fusion.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
 from hlocc.ir import Computation, Instruction
 from hlocc.ir.graph import users_of
+from hlocc.loops.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
 from hlocc.passes.pairwise import MIN_REPEATS, pairwise_terms
 from hlocc.targets import Target
 

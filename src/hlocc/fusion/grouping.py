@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hlocc.fusion import index as ix
 from hlocc.fusion.assemble import Domain, assemble, natural_domain, place
 from hlocc.fusion.interleaving import Axes, Axis, interleaved, short_axes
 from hlocc.fusion.kernel import COLUMN, ROW
 from hlocc.fusion.stages import Body, Stage
-from hlocc.fusion.steps import Step, Value
+from hlocc.loops import index as ix
 from hlocc.passes.split_reductions import MIN_TWO_WAY_COLUMNS
+from hlocc.plan.steps import Step, Tensor
 from hlocc.targets import Target
 
 _MOST_NODES = 1200
@@ -56,8 +56,8 @@ class Grouping:
         self._home: dict[Stage, _Group] = {}
         self._position: dict[Stage, int] = {}
         self._forms: dict[Stage, _Form] = {}
-        self._writer: dict[Value, Stage | _Group] = {}
-        self._readers: dict[Value, list[Stage]] = {}
+        self._writer: dict[Tensor, Stage | _Group] = {}
+        self._readers: dict[Tensor, list[Stage]] = {}
         self._count = 0
         self._last_effect: _Group | None = None
 
@@ -86,7 +86,7 @@ class Grouping:
                 tried.add(other)
                 self._try_merge(*sorted((other, own), key=lambda group: group.order))
 
-    def steps(self, results: Iterable[Value]) -> list[Step]:
+    def steps(self, results: Iterable[Tensor]) -> list[Step]:
         """The steps that the results and side effects need."""
         needed, steps = set(results), []
         for group in sorted(self._groups, key=lambda group: -group.order):
@@ -109,7 +109,7 @@ class Grouping:
         axes = short_axes(body, 4 if self._target.is_gpu and body.size > _LARGEST_CACHED else 16)
         return _Form(interleaved(body, axes) or body, axes)
 
-    def _new_group(self, inputs: list[Value]) -> _Group:
+    def _new_group(self, inputs: list[Tensor]) -> _Group:
         self._count += 1
         group = _Group(self._count)
         self._groups[group] = None
@@ -180,7 +180,7 @@ class Grouping:
 
     def _fits(self, stages: list[Stage], bodies: list[Body], domain: Domain) -> bool:
         """Whether every stage has a place, and finds each of the group's values where it was made."""
-        written: dict[Value, tuple[int | None, set[ix.Index]]] = {}
+        written: dict[Tensor, tuple[int | None, set[ix.Index]]] = {}
         reduced, levels = set(), set()
         # An update in place writes only part of its result, and needs all of its base beforehand.
         updated = {value for stage in stages if stage.bases for value in stage.outputs}

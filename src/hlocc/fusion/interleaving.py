@@ -10,11 +10,12 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from hlocc.fusion import index as ix
-from hlocc.fusion.index import LOADED, QUOTIENT, VARIABLE, Index
-from hlocc.fusion.kernel import Node, Nodes, Store, renumbered, without_dead_nodes
+from hlocc.fusion.kernel import Store, without_dead_nodes
 from hlocc.fusion.stages import OUTPUT, Body
 from hlocc.ir import dtypes
+from hlocc.loops import index as ix
+from hlocc.loops.index import LOADED, QUOTIENT, VARIABLE, Index
+from hlocc.loops.scalar import Node, Nodes, renumbered
 from hlocc.passes.split_reductions import MAX_INTERLEAVED
 
 _MOST_ELEMENTS = 16

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlocc.fusion import index as ix
 from hlocc.fusion.cost import REDUCTIONS, has_index_map, op_cost
-from hlocc.fusion.elements import Coordinates, Elements, Guard, reduced_dims
-from hlocc.fusion.index import Index
 from hlocc.fusion.kernel import COLUMN, ROW, Buffer, Kernel, Store
 from hlocc.interpreter import evaluate
 from hlocc.ir import Instruction, Shape, build, dtypes
 from hlocc.ir.graph import post_order, users_of
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.ir.ops import ELEMENTWISE
+from hlocc.loops import index as ix
+from hlocc.loops.elements import Coordinates, Elements, Guard, reduced_dims
+from hlocc.loops.index import Index
 from hlocc.targets import Target
 
 _MOST_FIELDS = 48  # scalars of state in one lane

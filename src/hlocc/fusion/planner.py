@@ -2,33 +2,26 @@
 
 from collections.abc import Callable
 
+from hlocc.codegen.emit import from_step_makers
 from hlocc.errors import UnsupportedError
-from hlocc.fusion import (
-    attention,
-    calls,
-    convolution,
-    factorization,
-    fft,
-    matmul,
-    ordering,
-    random_state,
-    triangular,
-)
 from hlocc.fusion.barriers import dissolve_barriers
 from hlocc.fusion.batching import batch_launches
 from hlocc.fusion.cost import REDUCTIONS, WIDEST_CONCATENATE, Storage, behind_reshapes, has_index_map
-from hlocc.fusion.elements import Elements, is_generated
 from hlocc.fusion.grouping import Grouping
 from hlocc.fusion.lane_loops import LaneLoop, as_lane_loop
 from hlocc.fusion.long_loops import split_long_loops
 from hlocc.fusion.stages import Stage, lower
-from hlocc.fusion.steps import Barrier, Launch, Loop, Plan, Step, StepMaker, Switch, Value
 from hlocc.fusion.wide_switches import load_differing_constants
 from hlocc.ir import Computation, Instruction, Module, build
 from hlocc.ir.rewrite import rewrite
+from hlocc.kernels import families
+from hlocc.loops.elements import Elements, is_generated
 from hlocc.passes.context import Context
 from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.rounding import mark_rounded_values
+from hlocc.plan import calls
+from hlocc.plan.builder import Lowering, StepBuilder
+from hlocc.plan.steps import Barrier, Launch, Loop, Plan, Step, StepMaker, Switch, Tensor
 
 
 def plan_module(module: Module, context: Context) -> Plan:
@@ -77,15 +70,15 @@ class _Planner:
     def __init__(self, storage: Storage, context: Context) -> None:
         self.storage, self.context = storage, context
         self.grouping = Grouping(context.target)
-        self.values: dict[Instruction, list[Value]] = {}
+        self.values: dict[Instruction, list[Tensor]] = {}
 
-    def value_of(self, inst: Instruction) -> Value:
+    def value_of(self, inst: Instruction) -> Tensor:
         return self.values[behind_reshapes(inst)][0]
 
-    def compute(self, inst: Instruction) -> list[Value]:
+    def compute(self, inst: Instruction) -> list[Tensor]:
         if inst.opcode == "get-tuple-element":
             return [self.values[inst.operands[0]][inst.attrs["index"]]]
-        outputs = [Value(shape, inst, inst.attrs.get("literal")) for shape in inst.shape.leaves()]
+        outputs = [Tensor(shape, inst, inst.attrs.get("literal")) for shape in inst.shape.leaves()]
         if inst.opcode in ("parameter", "constant") or not (inst.shape.nbytes or inst.has_side_effect()):
             return outputs
         in_place = inst in self.storage.in_place
@@ -104,6 +97,12 @@ class _Planner:
             self.grouping.add_step(step)
         elif inst.opcode == "switch":
             self.grouping.add_step(self._switch(inst, outputs))
+        elif inst.opcode in LOWERINGS:
+            builder = StepBuilder(inst, outputs, self.context.target)
+            outputs = LOWERINGS[inst.opcode](inst, [self.value_of(x) for x in inst.operands], builder)
+            for step in builder.steps:
+                step.origins[:0] = _absorbed(inst)
+                self.grouping.add_step(step)
         elif inst.opcode in STEP_MAKERS:
             operands = map(self._to_overwrite if inst.opcode == "loop" else self.value_of, inst.operands)
             for step in STEP_MAKERS[inst.opcode](inst, list(operands), outputs, self.context):
@@ -113,7 +112,7 @@ class _Planner:
             raise UnsupportedError(f"{inst.location}: the op {inst.opcode} is not supported")
         return outputs
 
-    def _counted_lane_loop(self, inst: Instruction, results: list[Value]) -> Step | None:
+    def _counted_lane_loop(self, inst: Instruction, results: list[Tensor]) -> Step | None:
         if inst.attrs["trip_count"] is None or "loops" in self.context.options.disable_passes:
             return None
         used = {user.attrs["index"] for user in self.storage.users[inst]}
@@ -126,7 +125,7 @@ class _Planner:
         ]
         return step
 
-    def _switch(self, inst: Instruction, results: list[Value]) -> Step:
+    def _switch(self, inst: Instruction, results: list[Tensor]) -> Step:
         """A result that branches hand on or update starts as the operand, in its memory if that is free."""
         selector, *operands = inst.operands
         updated: list[int | None] = [None] * len(operands)
@@ -154,16 +153,16 @@ class _Planner:
             has_side_effect=inst.has_side_effect(),
         )
 
-    def _to_overwrite(self, inst: Instruction) -> Value:
+    def _to_overwrite(self, inst: Instruction) -> Tensor:
         """Zeros and the like are written afresh for each update, which is cheaper than copying them."""
         return self.compute(behind_reshapes(inst))[0] if is_generated(inst) else self.value_of(inst)
 
 
 def _lane_step(
-    inst: Instruction, found: LaneLoop, value_of: Callable[[Instruction], Value], results: list[Value]
+    inst: Instruction, found: LaneLoop, value_of: Callable[[Instruction], Tensor], results: list[Tensor]
 ) -> Step:
     reads = [
-        Value(x.shape, x, x.attrs["literal"]) if x.opcode == "constant" else value_of(x) for x in found.reads
+        Tensor(x.shape, x, x.attrs["literal"]) if x.opcode == "constant" else value_of(x) for x in found.reads
     ]
     return Step(Launch(found.kernel), reads, [results[n] for n in found.writes], [*found.computed, inst])
 
@@ -175,8 +174,8 @@ def _many_steps(inst: Instruction, context: Context) -> Plan | None:
     given = [build.parameter(number, x.shape) for number, x in enumerate(inst.operands)]
     if not (found := as_lane_loop(inst, given, range(len(given)), context.target)):
         return None
-    before = [Value(x.shape, inst) for x in given]
-    after = [Value(x.shape, inst) if n in found.writes else before[n] for n, x in enumerate(given)]
+    before = [Tensor(x.shape, inst) for x in given]
+    after = [Tensor(x.shape, inst) if n in found.writes else before[n] for n, x in enumerate(given)]
     step = _lane_step(inst, found, lambda x: before[x.attrs["number"]], after)
     step.bases = {after[n]: before[n] for n in found.updated}
     if context.target.is_gpu:  # on the CPU a lane may run twice
@@ -190,7 +189,7 @@ def _absorbed(inst: Instruction) -> list[Instruction]:
     return [x for x in epilogue.instructions if x.location] if epilogue else []
 
 
-def _loop(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
+def _loop(inst: Instruction, operands: list[Tensor], results: list[Tensor], context: Context) -> list[Step]:
     """State that the body leaves as it is is read where it lies; the rest is updated in place."""
     condition = plan(inst.attrs["condition"], context, set())
     body = _many_steps(inst, context) or plan(inst.attrs["body"], context, set())
@@ -220,10 +219,13 @@ def _source(value: Instruction) -> int | None:
     return value.attrs["number"]
 
 
-def _barrier(inst: Instruction, operands: list[Value], results: list[Value], context: Context) -> list[Step]:
+def _barrier(
+    inst: Instruction, operands: list[Tensor], results: list[Tensor], context: Context
+) -> list[Step]:
     return [Step(Barrier(), operands, results, [inst])]
 
 
 STEP_MAKERS: dict[str, StepMaker] = {"loop": _loop, "barrier": _barrier}
-for _area in (attention, calls, convolution, factorization, fft, matmul, ordering, random_state, triangular):
-    STEP_MAKERS |= _area.STEP_MAKERS
+LOWERINGS: dict[str, Lowering] = from_step_makers(calls.STEP_MAKERS)
+for _family in families():
+    LOWERINGS |= _family.lowerings

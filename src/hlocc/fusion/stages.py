@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from hlocc.fusion import index as ix
 from hlocc.fusion.cost import REDUCTIONS, is_unrolled
-from hlocc.fusion.elements import (
+from hlocc.fusion.kernel import Store
+from hlocc.ir import Instruction, build, dtypes
+from hlocc.ir.match import combiner_opcode, identity_of
+from hlocc.ir.shape import other_axes
+from hlocc.loops import index as ix
+from hlocc.loops.elements import (
     Elements,
     Guard,
     kept_minor_size,
@@ -14,14 +18,11 @@ from hlocc.fusion.elements import (
     reduced_dims,
     scalar_function,
 )
-from hlocc.fusion.index import Index
-from hlocc.fusion.kernel import Function, Node, Store
-from hlocc.fusion.precision import as_term
-from hlocc.fusion.steps import Value
-from hlocc.ir import Instruction, build, dtypes
-from hlocc.ir.match import combiner_opcode, identity_of
-from hlocc.ir.shape import other_axes
+from hlocc.loops.index import Index
+from hlocc.loops.precision import as_term
+from hlocc.loops.scalar import Function, Node
 from hlocc.passes.split_reductions import MAX_INTERLEAVED
+from hlocc.plan.steps import Tensor
 
 OUTPUT, STEP = range(2)  # a stage's variables: the flat position of a result, and the step of its reduction
 _FEWEST_COLUMNS = 8
@@ -46,9 +47,9 @@ class Body(NamedTuple):
 class Stage:
     origin: Instruction
     body: Body
-    inputs: list[Value]
-    outputs: list[Value]
-    bases: list[Value]  # what the outputs hold before an in-place update
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    bases: list[Tensor]  # what the outputs hold before an in-place update
     fuses: bool
     fused: list[Instruction]  # into the origin, for reports
 

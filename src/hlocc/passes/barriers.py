@@ -11,7 +11,7 @@ from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.rewrite import rewrite
-from hlocc.passes.attention.region import Region
+from hlocc.kernels.attention.match.region import Region
 from hlocc.passes.cleanup import cse, through_tuple
 
 _WHOLE_VIEWS = ops.LAYOUT - {"slice"}

@@ -6,21 +6,21 @@ from typing import NamedTuple
 from hlocc.errors import InvalidProgramError, UsageError
 from hlocc.ir import Module
 from hlocc.ir.verifier import verify
+from hlocc.kernels.attention.match import fuse_attention
+from hlocc.kernels.convolution.select import select_convolutions
+from hlocc.kernels.matmul.select import select_matmuls
 from hlocc.options import environment_flag
-from hlocc.passes.attention import fuse_attention
 from hlocc.passes.barriers import narrow_barriers
 from hlocc.passes.callbacks import describe_callbacks
 from hlocc.passes.cleanup import cse, dce
 from hlocc.passes.collectives import combine_collectives, lower_collectives
 from hlocc.passes.context import Context
-from hlocc.passes.convolution import select_convolutions
 from hlocc.passes.dumps import Dumps
 from hlocc.passes.expand import expand
 from hlocc.passes.folding import fold_constants
 from hlocc.passes.guarded_writes import narrow_guards
 from hlocc.passes.inline import inline
 from hlocc.passes.loops import optimize_loops
-from hlocc.passes.matmul import select_matmuls
 from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
 

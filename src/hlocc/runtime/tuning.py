@@ -13,9 +13,9 @@ from hlocc.fusion.planner import plan_module
 from hlocc.ir import Computation, Module, Shape
 from hlocc.passes.context import Context
 from hlocc.program import thunks as t
-from hlocc.program.assignment import Assignment, assign
 from hlocc.runtime.device import Array, Device
 from hlocc.runtime.loaded import LoadedProgram
+from hlocc.schedule.buffers import Assignment, assign
 
 _RUNS_PER_TIMING = 8
 _TIMINGS = 5

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hlocc.codegen.emit import needs_triton
 from hlocc.options import Options, environment_flag
 from hlocc.targets import Target
 from hlocc.toolchain import jobs
@@ -21,8 +22,7 @@ from hlocc.toolchain.tools import find_tools, fingerprint
 
 _log = logging.getLogger("hlocc.cache")
 
-# On a GPU, descriptions from these modules become Triton kernels. Those take longest, so they start first.
-_MATRIX_MODULES = ("hlocc.fusion.matmul", "hlocc.fusion.attention", "hlocc.fusion.convolution")
+# Triton kernels take longest, so they start first.
 _EMIT_TRITON, _COMPILE_TRITON, _COMPILE_LLVM = range(3)
 
 Result = CompiledKernel | TritonLaunch
@@ -74,7 +74,7 @@ class _Batch:
         kind, text = type(description), repr(description)
         digest = cache_key(kind.__name__, text)  # not its module, so that moving a file renames no kernel
         name = f"{kind.__name__.strip('_').lower()}_{digest[:16]}"
-        triton = self._setting.target.is_gpu and kind.__module__.startswith(_MATRIX_MODULES)
+        triton = needs_triton(description, self._setting.target)
         rank = (_EMIT_TRITON if triton else _COMPILE_LLVM, -len(text))
         workers = Kind(triton, self._setting.tools.llvm_options)
         job = Job(rank, cache_key(self._scope, digest), name, jobs.build_kernel, description, workers)

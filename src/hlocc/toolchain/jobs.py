@@ -6,7 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 from hlocc.codegen.emit import emit
-from hlocc.codegen.source import LlvmSource
+from hlocc.dsl.source import LlvmSource
 from hlocc.targets import Target
 from hlocc.toolchain.compiled import CompiledKernel
 from hlocc.toolchain.tools import Tools
@@ -40,7 +40,7 @@ def preload(triton: bool, target: Target, tools: Tools) -> None:
         if triton:
             importlib.import_module("hlocc.toolchain.triton_backend").preload(target)
         else:
-            importlib.import_module("hlocc.codegen.kernel")
+            importlib.import_module("hlocc.fusion.emit")
             importlib.import_module("hlocc.toolchain.llvm_backend").preload(target, tools)
 
 

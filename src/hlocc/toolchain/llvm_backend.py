@@ -4,7 +4,7 @@ import functools
 
 import llvmlite.binding as llvm
 
-from hlocc.codegen.source import LlvmSource
+from hlocc.dsl.source import LlvmSource
 from hlocc.errors import ToolchainError
 from hlocc.targets import Target
 from hlocc.toolchain import binaries, device_libraries

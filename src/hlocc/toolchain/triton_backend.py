@@ -15,7 +15,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from hlocc.codegen.source import TritonSource
+from hlocc.dsl.source import TritonSource
 from hlocc.errors import ToolchainError
 from hlocc.targets import Target, parse_target
 from hlocc.targets.amd import representative
@@ -39,7 +39,7 @@ def preload(target: Target) -> None:
     backend.hash()  # asks ptxas for its version, or loads AMD's code generator
     for emitter in ("matmul", "attention", "convolution"):
         with contextlib.suppress(ImportError):
-            importlib.import_module("hlocc.codegen." + emitter)
+            importlib.import_module(f"hlocc.kernels.{emitter}.emit")
 
 
 @functools.cache

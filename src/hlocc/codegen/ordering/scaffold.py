@@ -6,11 +6,12 @@ from typing import NamedTuple
 from hlocc.codegen import types
 from hlocc.codegen.gpu import GpuWriter
 from hlocc.codegen.scalar_ops import apply_function
-from hlocc.codegen.source import LlvmSource
 from hlocc.codegen.writer import Operand, Reg, Writer, integer
-from hlocc.fusion.ordering.keys import Key
-from hlocc.fusion.ordering.rows import Rows, ceil_div
+from hlocc.dsl.source import LlvmSource
+from hlocc.intmath import ceil_div
 from hlocc.ir import DType, dtypes
+from hlocc.kernels.rows import Rows
+from hlocc.kernels.sort.keys import Key
 from hlocc.targets import Target
 
 BLOCK = 256

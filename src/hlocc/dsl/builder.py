@@ -1,0 +1,227 @@
+"""The builder of one kernel, for a GPU or the CPU.
+
+A kernel is a grid of blocks, each of `threads` threads that share memory and meet at barriers. On the CPU a
+block is a task of the thread pool, with one thread, so that a kernel written for blocks runs there unchanged.
+"""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from hlocc.dsl import formats
+from hlocc.dsl.abi import SHARED_POOL, Abi, CpuAbi, GpuAbi, Parameter, SubroutineAbi, define_shared
+from hlocc.dsl.control import ControlFlow
+from hlocc.dsl.functions import minimum
+from hlocc.dsl.intrinsics import BY_VENDOR
+from hlocc.dsl.ref import GENERIC, MAX_ALIGNMENT, SHARED, Pointer, Ref
+from hlocc.dsl.scalar_ops import apply_node
+from hlocc.dsl.source import LlvmSource
+from hlocc.dsl.value import Condition, Integer, Value, llvm_type, map_lanes
+from hlocc.dsl.writer import Globals, Writer
+from hlocc.intmath import ceil_div
+from hlocc.ir import DType, dtypes
+from hlocc.ir.dtypes import U8, U32, U64
+from hlocc.loops.scalar import Node
+from hlocc.targets import Target
+
+BLOCK = 256  # the threads of a GPU's block, unless a kernel has a reason for another number
+_CPU_TASK_WORK = 1 << 14  # elements that are worth handing to another thread
+
+
+class Subroutine(NamedTuple):
+    """A kernel that another calls, once for each of its `blocks`."""
+
+    name: str
+    blocks: int
+    text: str
+    shared_bytes: int
+
+
+class KernelBuilder(ControlFlow):
+    """A kernel declares its `arguments`, and does its work inside one `grid` or `items` block."""
+
+    def __init__(self, target: Target, caller: "KernelBuilder | None" = None) -> None:
+        super().__init__(Writer(target, caller._writer.globals if caller else Globals()))
+        self.target = target
+        self.copies = 1  # independent runs in one launch; set it before declaring the arguments
+        self.low_occupancy = False  # too few threads to fill the chip, so each may have all the registers
+        self.required_threads = BLOCK if caller else None  # a subroutine has its caller's block
+        self.blocks = self.threads = 1
+        self._abi: Abi = (SubroutineAbi if caller else GpuAbi if target.is_gpu else CpuAbi)(self._writer)
+        self._copy: Value | None = None
+        self._subroutines: list[Subroutine] = []
+
+    def finish(self, name: str) -> LlvmSource:
+        if pool := max((subroutine.shared_bytes for subroutine in self._subroutines), default=0):
+            define_shared(self._writer, SHARED_POOL, U8, pool)
+        shared = self._writer.globals
+        parts = [*shared.definitions.values(), self._function(name), *(s.text for s in self._subroutines)]
+        grid = (self.blocks, self.copies, 1) if self.target.is_gpu else (self.blocks * self.copies, 1, 1)
+        return LlvmSource("\n".join(parts), grid, self.threads, tuple(shared.library_functions))
+
+    def _function(self, name: str) -> str:
+        return self._writer.function(self._abi.header(name, self.threads, self.low_occupancy))
+
+    def apply(self, node: Node, args: Sequence[Value], source: DType) -> Value:
+        """The value of a constant or an elementwise node, whose first argument has the element type `source`."""
+        return apply_node(self._writer, node, args, source)
+
+    # Memory
+
+    def arguments(
+        self,
+        reads: Sequence[DType],
+        writes: Sequence[DType],
+        *,
+        aliased: Container[int] = (),
+        align: int = MAX_ALIGNMENT,
+    ) -> list[Ref]:
+        """The kernel's arrays, flat: those that it reads, then those that it writes.
+
+        `aliased` numbers those that share memory with another, or in which a thread reads what another of its
+        block wrote. With several copies, a CPU kernel must call this inside its `grid`.
+        """
+        types = [*reads, *writes]
+        parameters = [Parameter(n >= len(reads), n in aliased, align) for n in range(len(types))]
+        pointers = self._abi.pointers(parameters, self.copies, self._own_copy())
+        return [
+            Ref(self._writer, pointer, dtype, is_constant=not (parameter.is_written or parameter.is_aliased))
+            for pointer, dtype, parameter in zip(pointers, types, parameters)
+        ]
+
+    def _own_copy(self) -> Value:
+        if self.copies == 1:
+            return self.constant(0)
+        if isinstance(self._abi, GpuAbi):
+            return self._abi.block_id("y")
+        assert self._copy is not None
+        return self._copy
+
+    def shared(self, dtype: DType, count: int) -> Ref:
+        """A flat array that the threads of a block share: in LDS, or on the CPU's stack."""
+        pointer = self._abi.shared(formats.storage_type(dtype), count)
+        return Ref(self._writer, pointer, dtype, index_type=U32 if pointer.space == SHARED else U64)
+
+    def stack(self, dtype: DType, count: int) -> Ref:
+        """A flat array on the stack of a CPU's thread."""
+        name = self._writer.alloca(llvm_type(formats.storage_type(dtype)), count)
+        return Ref(self._writer, Pointer(name, GENERIC), dtype)
+
+    # The grid
+
+    @contextmanager
+    def grid(self, blocks: int, threads: int = BLOCK) -> Iterator[Value]:
+        """Runs the body in each block, and gives the block's number: a u32 on a GPU, a u64 on the CPU."""
+        if isinstance(self._abi, GpuAbi):
+            assert self.required_threads in (None, threads)
+            self.blocks, self.threads = blocks, threads
+            yield self._abi.block_id("x")
+            return
+        with self.range(*self.task_range(blocks)) as task:
+            if self.copies > 1:
+                self._copy, task = divmod(task, blocks)
+            yield task
+
+    def task_range(self, tasks: int) -> tuple[Value, Value]:
+        """For a CPU kernel that loops by itself in place of `grid`: the tasks that this call must run."""
+        assert isinstance(self._abi, CpuAbi)
+        self.blocks = tasks
+        return self._abi.task_range()
+
+    @contextmanager
+    def items(self, count: int, work: int, *, team: int = 1, threads: int = BLOCK) -> Iterator[Value]:
+        """Runs the body for each of `count` independent items, and gives the item's number as a u64.
+
+        On a GPU, `team` of a block's `threads` run an item together. The CPU groups items into tasks by their
+        `work`, in elements.
+        """
+        if not self.target.is_gpu:
+            each = ceil_div(_CPU_TASK_WORK, work)
+            begin, end = self.task_range(ceil_div(count, each))
+            with self.range(begin * each, minimum(end * each, count)) as item:
+                yield item
+            return
+        each = threads // team
+        with self.grid(ceil_div(count, each), threads) as block:
+            item = block.to(U64) * each
+            if each > 1:
+                item += self.thread // team
+            with self.when(count % each == 0 or item < count):
+                yield item
+
+    # The threads of a block
+
+    @property
+    def thread(self) -> Value:
+        """This thread's number in its block."""
+        if not self.target.is_gpu:
+            return self.constant(0)
+        return Value(self._writer, self._writer.pure(BY_VENDOR[self.target.vendor].thread_id), U32)
+
+    @property
+    def is_first_thread(self) -> Condition:
+        return self.thread == 0 if self.target.is_gpu else True
+
+    def strided(
+        self, start: Integer, stop: Integer | None = None, step: int = 1
+    ) -> AbstractContextManager[Value]:
+        """A `range` of u32 whose iterations are dealt out to the threads of the block."""
+        start, stop = (0, start) if stop is None else (start, stop)
+        return self.range(self.thread * step + start, stop, step * self.threads)
+
+    def barrier(self) -> None:
+        """Waits for all threads of the block, and shows each what the others wrote."""
+        for line in BY_VENDOR[self.target.vendor].barrier if self.target.is_gpu else ():
+            self._writer.statement(line)
+
+    # The lanes of a GPU's wave. Every lane must take part in these.
+
+    @property
+    def lane(self) -> Value:
+        """This thread's number in its wave."""
+        return self.thread & self.target.wave_size - 1
+
+    @property
+    def wave(self) -> Value:
+        """The number of this thread's wave in its block."""
+        return self.thread // self.target.wave_size
+
+    def wave_barrier(self) -> None:
+        """Orders the wave's accesses to shared memory."""
+        for line in BY_VENDOR[self.target.vendor].wave_barrier:
+            self._writer.statement(line)
+
+    def ballot(self, condition: Value) -> Value:
+        """An unsigned integer with a set bit for each lane in which the condition holds."""
+        mask = dtypes.unsigned(self.target.wave_size)
+        text = BY_VENDOR[self.target.vendor].ballot.format(mask=llvm_type(mask), condition=condition)
+        return Value(self._writer, self._writer.effect(text), mask)
+
+    def shuffle(self, value: Value, lane: Integer) -> Value:
+        """The value that another lane of the wave holds."""
+        if value.lanes > 1:
+            return map_lanes(lambda part: self.shuffle(part, lane), value)
+        if value.dtype.bits == 64:
+            return self.shuffle(value.bitcast(U32), lane).bitcast(value.dtype)
+        vendor = BY_VENDOR[self.target.vendor]
+        word = value.bitcast(U32) if value.dtype.is_float else value.to(U32)
+        text = vendor.shuffle.format(word=word, lane=self.constant(lane) * vendor.shuffle_lane_scale)
+        moved = Value(self._writer, self._writer.effect(text), U32)
+        return moved.bitcast(value.dtype) if value.dtype.is_float else moved.to(value.dtype)
+
+    # Kernels inside a GPU kernel
+
+    def subroutine(self, build: Callable[["KernelBuilder"], None]) -> Subroutine:
+        """Builds another kernel as a function that this one can `call`. Both have blocks of BLOCK threads."""
+        inner, name = KernelBuilder(self.target, caller=self), f"step{len(self._subroutines)}"
+        build(inner)
+        assert isinstance(inner._abi, SubroutineAbi)
+        self._subroutines.append(
+            Subroutine(name, inner.blocks, inner._function(name), inner._abi.shared_bytes)
+        )
+        return self._subroutines[-1]
+
+    def call(self, subroutine: Subroutine, arguments: Sequence[Ref], block: Integer) -> None:
+        """Runs one block of a subroutine."""
+        operands = [*(str(argument.pointer) for argument in arguments), str(self.constant(block))]
+        self._writer.statement(f"call void @{subroutine.name}({', '.join(operands)})")

@@ -1,0 +1,62 @@
+"""How each element type is held in memory and in registers. 16-bit floats are computed in f32."""
+
+import numpy as np
+
+from hlocc.dsl.functions import isnan, opaque, select
+from hlocc.dsl.value import Value, constant
+from hlocc.dsl.writer import Writer
+from hlocc.ir import DType, dtypes
+from hlocc.ir.dtypes import BF16, F16, F32, F64, PRED, S8, U8, U16, U32
+
+_QUIET_NAN_BIT = 1 << 22  # of an f32
+
+
+def register_type(dtype: DType) -> DType:
+    """The type of a loaded element. Types narrower than 16 bits are only moved, as bytes."""
+    if dtype in (BF16, F16):
+        return F32
+    return (S8 if dtype.kind == "signed" else U8) if dtype.is_narrow else dtype
+
+
+def storage_type(dtype: DType) -> DType:
+    """The type of an element's bits as they lie in memory."""
+    return U16 if dtype in (BF16, F16) else U8 if dtype is PRED else register_type(dtype)
+
+
+def from_storage(raw: Value, dtype: DType) -> Value:
+    if dtype is PRED:
+        return raw != 0
+    if dtype is BF16:
+        return (raw.to(U32) << 16).bitcast(F32)
+    return raw.bitcast(F16).to(F32) if dtype is F16 else raw.bitcast(register_type(dtype))
+
+
+def to_storage(value: Value, dtype: DType) -> Value:
+    if dtype is PRED:
+        return value.to(U8)
+    if dtype is F16 or (dtype is BF16 and value.writer.target.is_gpu):
+        return value.to(dtype).bitcast(U16)
+    if dtype is not BF16:
+        return value.bitcast(storage_type(dtype))
+    # To nearest even. LLVM would call the C runtime for each element.
+    bits = value.bitcast(U32)
+    nearest = bits + ((bits >> 16 & 1) + 0x7FFF)
+    return (select(isnan(value), bits | _QUIET_NAN_BIT, nearest) >> 16).to(U16)
+
+
+def rounded(value: Value, dtype: DType) -> Value:
+    """A value as it would be after a trip through memory."""
+    if dtype is F16 and value.writer.target.vendor == "amd":
+        # LLVM 22 would join a product and this rounding in a `v_fma_mix` that adds +0, so that -0 became +0.
+        value = opaque(value)
+    return from_storage(to_storage(value, dtype), dtype) if dtype in (BF16, F16) else value
+
+
+def from_bits(writer: Writer, bits: int, dtype: DType) -> Value:
+    """The constant with these bits, in its register form."""
+    if dtype not in (BF16, F16, F32, F64):
+        return constant(writer, bits, register_type(dtype))
+    number = np.array(bits, f"u{dtype.itemsize}").view(dtype.numpy)
+    if number != number:  # keep the sign and payload of a NaN
+        return from_storage(constant(writer, bits, dtypes.unsigned(dtype.bits)), dtype)
+    return constant(writer, float(number), register_type(dtype))

@@ -1,0 +1,1 @@
+"""Flash attention, recognized in ordinary code."""

@@ -1,0 +1,77 @@
+"""Replaces dot, softmax, dot, and its gradient, by ops that never store the score matrix.
+
+    s = dot(q, k)                                    o, max, sum = attention(q, k, v)
+    p = softmax(select(iota >= iota, s * c, -inf))   dq, delta = attention-gradient(max, sum, q, k, do, v, o)
+    o = dot(p, v), and three dots of the gradient    dv, dk = attention-gradient(max, sum, delta, q, k, do, v)
+
+`region` follows the scores through the program, `softmax` and `matching` say what each part is, `skipping`
+and `bounds` find the tiles that the mask rules out, and `building` makes the ops.
+"""
+
+from hlocc.ir import Computation, Instruction, Module, build
+from hlocc.ir.graph import post_order, users_of
+from hlocc.kernels.attention.match.building import Builder, successors_of
+from hlocc.kernels.attention.match.matching import match
+from hlocc.kernels.attention.match.region import Region, is_transparent
+from hlocc.kernels.attention.match.terms import NotFusedError
+from hlocc.passes.context import Context
+
+
+def fuse_attention(module: Module, context: Context) -> None:
+    for computation in module.computations():
+        if {"dot", "exponential"} <= {inst.opcode for inst in computation.instructions}:
+            _fuse_in(computation, module, context)
+
+
+def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
+    users = users_of(computation)
+    users[computation.root].append(build.pack([computation.root]))
+    order = {inst: number for number, inst in enumerate(computation.instructions)}
+    order[users[computation.root][-1]] = len(order)
+    replacements: dict[Instruction, Instruction] = {}
+    taken: set[Instruction] = set()
+    matches = []
+    for dot in _exponentiated_dots(computation):
+        region = Region(dot, users)
+        # A second dot that is added to the scores is a bias, and belongs to the same attention.
+        if not region.has_softmax() or not taken.isdisjoint(region.reductions):
+            continue
+        taken.update(region.reductions)
+        try:
+            found = match(region, order)
+        except NotFusedError as reason:
+            if region.has_values() or dot.attrs["lhs_batch_dims"]:
+                module.notes.append((dot.location, f"attention is not fused: {reason}"))
+            continue
+        matches.append(found)
+    successors = {inst: user for found in matches for inst, user in successors_of(found).items()}
+    for found in matches:
+        builder, dot = Builder(found, successors, context.target), found.region.dot
+        builder.build()
+        replacements |= builder.replacements
+        batch, rows, keys = builder.extents.values()
+        what = "attention and its gradient are" if found.gradients else "attention is"
+        module.notes.append((dot.location, f"{what} fused: {batch} matrices of {rows} rows and {keys} keys"))
+    if replacements:
+        _replace(computation, replacements)
+
+
+def _exponentiated_dots(computation: Computation) -> list[Instruction]:
+    """One backward sweep, since following every dot forward would walk the residual stream again and again."""
+    feeding: set[Instruction] = set()
+    for inst in reversed(computation.instructions):
+        if inst.opcode == "exponential" or (inst in feeding and is_transparent(inst)):
+            feeding.update(x for x in inst.operands if x.shape.size == inst.shape.size > 0)
+    return [inst for inst in computation.instructions if inst.opcode == "dot" and inst in feeding]
+
+
+def _replace(computation: Computation, replacements: dict[Instruction, Instruction]) -> None:
+    """A fused op may need operands that came after the first instruction it replaces, so this sorts again."""
+    for old, new in replacements.items():
+        for inst in (new, *new.operands):
+            inst.name, inst.location = inst.name or old.name, inst.location or old.location
+    everything = post_order([*computation.instructions, *replacements.values()])
+    for inst in everything:
+        inst.operands = tuple(replacements.get(x, x) for x in inst.operands)
+    computation.root = replacements.get(computation.root, computation.root)
+    computation.instructions = post_order(replacements.get(x, x) for x in computation.instructions)

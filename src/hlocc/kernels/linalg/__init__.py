@@ -1,0 +1,1 @@
+"""Factorizations and triangular solves."""

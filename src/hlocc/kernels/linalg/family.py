@@ -1,0 +1,16 @@
+"""What the pipeline takes from this family."""
+
+from hlocc.kernels import Family
+from hlocc.kernels.linalg.cholesky import lower_cholesky, lower_cholesky_panels
+from hlocc.kernels.linalg.lu import lower_lu
+from hlocc.kernels.linalg.solve import lower_solve
+
+FAMILY = Family(
+    lowerings={
+        "cholesky": lower_cholesky,
+        "cholesky-panels": lower_cholesky_panels,
+        "lu-panels": lower_lu,
+        "triangular-solve": lower_solve,
+        "solve-panels": lower_solve,
+    }
+)

@@ -1,0 +1,56 @@
+"""What is known of a computation while its dots are lowered one after another."""
+
+from collections.abc import Container, Iterable, Sequence
+
+from hlocc.ir import Computation, Instruction
+from hlocc.ir.graph import users_of
+from hlocc.ir.ops import ELEMENTWISE
+from hlocc.kernels.matmul.select.layouts import MOVES
+
+_IN_MEMORY = ("parameter", "constant", "get-tuple-element", "dot")
+
+
+class Graph:
+    """One computation, and the values in it that earlier epilogues store or take over."""
+
+    def __init__(self, computation: Computation) -> None:
+        self.users = users_of(computation)
+        self.position = {inst: number for number, inst in enumerate(computation.instructions)}
+        self.stored: set[Instruction] = set(computation.results)
+        self.taken: set[Instruction] = set()
+        self._results = set(computation.results)
+
+    def take(self, dot: Instruction, outputs: Sequence[Instruction], inputs: Iterable[Instruction]) -> None:
+        self.stored.update([*outputs, *inputs])
+        self.taken.update(outputs)
+        pending = [dot]
+        while pending:
+            inst = pending.pop()
+            if inst not in self.taken:
+                self.taken.add(inst)
+                pending += self.users[inst]
+
+    def feeds_dot(self, inst: Instruction) -> bool:
+        return any(
+            user.opcode == "dot" or (user.opcode in ("reshape", "transpose") and self.feeds_dot(user))
+            for user in self.users[inst]
+        )
+
+    def ends_in_dots(self, value: Instruction, apart_from: Container[Instruction] = ()) -> bool:
+        """Whether all that is made of `value`, element by element, only becomes factors of dots."""
+        seen, pending = set[Instruction](), [value]
+        while pending:
+            inst = pending.pop()
+            if inst in seen or inst in apart_from or inst.opcode == "dot":
+                continue
+            if inst in self._results or not (inst.opcode in ELEMENTWISE or inst.opcode in MOVES):
+                return False
+            seen.add(inst)
+            pending += self.users[inst]
+        return True
+
+    def is_kept(self, x: Instruction) -> bool:
+        """Whether all of `x` is likely to be in memory whatever part of it one dot reads."""
+        while x.opcode in MOVES and len(self.users[x]) <= 1:
+            x = x.operands[0]
+        return x.opcode in _IN_MEMORY or x in self.stored or len(self.users[x]) > 1

@@ -1,0 +1,354 @@
+"""The index maps: the scalar nodes that give one element of an instruction."""
+
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from hlocc.ir import Computation, DType, Instruction, dtypes
+from hlocc.ir.graph import users_of
+from hlocc.ir.match import combiner_opcode
+from hlocc.ir.ops import OPS
+from hlocc.ir.shape import other_axes
+from hlocc.loops import index as ix
+from hlocc.loops.index import Index
+from hlocc.loops.precision import arithmetic, rounded
+from hlocc.loops.scalar import Function, Node, Nodes
+from hlocc.passes.rounding import is_marked_rounded
+
+Guard = int | None  # a pred node. Where it is false the element may be out of range, and is not used
+Coordinates = Sequence[Index]
+
+# What LLVM's own instructions and the math libraries give. `expand` rewrites the other elementwise ops.
+SCALAR_OPS = {opcode for opcode, cls in OPS.items() if cls.is_elementwise and cls.is_core}
+
+
+class Elements:
+    """Builds the nodes of one stage. Instructions in `stored` are loaded; the rest are computed in place."""
+
+    def __init__(self, stored: Container[Instruction]) -> None:
+        self.nodes = Nodes()
+        self.inputs: dict[Instruction, int] = {}
+        self.stored = stored
+        self.computed: dict[Any, Instruction] = {}  # for reports: an op of each kind and source line
+        self._known: dict[tuple[Instruction, tuple[Index, ...], Guard], int] = {}
+
+    def node(self, op: str, dtype: DType, *args: int, attr: Any = None, index: Index | None = None) -> int:
+        return self.nodes.add(Node(op, dtype, args, attr, index))
+
+    def constant(self, value: Any, dtype: DType) -> int:
+        bits = np.asarray(value, dtype.numpy).reshape(1).view(f"u{dtype.numpy.itemsize}")
+        return self.node("constant", dtype, attr=int(bits[0]))
+
+    def converted(self, value: int, dtype: DType) -> int:
+        return value if self.nodes.items[value].dtype is dtype else self.node("convert", dtype, value)
+
+    def element(self, inst: Instruction, flat: Index, guard: Guard = None) -> int:
+        """The element at row-major position `flat`."""
+        return self.at(inst, ix.split(flat, inst.dims) if inst.shape.size else (), guard)
+
+    def at(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
+        if 0 in inst.dims:
+            return self.constant(0, inst.dtype)
+        coordinates = _plain(inst, coordinates)
+        guard = guard if any(size > 1 for size in inst.dims) else None
+        key = (inst, coordinates, guard)
+        number = self._known.get(key)
+        if number is None:
+            if inst in self.stored and not is_generated(inst):
+                buffer = self.inputs.setdefault(inst, len(self.inputs))
+                args = () if guard is None else (guard,)
+                number = self.nodes.add(
+                    Node("load", inst.dtype, args, buffer, ix.join(coordinates, inst.dims))
+                )
+            else:
+                number = self.compute(inst, coordinates, guard)
+            self._known[key] = number
+        return number
+
+    def compute(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
+        """The element, from the instruction's operands."""
+        if inst.opcode in SCALAR_OPS:
+            self.computed.setdefault((inst.opcode, inst.location), inst)
+            return self._scalar(inst, [self.at(operand, coordinates, guard) for operand in inst.operands])
+        if inst.opcode == "constant":
+            return self.constant(inst.attrs["literal"].array, inst.dtype)
+        return INDEX_MAPS[inst.opcode](self, inst, coordinates, guard)
+
+    def _scalar(self, inst: Instruction, args: list[int]) -> int:
+        attr = (inst.attrs["direction"], inst.attrs["total_order"]) if inst.opcode == "compare" else None
+        if inst.opcode in ("compare", "reinterpret", "is-finite"):
+            args = [self.rounded(arg) for arg in args]
+        node = Node(inst.opcode, inst.dtype, tuple(args), attr)
+        return arithmetic(self.nodes, node, is_marked_rounded(inst))
+
+    def rounded(self, value: int) -> int:
+        return rounded(self.nodes, value)
+
+    def apply(self, computation: Computation, args: Sequence[int]) -> list[int]:
+        """The results of a scalar computation."""
+        users = users_of(computation)
+        for parameter, arg in zip(computation.parameters, args):
+            self._known[parameter, (), None] = self.rounded(arg) if len(users[parameter]) > 1 else arg
+        for inst in computation.instructions:
+            if inst.opcode not in ("parameter", "tuple") and inst.shape.size == 1:
+                origin = (ix.ZERO,) * inst.shape.rank
+                self._known[inst, origin, None] = self.compute(inst, origin)
+        return [self._known[result, (), None] for result in computation.results]
+
+    def both(self, first: Guard, second: Guard) -> Guard:
+        if first is None or second is None:
+            return second if first is None else first
+        return self.node("and", dtypes.PRED, first, second)
+
+    def within(self, index: Index, size: int) -> Guard:
+        """Whether 0 <= index < size, or None if that always holds."""
+        if (known := ix.is_within(index, size)) is not None:
+            return None if known else self.constant(False, dtypes.PRED)
+        return self.node("within", dtypes.PRED, attr=size, index=index)
+
+    def choose(
+        self, holds: Guard, guard: Guard, inside: Callable[[Guard], int], outside: Callable[[], int]
+    ) -> int:
+        if holds is None:
+            return inside(guard)
+        if self.nodes.items[holds].op == "constant":
+            return outside()
+        value = inside(self.both(guard, holds))
+        return self.node("select", self.nodes.items[value].dtype, holds, value, outside())
+
+    def clamped(self, start: int, highest: int) -> Index:
+        """The value of an integer node of any type, moved into [0, highest]."""
+        node = self.nodes.items[start]
+        if node.op == "constant":
+            negative = node.dtype.kind == "signed" and node.attr >> node.dtype.bits - 1
+            return Index((), 0 if negative else min(node.attr, highest))
+        highest = min(highest, node.dtype.integer_range[1])
+        if node.dtype.kind == "signed":
+            start = self.node("maximum", node.dtype, start, self.constant(0, node.dtype))
+        return ix.loaded(self.node("minimum", node.dtype, start, self.constant(highest, node.dtype)), highest)
+
+    def compact(self, coordinate: Index, size: int) -> Index:
+        """A coordinate in [0, size), as a node if it is large. A chain of divisions then grows linearly."""
+        if not coordinate.is_large():
+            return coordinate
+        dtype = dtypes.S32 if size < 2**31 else dtypes.S64
+        return ix.loaded(self.node("index", dtype, index=coordinate), size - 1)
+
+    def window_start(
+        self, starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]
+    ) -> list[Index]:
+        return [self.clamped(self.element(s, ix.ZERO), n - size) for s, n, size in zip(starts, dims, sizes)]
+
+    def index_component(
+        self, indices: Instruction, batch: Coordinates, axis: int, entry: int, guard: Guard
+    ) -> int:
+        """One entry of an index vector of a gather or scatter."""
+        vector = [Index((), entry)] if axis < indices.shape.rank else []
+        return self.at(indices, [*batch[:axis], *vector, *batch[axis:]], guard)
+
+    def spread(
+        self,
+        x: Instruction,
+        positions: Coordinates,
+        gaps: Sequence[int],
+        guard: Guard,
+        padding: Callable[[], int],
+    ) -> int:
+        """An element of `x` with its elements `gaps` apart, and padding between and around them."""
+        holds, coordinates = None, []
+        for position, gap, size in zip(positions, gaps, x.dims):
+            coordinates.append(ix.quotient(position, gap))
+            holds = self.both(holds, self.within(coordinates[-1], size))
+            holds = self.both(holds, self.within(ix.remainder(position, gap), 1))
+        return self.choose(holds, guard, lambda inner: self.at(x, coordinates, inner), padding)
+
+    def reduced_inputs(self, inst: Instruction, output: Coordinates, step: Index, guard: Guard) -> list[int]:
+        """What a reduce or reduce-window combines into the result at `output`, at its step number `step`."""
+        count = len(inst.operands) // 2
+        arrays, inits = inst.operands[:count], inst.operands[count:]
+        offsets = ix.split(step, reduced_dims(inst))
+        if inst.opcode == "reduce":
+            axes = sorted(inst.attrs["dimensions"])
+            place = dict(zip(axes, offsets)) | dict(zip(other_axes(arrays[0].shape.rank, axes), output))
+            return [self.at(x, [place[axis] for axis in sorted(place)], guard) for x in arrays]
+        window = inst.attrs["window"]
+        positions = [
+            o.times(w.stride).plus(k, w.window_dilation).plus(-w.low)
+            for o, k, w in zip(output, offsets, window)
+        ]
+        gaps = [w.base_dilation for w in window]
+        values = [self.element(init, ix.ZERO) for init in inits]
+        return [self.spread(x, positions, gaps, guard, value.__int__) for x, value in zip(arrays, values)]
+
+    def unrolled(self, inst: Instruction, output: Coordinates, guard: Guard) -> list[int]:
+        """The results of a short reduction, combined one step after another."""
+        totals = [self.element(init, ix.ZERO) for init in inst.operands[len(inst.operands) // 2 :]]
+        for step, _ in enumerate(product(*map(range, reduced_dims(inst)))):
+            values = self.reduced_inputs(inst, output, Index((), step), guard)
+            values = [self.converted(v, self.nodes.items[t].dtype) for v, t in zip(values, totals)]
+            totals = self.apply(inst.attrs["to_apply"], totals + values)
+        return [self.rounded(total) for total in totals]
+
+
+def _plain(inst: Instruction, coordinates: Coordinates) -> tuple[Index, ...]:
+    """Along a dimension of size one, any coordinate that is used is zero."""
+    if 1 not in inst.dims:
+        return tuple(coordinates)
+    return tuple(ix.ZERO if size == 1 else index for index, size in zip(coordinates, inst.dims))
+
+
+def is_generated(inst: Instruction) -> bool:
+    """Whether computing it is cheaper than loading it, even where it is in memory anyway."""
+    while inst.opcode in ("broadcast", "reshape"):
+        inst = inst.operands[0]
+    return inst.opcode == "iota" or (inst.opcode == "constant" and inst.shape.size == 1)
+
+
+def reduced_dims(inst: Instruction) -> tuple[int, ...]:
+    if inst.opcode == "reduce":
+        return tuple(inst.operands[0].dims[axis] for axis in sorted(inst.attrs["dimensions"]))
+    return tuple(w.size for w in inst.attrs["window"])
+
+
+def kept_minor_size(inst: Instruction) -> int:
+    """The number of results between one step of a reduction and the next, in its operand."""
+    dims = inst.operands[0].dims
+    if inst.opcode == "reduce":
+        axes = [axis for axis in inst.attrs["dimensions"] if dims[axis] > 1]
+    else:
+        axes, dims = (
+            [a for a, w in enumerate(inst.attrs["window"]) if w.size > 1],
+            inst.shape.leaves()[0].dims,
+        )
+    return prod(dims[max(axes, default=-1) + 1 :])
+
+
+def scalar_function(computation: Computation) -> Function:
+    elements = Elements(())
+    args = [elements.node("argument", p.dtype, attr=n) for n, p in enumerate(computation.parameters)]
+    results = elements.apply(computation, args)
+    return Function(tuple(elements.nodes.items), tuple(results), combiner_opcode(computation))
+
+
+def _iota(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    axis = inst.attrs["iota_dimension"]
+    dtype = dtypes.S32 if inst.dims[axis] < 2**31 else dtypes.S64
+    position = (
+        e.node("index", dtype, index=at[axis]) if at[axis].terms else e.constant(at[axis].offset, dtype)
+    )
+    return e.converted(position, inst.dtype)
+
+
+def _reshape(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    """Dimensions that the reshape leaves whole keep their coordinate, whose range a guard may hide."""
+    x = inst.operands[0]
+    coordinates: list[Index] = []
+    first = own = 0
+    for axis in range(1, x.shape.rank + 1):
+        size = prod(x.dims[:axis])
+        end = next((n for n in range(own, len(at) + 1) if prod(inst.dims[:n]) == size), None)
+        if end is not None:
+            coordinates += ix.split(ix.join(at[own:end], inst.dims[own:end]), x.dims[first:axis])
+            first, own = axis, end
+    return e.at(x, list(map(e.compact, coordinates, x.dims)), guard)
+
+
+def _broadcast(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    return e.at(inst.operands[0], [at[axis] for axis in inst.attrs["dimensions"]], guard)
+
+
+def _transpose(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    place = dict(zip(inst.attrs["dimensions"], at))
+    return e.at(inst.operands[0], [place[axis] for axis in range(len(at))], guard)
+
+
+def _reverse(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    axes = inst.attrs["dimensions"]
+    flipped = [i.times(-1).plus(inst.dims[axis] - 1) if axis in axes else i for axis, i in enumerate(at)]
+    return e.at(inst.operands[0], flipped, guard)
+
+
+def _slice(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    steps = zip(at, inst.attrs["starts"], inst.attrs["strides"])
+    return e.at(inst.operands[0], [i.times(stride).plus(start) for i, start, stride in steps], guard)
+
+
+def _pad(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    positions = [i.plus(-low) for i, low in zip(at, inst.attrs["low"])]
+    gaps = [interior + 1 for interior in inst.attrs["interior"]]
+    return e.spread(inst.operands[0], positions, gaps, guard, lambda: e.element(inst.operands[1], ix.ZERO))
+
+
+def _concatenate(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    axis, value = inst.attrs["dimension"], None
+    for x, start in zip(inst.operands, accumulate((x.dims[axis] for x in inst.operands), initial=0)):
+        position = at[axis].plus(-start)
+        holds = e.within(position, x.dims[axis])
+        if holds is None or e.nodes.items[holds].op != "constant":
+            inner = guard if x.dims[axis] == 1 else e.both(guard, holds)  # one layer is never out of range
+            piece = e.at(x, [*at[:axis], position, *at[axis + 1 :]], inner)
+            value = (
+                piece if value is None or holds is None else e.node("select", inst.dtype, holds, piece, value)
+            )
+    return e.constant(0, inst.dtype) if value is None else value
+
+
+def _dynamic_slice(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    x, *starts = inst.operands
+    return e.at(x, [i.plus(start) for i, start in zip(at, e.window_start(starts, x.dims, inst.dims))], guard)
+
+
+def _dynamic_update_slice(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    x, update, *starts = inst.operands
+    inside = [i.plus(start, -1) for i, start in zip(at, e.window_start(starts, x.dims, update.dims))]
+    holds = None
+    for position, size, whole in zip(inside, update.dims, x.dims):
+        holds = holds if size == whole else e.both(holds, e.within(position, size))
+    return e.choose(holds, guard, lambda inner: e.at(update, inside, inner), lambda: e.at(x, at, guard))
+
+
+def paired_coordinates(
+    axes: Sequence[int], index_axes: Sequence[int], vector_axis: int, batch: Coordinates
+) -> dict[int, Index]:
+    """The operand's coordinates along the batching dimensions of a gather or scatter."""
+    return {axis: batch[other - (other > vector_axis)] for axis, other in zip(axes, index_axes)}
+
+
+def _gather(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    (x, indices), attrs = inst.operands, inst.attrs
+    batch = [at[axis] for axis in other_axes(len(at), attrs["offset_dims"])]
+    paired, vector_axis = attrs["operand_batching_dims"], attrs["index_vector_dim"]
+    place = paired_coordinates(paired, attrs["start_indices_batching_dims"], vector_axis, batch)
+    kept = other_axes(x.shape.rank, attrs["collapsed_slice_dims"], paired)
+    place.update(zip(kept, (at[axis] for axis in attrs["offset_dims"])))
+    for entry, axis in enumerate(attrs["start_index_map"]):
+        start = e.index_component(indices, batch, vector_axis, entry, guard)
+        highest = x.dims[axis] - max(attrs["slice_sizes"][axis], 1)
+        place[axis] = place.get(axis, ix.ZERO).plus(e.clamped(start, highest))
+    return e.at(x, [place.get(axis, ix.ZERO) for axis in range(x.shape.rank)], guard)
+
+
+def _bitcast_convert(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    """Between types of one size. `expand` rewrites the other cases as shifts."""
+    return e.node("reinterpret", inst.dtype, e.rounded(e.at(inst.operands[0], at, guard)))
+
+
+INDEX_MAPS: dict[str, Callable[[Elements, Instruction, Coordinates, Guard], int]] = {
+    "iota": _iota,
+    "reshape": _reshape,
+    "broadcast": _broadcast,
+    "transpose": _transpose,
+    "reverse": _reverse,
+    "slice": _slice,
+    "pad": _pad,
+    "concatenate": _concatenate,
+    "dynamic-slice": _dynamic_slice,
+    "dynamic-update-slice": _dynamic_update_slice,
+    "gather": _gather,
+    "bitcast-convert": _bitcast_convert,
+    "reduce": lambda e, inst, at, guard: e.unrolled(inst, at, guard)[0],
+    "reduce-window": lambda e, inst, at, guard: e.unrolled(inst, at, guard)[0],
+}

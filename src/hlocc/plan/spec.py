@@ -1,0 +1,50 @@
+"""What a launch says of its kernel.
+
+A spec is a frozen dataclass without names, so that equal layers give equal specs and share one kernel. Its
+class's name and its `repr` are its cache key.
+"""
+
+from abc import ABC, abstractmethod
+from enum import Enum
+from typing import ClassVar, Protocol
+
+from hlocc.dsl import KernelBuilder, LlvmSource, TritonSource
+from hlocc.targets import Target
+
+
+class Backend(Enum):
+    """The compiler that takes a kernel's source, which decides the kind of worker that builds it."""
+
+    LLVM = "llvm"
+    TRITON = "triton"
+
+
+class KernelSpec(Protocol):
+    backend: ClassVar[Backend]
+
+    def emit(self, name: str, target: Target) -> LlvmSource | TritonSource:
+        """The kernel's source. This runs in a worker, and only if the cache lacks the kernel."""
+
+
+class LlvmKernel(ABC):
+    """The spec of a kernel that is written in the kernel language."""
+
+    backend: ClassVar[Backend] = Backend.LLVM
+
+    @abstractmethod
+    def build(self, k: KernelBuilder) -> None:
+        """Declares the kernel's arguments, which are its step's reads and then its writes, and writes its body."""
+
+    def emit(self, name: str, target: Target) -> LlvmSource:
+        k = KernelBuilder(target)
+        self.build(k)
+        return k.finish(name)
+
+
+class TritonKernel(ABC):
+    """The spec of a kernel for a GPU's matrix units."""
+
+    backend: ClassVar[Backend] = Backend.TRITON
+
+    @abstractmethod
+    def emit(self, name: str, target: Target) -> TritonSource: ...

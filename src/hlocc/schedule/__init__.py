@@ -1,0 +1,1 @@
+"""From a plan to thunks: merging launches, ordering steps and assigning buffers."""
