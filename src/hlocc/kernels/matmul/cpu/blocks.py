@@ -6,8 +6,8 @@ from hlocc.codegen import types
 from hlocc.codegen.writer import Reg, Writer
 from hlocc.dsl.source import LlvmSource
 from hlocc.ir import DType
+from hlocc.kernels.matmul.cpu.launch import CpuMatmul, CpuTable
 from hlocc.kernels.matmul.cpu.microkernel import Matrix, Tile, wide
-from hlocc.kernels.matmul.steps import CpuMatmul, CpuTable
 
 
 class BlockEmitter(abc.ABC):

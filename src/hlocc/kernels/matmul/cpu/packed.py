@@ -8,8 +8,8 @@ from hlocc.codegen import types
 from hlocc.codegen.writer import Reg, Writer
 from hlocc.ir import dtypes
 from hlocc.kernels.matmul.cpu.blocks import BlockEmitter
+from hlocc.kernels.matmul.cpu.launch import CpuMatmul
 from hlocc.kernels.matmul.cpu.microkernel import ROWS_AHEAD, Matrix, multiply_tile, pack_panels, wide
-from hlocc.kernels.matmul.steps import CpuMatmul
 
 _SLAB_BYTES = 1024  # of one row of the left factor
 _STRIP_TILES = 8  # tiles of rows that are copied together, so that whole cache lines are used
