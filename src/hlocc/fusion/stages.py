@@ -20,7 +20,7 @@ from hlocc.loops.elements import (
 )
 from hlocc.loops.index import Index
 from hlocc.loops.precision import as_term
-from hlocc.loops.scalar import Function, Node
+from hlocc.loops.scalar import Comparison, Function, Node
 from hlocc.passes.split_reductions import MAX_INTERLEAVED
 from hlocc.plan.steps import Tensor
 
@@ -167,4 +167,4 @@ def _at_most(e: Elements, start: int, highest: int) -> int:
     dtype = e.nodes.items[start].dtype
     unsigned = dtypes.unsigned(dtype.bits)
     limit = e.constant(min(highest, dtype.integer_range[1]), unsigned)
-    return e.node("compare", dtypes.PRED, e.converted(start, unsigned), limit, attr=("LE", False))
+    return e.node("compare", dtypes.PRED, e.converted(start, unsigned), limit, attr=Comparison("LE"))

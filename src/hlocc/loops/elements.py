@@ -15,7 +15,7 @@ from hlocc.ir.shape import other_axes
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
 from hlocc.loops.precision import arithmetic, rounded
-from hlocc.loops.scalar import Function, Node, Nodes
+from hlocc.loops.scalar import Comparison, Function, Node, Nodes
 from hlocc.passes.rounding import is_marked_rounded
 
 Guard = int | None  # a pred node. Where it is false the element may be out of range, and is not used
@@ -78,7 +78,11 @@ class Elements:
         return INDEX_MAPS[inst.opcode](self, inst, coordinates, guard)
 
     def _scalar(self, inst: Instruction, args: list[int]) -> int:
-        attr = (inst.attrs["direction"], inst.attrs["total_order"]) if inst.opcode == "compare" else None
+        attr = (
+            Comparison(inst.attrs["direction"], inst.attrs["total_order"])
+            if inst.opcode == "compare"
+            else None
+        )
         if inst.opcode in ("compare", "reinterpret", "is-finite"):
             args = [self.rounded(arg) for arg in args]
         node = Node(inst.opcode, inst.dtype, tuple(args), attr)

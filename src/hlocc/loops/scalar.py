@@ -1,29 +1,40 @@
 """The scalar IR: a list of nodes, each one operation on earlier ones."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from hlocc.ir import DType
 from hlocc.loops.index import LOADED, Atom, Index, loaded, replace_atoms
 
-# The `attr` of a product that no FMA may take in, and of one that each step of its reduction does.
-ROUNDED_PRODUCT, SUMMED_PRODUCT = "rounded", "summed"
+# A product that no FMA may take in, and one that each step of its reduction does.
+ROUNDED_PRODUCT: Final = "rounded"
+SUMMED_PRODUCT: Final = "summed"
+
+
+class Comparison(NamedTuple):
+    direction: str  # as in HLO: EQ, NE, LT, LE, GT or GE
+    total_order: bool = False
+
+
+class Reducer(NamedTuple):
+    function: "Function"
+    axis: int | None = None  # the variable of the kernel's domain that is reduced, once that is known
 
 
 class Node(NamedTuple):
-    """One scalar operation. `args` are the numbers of earlier nodes.
+    """One scalar operation. `args` are the numbers of earlier nodes. Read `attr` through the property of its op.
 
-    op is an elementwise opcode, or:
-      constant  attr: its bits
+    `op` is an elementwise opcode, or:
+      constant  has these `bits`
       index     the value of `index`
-      within    whether 0 <= index < attr
-      load      element `index` of buffer attr; where the optional argument is false, anything
+      within    whether 0 <= index < `limit`
+      load      element `index` of a `buffer`; where the optional argument is false, anything
       round     a bf16 value, which may carry the precision of f32, as it would be stored
       multiply-add, multiply-subtract, negated-multiply-add   the FMAs a * b + c, a * b - c and c - a * b
-      reduce    args: N values and N initial values; attr: (ROW or COLUMN, Function)
+      reduce    of N values, from N initial values, by a `reducer`
       state     one scalar of a loop's state, at the start of a step; it has an index if it differs by column
-      loop      args: N states, their first values, their next ones, and perhaps whether to go on; attr: the most steps
-      result    one result of a reduce or loop; attr: which
-      argument  of a Function; attr: which
+      loop      of N states, their first values, their next ones, and perhaps whether to go on, for `max_trips`
+      result    of a reduce or loop, at a `position`
+      argument  of a Function, at a `position`
     """
 
     op: str
@@ -33,9 +44,44 @@ class Node(NamedTuple):
     index: Index | None = None  # type: ignore[assignment]
 
     def needs(self) -> tuple[int, ...]:
+        """The nodes that must be computed first."""
         if self.index is None:
             return self.args
         return self.args + loaded_nodes(self.index)
+
+    def _integer(self, *ops: str) -> int:
+        assert self.op in ops and isinstance(self.attr, int)
+        return self.attr
+
+    @property
+    def bits(self) -> int:
+        return self._integer("constant")
+
+    @property
+    def limit(self) -> int:
+        return self._integer("within")
+
+    @property
+    def buffer(self) -> int:
+        return self._integer("load")
+
+    @property
+    def max_trips(self) -> int:
+        return self._integer("loop")
+
+    @property
+    def position(self) -> int:
+        return self._integer("argument", "result", "state")
+
+    @property
+    def comparison(self) -> Comparison:
+        assert isinstance(self.attr, Comparison)
+        return self.attr
+
+    @property
+    def reducer(self) -> Reducer:
+        assert isinstance(self.attr, Reducer)
+        return self.attr
 
 
 class Function(NamedTuple):
