@@ -1,145 +1,20 @@
-"""The Python interface. `build_program` is the whole pipeline, top to bottom."""
+"""The Python interface. Loading and running a program imports none of the compiler."""
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlocc import frontend, toolchain
-from hlocc.collector import collector_paused
-from hlocc.errors import Error, UsageError
-from hlocc.fusion.planner import plan_module
-from hlocc.ir import Module
-from hlocc.options import Options, environment_flag
-from hlocc.passes.callbacks import CALLBACK_TARGETS
-from hlocc.passes.context import Context, DeviceQueries
-from hlocc.passes.dumps import wants_dumps
-from hlocc.passes.expand import CUSTOM_CALLS
-from hlocc.passes.pipeline import OPTIONAL_PASSES, checked_pipeline, optimize
 from hlocc.program import artifact
 from hlocc.program import thunks as t
-from hlocc.program.cache import ProgramCache
 from hlocc.runtime import devices
 from hlocc.runtime.callbacks import Callback
 from hlocc.runtime.device import Array, Device
 from hlocc.runtime.loaded import LoadedProgram
-from hlocc.runtime.queries import Queries
-from hlocc.schedule.buffers import Assignment, assign
-from hlocc.targets import Target, parse_target
+from hlocc.targets import parse_target
 from hlocc.timings import phase
-from hlocc.xla_flags import warn_of_ignored_flags, xla_flags
-
-
-@collector_paused()
-def build_program(
-    module: Module,
-    target: Target,
-    options: Options,
-    device: DeviceQueries | None = None,
-    *,
-    listings: bool = False,
-) -> t.Program:
-    context = Context(target, options, device or Queries(target, options))
-    with phase("passes"):
-        optimized = optimize(module, context)
-    with phase("fusion"):
-        plan = plan_module(optimized, context)
-    with phase("buffers"):
-        assignment = assign(plan, module.donations)
-    with phase("kernels"):
-        kernels = _compile_kernels(assignment, target, options, listings)
-    return t.Program(
-        name=module.name,
-        target=target.name,
-        parameters=[leaf for parameter in module.entry.parameters for leaf in parameter.shape.leaves()],
-        results=module.entry.root.shape.leaves(),
-        thunks=assignment.thunks,
-        kernels=kernels,
-        constants=assignment.constants,
-        temp_bytes=assignment.temp_bytes,
-        donations=module.donations,
-        buffers=assignment.buffers,
-        triple=target.triple,
-        features=target.features,
-        replicas=module.replicas,
-        partitions=module.partitions,
-    )
-
-
-def _compile_kernels(
-    assignment: Assignment, target: Target, options: Options, listings: bool
-) -> list[toolchain.CompiledKernel]:
-    try:
-        return toolchain.compile_kernels(assignment.descriptions, target, options, listings=listings)
-    except Error as error:
-        description = getattr(error, "description", None)
-        for thunk in t.walk(assignment.thunks):
-            if isinstance(thunk, t.KernelThunk) and assignment.descriptions[thunk.kernel] == description:
-                raise type(error)(f"{error}\nThe kernel computes {t.describe(thunk.origins)}") from error
-        raise
-
-
-@collector_paused()
-def compile_program(source: Any, target: Target, options: Options, **settings: Any) -> t.Program:
-    """`build_program` behind the cache. The keywords are the front end's settings."""
-    with phase("read"):
-        text, filename, constants = source = frontend.load_source(source)
-    device = Queries(target, options)
-    with phase("cache"):
-        scope = f"{toolchain.fingerprint(target)} {options} {options.autotune and device.identity()}"
-        cache = ProgramCache(
-            scope,
-            [text, filename, repr(settings), *(values.tobytes() for values in constants)],
-            lambda answers: all(device.ask(name, question) == said for name, question, said in answers),
-        )
-        reads_cache = not (toolchain.keeps_temporary_files() or wants_dumps())
-        if reads_cache and (program := cache.by_source()):
-            return program
-    toolchain.start_workers(target)
-    with phase("parse"):
-        module = frontend.read(source, custom_calls=CUSTOM_CALLS | CALLBACK_TARGETS, **settings)
-    with phase("cache"):
-        if (program := cache.by_structure(module)) and reads_cache:
-            return program
-    if any(inst.opcode in ("dot", "convolution") for c in module.computations() for inst in c.instructions):
-        toolchain.start_workers(target, matrix_kernels=True)
-    device = Queries(target, options)
-    program = build_program(module, target, options, device)
-    with phase("cache"):
-        return cache.store(program, device.answers)
-
-
-def resolve_options(
-    target: Target,
-    *,
-    disable_passes: Sequence[str] = (),
-    pipeline: Sequence[str] | None = None,
-    deterministic: bool = False,
-    libraries: bool | None = None,
-    autotune: bool = False,
-    xla_overrides: Mapping[str, str] = {},
-) -> Options:
-    if libraries is None:
-        libraries = environment_flag("HLOCC_LIBRARIES")
-    if libraries is None:
-        libraries = target.vendor != "amd" or devices.is_here(target)
-    if autotune and not devices.is_here(target):
-        raise UsageError(f"autotuning times kernels, so it needs a {target.name} in this machine")
-    warn_of_ignored_flags()
-    flags = xla_flags(xla_overrides)
-    names = {disable_passes} if isinstance(disable_passes, str) else set(disable_passes)
-    names.update(name for name in flags.disable_passes if name in OPTIONAL_PASSES)
-    if pipeline is None:
-        pipeline = os.environ.get("HLOCC_PIPELINE", "").replace(",", " ").split() or None
-    return Options(
-        tuple(sorted(names)),
-        bool(deterministic) or flags.deterministic,
-        bool(libraries),
-        bool(autotune),
-        None if pipeline is None else checked_pipeline(pipeline),
-    )
 
 
 class ArraySpec(NamedTuple):
@@ -196,6 +71,8 @@ def compile(
 
     Without a `target`, it takes HLOCC_TARGET, else a GPU of this machine, else the CPU.
     """
+    from hlocc.driver import compile_source, resolve_options
+
     chosen = parse_target(devices.default_target() if target is None else target)
     options = resolve_options(
         chosen,
@@ -204,7 +81,7 @@ def compile(
         libraries=libraries,
         autotune=autotune,
     )
-    program = compile_program(source, chosen, options, fill_constants=fill_constants)
+    program = compile_source(source, chosen, options, fill_constants=fill_constants)
     jax_arguments = getattr(getattr(source, "_lowering", None), "compile_args", {})
     return Executable([program], jax_arguments.get("host_callbacks", ()))
 

@@ -1,9 +1,6 @@
-"""The options of one compile, read once from arguments and the environment."""
+"""The options of one compile. `driver.resolve_options` makes them from arguments and settings."""
 
-import os
 from dataclasses import dataclass
-
-from hlocc.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -15,15 +12,3 @@ class Options:
     libraries: bool = True
     autotune: bool = False
     pipeline: tuple[str, ...] | None = None  # the passes to run, if not the default ones
-
-
-def environment_flag(name: str) -> bool | None:
-    """The value of a yes-or-no environment variable, or None if it is not set."""
-    text = os.environ.get(name, "").strip().lower()
-    if not text:
-        return None
-    if text in ("1", "true", "yes", "on"):
-        return True
-    if text in ("0", "false", "no", "off"):
-        return False
-    raise UsageError(f"{name} must be 0 or 1, not {text!r}")

@@ -21,9 +21,12 @@ def recording() -> Iterator[dict[str, float]]:
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    start = time.perf_counter()
+    """Adds the time of the block to the phase `name`. A part of a phase is named as in `passes/cse`."""
+    seconds, start = _seconds.get(), time.perf_counter()
+    if seconds is not None:
+        seconds.setdefault(name, 0.0)
     try:
         yield
     finally:
-        if (seconds := _seconds.get()) is not None:
-            seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+        if seconds is not None:
+            seconds[name] += time.perf_counter() - start

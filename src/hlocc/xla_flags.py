@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from hlocc import config
 from hlocc.errors import UsageError
 
 _XLA_PASS_NAMES = {
@@ -33,7 +34,7 @@ class XlaFlags(NamedTuple):
 
 
 def _read_environment() -> dict[str, str]:
-    text = os.environ.get("XLA_FLAGS", "").strip()
+    text = config.XLA_FLAGS.get()
     if not text.startswith("-") and os.path.isfile(text):  # XLA also takes the name of a file of flags
         text = Path(text).read_text(errors="replace")
     words = shlex.shlex(text, posix=True)

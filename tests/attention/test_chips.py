@@ -10,7 +10,7 @@ from attentions import causal, inputs, with_gradient
 from convolutions import CASES, layer
 from support import assert_matches_xla
 
-from hlocc import api
+from hlocc import driver
 from hlocc.frontend import parse
 from hlocc.options import Options
 from hlocc.targets import parse_target
@@ -27,7 +27,7 @@ def cases(*quick):
 
 def assert_good_code(function, args, chip, name, stem):
     target, module = parse_target(chip), parse(jax.jit(function).lower(*args).as_text())
-    program = api.build_program(module, target, Options(libraries=False), listings=True)
+    program = driver.Compilation(module, target, Options(libraries=False), listings=True).program
     kernels = [kernel for kernel in program.kernels if kernel.name.startswith(stem)]
     assert len(kernels) == 3
     for kernel in kernels:

@@ -22,7 +22,6 @@ def hlocc(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder, on the CPU unless it says otherwise, and checks its status."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HLOCC_TARGET", "cpu")
-    monkeypatch.setenv("HLOCC_FIND_NAN", "0")  # --find-nan sets it, and this undoes that
 
     def command(*arguments, status=0):
         with pytest.raises(SystemExit) as stop:

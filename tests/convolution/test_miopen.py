@@ -13,9 +13,9 @@ from convolutions import CASES, layer, library_calls
 from support import STORED
 
 import hlocc
-from hlocc import api, toolchain
+from hlocc import driver, toolchain
 from hlocc.errors import DeviceError, OutOfMemoryError
-from hlocc.runtime import devices, queries
+from hlocc.runtime import devices
 from hlocc.runtime.libraries import convolution_api
 from hlocc.targets import parse_target
 
@@ -174,9 +174,8 @@ def convolve(unknown, arrays, window):
 def install(monkeypatch, tmp_path):
     """Each call is like a new process on a machine with that library, whose GPU is the emulator."""
     device = devices.device_for(parse_target(TARGET), "emulator")
-    monkeypatch.setattr(queries, "is_here", lambda _: True)
     monkeypatch.setattr(devices, "is_here", lambda _: True)
-    monkeypatch.setattr(queries, "device_for", lambda *_: device)
+    monkeypatch.setattr(devices, "device_for", lambda *_: device)
     toolchain.open_cache().clear()
 
     def with_library(**behaviour):
@@ -239,7 +238,7 @@ def test_scratch_survives(route, autotune, install, monkeypatch, tmp_path):
     assert (FRUGAL in library.runs) == autotune
     library = install()
     if route == "cached":
-        monkeypatch.setattr(api, "build_program", None)
+        monkeypatch.setattr(driver, "compile_module", None)
         executable = hlocc.compile(source, TARGET, autotune=autotune)
     if route == "saved":
         executable.save(tmp_path / "layer.hlx")
@@ -280,7 +279,7 @@ def test_a_library_that_now_wants_more_scratch_gets_another_algorithm(install):
 
 
 def test_cross_compiling_plans_scratch_for_whatever_fits(install, monkeypatch):
-    monkeypatch.setattr(queries, "is_here", lambda _: False)
+    monkeypatch.setattr(devices, "is_here", lambda _: False)
     executable = compiled(forward, ARGS)
     assert check(install(), executable, forward, ARGS) == {HUNGRY}
 

@@ -26,7 +26,6 @@ PRIMITIVES = {
 }
 CONSTANTS = {
     "ERROR_OUT_OF_MEMORY": "hipErrorOutOfMemory",
-    "ERROR_NO_DEVICE": "hipErrorNoDevice",
     "ERROR_NO_BINARY_FOR_GPU": "hipErrorNoBinaryForGpu",
     "ERROR_NOT_READY": "hipErrorNotReady",
     "ERROR_LAUNCH_FAILURE": "hipErrorLaunchFailure",
@@ -123,7 +122,7 @@ def test_a_library_that_lacks_a_function_is_named():
 
 class WithoutDevice(emulated_hip.EmulatedHip):
     def hipInit(self, flags):
-        return driver.ERROR_NO_DEVICE
+        return 100  # hipErrorNoDevice
 
 
 @pytest.mark.parametrize(

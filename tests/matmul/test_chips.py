@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from hlocc import api
+from hlocc import api, driver
 from hlocc.frontend import parse
 from hlocc.kernels.matmul.select import tiling
 from hlocc.options import Options
@@ -40,7 +40,7 @@ def check(function, args, expected, chip, name, monkeypatch):
     target = parse_target(chip)
     with jax.enable_x64():
         module = parse(jax.jit(function).lower(*args).as_text())
-    program = api.build_program(module, target, Options(libraries=False), listings=True)
+    program = driver.Compilation(module, target, Options(libraries=False), listings=True).program
     assert not any(kernel_resources(kernel, target).scratch_bytes for kernel in program.kernels)
     if name in target.matrix_types:
         assert any(INSTRUCTIONS[target.matrix_unit] in kernel.assembly for kernel in program.kernels)

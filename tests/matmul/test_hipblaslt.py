@@ -10,7 +10,7 @@ import pytest
 from support import STORED, normal
 
 import hlocc
-from hlocc import api, toolchain
+from hlocc import api, driver, toolchain
 from hlocc.frontend import parse
 from hlocc.options import Options
 from hlocc.runtime import devices
@@ -174,7 +174,9 @@ def install(monkeypatch):
 def check(library, function, *shapes):
     args = [np.random.default_rng(n).standard_normal(shape, np.float32) for n, shape in enumerate(shapes)]
     module = parse(jax.jit(function).lower(*args).as_text())
-    executable = api.Executable([api.build_program(module, TARGET, Options(), AskEmulator(library.device))])
+    executable = api.Executable(
+        [driver.Compilation(module, TARGET, Options(), AskEmulator(library.device)).program]
+    )
     (result,) = executable(*args, device="emulator")
     np.testing.assert_allclose(np.asarray(result), jax.jit(function)(*args), atol=1e-4)
     assert not library.violations

@@ -124,7 +124,7 @@ def test_a_callback_that_raises():
 
 
 def test_an_unknown_custom_call_names_the_users_line():
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"vendor_kernel.*test_arrays\.py:\d+"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"test_arrays\.py:\d+.*vendor_kernel"):
         jax.jit(lambda x: jax.ffi.ffi_call("vendor_kernel", x)(x))(GRID)
 
 
@@ -174,3 +174,20 @@ def test_compiler_options_are_honoured_or_warned_of(monkeypatch):
     monkeypatch.setitem(pipeline.PASSES, "cse", pipeline.PASSES["cse"]._replace(run=None))
     with pytest.warns(UserWarning, match="compiler_options: optimization_level, xla_cpu_enable_fast_math$"):
         assert float(jax.jit(lambda x: x * 41, compiler_options=options)(np.float32(2))) == 82
+
+
+def test_an_error_inside_a_loop_names_the_users_line_after_one_compile(monkeypatch):
+    from hlocc import driver
+
+    def step(_, x):
+        return jax.ffi.ffi_call("vendor_kernel", jax.typeof(x))(x)
+
+    texts, read = [], driver.read_module
+    monkeypatch.setattr(
+        driver, "read_module", lambda text, **settings: texts.append(text) or read(text, **settings)
+    )
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=rf"test_arrays\.py:{step.__code__.co_firstlineno + 1}:"
+    ):
+        jax.jit(lambda x: jax.lax.fori_loop(0, 3, step, x))(GRID)
+    assert len(texts) == 1

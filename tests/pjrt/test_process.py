@@ -56,7 +56,7 @@ def test_unwinding_serialization_threads_and_exit(run_script, tmp_path):
 def test_ctrl_c(run_script):
     code = """
     import os, signal, threading
-    from hlocc import api
+    from hlocc import driver
 
     def interrupted(action):
         try:
@@ -68,10 +68,10 @@ def test_ctrl_c(run_script):
         os.kill(os.getpid(), signal.SIGINT)
 
     jax.devices()
-    build = api.compile_program
-    api.compile_program = lambda *args, **keywords: interrupt() or build(*args, **keywords)
+    build = driver.compile_source
+    driver.compile_source = lambda *args, **keywords: interrupt() or build(*args, **keywords)
     print(interrupted(lambda: jnp.ones(7) * 2))
-    api.compile_program = build
+    driver.compile_source = build
 
     spin = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, lambda x: x * 1.0 + 1, x))
     spin(0.0), spin(0.0)

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import hlocc
-from hlocc import api, timings
+from hlocc import driver, timings
+from hlocc.driver import compilation
 from hlocc.program import artifact, thunks
-from hlocc.runtime import queries
+from hlocc.runtime import libraries
 from hlocc.targets import parse_target
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -113,7 +114,7 @@ def test_a_hit_ignores_names_but_shows_the_callers_own(caplog):
         renamed, ran = phases(program(41, "other", "second.py"))
     assert "passes" not in ran and "1 hit" in caplog.text
     assert renamed._program.name == "other_module"
-    assert renamed._program.thunks[0].origins[-1] == ("other", "multiply", "second.py:7")
+    assert renamed._program.thunks[0].origins[-1] == thunks.Origin("other", "multiply", "second.py:7")
     np.testing.assert_array_equal(renamed(X)[0], X * [1, 2, 41])
 
 
@@ -131,9 +132,11 @@ def test_an_entry_is_stale_once_a_library_answers_differently(monkeypatch):
         def answer(self, question, device):
             return {"algorithm": (self.version, 0)}
 
-    library, optimize = Library(), api.optimize
-    monkeypatch.setattr(queries.libraries, "handler", lambda name: library)
-    monkeypatch.setattr(api, "optimize", lambda m, c: c.device.ask("x", {"dims": (1, 2)}) and optimize(m, c))
+    library, optimize = Library(), compilation.optimize
+    monkeypatch.setattr(libraries, "handler", lambda name: library)
+    monkeypatch.setattr(
+        compilation, "optimize", lambda m, c: c.device.ask("x", {"dims": (1, 2)}) and optimize(m, c)
+    )
     assert ["passes" in phases(program(44))[1] for _ in range(2)] == [True, False]
     library.version = 2
     assert "passes" in phases(program(44))[1]
@@ -144,7 +147,7 @@ def test_the_cycle_collector_rests_during_a_compile_and_is_restored(was_enabled,
     def fail(module, context):
         raise hlocc.Error(f"collecting: {gc.isenabled()}")
 
-    monkeypatch.setattr(api, "optimize", fail)
+    monkeypatch.setattr(compilation, "optimize", fail)
     (gc.enable if was_enabled else gc.disable)()
     try:
         with pytest.raises(hlocc.Error, match="collecting: False"):
@@ -155,10 +158,10 @@ def test_the_cycle_collector_rests_during_a_compile_and_is_restored(was_enabled,
 
 
 def test_libraries_are_off_when_cross_compiling_for_amd(monkeypatch):
-    assert not api.resolve_options(parse_target("gfx908")).libraries
-    assert api.resolve_options(parse_target("sm_80")).libraries
+    assert not driver.resolve_options(parse_target("gfx908")).libraries
+    assert driver.resolve_options(parse_target("sm_80")).libraries
     monkeypatch.setenv("HLOCC_LIBRARIES", "0")
-    assert not api.resolve_options(parse_target("sm_80")).libraries
+    assert not driver.resolve_options(parse_target("sm_80")).libraries
 
 
 def test_a_warm_start_needs_neither_llvm_nor_triton_and_exits_cleanly():

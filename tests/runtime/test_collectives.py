@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from support import TARGETS, device_of
 
 import hlocc
-from hlocc import api
+from hlocc import driver
 from hlocc.program import thunks
 from hlocc.runtime import collectives, devices
 from hlocc.runtime.loaded import LoadedProgram
@@ -39,7 +39,7 @@ def compile_shards(function, *stacked):
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in stacked]
     lowered = jax.jit(mapped, out_shardings=sharding).trace(*specs).lower(lowering_platforms=("cpu",))
     cpu = parse_target("cpu")
-    return api.compile_program(lowered, cpu, api.resolve_options(cpu), sharded_interface=True)
+    return driver.compile_source(lowered, cpu, driver.resolve_options(cpu), sharded_interface=True)
 
 
 def load_team(program, size=4):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlocc.api import Executable, build_program
+from hlocc import driver
+from hlocc.api import Executable
 from hlocc.options import Options
 from hlocc.targets import parse_target
 
@@ -54,7 +55,7 @@ class Setup(NamedTuple):
     options: Options
 
     def build(self, module):
-        return build_program(module, parse_target(self.target), self.options)
+        return driver.Compilation(module, parse_target(self.target), self.options).program
 
     def compile(self, module):
         return Executable([self.build(module)])

@@ -15,6 +15,7 @@ import typer
 
 from hlocc.cli import bench, cache, compile, doctor, inspect, opt, run
 from hlocc.cli.console import printable
+from hlocc.cli.request import with_compiler_flags
 from hlocc.errors import Error
 
 app = typer.Typer(
@@ -25,8 +26,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run.run, compile.compile, inspect.inspect, opt.opt, bench.bench, doctor.doctor):
-    app.command()(_command)
+for _command in (run.run, compile.compile, inspect.inspect, opt.opt, bench.bench):
+    app.command()(with_compiler_flags(_command))
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 
 _log = logging.getLogger("hlocc")
@@ -56,7 +58,7 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """A failure is one message on stderr and a non-zero status."""
+    """Runs a command, and exits. A failure is one message on stderr and a non-zero status."""
     for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, stream) is None:  # the caller closed it
             setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
@@ -82,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _without_truth_values(arguments: Sequence[str]) -> list[str]:
-    """XLA's tools write a switch as `--print_literals=true`."""
+    """Rewrites a switch from the form of XLA's tools, `--print_literals=true`, to Typer's."""
     kept = [word for word in arguments if not re.fullmatch(r"--print[_-]literals=(false|0)", word)]
     return [re.sub(r"^(--print[_-]literals)=(true|1)$", r"\1", word) for word in kept]
 

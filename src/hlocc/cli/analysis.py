@@ -1,23 +1,16 @@
-"""A compile that keeps what the reports need: for each thunk, the instructions that it computes."""
+"""What the reports say about a thunk: the instructions that it computes, and its size and resources."""
 
-import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from hlocc import api
-from hlocc.cli.console import counted
-from hlocc.fusion.planner import plan_module
-from hlocc.ir import Instruction, Module
-from hlocc.options import Options
-from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.cli.console import counted, listed
+from hlocc.driver import Compilation
 from hlocc.plan.steps import Loop, Plan, Step, Switch
+from hlocc.ir import Instruction
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
-from hlocc.runtime.queries import Queries
-from hlocc.targets import Target, parse_target
-from hlocc.timings import phase
+from hlocc.targets import parse_target
 from hlocc.toolchain.resources import kernel_resources
 
 Work = t.KernelThunk | t.LibraryThunk
@@ -27,20 +20,16 @@ _UNTELLING = ("constant", "broadcast", "reshape", "convert")
 _ARITHMETIC = ("add", "subtract", "multiply", "negate", "select", "compare")  # listed last
 
 
-class _Name(str):
-    """An instruction's name, which leads back to it from a thunk's origins."""
+class Analysis:
+    """Leads from the thunks of a compilation back to its plan and its optimized module."""
 
-    inst: Instruction
-
-
-class Analysis(NamedTuple):
-    program: t.Program
-    optimized: Module
-    steps: dict[tuple[Instruction, ...], Step]
-    stored: set[Instruction]
+    def __init__(self, compilation: Compilation) -> None:
+        self.program, self.optimized = compilation.program, compilation.optimized
+        self.steps = {tuple(step.origins): step for step in _steps(compilation.plan)}
+        self.stored = {value.origin for step in self.steps.values() for value in step.inputs() + step.writes}
 
     def step(self, thunk: t.Thunk) -> Step | None:
-        """None for a copy, a bundle, or a kernel that holds a whole loop."""
+        """The step of the plan that a thunk runs. None for a copy, or a launch that merges several steps."""
         step = self.steps.get(_origins(thunk))
         return step if step and len(step.reads) + len(step.writes) == len(t.slices_of(thunk)) else None
 
@@ -61,28 +50,7 @@ class Analysis(NamedTuple):
 
 
 def _origins(thunk: t.Thunk) -> tuple[Instruction, ...]:
-    return tuple(
-        origin.name.inst for origin in getattr(thunk, "origins", ()) if isinstance(origin.name, _Name)
-    )
-
-
-def optimized_module(module: Module, target: Target, options: Options) -> Module:
-    with phase("passes"):
-        return optimize(module, Context(target, options, Queries(target, options)))
-
-
-def analyze(module: Module, target: Target, options: Options, listings: bool = False) -> Analysis:
-    optimized = optimized_module(module, target, options)
-    for computation in optimized.computations():
-        for inst in computation.instructions:
-            inst.name = name = _Name(inst.name)
-            name.inst = inst
-    finished = dataclasses.replace(options, pipeline=())
-    program = api.build_program(optimized, target, finished, listings=listings)
-    plan = plan_module(optimized, Context(target, finished, Queries(target, finished)))
-    steps = {tuple(step.origins): step for step in _steps(plan)}
-    stored = {value.origin for step in steps.values() for value in step.inputs() + step.writes}
-    return Analysis(program, optimized, steps, stored)
+    return tuple(origin.instruction for origin in getattr(thunk, "origins", ()) if origin.instruction)
 
 
 def _steps(plan: Plan) -> Iterator[Step]:
@@ -112,10 +80,9 @@ def summary(thunk: t.Thunk, analysis: Analysis | None = None, limit: int = 5) ->
     opcodes = [
         x.opcode for x in (analysis.instructions(thunk) if analysis else getattr(thunk, "origins", ()))
     ]
-    telling = [opcode for opcode in opcodes if opcode not in _UNTELLING] or opcodes
-    kinds = sorted(dict.fromkeys(reversed(telling)), key=lambda kind: kind in _ARITHMETIC)
-    shown = [kind + f" x{telling.count(kind)}" * (telling.count(kind) > 1) for kind in kinds[:limit]]
-    return ", ".join(shown) + ", ..." * (len(kinds) > limit)
+    counts = Counter(reversed([opcode for opcode in opcodes if opcode not in _UNTELLING] or opcodes))
+    kinds = sorted(counts, key=lambda kind: kind in _ARITHMETIC)
+    return listed([kind if counts[kind] == 1 else f"{kind} x{counts[kind]}" for kind in kinds], limit)
 
 
 def main_location(thunk: t.Thunk) -> str:

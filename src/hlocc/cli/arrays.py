@@ -12,7 +12,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from hlocc.cli.console import counted
+from hlocc.cli.console import counted, listed
 from hlocc.cli.request import write_file
 from hlocc.errors import UsageError
 from hlocc.ir import Shape, dtypes
@@ -38,6 +38,7 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
+_LISTED = 8  # shapes or names in one message
 _RANDOM_INTEGERS = 8  # few enough to be valid indices and trip counts in most programs
 
 
@@ -58,13 +59,12 @@ def random_inputs(shapes: Sequence[Shape], seed: int) -> list[np.ndarray]:
 def read_inputs(
     paths: Sequence[Path], shapes: Sequence[Shape], parameter_names: Callable[[], Sequence[str]]
 ) -> list[np.ndarray]:
-    """The files' arrays go to the parameters in order, unless they carry the parameters' names."""
+    """Reads an array for each parameter: by name if all the names match, and else in order."""
     files = [(path, *_read(path)) for path in paths]
     labelled = [(path, key, values) for path, arrays, _ in files for key, values in arrays.items()]
     if len(labelled) != len(shapes):
-        expected = ", ".join(map(str, shapes[:8])) + ", ..." * (len(shapes) > 8)
         raise UsageError(
-            f"the program takes {counted(len(shapes), 'argument')} ({expected}), "
+            f"the program takes {counted(len(shapes), 'argument')} ({listed(shapes, _LISTED)}), "
             f"but the input files hold {counted(len(labelled), 'array')}"
         )
     keys = [key for _, key, _ in labelled]
@@ -121,7 +121,7 @@ def _order(path: Path, arrays: dict[str, np.ndarray], keeps_order: bool) -> list
         return list(arrays)
     raise UsageError(
         f"{path}: safetensors keeps no order, so name the arrays after the program's parameters, or number "
-        f"them as arg0, arg1...; they are named {', '.join(list(arrays)[:8])}"
+        f"them as arg0, arg1...; they are named {listed(list(arrays), _LISTED)}"
     )
 
 

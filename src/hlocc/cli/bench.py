@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from hlocc import api
+from hlocc import driver
 from hlocc.cli import request as shared
 from hlocc.cli import work
-from hlocc.cli.analysis import Analysis, analyze, main_location, summary, title
+from hlocc.cli.analysis import Analysis, main_location, summary, title
+from hlocc.cli.arrays import random_inputs
 from hlocc.cli.console import counted, format_seconds, remark, say, table
-from hlocc.cli.request import Request, choose_target, require_writable, timed, write_file
+from hlocc.cli.request import Request, choose_target, option, require_writable, write_file
 from hlocc.cli.run import arguments_for
 from hlocc.ir import DType, Shape, dtypes
 from hlocc.program import thunks as t
@@ -35,46 +34,35 @@ def bench(
     device: shared.DeviceName = None,
     inputs: shared.Inputs = None,
     seed: shared.Seed = 0,
-    trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a trace for ui.perfetto.dev.")
-    ] = None,
-    top: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How many of the slowest kernels to list.")
-    ] = 20,
-    disable_passes: shared.DisablePasses = None,
-    pipeline: shared.Pipeline = None,
-    deterministic: shared.Deterministic = False,
-    libraries: shared.Libraries = None,
-    autotune: shared.Autotune = False,
-    fill_constants: shared.FillConstants = False,
-    timings: shared.Timings = False,
+    trace: Annotated[Path | None, option("--trace FILE", "Write a trace for ui.perfetto.dev.")] = None,
+    top: Annotated[int, option("--top N", "How many of the slowest kernels to list.", min=1)] = 20,
+    *,
+    flags: shared.Flags,
 ) -> None:
     """Time a program and each of its kernels, against the roofline measured on the same device."""
-    request = Request(file, disable_passes, pipeline, deterministic, libraries, autotune, fill_constants)
+    request = Request(file, flags)
     require_writable(trace, file)
-    with timed(timings):
-        if request.is_artifact:
-            analysis, program = None, devices.best_program(request.programs(target), device)
-        else:
-            chip = choose_target(target, device)
-            analysis = analyze(request.module(), chip, request.options(chip))
-            program = analysis.program
-        machine = devices.device_for_program(program, device)
-        arguments = [machine.put(x) for x in arguments_for(request, program.parameters, inputs, seed)]
-        is_emulated = devices.requested_device(device) == devices.EMULATOR
-        samples = observe.profile(program, machine, arguments)
-        heading = f"{program.name} for {program.target} on {machine.model or machine}"
-        if is_emulated:
-            say(f"{heading}\nThese are the emulator's times, and say nothing about a GPU.")
-        else:
-            say(f"{heading}: {format_seconds(_seconds_per_call(program, machine, arguments))} a call")
-        roofline = None if is_emulated else _Roofline(program.target, machine)
-        say(f"\n{_table(program, analysis, samples, roofline, top)}")
-        if roofline:
-            say(f"\n{roofline}")
-        if trace:
-            write_file(trace, _trace(program, analysis, samples, str(machine)))
-            remark(f"wrote {trace}")
+    if request.is_artifact:
+        analysis, program = None, devices.best_program(request.programs(target), device)
+    else:
+        analysis = Analysis(request.compilation(choose_target(target, device)))
+        program = analysis.program
+    machine = devices.device_for_program(program, device)
+    arguments = [machine.put(x) for x in arguments_for(request, program.parameters, inputs, seed)]
+    is_emulated = devices.requested_device(device) == devices.EMULATOR
+    samples = observe.profile(program, machine, arguments)
+    heading = f"{program.name} for {program.target} on {machine.model or machine}"
+    if is_emulated:
+        say(f"{heading}\nThese are the emulator's times, and say nothing about a GPU.")
+    else:
+        say(f"{heading}: {format_seconds(_seconds_per_call(program, machine, arguments))} a call")
+    roofline = None if is_emulated else _Roofline(program.target, machine)
+    say(f"\n{_table(program, analysis, samples, roofline, top)}")
+    if roofline:
+        say(f"\n{roofline}")
+    if trace:
+        write_file(trace, _trace(program, analysis, samples, str(machine)))
+        remark(f"wrote {trace}")
 
 
 def _seconds_per_call(program: t.Program, device: Device, arguments: Sequence[Any]) -> float:
@@ -111,8 +99,10 @@ class _Roofline:
             text = (
                 f"{shape} dot({shape} a, {shape} b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
             )
-            program = api.compile_program(f"peak = {text}", self._target, api.resolve_options(self._target))
-            factors = [self._device.put(x) for x in arguments_for(Request(Path()), [shape], None, 0)] * 2
+            program = driver.compile_source(
+                f"peak = {text}", self._target, driver.resolve_options(self._target)
+            )
+            factors = [self._device.put(x) for x in random_inputs([shape], seed=0)] * 2
             self._peaks[dtype] = 2 * size**3 / _seconds_per_call(program, self._device, factors)
         return self._peaks[dtype]
 
@@ -134,11 +124,8 @@ def _table(
     groups: dict[object, list[observe.Sample]] = {}
     for sample in samples:
         thunk = sample.thunk
-        key = (
-            getattr(thunk, "kernel", None),
-            repr(getattr(thunk, "config", "")),
-            t.slices_of(thunk)[-1:] and t.slices_of(thunk)[-1].size,
-        )
+        sizes = tuple(piece.size for piece in t.slices_of(thunk)[-1:])
+        key = getattr(thunk, "kernel", None), repr(getattr(thunk, "config", "")), sizes
         groups.setdefault(key, []).append(sample)
     ranked = sorted(groups.values(), key=lambda group: -sum(sample.seconds for sample in group))
     whole, rows = sum(sample.seconds for sample in samples) or 1, []
@@ -159,20 +146,20 @@ def _table(
             [
                 *(title(program, thunk), f"{len(group):,}", format_seconds(each), f"{spent / whole:.1%}"),
                 *(format_bytes(moved), f"{moved / each / 1e9:,.1f}"),
-                *((f"{operations:.3g}", f"{operations / each / 1e9:,.1f}") if operations else "--"),
+                *((f"{operations:.3g}", f"{operations / each / 1e9:,.1f}") if operations else ("-", "-")),
                 *(share, summary(thunk, analysis, 3), main_location(thunk)),
             ]
         )
     header = ["kernel", ">calls", ">each", ">share", ">bytes", ">GB/s", ">FLOPs", ">GFLOP/s", ">roofline"]
     rest = sum(sample.seconds for group in ranked[top:] for sample in group)
-    more = f"\nand {counted(len(ranked) - top, 'other kernel')}, with {rest / whole:.1%}" * (
-        len(ranked) > top
-    )
-    return table([*header, "ops", "source"], rows) + more
+    text = table([*header, "ops", "source"], rows)
+    if len(ranked) > top:
+        text += f"\nand {counted(len(ranked) - top, 'other kernel')}, with {rest / whole:.1%}"
+    return text
 
 
 def _trace(program: t.Program, analysis: Analysis | None, samples: list[observe.Sample], device: str) -> str:
-    """In the JSON form of Chrome's trace events, which count in microseconds."""
+    """The samples as Chrome's trace events in JSON, which count in microseconds."""
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{program.name} on {device}"}}
     ]
@@ -180,7 +167,11 @@ def _trace(program: t.Program, analysis: Analysis | None, samples: list[observe.
     for thunk, start, seconds in samples:
         events.append(
             {
-                **{"ph": "X", "pid": 1, "tid": 1, "ts": start * 1e6, "dur": seconds * 1e6},
+                "ph": "X",
+                "pid": 1,
+                "tid": 1,
+                "ts": start * 1e6,
+                "dur": seconds * 1e6,
                 "name": title(program, thunk),
                 "args": {"ops": ops[id(thunk)], "source": main_location(thunk)},
             }

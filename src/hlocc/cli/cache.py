@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from hlocc import config
 from hlocc.cli.console import say
+from hlocc.cli.request import option
 from hlocc.runtime.device import format_bytes
 from hlocc.toolchain import open_cache
-from hlocc.toolchain.cache import parse_size
 
 app = typer.Typer(help="Look after the cache of compiled code.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -24,12 +25,10 @@ def stats() -> None:
 
 @app.command()
 def prune(
-    size: Annotated[
-        str | None, typer.Option("--size", metavar="SIZE", help="Such as 500M. [default: the cache's limit]")
-    ] = None,
+    size: Annotated[str | None, option("--size SIZE", "Such as 500M. [default: the cache's limit]")] = None,
 ) -> None:
     """Remove the least recently used entries until the rest fit."""
-    _report(open_cache().prune(None if size is None else parse_size(size)))
+    _report(open_cache().prune(None if size is None else config.CACHE_SIZE.read(size, "--size")))
 
 
 @app.command()

@@ -13,7 +13,7 @@ TF32_BITS = 19
 
 
 class Tolerance(NamedTuple):
-    """With a bound, each element must meet it or the other one, as in XLA. Else the whole array's error counts."""
+    """How far a result may be from the reference: in each element if a bound is given, else as a whole."""
 
     float_bits: int = 64
     absolute: float | None = None

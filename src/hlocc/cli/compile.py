@@ -4,13 +4,10 @@ import enum
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from hlocc import api
 from hlocc.cli import request as shared
-from hlocc.cli.analysis import optimized_module, summary, title
+from hlocc.cli.analysis import summary, title
 from hlocc.cli.console import counted, remark, table
-from hlocc.cli.request import Request, choose_target, require_writable, timed, write_file
+from hlocc.cli.request import Request, choose_target, option, require_writable, write_file
 from hlocc.errors import UsageError
 from hlocc.ir.printer import print_module
 from hlocc.program import artifact
@@ -35,37 +32,24 @@ _BINARY_SUFFIX = {"amd": "hsaco", "nvidia": "cubin"}
 
 def compile(
     file: shared.Source,
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", metavar="PATH", help="The .hlx to write, or a folder for --emit."),
-    ],
+    output: Annotated[Path, option("--output -o PATH", "The .hlx to write, or a folder for --emit.")],
     targets: Annotated[
         list[str] | None,
-        typer.Option(
-            "--target",
-            "-t",
-            metavar="T",
-            help="cpu, gfx... or sm_...; repeat for more. [default: this machine's]",
-        ),
+        option("--target -t T", "cpu, gfx... or sm_...; repeat for more. [default: this machine's]"),
     ] = None,
     emit: Annotated[
-        list[Emit] | None, typer.Option(help="Write this stage in place of an .hlx; repeat for more.")
+        list[Emit] | None, option("--emit", "Write this stage in place of an .hlx; repeat for more.")
     ] = None,
     name: Annotated[
-        str, typer.Option("--name", help="The stem of --emit's files, and the prefix of C symbols.")
+        str, option("--name", "The stem of --emit's files, and the prefix of C symbols.")
     ] = "model",
-    disable_passes: shared.DisablePasses = None,
-    pipeline: shared.Pipeline = None,
-    deterministic: shared.Deterministic = False,
-    libraries: shared.Libraries = None,
-    autotune: shared.Autotune = False,
-    fill_constants: shared.FillConstants = False,
-    timings: shared.Timings = False,
+    *,
+    flags: shared.Flags,
 ) -> None:
     """Compile a program to an .hlx, a C library, or any stage between."""
     if emit and Emit.C in emit:  # a C object holds generated kernels alone
-        libraries = False
-    request = Request(file, disable_passes, pipeline, deterministic, libraries, autotune, fill_constants)
+        flags = flags._replace(libraries=False)
+    request = Request(file, flags)
     asked = [choose_target(each) for each in shared.names(targets)] or [choose_target(None)]
     chosen = list({target.name: target for target in asked}.values())
     if not (name.isidentifier() and name.isascii()):
@@ -74,40 +58,37 @@ def compile(
         require_writable(output, file)
     elif output.exists() and not output.is_dir():
         raise UsageError(f"--emit writes into a folder, and {output} is a file")
-    with timed(timings):
-        if emit:
-            # Nothing is written until every target has compiled.
-            files = {
-                output / (target.name.replace(":", "_") if len(chosen) > 1 else "") / stem: data
-                for target in chosen
-                for stem, data in _stages(request, target, set(emit), name).items()
-            }
-            for folder in {output, *(path.parent for path in files)}:
-                folder.mkdir(parents=True, exist_ok=True)
-            for path, data in files.items():
-                write_file(path, data)
-            remark(f"wrote {counted(len(files), 'file')} to {output}")
-            return
-        programs = [request.compile(target) for target in chosen]
-        artifact.write(output, programs)
-        for program in programs:
-            kernels, scratch = counted(len(program.kernels), "kernel"), format_bytes(program.temp_bytes)
-            remark(f"wrote {output} for {program.target}: {kernels}, {scratch} of scratch")
+    if emit:
+        # Nothing is written until every target has compiled.
+        files = {
+            output / (target.name.replace(":", "_") if len(chosen) > 1 else "") / stem: data
+            for target in chosen
+            for stem, data in _stages(request, target, set(emit), name).items()
+        }
+        for folder in {output, *(path.parent for path in files)}:
+            folder.mkdir(parents=True, exist_ok=True)
+        for path, data in files.items():
+            write_file(path, data)
+        remark(f"wrote {counted(len(files), 'file')} to {output}")
+        return
+    programs = [request.compile(target) for target in chosen]
+    artifact.write(output, programs)
+    for program in programs:
+        kernels, scratch = counted(len(program.kernels), "kernel"), format_bytes(program.temp_bytes)
+        remark(f"wrote {output} for {program.target}: {kernels}, {scratch} of scratch")
 
 
 def _stages(request: Request, target: Target, wanted: set[Emit], name: str) -> dict[str, str | bytes]:
     files: dict[str, str | bytes] = {}
     if Emit.C in wanted:
         files |= aot.files(request.compile(target), name)
-    if Emit.HLO in wanted:
-        optimized = optimized_module(request.module(), target, request.options(target))
-        files[f"{name}.hlo"] = print_module(optimized, locations=True)
+    has_listings = bool(wanted & {Emit.LLVM, Emit.ASM})
+    compilation = request.compilation(target, has_listings) if has_listings or Emit.HLO in wanted else None
+    if compilation and Emit.HLO in wanted:
+        files[f"{name}.hlo"] = print_module(compilation.optimized, locations=True)
     if wanted <= {Emit.C, Emit.HLO}:
         return files
-    if wanted & {Emit.LLVM, Emit.ASM}:
-        program = api.build_program(request.module(), target, request.options(target), listings=True)
-    else:
-        program = request.compile(target)
+    program = compilation.program if compilation else request.compile(target)
     if Emit.BUFFERS in wanted:
         files[f"{name}.buffers.txt"] = _buffers(program)
     for number, kernel in enumerate(program.kernels):
@@ -116,7 +97,9 @@ def _stages(request: Request, target: Target, wanted: set[Emit], name: str) -> d
             Emit.ASM: (_ASSEMBLY_SUFFIX.get(target.vendor, "s"), kernel.assembly),
             Emit.BINARY: (_BINARY_SUFFIX.get(target.vendor, "o"), kernel.binary),
         }
-        files |= {f"{number:03}_{kernel.name}.{stages[s][0]}": stages[s][1] for s in stages if s in wanted}
+        for stage, (suffix, data) in stages.items():
+            if stage in wanted:
+                files[f"{number:03}_{kernel.name}.{suffix}"] = data
     return files
 
 

@@ -8,7 +8,7 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Names and paths come from the input, and must not steer the terminal."""
+    """Escapes control characters, so that names and paths from the input cannot steer the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -17,12 +17,12 @@ def say(text: str = "") -> None:
 
 
 def remark(text: str) -> None:
-    """For the user's eyes, beside the command's output."""
+    """Prints a line to stderr, beside the command's output."""
     sys.stderr.write(printable(text) + "\n")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A title that starts with `>` marks a column that aligns to the right."""
+    """Lays rows out in columns. A title that starts with `>` marks a column that aligns to the right."""
     lines = [[title.lstrip(">") for title in header], *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     aligns = [str.rjust if title.startswith(">") else str.ljust for title in header]
@@ -39,4 +39,9 @@ def format_seconds(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(items: Sequence[object], limit: int) -> str:
+    """The first `limit` items with commas, and an ellipsis if there are more."""
+    return ", ".join(map(str, items if len(items) <= limit else [*items[:limit], "..."]))

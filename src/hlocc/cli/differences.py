@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlocc.cli.analysis import Work, analyze, title
+from hlocc.cli.analysis import Analysis, Work, title
 from hlocc.cli.comparison import Tolerance, Verdict, compare, widened
+from hlocc.driver import Compilation
+from hlocc.driver.cache import make_names_distinct
 from hlocc.interpreter import evaluate
 from hlocc.interpreter.values import Value, leaves
-from hlocc.ir import Computation, Instruction, Module
-from hlocc.options import Options
+from hlocc.ir import Computation, Instruction
 from hlocc.passes.inline import inline
 from hlocc.program import thunks as t
 from hlocc.runtime import observe
 from hlocc.runtime.device import Device
-from hlocc.targets import Target
 
 _ITERATIONS_KEPT = 64  # of each instruction in a loop
 
@@ -51,15 +51,8 @@ class _Reference:
         return evaluate(inst, operands)
 
 
-def _give_distinct_names(module: Module) -> None:
-    uses: Counter[str] = Counter()
-    for inst in (inst for computation in module.computations() for inst in computation.instructions):
-        uses[inst.name] += 1
-        inst.name = f"{inst.name}#{uses[inst.name]}" if uses[inst.name] > 1 or not inst.name else inst.name
-
-
 def _closest(actual: np.ndarray, candidates: list[np.ndarray], tolerance: Tolerance) -> Verdict:
-    """A kernel may store a value in another order of axes, so sorted elements may agree instead."""
+    """Compares with each candidate. A kernel may permute axes, so it is enough that sorted elements agree."""
     for expected in candidates:
         ours, theirs = actual, expected.ravel()
         if compare(ours, theirs, tolerance).agrees:
@@ -71,18 +64,18 @@ def _closest(actual: np.ndarray, candidates: list[np.ndarray], tolerance: Tolera
 
 
 def first_difference(
-    module: Module,
-    target: Target,
-    options: Options,
+    compilation: Compilation,
     device: Device,
     arguments: list[np.ndarray],
     tolerance: Tolerance,
 ) -> str:
+    """Names the first kernel that differs from the interpreter. No stage of `compilation` may have run yet."""
+    module = compilation.module
     inline(module)
-    _give_distinct_names(module)
+    make_names_distinct(module)
     reference = _Reference()
     reference.run(module.entry, arguments)
-    analysis = analyze(module, target, options)
+    analysis = Analysis(compilation)
     optimized = [
         inst for computation in analysis.optimized.computations() for inst in computation.instructions
     ]
@@ -118,8 +111,8 @@ def first_difference(
                 and inst not in unfinished
                 and not (verdict := _closest(actual, candidates, tolerance)).agrees
             ):
-                origin = t.Origin(inst.name.partition("#")[0], value.origin.opcode, str(inst.location or ""))
-                iteration = f" in iteration {run - 1}" * (len(kept) > 1)
+                origin = t.Origin(inst.name, value.origin.opcode, str(inst.location or ""))
+                iteration = f" in iteration {run - 1}" if len(kept) > 1 else ""
                 found.append(
                     f"{title(analysis.program, thunk)}, which stores {origin}{iteration}: {verdict.detail}"
                 )

@@ -5,13 +5,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from hlocc.cli import report
 from hlocc.cli import request as shared
 from hlocc.cli.analysis import (
     Analysis,
-    analyze,
     launch_size,
     main_location,
     resources_of,
@@ -20,7 +17,8 @@ from hlocc.cli.analysis import (
     work_of,
 )
 from hlocc.cli.console import counted, remark, say, table
-from hlocc.cli.request import Request, choose_target, require_writable, timed, write_file
+from hlocc.cli.request import Request, choose_target, option, require_writable, write_file
+from hlocc.driver import Compilation
 from hlocc.errors import ParseError
 from hlocc.ir import Module, Shape
 from hlocc.program import thunks as t
@@ -33,53 +31,47 @@ _SHAPES_SHOWN = 6
 def inspect(
     file: shared.SourceOrArtifact,
     target: shared.TargetName = None,
-    html: Annotated[
-        Path | None, typer.Option("--html", metavar="FILE", help="Write a self-contained report.")
-    ] = None,
-    disable_passes: shared.DisablePasses = None,
-    pipeline: shared.Pipeline = None,
-    deterministic: shared.Deterministic = False,
-    libraries: shared.Libraries = None,
-    fill_constants: shared.FillConstants = False,
-    timings: shared.Timings = False,
+    html: Annotated[Path | None, option("--html FILE", "Write a self-contained report.")] = None,
+    *,
+    flags: shared.Flags,
 ) -> None:
     """Show each kernel's source ops, launch size, registers, LDS, spills and occupancy."""
-    request = Request(file, disable_passes, pipeline, deterministic, libraries, fill_constants=fill_constants)
+    request = Request(file, flags)
     require_writable(html, file)
-    with timed(timings):
-        analysis = None
-        if request.is_artifact:
-            programs = request.programs(target)
-        else:
-            chip = choose_target(target)
-            analysis = analyze(_module(request), chip, request.options(chip), listings=html is not None)
-            programs = [analysis.program]
-        if html:
-            program = devices.best_program(programs)
-            write_file(html, report.page(program, analysis, request.source if analysis else None))
-            remark(f"wrote {html} for {program.target}")
-            return
-        say("\n\n".join(_description(program, analysis) for program in programs))
-        if analysis and analysis.optimized.notes:
-            say("\nnotes")
-            for (location, note), count in Counter(analysis.optimized.notes).items():
-                say(f"  {f'{location}: ' * bool(location)}{note}{f' ({count} times)' * (count > 1)}")
+    analysis = None
+    if request.is_artifact:
+        programs = request.programs(target)
+    else:
+        chip = choose_target(target)
+        analysis = Analysis(Compilation(_module(request), chip, request.options(chip), listings=bool(html)))
+        programs = [analysis.program]
+    if html:
+        program = devices.best_program(programs)
+        write_file(html, report.page(program, analysis, request.source if analysis else None))
+        remark(f"wrote {html} for {program.target}")
+        return
+    say("\n\n".join(_description(program, analysis) for program in programs))
+    if analysis and analysis.optimized.notes:
+        say("\nnotes")
+        for (location, note), count in Counter(analysis.optimized.notes).items():
+            text = f"{location}: {note}" if location else note
+            say(f"  {text} ({count} times)" if count > 1 else f"  {text}")
 
 
 def _module(request: Request) -> Module:
-    """Nothing runs here, so a dump that leaves out its constants still shows what becomes of the program."""
+    """Parses the file, and makes up any elided constants, since nothing will run."""
     try:
         return request.module()
     except ParseError:
-        request.fill_constants = True
+        request.flags = request.flags._replace(fill_constants=True)
     module = request.module()
     warnings.warn("the file leaves out the values of constants, so they were made up", stacklevel=1)
     return module
 
 
 def _shapes(shapes: list[Shape]) -> str:
-    more = f" and {len(shapes) - _SHAPES_SHOWN:,} more" * (len(shapes) > _SHAPES_SHOWN)
-    return ", ".join(map(str, shapes[:_SHAPES_SHOWN])) + more or "none"
+    shown = ", ".join(map(str, shapes[:_SHAPES_SHOWN])) or "none"
+    return f"{shown} and {len(shapes) - _SHAPES_SHOWN:,} more" if len(shapes) > _SHAPES_SHOWN else shown
 
 
 def _description(program: t.Program, analysis: Analysis | None) -> str:
@@ -87,12 +79,12 @@ def _description(program: t.Program, analysis: Analysis | None) -> str:
     for thunk in work_of(program):
         key = thunk.kernel if isinstance(thunk, t.KernelThunk) else (thunk.name, repr(thunk.config))
         uses.setdefault(key, []).append(thunk)
-    header = ["kernel", ">uses", "launch"]
-    header += [">registers", ">LDS", ">spills", ">occupancy"] * program.is_gpu + ["ops", "source"]
+    resources = ["registers", "LDS", "spills", "occupancy"] if program.is_gpu else []
+    header = ["kernel", ">uses", "launch", *(f">{key}" for key in resources), "ops", "source"]
     rows = []
     for first, *others in uses.values():
         used = resources_of(program, first)
-        figures = [used.get(key, "-") for key in ("registers", "LDS", "spills", "occupancy")] * program.is_gpu
+        figures = [used.get(key, "-") for key in resources]
         name, launch = title(program, first), launch_size(program, first)
         rows.append([name, 1 + len(others), launch, *figures, summary(first, analysis), main_location(first)])
     kernels, steps = counted(len(program.kernels), "kernel"), counted(sum(map(len, uses.values())), "step")

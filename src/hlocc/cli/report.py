@@ -17,12 +17,12 @@ from hlocc.plan.steps import Step
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
 
-_LONGEST_LINE = 400
-_MOST_REASONS = 12
+_MAX_LINE_LENGTH = 400
+_MAX_REASONS = 12
 
 
 def page(program: t.Program, analysis: Analysis | None, source: Source | None) -> str:
-    """Without an analysis, as for an .hlx, the page lacks HLO, listings and the reasons of fusion."""
+    """The report as HTML. Without an analysis it lacks HLO, listings and the reasons of fusion."""
     steps, makers = _steps(program, analysis, _line_reader(source))
     data = {
         "name": program.name,
@@ -41,7 +41,10 @@ def page(program: t.Program, analysis: Analysis | None, source: Source | None) -
         "kernels": [{"llvm": kernel.llvm_ir, "assembly": kernel.assembly} for kernel in program.kernels],
         "buffers": [
             {
-                **{"offset": b.place.offset, "size": b.place.size, "first": b.first, "last": b.last},
+                "offset": b.place.offset,
+                "size": b.place.size,
+                "first": b.first,
+                "last": b.last,
                 "text": f"{b.shape}, {format_bytes(b.place.size)}: {b.origin}",
                 "step": makers.get((b.place, b.origin)),
             }
@@ -58,7 +61,7 @@ def _line_reader(source: Source | None) -> Callable[[str], str]:
 
     @functools.cache
     def read(location: str) -> str:
-        """The input may name any file as a source, so only Python files are opened."""
+        """The source line at a location. The input may name any file, so only Python files are opened."""
         file, _, digits = location.rpartition(":")
         number = int(digits) if digits.isdecimal() else 0
         if source and file == source.filename:
@@ -69,7 +72,7 @@ def _line_reader(source: Source | None) -> Callable[[str], str]:
                 if source and file.endswith(".py") and "\0" not in file
                 else ""
             )
-        return line.strip()[:_LONGEST_LINE]
+        return line.strip()[:_MAX_LINE_LENGTH]
 
     return read
 
@@ -89,7 +92,7 @@ def _in_order(thunks: Sequence[t.Thunk], place: str = "") -> Iterator[tuple[t.Th
 def _steps(
     program: t.Program, analysis: Analysis | None, line_at: Callable[[str], str]
 ) -> tuple[list[dict[str, Any]], dict[tuple[t.Slice, t.Origin], int]]:
-    """Also gives the step that makes each buffer."""
+    """The report's entry for each step, and the number of the step that makes each buffer."""
     steps: list[dict[str, Any]] = []
     thunks: list[Work] = []
     writers: dict[t.Slice, int] = {}
@@ -125,15 +128,14 @@ def _steps(
         locations = dict.fromkeys(re.sub(r"(:\d+):\d+$", r"\1", place) for place in places)
         steps.append(
             {
-                **{
-                    "title": title(program, thunk),
-                    "ops": summary(thunk, analysis),
-                    "source": main_location(thunk),
-                },
-                **{"kernel": kernel, "facts": facts},
+                "title": title(program, thunk),
+                "ops": summary(thunk, analysis),
+                "source": main_location(thunk),
+                "kernel": kernel,
+                "facts": facts,
                 "reads": sorted({writers[piece] for piece in read if piece in writers}),
                 "lines": [[location, line_at(location)] for location in locations],
-                "hlo": "\n".join(printer.instruction(inst)[: 4 * _LONGEST_LINE] for inst in instructions),
+                "hlo": "\n".join(printer.instruction(inst)[: 4 * _MAX_LINE_LENGTH] for inst in instructions),
             }
         )
         thunks.append(thunk)
@@ -148,7 +150,7 @@ def _steps(
                 readers[producer].append(number)
         for entry, step, own in zip(steps, planned, readers):
             reasons = _reasons(step, [(number, planned[number]) for number in own])
-            entry["reasons"] = list(dict.fromkeys(reasons))[:_MOST_REASONS]
+            entry["reasons"] = list(dict.fromkeys(reasons))[:_MAX_REASONS]
     return steps, makers
 
 

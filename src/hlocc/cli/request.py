@@ -2,64 +2,90 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from hlocc import api, frontend, timings
+from hlocc import driver, frontend, timings
 from hlocc.cli.console import format_seconds, remark, table
 from hlocc.errors import UsageError
 from hlocc.ir import Module
 from hlocc.options import Options
-from hlocc.passes.expand import CUSTOM_CALLS
 from hlocc.program import artifact
 from hlocc.program.thunks import Program
 from hlocc.runtime import devices
 from hlocc.runtime.collectives import world
 from hlocc.targets import Target, parse_target, runs_on
 
+
+def option(usage: str, help: str, min: int | None = None) -> Any:
+    """A Typer option from its names and its value's placeholder, as in `--output -o FILE`."""
+    *names, last = usage.split()
+    if last.startswith("-"):
+        return typer.Option(*names, last, help=help)
+    return typer.Option(*names, metavar=last, help=help, min=min)
+
+
 Source = Annotated[Path, typer.Argument(metavar="FILE", help="HLO or StableHLO; - is standard input.")]
 SourceOrArtifact = Annotated[
     Path, typer.Argument(metavar="FILE", help="HLO, StableHLO or an .hlx; - is standard input.")
 ]
 TargetName = Annotated[
-    str | None,
-    typer.Option(
-        "--target", "-t", metavar="T", help="cpu, gfx... or sm_... [default: this machine's GPU, else cpu]"
-    ),
+    str | None, option("--target -t T", "cpu, gfx... or sm_... [default: this machine's GPU, else cpu]")
 ]
-DeviceName = Annotated[str | None, typer.Option("--device", metavar="D", help="emulator, cpu, gpu or gpu:N.")]
+DeviceName = Annotated[str | None, option("--device D", "emulator, cpu, gpu or gpu:N.")]
 Inputs = Annotated[
     list[Path] | None,
-    typer.Option(
-        "--input", "-i", metavar="FILE", help=".npy, .npz or .safetensors; repeat for more. [default: random]"
-    ),
+    option("--input -i FILE", ".npy, .npz or .safetensors; repeat for more. [default: random]"),
 ]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of random inputs.")]
-DisablePasses = Annotated[
-    list[str] | None, typer.Option("--disable-passes", metavar="A,B", help="Optional passes to skip.")
-]
-Pipeline = Annotated[
-    str | None,
-    typer.Option("--pipeline", metavar="A,B", help="The passes to run, in place of the default list."),
-]
-Deterministic = Annotated[bool, typer.Option("--deterministic", help="Give the same bits on every run.")]
-Libraries = Annotated[
-    bool | None,
-    typer.Option("--libraries/--no-libraries", help="Call vendor libraries, or only generated kernels."),
-]
-Autotune = Annotated[
-    bool, typer.Option("--autotune", help="Time candidate kernels on this machine's device.")
-]
-FillConstants = Annotated[
-    bool, typer.Option("--fill-constants", help="Make up the values of elided constants, for benchmarking.")
-]
-Timings = Annotated[bool, typer.Option("--timings", help="Print the time of each phase.")]
+Seed = Annotated[int, option("--seed N", "The seed of random inputs.", min=0)]
+_Timings = Annotated[bool, option("--timings", "Print the time of each phase.")]
+
+
+class Flags(NamedTuple):
+    """The compiler's options, which every command that reads a program takes."""
+
+    disable_passes: Annotated[
+        list[str] | None, option("--disable-passes A,B", "Optional passes to skip.")
+    ] = None
+    pipeline: Annotated[
+        str | None, option("--pipeline A,B", "The passes to run, in place of the default list.")
+    ] = None
+    deterministic: Annotated[bool, option("--deterministic", "Give the same bits on every run.")] = False
+    libraries: Annotated[
+        bool | None, option("--libraries/--no-libraries", "Call vendor libraries, or only generated kernels.")
+    ] = None
+    autotune: Annotated[bool, option("--autotune", "Time candidate kernels on this machine's device.")] = (
+        False
+    )
+    fill_constants: Annotated[
+        bool, option("--fill-constants", "Make up the values of elided constants, for benchmarking.")
+    ] = False
+
+
+def with_compiler_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command an option for each field of its parameter `flags`, and `--timings`."""
+
+    def run(*, show_timings: _Timings = False, **arguments: Any) -> None:
+        flags, start = Flags(*map(arguments.pop, Flags._fields)), time.perf_counter()
+        with timings.recording() as seconds:
+            command(flags=flags, **arguments)
+        if show_timings:
+            seconds["total"] = time.perf_counter() - start
+            remark(table(["phase", ">time"], zip(seconds, map(format_seconds, seconds.values()))))
+
+    parameters = {**inspect.signature(command).parameters, **inspect.signature(Flags).parameters}
+    del parameters["flags"]
+    switch = inspect.signature(run).parameters["show_timings"]
+    run.__signature__ = inspect.Signature([*parameters.values(), switch])  # type: ignore[attr-defined]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
 
 
 def names(lists: Sequence[str] | None) -> list[str]:
@@ -69,12 +95,7 @@ def names(lists: Sequence[str] | None) -> list[str]:
 @dataclass
 class Request:
     file: Path
-    disable_passes: Sequence[str] | None = None
-    pipeline: str | None = None
-    deterministic: bool = False
-    libraries: bool | None = None
-    autotune: bool = False
-    fill_constants: bool = False
+    flags: Flags
 
     @functools.cached_property
     def is_artifact(self) -> bool:
@@ -96,30 +117,33 @@ class Request:
             return frontend.load_source(self.file)
 
     def module(self) -> Module:
-        source = self.source
-        with timings.phase("parse"):
-            return frontend.read(source, fill_constants=self.fill_constants, custom_calls=CUSTOM_CALLS)
+        return driver.read_module(self.source, fill_constants=self.flags.fill_constants)
 
     def options(self, target: Target) -> Options:
-        return api.resolve_options(
+        flags = self.flags
+        return driver.resolve_options(
             target,
-            disable_passes=names(self.disable_passes),
-            pipeline=None if self.pipeline is None else names([self.pipeline]),
-            deterministic=self.deterministic,
-            libraries=self.libraries,
-            autotune=self.autotune,
+            disable_passes=names(flags.disable_passes),
+            pipeline=None if flags.pipeline is None else names([flags.pipeline]),
+            deterministic=flags.deterministic,
+            libraries=flags.libraries,
+            autotune=flags.autotune,
         )
 
     def compile(self, target: Target) -> Program:
-        return api.compile_program(
-            self.source, target, self.options(target), fill_constants=self.fill_constants
+        return driver.compile_source(
+            self.source, target, self.options(target), fill_constants=self.flags.fill_constants
         )
 
+    def compilation(self, target: Target, listings: bool = False) -> driver.Compilation:
+        """A compile that keeps its stages, and so bypasses the cache of programs."""
+        return driver.Compilation(self.module(), target, self.options(target), listings=listings)
+
     def programs(self, target_name: str | None, device: str | None = None) -> list[Program]:
-        """Those of an artifact, or else the one that the source compiles to."""
+        """The programs in an .hlx, or else the one that the source compiles to."""
         if not self.is_artifact:
             return [self.compile(choose_target(target_name, device))]
-        if self != Request(self.file):
+        if self.flags != Flags():
             raise UsageError(f"{self.file} is already compiled, so options for the compiler do not apply")
         programs = artifact.read(self.file)
         chosen = [program for program in programs if target_name is None or _is_for(program, target_name)]
@@ -146,21 +170,11 @@ def rank() -> int:
 
 
 def for_this_rank(paths: Sequence[Path] | None, must_differ: bool = False) -> list[Path]:
-    """Under mpirun, `{rank}` in a path gives each process its own file."""
+    """Fills in `{rank}` in each path, so that under mpirun each process has its own file."""
     for path in paths or ():
         if must_differ and world() and "{rank}" not in str(path):
             raise UsageError(f"every rank would write {path}; put {{rank}} in its name")
     return [Path(str(path).replace("{rank}", str(rank()))) for path in paths or ()]
-
-
-@contextlib.contextmanager
-def timed(wanted: bool) -> Iterator[None]:
-    start = time.perf_counter()
-    with timings.recording() as seconds:
-        yield
-    if wanted:
-        seconds["total"] = time.perf_counter() - start
-        remark(table(["phase", ">time"], [(name, format_seconds(spent)) for name, spent in seconds.items()]))
 
 
 def write_file(path: Path, data: str | bytes) -> None:
@@ -168,7 +182,7 @@ def write_file(path: Path, data: str | bytes) -> None:
 
 
 def require_writable(path: Path | None, source: Path) -> None:
-    """Fails before the work is done rather than after."""
+    """Checks an output's path, so that a command fails before its work rather than after."""
     if path is None:
         return
     if path.is_dir():

@@ -1,6 +1,5 @@
 """`hlocc run`."""
 
-import os
 import statistics
 import sys
 import time
@@ -9,20 +8,20 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import typer
 
 from hlocc import api
 from hlocc.cli import arrays, comparison
 from hlocc.cli import request as shared
-from hlocc.cli.console import counted, format_seconds, remark, say
+from hlocc.cli.console import counted, format_seconds, listed, remark, say
 from hlocc.cli.differences import first_difference
-from hlocc.cli.request import Request, choose_target, for_this_rank, rank, require_writable, timed
+from hlocc.cli.request import Request, choose_target, for_this_rank, option, rank, require_writable
 from hlocc.errors import Error, UnsupportedError, UsageError
 from hlocc.interpreter import interpret
 from hlocc.ir import Module, Shape, dtypes
 from hlocc.program.thunks import Program
-from hlocc.runtime import devices
+from hlocc.runtime import devices, probes
 from hlocc.runtime.collectives import world
+from hlocc.runtime.loaded import LoadedProgram
 from hlocc.timings import phase
 
 _INTERPRETER = "interpreter"
@@ -35,53 +34,32 @@ def run(
     device: shared.DeviceName = None,
     inputs: shared.Inputs = None,
     outputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help=".npz, .safetensors, or one .npy for each result."
-        ),
+        list[Path] | None, option("--output -o FILE", ".npz, .safetensors, or one .npy for each result.")
     ] = None,
     seed: shared.Seed = 0,
-    check: Annotated[bool, typer.Option("--check", help="Compare with the reference interpreter.")] = False,
-    find_nan: Annotated[
-        bool, typer.Option("--find-nan", help="Name the first kernel that makes a NaN.")
-    ] = False,
-    iterations: Annotated[int, typer.Option(min=1, metavar="N", help="Run this many times.")] = 1,
+    check: Annotated[bool, option("--check", "Compare with the reference interpreter.")] = False,
+    find_nan: Annotated[bool, option("--find-nan", "Name the first kernel that makes a NaN.")] = False,
+    iterations: Annotated[int, option("--iterations N", "Run this many times.", min=1)] = 1,
     print_literals: Annotated[
-        bool,
-        typer.Option("--print-literals", "--print_literals", help="Print every input and result in full."),
+        bool, option("--print-literals --print_literals", "Print every input and result in full.")
     ] = False,
     absolute_bound: Annotated[
-        float | None,
-        typer.Option(
-            "--abs-error-bound", "--abs_error_bound", min=0, metavar="X", help="Check each element."
-        ),
+        float | None, option("--abs-error-bound --abs_error_bound X", "Check each element.", min=0)
     ] = None,
     relative_bound: Annotated[
-        float | None,
-        typer.Option(
-            "--rel-error-bound", "--rel_error_bound", min=0, metavar="X", help="Check each element."
-        ),
+        float | None, option("--rel-error-bound --rel_error_bound X", "Check each element.", min=0)
     ] = None,
     platform: Annotated[
-        str | None,
-        typer.Option("--platform", metavar="P", help="As in XLA: cpu, gpu, cuda, rocm or interpreter."),
+        str | None, option("--platform P", "As in XLA: cpu, gpu, cuda, rocm or interpreter.")
     ] = None,
     reference_platform: Annotated[
-        str | None,
-        typer.Option(
-            "--reference-platform", "--reference_platform", metavar="P", help="Check against this platform."
-        ),
+        str | None, option("--reference-platform --reference_platform P", "Check against this platform.")
     ] = None,
-    disable_passes: shared.DisablePasses = None,
-    pipeline: shared.Pipeline = None,
-    deterministic: shared.Deterministic = False,
-    libraries: shared.Libraries = None,
-    autotune: shared.Autotune = False,
-    fill_constants: shared.FillConstants = False,
-    timings: shared.Timings = False,
+    *,
+    flags: shared.Flags,
 ) -> None:
     """Run a program or an .hlx, on seeded random inputs unless given some."""
-    request = Request(file, disable_passes, pipeline, deterministic, libraries, autotune, fill_constants)
+    request = Request(file, flags)
     if platform and target:
         raise UsageError("give --platform or --target, not both")
     target = _platform_target(platform) if platform else target
@@ -93,38 +71,37 @@ def run(
         raise UsageError("the interpreter runs one device, so it cannot check a run of several ranks")
     for path in outputs:
         require_writable(path, file)
-    if find_nan:
-        os.environ["HLOCC_FIND_NAN"] = "1"
-    with timed(timings):
-        module = request.module() if reference or target == _INTERPRETER else None
-        if module and target == _INTERPRETER:
-            program, shapes = None, [leaf for p in module.entry.parameters for leaf in p.shape.leaves()]
-        else:
-            program = devices.best_program(request.programs(target, device), device)
-            shapes = program.parameters
-            arrays.check_outputs(outputs, program.results)
-        arguments = arguments_for(request, shapes, inputs, seed)
-        if print_literals:
-            _print_in_full("argument", arguments)
-        if program:
-            results = _execute(program, arguments, device, iterations)
-        else:
-            assert module
-            arrays.check_outputs(outputs, module.entry.root.shape.leaves())
-            results = interpret(module, arguments)
-        _print_in_full("result", results) if print_literals else _print_summary(results)
-        arrays.write_outputs(outputs, results)
-        if module and reference:
-            tolerance = comparison.Tolerance(_float_bits(module, program), absolute_bound, relative_bound)
-            with phase("reference"):
-                expected = _reference_results(request, module, reference, arguments)
-            if faults := _check(results, expected, tolerance, reference):
-                if program and reference == _INTERPRETER:
-                    chip, machine = choose_target(program.target), devices.device_for_program(program, device)
-                    faults.append(
-                        first_difference(module, chip, request.options(chip), machine, arguments, tolerance)
-                    )
-                raise Error("\n  ".join([f"the results differ from those of the {reference}", *faults]))
+    module = request.module() if reference or target == _INTERPRETER else None
+    if module and target == _INTERPRETER:
+        program, shapes = None, [leaf for p in module.entry.parameters for leaf in p.shape.leaves()]
+    else:
+        program = devices.best_program(request.programs(target, device), device)
+        shapes = program.parameters
+        arrays.check_outputs(outputs, program.results)
+    arguments = arguments_for(request, shapes, inputs, seed)
+    if print_literals:
+        _print_in_full("argument", arguments)
+    if program:
+        results = _execute(program, arguments, device, iterations, find_nan)
+    else:
+        assert module
+        arrays.check_outputs(outputs, module.entry.root.shape.leaves())
+        results = interpret(module, arguments)
+    if print_literals:
+        _print_in_full("result", results)
+    else:
+        _print_summary(results)
+    arrays.write_outputs(outputs, results)
+    if module and reference:
+        tolerance = comparison.Tolerance(_float_bits(module, program), absolute_bound, relative_bound)
+        with phase("reference"):
+            expected = _reference_results(request, module, reference, arguments)
+        if faults := _check(results, expected, tolerance, reference):
+            if program and reference == _INTERPRETER:
+                compilation = request.compilation(choose_target(program.target))
+                machine = devices.device_for_program(program, device)
+                faults.append(first_difference(compilation, machine, arguments, tolerance))
+            raise Error("\n  ".join([f"the results differ from those of the {reference}", *faults]))
 
 
 def arguments_for(
@@ -160,18 +137,22 @@ def _platform_target(platform: str) -> str:
 
 
 def _execute(
-    program: Program, arguments: list[np.ndarray], device: str | None, iterations: int
+    program: Program, arguments: list[np.ndarray], device: str | None, iterations: int, find_nan: bool
 ) -> list[np.ndarray]:
-    executable, seconds = api.Executable([program]), []
+    machine, seconds = devices.device_for_program(program, device), []
+    with phase("load"):
+        after_step = probes.nan_finder(program, machine) if find_nan else None
+        loaded = LoadedProgram(program, machine, after_step=after_step)
     for _ in range(iterations):
         start = time.perf_counter()
         with phase("run"):
-            results = [np.asarray(result) for result in executable(*arguments, device=device)]
+            results = [np.asarray(result) for result in loaded(arguments)]
         seconds.append(time.perf_counter() - start)
-    where = " on the emulator" * (devices.requested_device(device) == devices.EMULATOR)
-    timing = f"; {iterations} runs, median {format_seconds(statistics.median(seconds))} with copies"
-    kernels = counted(len(program.kernels), "kernel")
-    remark(f"ran {program.name} for {program.target}{where}: {kernels}{timing * (iterations > 1)}")
+    where = " on the emulator" if devices.requested_device(device) == devices.EMULATOR else ""
+    report = f"ran {program.name} for {program.target}{where}: {counted(len(program.kernels), 'kernel')}"
+    if iterations > 1:
+        report += f"; {iterations} runs, median {format_seconds(statistics.median(seconds))} with copies"
+    remark(report)
     return results
 
 
@@ -192,12 +173,13 @@ def _print_summary(results: Sequence[np.ndarray], shown: int = 6) -> None:
     for number, values in enumerate(results):
         first = [
             f"{x:.6g}" if isinstance(x, float | complex) else str(x)
-            for x in _plain(values.flat[:shown]).tolist()
+            for x in _plain(values.flat[: shown + 1]).tolist()
         ]
-        text = ", ".join(first) + ", ..." * (values.size > shown)
-        nans = int(np.count_nonzero(values != values))
-        text = (f"[{text}]" if values.ndim else text) + f" ({nans:,} NaN)" * bool(nans)
-        say(f"{f'rank {rank()}: ' * bool(world())}result {number}: {_shape(values)} = {text}")
+        text = f"[{listed(first, shown)}]" if values.ndim else first[0]
+        if nans := np.count_nonzero(values != values):
+            text += f" ({nans:,} NaN)"
+        prefix = f"rank {rank()}: " if world() else ""
+        say(f"{prefix}result {number}: {_shape(values)} = {text}")
 
 
 def _print_in_full(role: str, values: Sequence[np.ndarray]) -> None:

@@ -8,7 +8,7 @@ _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 
 def bytes_moved(thunk: Work | t.CopyThunk, analysis: Analysis | None) -> int:
-    """Each buffer counts once; one that is only sliced, gathered or updated in place counts by that part."""
+    """The bytes that a step moves. Each buffer counts once, and only by the part that is sliced or updated."""
     if isinstance(thunk, t.CopyThunk):
         return 2 * thunk.source.size
     step = analysis and analysis.step(thunk)

@@ -2,23 +2,18 @@
 
 import ctypes
 import importlib.metadata
-import os
 import platform
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlocc import toolchain
+from hlocc import config, toolchain
 from hlocc.doctor.self_test import CASES, check
 from hlocc.errors import DeviceError, Error
 from hlocc.runtime import devices, discovery
 from hlocc.targets import Target, parse_target, usable_cpu_count
 
 _PACKAGES = ("hlocc", "numpy", "llvmlite", "triton", "jax", "rocm-llvm-python", "mpi4py")
-_VARIABLES = (
-    *("ROCM_PATH", "HIP_PATH", "HIP_DEVICE_LIB_PATH", "HSA_OVERRIDE_GFX_VERSION"),
-    *("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-)
 _VENDORS = {"amd": ("AMD", "gfx942"), "nvidia": ("NVIDIA", "sm_90")}  # with a chip to look for tools for
 
 
@@ -29,11 +24,11 @@ class Finding(NamedTuple):
 
 
 def report() -> Iterator[Finding]:
-    """The self-test runs on a GPU, or on the emulator if HLOCC_DEVICE names it. The CPU gets a short one."""
+    """Each finding. The self-test is full on a GPU or the emulator, and short on the CPU."""
     yield Finding("System", f"{platform.platform()}, Python {platform.python_version()}")
     yield Finding("Packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
-    settings = sorted(name for name in os.environ if name in _VARIABLES or name.startswith("HLOCC_"))
-    yield Finding("Environment", " ".join(f"{name}={os.environ[name]}" for name in settings) or "no settings")
+    settings = [f"{name}={each.text()}" for name, each in config.SETTINGS.items() if each.text() is not None]
+    yield Finding("Environment", " ".join(sorted(settings)) or "no settings")
     yield Finding("CPU", f"{parse_target('cpu').chip}, {usable_cpu_count()} threads")
     for vendor in discovery.VENDORS:
         yield _tools(vendor)
@@ -52,7 +47,8 @@ def run_self_test(target: Target, names: list[str]) -> Iterator[Finding]:
             problem = check(CASES[name], target)
         except Error as error:
             problem = str(error)
-        failed += [name] * bool(problem)
+        if problem:
+            failed.append(name)
         yield Finding(f"Test: {name}", problem or "agrees with the interpreter", not problem)
     summary = f"{len(names) - len(failed)} of {len(names)} passed on {target.name}"
     yield Finding("Self-test", summary + (f"; failed: {', '.join(failed)}" if failed else ""), not failed)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hlocc import api, frontend
+from hlocc import api, driver, frontend
 from hlocc.interpreter import interpret
 from hlocc.ir import Shape, dtypes
 from hlocc.targets import Target
@@ -79,13 +79,12 @@ def check(body: str, target: Target) -> str | None:
     module, random = frontend.parse(text), np.random.default_rng(0)
     arrays = [_random(parameter.shape, random) for parameter in module.entry.parameters]
     expected = interpret(module, arrays)
-    for libraries in dict.fromkeys((False, api.resolve_options(target).libraries)):
+    for libraries in dict.fromkeys((False, driver.resolve_options(target).libraries)):
         executable = api.compile(text, target.name, libraries=libraries)
         for _ in range(_RUNS):
-            if problem := next(
-                filter(None, map(_difference, map(np.asarray, executable(*arrays)), expected)), None
-            ):
-                return problem + " with libraries" * libraries
+            for found, wanted in zip(executable(*arrays), expected):
+                if problem := _difference(np.asarray(found), wanted):
+                    return f"{problem} with libraries" if libraries else problem
     return None
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from hlocc import config
 from hlocc.errors import InvalidProgramError, UsageError
 from hlocc.ir import Module
 from hlocc.ir.verifier import verify
 from hlocc.kernels.attention.match import fuse_attention
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.matmul.select import select_matmuls
-from hlocc.options import environment_flag
 from hlocc.passes.barriers import narrow_barriers
 from hlocc.passes.callbacks import describe_callbacks
 from hlocc.passes.cleanup import cse, dce
@@ -23,6 +23,7 @@ from hlocc.passes.inline import inline
 from hlocc.passes.loops import optimize_loops
 from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
+from hlocc.timings import phase
 
 
 class Pass(NamedTuple):
@@ -88,15 +89,14 @@ def optimize(module: Module, context: Context) -> Module:
                 f"cannot disable the pass {name!r}; the optional passes are {', '.join(OPTIONAL_PASSES)}"
             )
     result = Module(module.name, module.entry, module.donations, module.replicas, module.partitions)
-    if options.pipeline == ():
-        return result
     dumps = Dumps(result)
     pipeline = options.pipeline or PIPELINE
     for number, name in enumerate(pipeline):
         if name not in options.disable_passes:
-            PASSES[name].run(result, context)
+            with phase(f"passes/{name}"):
+                PASSES[name].run(result, context)
             dumps.after_pass(result, number, name)
-            if environment_flag("HLOCC_VERIFY_PASSES"):
+            if config.VERIFY_PASSES.get():
                 _verify_after(name, result, core={"collectives", "expand"} <= set(pipeline[: number + 1]))
     dumps.finish(result)
     return result

@@ -41,7 +41,7 @@ def _entry_name(dispatcher: Callable[..., int], number: int) -> str:
 
 
 def _module_text(architecture: str) -> str:
-    """C gives a function no closure, so each number gets entries of its own."""
+    """The plugin's LLVM IR. C has no closures, so each function number gets entry points of its own."""
     entries = [
         f"define hidden i64 @{_entry_name(dispatcher, number)}(i64 %args) {{\n"
         f"%error = tail call i64 @{symbol_of(dispatcher)}(i64 {number}, i64 %args) noinline\nret i64 %error\n}}"
@@ -111,7 +111,7 @@ class Storage:
         return ctypes.cast(data, ctypes.c_void_p).value or 0, len(data)  # type: ignore[arg-type]
 
     def owned_text(self, text: str | bytes) -> tuple[int, ...]:
-        """With an owner and its deleter, for the functions that want them."""
+        """Like `text`, followed by an owner and its deleter, for the functions that return those too."""
         return (*self.text(text), 0, library().address(errors.do_nothing))
 
     def texts(self, texts: Sequence[bytes]) -> tuple[int, int, int]:
@@ -119,7 +119,7 @@ class Storage:
         return len(texts), self.words(map(places.__getitem__, texts)), self.words(map(len, texts))
 
     def answers(self, **outputs: int | Sequence[int]) -> Words:
-        """For `Handle.answers`: each function's fields after the handle."""
+        """The table for `Handle.answers`, which holds each function's fields after the handle."""
         table = [0] * len(protocol.NUMBERS)
         for name, output in outputs.items():
             values = [output] if isinstance(output, int) else output
@@ -129,7 +129,7 @@ class Storage:
 
 
 class Bridge(Storage):
-    """The methods of `servers` that have a function's name in lower case implement it."""
+    """The PJRT function table. A method of `servers` implements the function whose name it has in lower case."""
 
     def __init__(
         self, servers: Sequence[object], explain: Callable[[records.Failure], BaseException]

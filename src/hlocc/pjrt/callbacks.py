@@ -33,7 +33,10 @@ class Callback:
         self._is_once = is_once
 
     def on_device(self, position: int) -> Callable[..., Sequence[Any]]:
-        """Outside a `shard_map` every device runs the same code, but only the first calls the function."""
+        """The function for one device to call.
+
+        Outside a `shard_map` every device runs the same code, but only the first calls the function.
+        """
         if self._is_once and position:
             return lambda *arguments: [
                 *arguments[: self._takes_token],

@@ -1,13 +1,12 @@
 """The client, its devices and their memories."""
 
 import ctypes
-import os
 import warnings
 
 import jax
 from jaxlib.mlir.dialects import stablehlo
 
-from hlocc import api, toolchain
+from hlocc import config, driver, toolchain
 from hlocc.errors import UsageError
 from hlocc.pjrt import PLATFORM, bridge, protocol
 from hlocc.pjrt.native import buffers, errors, records
@@ -23,14 +22,15 @@ _MAX_CPU_DEVICES = 256
 
 
 def _cpu_device_count() -> int:
-    from_jax = str(jax.config.jax_num_cpu_devices) if jax.config.jax_num_cpu_devices > 0 else ""
-    count = os.environ.get("HLOCC_CPU_DEVICES", "").strip() or from_jax or xla_flags().host_devices or "1"
-    if not count.isdecimal() or not 1 <= int(count) <= _MAX_CPU_DEVICES:
-        raise UsageError(
-            "HLOCC_CPU_DEVICES, jax_num_cpu_devices and --xla_force_host_platform_device_count must be from "
-            f"1 to {_MAX_CPU_DEVICES}, not {count!r}"
+    count = config.CPU_DEVICES.get() or max(jax.config.jax_num_cpu_devices, 0)
+    if not count:
+        count = (
+            config.CPU_DEVICES.read(xla_flags().host_devices or "1", "--xla_force_host_platform_device_count")
+            or 1
         )
-    return int(count)
+    if count > _MAX_CPU_DEVICES:
+        raise UsageError(f"the host can be shown as at most {_MAX_CPU_DEVICES} devices, not {count}")
+    return count
 
 
 def _open_devices(target: Target) -> list[Device]:
@@ -56,7 +56,7 @@ class Client(bridge.Storage):
         self.target = parse_target(devices.default_target())
         if not self.target.is_gpu and not devices.is_here(self.target):
             raise UsageError(f"this machine cannot run code for {self.target.name}")
-        api.resolve_options(self.target)  # so that a bad setting is reported at start-up
+        driver.resolve_options(self.target)  # so that a bad setting is reported at start-up
         toolchain.start_workers(self.target)
         self.devices = _open_devices(self.target)
         # The host's own memory can answer to all three names, so programs that offload arrays run there.
@@ -87,7 +87,7 @@ class Client(bridge.Storage):
         return self.keep(records.Handle.new(answers=self.answers(Layout_Serialize=self.owned_text(text))))
 
     def _describe(self, number: int, device: Device) -> records.Device:
-        """A device is also its own description."""
+        """Builds a device's record, which also serves as its PJRT_DeviceDescription."""
         address = bridge.library().address
         record = records.Device.new(machine=device.machine)
         memories = {kind: self._memory(record, number, kind) for kind in self.memory_kinds}
@@ -135,7 +135,7 @@ class Client(bridge.Storage):
         return self.keep(memory)
 
     def plugin_attributes(self, args: protocol.Plugin_Attributes) -> None:
-        """JAX writes programs in the newest version of StableHLO that the plugin says it reads."""
+        """Reports the versions of StableHLO that the plugin reads. JAX writes the newest of them."""
         versions = {"current": stablehlo.get_current_version(), "minimum": stablehlo.get_minimum_version()}
         words: list[int] = []
         for which, version in versions.items():

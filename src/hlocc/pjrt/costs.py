@@ -1,19 +1,17 @@
 """The answer to `compiled.cost_analysis()`. As in XLA, a loop's body counts once."""
 
 from hlocc import frontend
+from hlocc.driver import Compilation
 from hlocc.ir import Computation
 from hlocc.options import Options
-from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
 from hlocc.program import thunks as t
-from hlocc.runtime.queries import Queries
 from hlocc.targets import Target
 
 
 def costs(text: str, program: t.Program, target: Target, options: Options) -> dict[str, float]:
-    """A cached program keeps no instructions, so the passes run again."""
+    """A program's FLOPs and bytes. A cached program keeps no instructions, so the passes run again."""
     module = frontend.read(text, sharded_interface=True)
-    optimized = optimize(module, Context(target, options, Queries(target, options)))
+    optimized = Compilation(module, target, options).optimized
     steps = [x for x in t.walk(program.thunks) if not isinstance(x, t.WhileThunk | t.ConditionalThunk)]
     return {
         "flops": _flops(optimized.entry),

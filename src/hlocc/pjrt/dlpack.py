@@ -42,7 +42,10 @@ class Exchange:
         return _DEVICE_TYPES[device.vendor], 0 if device.vendor == "cpu" else device.ordinal
 
     def export(self, x: Any, *, dl_device: Any = None, copy: bool | None = None, **_: Any) -> Any:
-        """The array is finished first, so that it is safe on any stream of the consumer."""
+        """An array as a DLPack capsule.
+
+        The array is finished first, so that it is safe on any stream of the consumer.
+        """
         if dl_device is not None and dl_device[0] == _DEVICE_TYPES["cpu"] and self._client.target.is_gpu:
             if copy is False:
                 raise BufferError("an array on a GPU cannot reach the host without a copy")
@@ -55,7 +58,10 @@ class Exchange:
         return self._new_capsule(self._hold(x).address, kind | ordinal << 32, x.ndim | type_word << 32)
 
     def _hold(self, x: Any) -> records.Buffer:
-        """JAX does not tell an array's PJRT_Buffer, so asking for its address leaves a note."""
+        """Takes a hold on an array's buffer.
+
+        JAX does not tell an array's PJRT_Buffer, so asking for its address leaves a note.
+        """
         while True:
             data, buffer = x.unsafe_buffer_pointer(), records.Buffer(bridge.state().exported)
             if buffer.data == data:  # else another thread asked meanwhile

@@ -12,10 +12,9 @@ from typing import Any
 import jax
 
 import hlocc
-from hlocc import api, toolchain
+from hlocc import config, driver, toolchain
 from hlocc.errors import Error, UnsupportedError, UsageError
 from hlocc.ir import Shape
-from hlocc.options import environment_flag
 from hlocc.pjrt import bridge, callbacks, programs, protocol
 from hlocc.pjrt.client import Client
 from hlocc.pjrt.costs import costs
@@ -37,7 +36,7 @@ _NOT_THE_USERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for packa
 
 @functools.cache
 def _team(numbers: tuple[int, ...]) -> list[collectives.LocalMember]:
-    """Programs for the same devices share their threads, and on GPUs their communicators."""
+    """The members for these devices. All their programs share threads, and on GPUs communicators."""
     return collectives.local_team(len(numbers))
 
 
@@ -63,7 +62,7 @@ class Executable(bridge.Storage):
         if ignored := sorted(overrides.keys() - PER_PROGRAM_FLAGS):
             _warn(f"hlocc ignores these compiler_options: {', '.join(ignored)}")
         honoured = {name: value for name, value in overrides.items() if name in PER_PROGRAM_FLAGS}
-        self._options = api.resolve_options(client.target, xla_overrides=honoured)
+        self._options = driver.resolve_options(client.target, xla_overrides=honoured)
         placement, program = self._compile(partitions)
         if placement.needs_partitioner:
             _warn(_REPLICATED_WARNING.format(name=program.name))
@@ -94,22 +93,19 @@ class Executable(bridge.Storage):
         )
 
     def _compile(self, partitions: int) -> tuple[Placement, Program]:
-        """Source locations double the text to print and parse, so they are left out until they are needed."""
-
-        def attempt(with_locations: bool) -> tuple[Placement, Program]:
-            text, placement = programs.read_program(self.bytecode, partitions, with_locations)
-            text, self.callbacks = callbacks.bind(text)
-            target = self._client.target
-            if target.is_gpu and '_xla_compute_type = "host"' in text:
-                _warn("hlocc ignores compute_on('device_host'): the work stays on the GPU")
-            return placement, api.compile_program(text, target, self._options, sharded_interface=True)
-
-        if not environment_flag("HLOCC_FIND_NAN"):
-            try:
-                return attempt(False)
-            except Error:
-                pass
-        return attempt(True)
+        """Compiles without source locations, which double the text to print and parse, unless NaNs are sought."""
+        target = self._client.target
+        text, placement = programs.read_program(
+            self.bytecode, partitions, with_locations=config.FIND_NAN.get()
+        )
+        text, self.callbacks = callbacks.bind(text)
+        if target.is_gpu and '_xla_compute_type = "host"' in text:
+            _warn("hlocc ignores compute_on('device_host'): the work stays on the GPU")
+        try:
+            return placement, driver.compile_source(text, target, self._options, sharded_interface=True)
+        except Error as error:
+            error.args = (programs.with_source_lines(str(error), self.bytecode),)
+            raise
 
     def _load(self, program: Program, numbers: Sequence[int]) -> list[LoadedProgram]:
         def load(position: int) -> LoadedProgram:
@@ -228,7 +224,7 @@ class Executables:
         args.count, args.properties = self._live[args.executable].cost_properties
 
     def executable_serialize(self, args: protocol.Executable_Serialize) -> None:
-        """The source will do, since loading it again finds the code in hlocc's own cache."""
+        """Serializes the source and options. Loading them finds the code in hlocc's own cache."""
         executable = self._live[args.executable]
         if executable.callbacks:
             raise UnsupportedError("a program that calls back into Python cannot be serialized")
@@ -242,7 +238,7 @@ class Executables:
         args.executable = self._add(data[end:], options)
 
     def loadedexecutable_execute(self, args: protocol.LoadedExecutable_Execute) -> int:
-        """Only a program for several devices comes here. Either all give outputs or none does."""
+        """Runs a program for several devices. Either all give outputs or none does."""
         failures: list[int] = []
         finished: list[int] = []
 

@@ -119,7 +119,10 @@ def lowering(routine: Callable[..., Results]) -> Callable[..., Any]:
 
 
 def _of_nothing(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """An empty matrix's results are empty too, but for pivots and a square orthogonal factor."""
+    """The results for an empty matrix.
+
+    They are empty too, but for pivots and a square orthogonal factor.
+    """
     return (
         np.arange(1, shape[-1] + 1)
         if dtype.kind == "i"

@@ -74,7 +74,7 @@ def _device_put(ctx: Any, *values: Any, devices: Sequence[Any], **_: Any) -> Seq
 
 
 def _unpartitioned(ctx: Any, *operands: Any, call: Any, **_: Any) -> Sequence[Any]:
-    """Outside a `shard_map` each device has whole arrays, so the function's own definition serves."""
+    """Lowers the function's own definition, since outside a `shard_map` each device has whole arrays."""
     return mlir.lower_fun(core.jaxpr_as_fun(call), multiple_results=True)(ctx, *operands)
 
 
@@ -103,7 +103,7 @@ def _lu(ctx: Any, a: Any) -> Sequence[Any]:
 
 
 def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    """As one op, since JAX's default form multiplies every row by the weights of every group."""
+    """Lowers to one op, since JAX's default form multiplies every row by the weights of every group."""
     lhs, rhs, sizes = ctx.avals_in
     (summed, _), (batch, _) = params["ragged_dot_dimension_numbers"].dot_dimension_numbers
     # jaxlib attaches a decomposition to that op, and can crash on unusual forms (complex ones) while it does.

@@ -28,7 +28,10 @@ class Placement(NamedTuple):
 
 
 def place(module: Any, partitions: int) -> Placement:
-    """Also gives a result that comes straight from a `shard_map` or a constraint that sharding, as XLA would."""
+    """The placement of a module.
+
+    A result that comes straight from a `shard_map` or a constraint is given that sharding, as XLA would.
+    """
     program = _Program(module)
     main = program.functions["main"]
     arguments, returned = _block(main).arguments, _returned(main)

@@ -1,6 +1,7 @@
 """Reads what JAX hands to a compile: StableHLO as bytecode, and the options as a protocol buffer."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,35 @@ def read_program(bytecode: bytes, partitions: int, with_locations: bool) -> tupl
         placement = place(module, partitions) if partitions > 1 or b"memory_kind" in bytecode else Placement()
         text = module.operation.get_asm(enable_debug_info=with_locations, assume_verified=True)
         return str(text), placement
+
+
+def with_source_lines(message: str, bytecode: bytes) -> str:
+    """Replaces each place in the program's text that an error message names by the line of the user's that made it."""
+    located, _ = read_program(bytecode, 1, with_locations=True)
+    aliases = dict(re.findall(r"(?m)^(#loc\d*) = (.*)", located))
+    lines = [line for line in located.split("\n") if not line.startswith("#loc")]
+
+    def innermost(location: str) -> str:
+        for file, position, alias in re.findall(r'"([^"]*)":(\d+:\d+)|(#loc\d*)', location):
+            if found := innermost(aliases[alias]) if alias else f"{file}:{position}":
+                return found
+        return ""
+
+    def replace(place: re.Match[str]) -> str:
+        """An op's location ends its line, or the line that closes its regions."""
+        rest = lines[int(place[1]) - 1 :]
+        for line in rest:
+            if _indentation(line) == _indentation(rest[0]) and (
+                end := re.search(r" loc\((#loc\d*)\)$", line)
+            ):
+                return innermost(end[1]) or place[0]
+        return place[0]
+
+    return re.sub(r"<text>:(\d+)(:\d+)?", replace, message)
+
+
+def _indentation(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def read_compiler_options(options: bytes) -> dict[str, str]:

@@ -85,7 +85,7 @@ def _read_program(archive: zipfile.ZipFile, number: int) -> t.Program:
 
 
 def _check_references(program: t.Program) -> None:
-    """Native code trusts these numbers."""
+    """Checks a program's kernel numbers, slices and donations, since native code trusts them."""
     shapes = program.parameters + program.results
     sizes = dict(enumerate([program.temp_bytes, len(program.constants), *(shape.nbytes for shape in shapes)]))
     for thunk in t.walk(program.thunks):

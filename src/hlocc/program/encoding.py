@@ -5,18 +5,18 @@ from typing import Any
 
 from hlocc.ir import Shape, dtypes
 from hlocc.program import thunks as t
-from hlocc.toolchain import CompiledKernel
+from hlocc.program.kernel import CompiledKernel
 
 Json = dict[str, Any]
 
 
 def encode(program: t.Program) -> tuple[Json, list[bytes]]:
-    """Names and locations appear only under `name` and `origins`."""
-    origins: list[t.Origin] = []
+    """A program as JSON data and blobs. Names and locations appear only under `name` and `origins`."""
+    origins: list[tuple[str, str, str]] = []
     binaries = {binary: n for n, binary in enumerate(dict.fromkeys(k.binary for k in program.kernels), 1)}
 
     def numbered(origin: t.Origin) -> int:
-        origins.append(origin)
+        origins.append((origin.name, origin.opcode, origin.location))
         return len(origins) - 1
 
     def thunks(sequence: Sequence[t.Thunk]) -> list[Json]:
@@ -73,7 +73,7 @@ def encode(program: t.Program) -> tuple[Json, list[bytes]]:
 
 
 def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
-    origins = list(map(t.Origin._make, description["origins"]))
+    origins = [t.Origin(name, opcode, location) for name, opcode, location in description["origins"]]
     place = t.Slice._make
 
     def thunks(sequence: Sequence[Json]) -> tuple[t.Thunk, ...]:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from hlocc.ir import Shape
-from hlocc.toolchain import CompiledKernel
+from hlocc.ir import Instruction, Shape
+from hlocc.program.kernel import CompiledKernel
 
 ALIGNMENT = 256  # of every allocation, and of every slice in the scratch and constant allocations
 
 
 class Slice(NamedTuple):
-    """Allocation 0 is the scratch memory and 1 the constants. The parameters follow, then the results."""
+    """A range of an allocation: 0 is the scratch memory, 1 the constants, then parameters and results."""
 
     allocation: int
     offset: int
@@ -21,12 +21,15 @@ class Slice(NamedTuple):
 SCRATCH, CONSTANTS, FIRST_PARAMETER = range(3)
 
 
-class Origin(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class Origin:
     """An instruction of the input, for reports."""
 
     name: str
     opcode: str
     location: str
+    # The optimized instruction that it became. Only the program of a `Compilation` has it; it is never saved.
+    instruction: Instruction | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         text = f"{self.opcode} {self.name}".strip()
@@ -60,7 +63,7 @@ class CopyThunk:
 
 @dataclass(frozen=True)
 class WhileThunk:
-    """With a trip count, the body runs that often and the condition is empty."""
+    """A loop. With a trip count, the body runs that often and the condition is empty."""
 
     condition: tuple["Thunk", ...]
     predicate: Slice | None
@@ -70,7 +73,7 @@ class WhileThunk:
 
 @dataclass(frozen=True)
 class ConditionalThunk:
-    """A selector of one byte is a pred, and true picks the first branch. An s32 out of range picks the last."""
+    """Runs one branch. A pred of true picks the first, and an s32 out of range the last."""
 
     selector: Slice
     branches: tuple[tuple["Thunk", ...], ...]
@@ -149,6 +152,6 @@ class Program:
         return not self.target.startswith("cpu")
 
     def writes_constants(self) -> bool:
-        """The state of `rng` lies among them."""
+        """Whether a kernel writes to the constants, among which the state of `rng` lies."""
         steps = (thunk for thunk in walk(self.thunks) if isinstance(thunk, KernelThunk))
         return any(x.allocation == CONSTANTS for step in steps for x in step.arguments[step.first_written :])

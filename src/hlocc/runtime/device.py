@@ -12,12 +12,12 @@ import numpy as np
 
 from hlocc.errors import OutOfMemoryError, UsageError
 from hlocc.ir import Shape, dtypes
+from hlocc.program.kernel import CompiledKernel
 from hlocc.program.thunks import Program
 from hlocc.runtime import native
 from hlocc.runtime.native import cpython, graphs, memory, runner
 from hlocc.runtime.native.language import Words
 from hlocc.runtime.native.records import Allocator, Gpu, Machine, Pool
-from hlocc.toolchain import CompiledKernel
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def format_bytes(size: float) -> str:
 
 
 def data_address(values: np.ndarray) -> int:
-    """NumPy's ABI puts it first in the object. `values.ctypes.data` takes ten times as long."""
+    """An array's data pointer, read from NumPy's object. `values.ctypes.data` takes ten times as long."""
     return ctypes.c_int64.from_address(id(values) + object.__basicsize__).value
 
 
@@ -48,7 +48,7 @@ def host_view(address: int, size: int, owner: object) -> np.ndarray:
 
 
 class Device(abc.ABC):
-    """Work is ordered as it was queued, by whichever threads."""
+    """A CPU or a GPU, with its memory. Work runs in the order that it was queued, by whichever threads."""
 
     name: str
     vendor: str  # amd, nvidia or cpu
@@ -124,7 +124,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def write(self, address: int, host_address: int, size: int) -> None:
-        """The host memory may be reused once this returns."""
+        """Copies from the host. The host memory may be reused once this returns."""
 
     @abc.abstractmethod
     def read(self, address: int, size: int) -> np.ndarray:
@@ -188,7 +188,7 @@ class Array:
         return bool(np.asarray(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a NumPy array: two owners of one block would release it twice."""
+        """Copies or pickles as a NumPy array, since two owners of one block would release it twice."""
         return np.array, (np.asarray(self),)
 
     def __repr__(self) -> str:

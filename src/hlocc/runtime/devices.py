@@ -1,11 +1,11 @@
 """Chooses the target when none is given, and the device for a target. Each device is opened once."""
 
-import os
 import re
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 
+from hlocc import config
 from hlocc.errors import ArtifactError, DeviceError, UsageError
 from hlocc.program.thunks import Program
 from hlocc.runtime import discovery
@@ -17,23 +17,22 @@ from hlocc.targets import Target, missing_cpu_features, parse_target, runs_on, u
 
 EMULATOR = "emulator"
 DEFAULT_EMULATED_CHIP = "gfx942"
-_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 _devices: dict[tuple[str, int | str], Device] = {}
 _lock = threading.Lock()
 
 
 def requested_device(device: str | None = None) -> str | None:
-    return device or os.environ.get("HLOCC_DEVICE") or None
+    return device or config.DEVICE.get() or None
 
 
 def local_rank() -> int | None:
     """This process's number on its machine, if a launcher started it."""
-    return next((int(os.environ[name]) for name in _LOCAL_RANK_VARIABLES if name in os.environ), None)
+    return next((int(rank) for setting in config.LOCAL_RANKS if (rank := setting.get())), None)
 
 
 def default_target(device: str | None = None) -> str:
-    if name := os.environ.get("HLOCC_TARGET"):
+    if name := config.TARGET.get():
         return name
     request = str(requested_device(device))
     if request == EMULATOR:
@@ -70,7 +69,7 @@ def is_here(target: Target) -> bool:
 
 
 def best_program(programs: Sequence[Program], request: str | None = None) -> Program:
-    """Of one program's builds for several targets: a GPU's if it is here, else the CPU's, else the first."""
+    """Picks among one program's builds: a GPU's if it is here, else the CPU's, else the first."""
     if len(programs) == 1:
         return programs[0]
     wanted = {EMULATOR: "gfx", "cpu": "cpu", "gpu": ("gfx", "sm_")}.get(
@@ -87,7 +86,7 @@ def best_program(programs: Sequence[Program], request: str | None = None) -> Pro
 
 
 def check_loadable(program: Program) -> None:
-    """A GPU's code is checked when it first runs, since it may be meant for the emulator."""
+    """Checks a CPU program's features. GPU code may be meant for the emulator, and is checked when it runs."""
     if missing := _missing_features(program):
         raise ArtifactError(
             f"the program was compiled for a CPU ({program.target}) with {', '.join(missing)}, which this one "
@@ -105,7 +104,10 @@ def device_for_program(program: Program, request: str | None = None) -> Device:
 
 
 def device_for(target: Target, request: str | None = None) -> Device:
-    """`request` is `emulator`, `cpu`, `gpu`, or one of the last two with a number, as in `gpu:1`."""
+    """The device to run a target's code on.
+
+    `request` is `emulator`, `cpu`, `gpu`, or one of the last two with a number, as in `gpu:1`.
+    """
     request = requested_device(request) or ("gpu" if target.is_gpu else "cpu")
     parts = re.fullmatch(r"emulator|(cpu|gpu)(?::(\d+))?", str(request))
     if not parts:

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from hlocc import config
 from hlocc.errors import DeviceError
 from hlocc.runtime import driver as d
 from hlocc.runtime.libraries import open_library
@@ -16,9 +17,9 @@ VENDORS = ("amd", "nvidia")
 KFD = Path("/dev/kfd")
 _WSL_GPU = Path("/dev/dxg")
 _PCI_VENDORS = {"amd": "0x1002", "nvidia": "0x10de"}
-_VISIBILITY_VARIABLES = {
-    "amd": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-    "nvidia": ("CUDA_VISIBLE_DEVICES",),
+_VISIBILITY = {
+    "amd": (*config.HIP_VISIBLE_DEVICES, config.CUDA_VISIBLE_DEVICES),
+    "nvidia": (config.CUDA_VISIBLE_DEVICES,),
 }
 
 
@@ -91,9 +92,9 @@ def _remedy(vendor: str) -> str:
         return f"{KFD} is missing: load the amdgpu driver, or give the container {KFD} and /dev/dri"
     if vendor == "amd" and not os.access(KFD, os.R_OK | os.W_OK):
         return f"you have no permission to open {KFD}: run `sudo usermod -aG render,video $USER` and log in again"
-    for name in _VISIBILITY_VARIABLES[vendor]:
-        if name in os.environ:
-            return f"check {name}, which is {os.environ[name]!r}"
+    for setting in _VISIBILITY[vendor]:
+        if setting.text() is not None:
+            return f"check {setting.name}, which is {setting.text()!r}"
     if vendor == "amd":
         return "if this ROCm does not know your card, set HSA_OVERRIDE_GFX_VERSION to a near chip, such as 10.3.0"
     return "check that nvidia-smi lists the GPU"

@@ -77,7 +77,6 @@ LOOP_FUNCTIONS = {
 
 # These have the same values in both APIs.
 ERROR_OUT_OF_MEMORY = 2
-ERROR_NO_DEVICE = 100
 ERROR_NO_BINARY_FOR_GPU = 209
 ERROR_NOT_READY = 600
 ERROR_LAUNCH_FAILURE = 719
@@ -172,7 +171,10 @@ class Driver:
         return prototype(self._guarded(found)) if self.is_emulated else ctypes.cast(found, prototype)
 
     def _guarded(self, method: Callable[..., int | None]) -> Callable[..., int]:
-        """An exception cannot cross C code, so it waits for `error` to hand it on."""
+        """Wraps a Python function for native callers.
+
+        An exception cannot cross C code, so it waits for `error` to hand it on.
+        """
 
         def call(*arguments: int | None) -> int:
             try:

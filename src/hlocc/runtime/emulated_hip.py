@@ -67,7 +67,7 @@ def _put(address: int, value: Any, kind: Any = ctypes.c_void_p) -> None:
 
 
 def _elf_image(address: int) -> bytes:
-    """HIP is given no size. The section headers come last."""
+    """The ELF file at an address. HIP is given no size, but the section headers come last."""
     header = ctypes.string_at(address, 64)
     if not header.startswith(b"\x7fELF"):
         raise EmulatorError("the module image is not an ELF file")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from hlocc import config
 from hlocc.errors import DeviceError, UsageError
 from hlocc.ir import Shape, dtypes
-from hlocc.options import environment_flag
 from hlocc.program import thunks as t
 from hlocc.runtime import callbacks as host_callbacks
 from hlocc.runtime import collectives, commands, libraries, probes
@@ -24,7 +24,9 @@ BUFFERS_IN_REPORT = 5
 
 
 class LoadedProgram:
-    """`plan` is what `native.runner.execute` takes.
+    """A program whose kernels and constants are on a device.
+
+    `plan` is what `native.runner.execute` takes.
 
     `member` is this device's place among those that run the program together, by default its MPI rank.
     """
@@ -80,7 +82,7 @@ class LoadedProgram:
         """Sets up the library steps that the runtime serves itself, and returns the thunks to run."""
         program, thunks = self.program, self.program.thunks
         self._calls["callback"] = partial(host_callbacks.prepare, callbacks)
-        if after_step is None and environment_flag("HLOCC_FIND_NAN"):
+        if after_step is None and config.FIND_NAN.get():
             after_step = probes.nan_finder(program, self.device)
         if after_step:
             self._calls[probes.NAME] = partial(probes.prepare, after_step)
@@ -153,7 +155,7 @@ class LoadedProgram:
 
 
 def checked_argument(value: Any, shape: Shape, number: int) -> np.ndarray:
-    """An array must have the parameter's type exactly. Python numbers and lists take it if they fit."""
+    """An argument as an array of exactly the parameter's type, which Python numbers and lists take if they fit."""
     wanted = shape.dtype.numpy
     if type(value) is np.ndarray and value.dtype == wanted and value.shape == shape.dims:
         return value
@@ -180,7 +182,7 @@ _NUMBER_KINDS = {"pred": "b", "signed": "biu", "unsigned": "biu", "float": "biuf
 
 
 def _unload(device: Device, plan: records.Plan, unload_kernels: Callable[[], None], _runs: object) -> None:
-    """Holds the library calls too, since queued work may still use what they own."""
+    """Frees a program's graphs and kernels. `_runs` keeps its library calls alive for any queued work."""
     with contextlib.suppress(DeviceError):  # a faulted device has nothing left to free
         device.synchronize()
         if plan.graph_count:

@@ -17,7 +17,7 @@ from hlocc.runtime.probes import Step, written_arrays
 _COPY_BYTES = 256 << 20
 _EMULATED_COPY_BYTES = 1 << 20
 _STEPS_QUEUED_PER_COPY = 10  # while one copy holds a GPU back
-_MOST_COPIES = 100
+_MAX_COPIES = 100
 
 
 class Sample(NamedTuple):
@@ -62,7 +62,7 @@ def profile(program: t.Program, device: Device, arrays: Sequence[Any]) -> list[S
     if gpu and not gpu.driver.is_emulated:
         # With work ahead of it, the GPU does not wait for the host between short steps.
         copy = _copier(device)
-        for _ in range(min(count // _STEPS_QUEUED_PER_COPY + 1, _MOST_COPIES)):
+        for _ in range(min(count // _STEPS_QUEUED_PER_COPY + 1, _MAX_COPIES)):
             copy()
     origin = mark()
     run(arguments)

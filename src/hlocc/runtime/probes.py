@@ -17,7 +17,7 @@ AfterStep = Callable[[Step, Sequence[int]], object]  # gets the addresses of the
 
 
 class NanError(Error, FloatingPointError):
-    """HLOCC_FIND_NAN found one."""
+    """A kernel wrote a NaN while NaNs were sought."""
 
 
 def probed(thunks: Sequence[t.Thunk]) -> tuple[t.Thunk, ...]:

@@ -59,7 +59,7 @@ def _lingering(block: Block) -> int:
 
 
 def _origin(inst: Instruction) -> t.Origin:
-    return t.Origin(inst.name, inst.opcode, str(inst.location or ""))
+    return t.Origin(inst.name, inst.opcode, str(inst.location or ""), inst)
 
 
 def _written(pending: list[Pending]) -> tuple[t.Thunk, ...]:

@@ -81,7 +81,7 @@ def _host_features() -> frozenset[str]:
     return frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
 
 
-def _host_architecture() -> str:
+def host_architecture() -> str:
     machine = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
@@ -89,7 +89,7 @@ def _host_architecture() -> str:
 @functools.cache
 def _host() -> Target:
     """The best named CPU whose features this one has."""
-    architecture = _host_architecture()
+    architecture = host_architecture()
     if architecture not in ("x86_64", "aarch64"):
         raise UsageError(f"hlocc runs code on x86-64 and AArch64 hosts, and this one is {architecture}")
     present = _host_features() | ({"neon"} if architecture == "aarch64" else set())
@@ -100,7 +100,7 @@ def _host() -> Target:
 def missing_cpu_features(triple: str, features: str) -> list[str]:
     """What this machine lacks to run code built for a Target's `triple` and `features`."""
     architecture = triple.partition("-")[0]
-    if architecture != _host_architecture():
+    if architecture != host_architecture():
         return [architecture]
     return [feature[1:] for feature in features.split(",") if feature and feature[1:] not in _host_features()]
 

@@ -1,13 +1,11 @@
 """Kernel descriptions to machine code."""
 
 from hlocc.toolchain.cache import Cache, cache_key, open_cache
-from hlocc.toolchain.compiled import CompiledKernel
 from hlocc.toolchain.driver import compile_host_object, compile_kernels, keeps_temporary_files, start_workers
 from hlocc.toolchain.tools import Tools, find_tools, fingerprint
 
 __all__ = [
     "Cache",
-    "CompiledKernel",
     "Tools",
     "cache_key",
     "compile_host_object",

@@ -39,7 +39,7 @@ def undefined_symbols(elf: bytes) -> list[str]:
 
 
 def require_defined(elf: bytes) -> None:
-    """lld lets a shared object keep undefined symbols, which would fail only when a GPU loads it."""
+    """Refuses undefined symbols, which lld allows and which would fail only when a GPU loads the code."""
     if names := undefined_symbols(elf):
         raise ToolchainError(f"the code object has undefined symbols: {', '.join(names)}")
 

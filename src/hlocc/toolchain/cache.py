@@ -21,12 +21,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from hlocc.errors import UsageError
-from hlocc.options import environment_flag
+from hlocc import config
 from hlocc.toolchain.messages import reserve_standard_descriptors
 
 MEMORY_LIMIT = 256 << 20
-DEFAULT_DISK_LIMIT = 2 << 30
 _ABANDONED_SECONDS = 3600
 _OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.tmp)?")
 _MAGIC = b"hlocc cache entry\n"  # tells an entry from someone's file with a similar name
@@ -49,22 +47,19 @@ def cache_key(*parts: str | bytes) -> str:
     return digest.hexdigest()
 
 
-def parse_size(text: str) -> int:
-    """A number of bytes, written like 4096, 500M or 2G."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(?:i?b)?", text.strip().lower())
-    if not match:
-        raise UsageError(f"a cache size looks like 500M or 2G, not {text!r}")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
-
-
 class _Untrusted(OSError):
     """Someone else could have written a file or folder. The message says who."""
 
 
 class Cache:
-    """Keys come from `cache_key`. Trouble with the disk costs one warning, and never raises."""
+    """The store in one folder.
 
-    def __init__(self, folder: Path, disk_limit: int = DEFAULT_DISK_LIMIT, memory_limit: int = MEMORY_LIMIT):
+    Keys come from `cache_key`. Trouble with the disk costs one warning, and never raises.
+    """
+
+    def __init__(
+        self, folder: Path, disk_limit: int = config.CACHE_SIZE.default, memory_limit: int = MEMORY_LIMIT
+    ):
         self.folder = folder
         self.disk_limit = disk_limit
         self.is_shared = False  # with the folder's owner and group
@@ -228,7 +223,10 @@ class Cache:
         return self._lock_file
 
     def _lock(self, key: str, operation: int) -> bool:
-        """False only if another process holds the lock. Without working locks, everyone builds."""
+        """Locks or unlocks an entry's byte.
+
+        False only if another process holds it: without working locks, everyone builds.
+        """
         if not self.disk_limit:
             return True
         try:
@@ -323,14 +321,10 @@ _caches: dict[str, Cache] = {}
 
 def open_cache() -> Cache:
     """The cache that the environment names."""
-    folder = os.environ.get("HLOCC_CACHE_DIR") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hlocc"
-    )
+    folder = config.CACHE_DIR.get() or os.path.join(config.XDG_CACHE_HOME.get(), "hlocc")
     folder = os.path.abspath(os.path.expanduser(folder))
-    size = os.environ.get("HLOCC_CACHE_SIZE", "").strip()
     cache = _caches.get(folder) or _caches.setdefault(folder, Cache(Path(folder)))
-    cache.disk_limit = parse_size(size) if size else DEFAULT_DISK_LIMIT
-    cache.is_shared = bool(environment_flag("HLOCC_CACHE_SHARED"))
+    cache.disk_limit, cache.is_shared = config.CACHE_SIZE.get(), config.CACHE_SHARED.get()
     return cache
 
 

@@ -8,12 +8,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hlocc import config
 from hlocc.codegen.emit import needs_triton
-from hlocc.options import Options, environment_flag
+from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 from hlocc.toolchain import jobs
 from hlocc.toolchain.cache import cache_key, open_cache
-from hlocc.toolchain.compiled import CompiledKernel
 from hlocc.toolchain.jobs import Setting, TritonLaunch
 from hlocc.toolchain.pool import POOL, Kind
 from hlocc.toolchain.progress import Progress
@@ -35,7 +35,7 @@ def start_workers(target: Target, *, matrix_kernels: bool = False) -> None:
 
 
 def compile_kernels(
-    descriptions: Sequence[Any], target: Target, options: Options | None = None, *, listings: bool = False
+    descriptions: Sequence[Any], target: Target, *, listings: bool = False
 ) -> list[CompiledKernel]:
     """One kernel for each description. With `listings`, each also has its LLVM IR and assembly.
 
@@ -152,8 +152,8 @@ def _decode(entry: bytes) -> Result:
 
 
 def keeps_temporary_files() -> bool:
-    """If so, caches are not read, since a hit would leave no files."""
-    return bool(environment_flag("HLOCC_KEEP_TEMPFILES") or environment_flag("TF_ROCM_KEEP_XLA_TEMPFILES"))
+    """Whether kernels' intermediate files are kept. Then caches are not read, since a hit would leave none."""
+    return config.KEEP_TEMPFILES.get() or config.XLA_KEEP_TEMPFILES.get()
 
 
 def _keep_folder() -> str | None:

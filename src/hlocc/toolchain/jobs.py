@@ -1,4 +1,4 @@
-"""What a worker does. The user's process imports this only to name the functions."""
+"""What a worker does. The user's process imports this only to name the functions, so they import the compilers."""
 
 import contextlib
 import importlib
@@ -6,9 +6,8 @@ import os
 from typing import Any, NamedTuple
 
 from hlocc.codegen.emit import emit
-from hlocc.dsl.source import LlvmSource
+from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
-from hlocc.toolchain.compiled import CompiledKernel
 from hlocc.toolchain.tools import Tools
 
 
@@ -45,6 +44,8 @@ def preload(triton: bool, target: Target, tools: Tools) -> None:
 
 
 def build_kernel(description: Any, name: str, setting: Setting) -> CompiledKernel | TritonLaunch:
+    from hlocc.dsl.source import LlvmSource
+
     source = emit(description, name, setting.target)
     if isinstance(source, LlvmSource):
         from hlocc.toolchain.llvm_backend import compile_llvm
@@ -62,6 +63,7 @@ def build_variant(description: Any, name: str, setting: Setting) -> CompiledKern
 
 
 def build_module(text: str, name: str, setting: Setting) -> CompiledKernel:
+    from hlocc.dsl.source import LlvmSource
     from hlocc.toolchain.llvm_backend import compile_llvm
 
     return compile_llvm(LlvmSource(text, (1, 1, 1)), name, setting)

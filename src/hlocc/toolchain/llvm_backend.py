@@ -6,9 +6,9 @@ import llvmlite.binding as llvm
 
 from hlocc.dsl.source import LlvmSource
 from hlocc.errors import ToolchainError
+from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 from hlocc.toolchain import binaries, device_libraries
-from hlocc.toolchain.compiled import CompiledKernel
 from hlocc.toolchain.jobs import Setting
 from hlocc.toolchain.tools import Tools
 

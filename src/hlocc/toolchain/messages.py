@@ -33,7 +33,7 @@ def send(channel: socket.socket, message: Any) -> None:
 
 
 def receive(channel: socket.socket) -> Any:
-    """Raises EOFError if the other end is gone."""
+    """The next message. Raises EOFError if the other end is gone."""
     return pickle.loads(_read(channel, int.from_bytes(_read(channel, 8), "little")))
 
 

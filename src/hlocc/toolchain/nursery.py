@@ -20,7 +20,10 @@ from hlocc.toolchain.messages import receive, send
 
 
 def serve(descriptor: int) -> NoReturn:
-    """Takes ("fork", folder), followed by the worker's socket and log, and ("kill", folder)."""
+    """Answers the pool's requests until it is gone.
+
+    Takes ("fork", folder), followed by the worker's socket and log, and ("kill", folder).
+    """
     socket.setdefaulttimeout(None)  # a sitecustomize module may have set one
     control = socket.socket(fileno=descriptor)
     workers: dict[str, int] = {}

@@ -14,29 +14,32 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from hlocc.errors import ToolchainError, UsageError
+from hlocc import config
+from hlocc.errors import ToolchainError
 from hlocc.targets import Target, usable_cpu_count
 from hlocc.toolchain.messages import new_channel, receive, send
 from hlocc.toolchain.tools import Tools
 
 _JOBS_PER_WORKER = 500  # LLVM keeps some memory from every compile
+_MAX_DEFAULT_WORKERS = 32
 
-# The two bare packages spare the nursery the import of the front end and the runtime.
+# The nursery imports the user's copy of hlocc, and everything else from the user's path.
 _BOOTSTRAP = """
 import sys
-descriptor, home, *sys.path[:] = sys.argv[1:]
-for name, folder in ("hlocc", home), ("hlocc.toolchain", home + "/toolchain"):
-    sys.modules[name] = type(sys)(name)
-    sys.modules[name].__path__ = [folder]
+descriptor, home, *paths = sys.argv[1:]
+sys.path.insert(0, home)
+import hlocc
+sys.path[:] = paths
 from hlocc.toolchain.nursery import serve
 serve(int(descriptor))
 """
 
 
 class Kind(NamedTuple):
-    """Workers of one kind can stand in for one another."""
+    """What a worker has loaded. Workers of one kind can stand in for one another."""
 
     triton: bool
     llvm_options: tuple[str, ...]  # LLVM holds them for the life of a process
@@ -75,12 +78,12 @@ class Nursery:
         prefixes = ("TRITON_", "MLIR_", "LLVM_", "AMDGCN_", "NVPTX_", "PTXAS_", "DISABLE_", "USE_IR_LOC")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
         environment |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TRITON_DISABLE_LINE_INFO": "1"}
-        home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        home = str(Path(__file__).absolute().parents[2])
         paths = [path for path in sys.path if isinstance(path, str) and path]
         with theirs:
             try:
                 self.process = subprocess.Popen(
-                    [sys.executable, "-Wignore", "-c", _BOOTSTRAP, str(theirs.fileno()), home, *paths],
+                    [sys.executable, "-Wignore", "-P", "-c", _BOOTSTRAP, str(theirs.fileno()), home, *paths],
                     stdin=subprocess.DEVNULL,
                     stdout=self.log,
                     stderr=self.log,
@@ -100,7 +103,7 @@ class Nursery:
             socket.send_fds(self.channel, [b"."], descriptors)
 
     def kill(self, folder: str) -> int | None:
-        """Returns the worker's exit status, or None if the nursery itself is gone."""
+        """Kills a worker. Returns its exit status, or None if the nursery itself is gone."""
         with self._mutex, contextlib.suppress(OSError, EOFError):
             send(self.channel, ("kill", folder))
             return receive(self.channel)
@@ -160,12 +163,7 @@ class Worker:
 
 
 def worker_limit() -> int:
-    text = os.environ.get("HLOCC_WORKERS", "").strip()
-    if not text:
-        return min(usable_cpu_count(), 32)
-    if not text.isdecimal() or int(text) < 1:
-        raise UsageError(f"HLOCC_WORKERS must be a positive number, not {text!r}")
-    return int(text)
+    return config.WORKERS.get() or min(usable_cpu_count(), _MAX_DEFAULT_WORKERS)
 
 
 class Pool:
@@ -184,7 +182,7 @@ class Pool:
             return nursery
 
     def borrow(self, kind: Kind, target: Target, tools: Tools, limit: int) -> Worker | None:
-        """None if `limit` workers are busy."""
+        """An idle or a new worker, or None if `limit` workers are busy."""
         with self._changed:
             if len(self._lent) >= limit:
                 return None
@@ -217,7 +215,7 @@ class Pool:
         self.forget()
 
     def forget(self) -> None:
-        """After a fork, the workers are the parent's. Open sockets would keep them alive beyond it."""
+        """Closes this process's ends of the channels. After a fork they would keep the parent's workers alive."""
         ends: list[Nursery | Worker] = [*self._nurseries.values(), *self._idle, *self._lent]
         for end in ends:
             end.channel.close()

@@ -5,12 +5,13 @@ import struct
 from typing import Any, NamedTuple
 
 from hlocc.errors import ArtifactError
+from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
-from hlocc.toolchain.compiled import CompiledKernel
 
 _SIMDS = 4  # in a CDNA compute unit, a pair of RDNA ones, or an NVIDIA multiprocessor
 _AMD_METADATA_NOTE = 32
 _CUBIN_REGISTERS, _CUBIN_STACK_BYTES = 0x2F, 0x11  # attributes in .nv.info
+_CUBIN_SIZED_FORM = 4  # the only form of attribute that has a body
 _LARGE_REGISTER_FILES = ("gfx1100", "gfx1101", "gfx1151", "gfx12")
 
 
@@ -34,7 +35,7 @@ class _Limits(NamedTuple):
 
 
 def kernel_resources(kernel: CompiledKernel, target: Target) -> Resources | None:
-    """None for a CPU kernel."""
+    """A GPU kernel's registers, LDS, scratch and occupancy. None for a CPU kernel."""
     if not target.is_gpu:
         return None
     from elftools.common.exceptions import ELFError
@@ -87,7 +88,7 @@ def _from_cubin(elf: Any, name: str) -> Resources:
         if attribute in (_CUBIN_REGISTERS, _CUBIN_STACK_BYTES):
             symbol, value = struct.unpack_from("<2I", records, at + 4)
             found[symbols[symbol].name, attribute] = value
-        at += 4 + size * (form == 4)  # only that form has a body
+        at += 4 + (size if form == _CUBIN_SIZED_FORM else 0)
     shared = elf.get_section_by_name(".nv.shared." + name)
     lds_bytes = shared["sh_size"] if shared else 0
     return Resources(

@@ -31,7 +31,10 @@ class Job:
 
 
 class Scheduler:
-    """`finish` takes a job and its result, and must store it. `lookup` tells whether it has been stored."""
+    """A queue of jobs.
+
+    `finish` takes a job and its result, and must store it. `lookup` tells whether it has been stored.
+    """
 
     def __init__(
         self,

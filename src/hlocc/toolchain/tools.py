@@ -4,22 +4,26 @@ import functools
 import hashlib
 import importlib.util
 import os
-import shlex
 import shutil
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hlocc.errors import ToolchainError, UsageError
+from hlocc import config
+from hlocc.errors import ToolchainError
 from hlocc.targets import Target
 
-_VARIABLES = ("ROCM_PATH", "HIP_DEVICE_LIB_PATH", "CUDA_PATH", "HLOCC_LLVM_OPTIONS")
+_DEFAULT_ROOTS = {"amd": ("opt/rocm", "opt/rocm-*"), "nvidia": ("usr/local/cuda",)}
 _lock = threading.Lock()
 
 
 class Tools(NamedTuple):
-    """A tool that was not found is None. That is an error only once a kernel needs it."""
+    """The paths of a target's tools.
+
+    A tool that was not found is None. That is an error only once a kernel needs it.
+    """
 
     device_library: str | None = None  # ocml.bc or libdevice.10.bc
     linker: str | None = None  # ld.lld, or libtriton, which holds one
@@ -28,9 +32,25 @@ class Tools(NamedTuple):
     llvm_options: tuple[str, ...] = ()
 
 
+def vendor_roots(vendor: str) -> tuple[str, ...]:
+    """Where ROCm or CUDA may be installed, best first. Tools and libraries are both looked for there."""
+    return _named_roots(vendor) + _default_roots(vendor)
+
+
+def _named_roots(vendor: str) -> tuple[str, ...]:
+    return tuple(root for setting in config.VENDOR_ROOTS.get(vendor, ()) if (root := setting.get()))
+
+
+@functools.cache
+def _default_roots(vendor: str) -> tuple[str, ...]:
+    found = (sorted(Path("/").glob(pattern), reverse=True) for pattern in _DEFAULT_ROOTS[vendor])
+    return tuple(str(root) for roots in found for root in roots)
+
+
 def find_tools(target: Target) -> Tools:
+    settings = _named_roots(target.vendor), config.HIP_DEVICE_LIB_PATH.get(), config.LLVM_OPTIONS.get()
     with _lock:
-        return _find(target.vendor, target.capability, *(os.environ.get(name, "") for name in _VARIABLES))
+        return _find(target.vendor, target.capability, *settings)
 
 
 def fingerprint(target: Target) -> str:
@@ -41,50 +61,30 @@ def fingerprint(target: Target) -> str:
 
 
 @functools.cache
-def _find(vendor: str, capability: int, rocm: str, device_libraries: str, cuda: str, options: str) -> Tools:
-    level, flags = _parse_llvm_options(options)
-    triton = _package_folder("triton")
+def _find(
+    vendor: str, capability: int, named: tuple[str, ...], device_libraries: str, options: tuple[str, ...]
+) -> Tools:
+    triton = [_package_folder("triton")]
     library = linker = ptxas = None
     if vendor == "amd":
-        folders = [folder for folder in device_libraries.split(os.pathsep) if folder]
-        library = _first(*((folder, "ocml.bc") for folder in folders))
-        if folders and not library:
+        library = _first(device_libraries.split(os.pathsep), "ocml.bc")
+        if device_libraries and not library:
             raise ToolchainError(f"HIP_DEVICE_LIB_PATH is {device_libraries!r}, which holds no ocml.bc")
-        library = library or _first(
-            (rocm, "amdgcn/bitcode/ocml.bc"),
-            (triton, "backends/amd/lib/ocml.bc"),
-            ("/opt/rocm", "amdgcn/bitcode/ocml.bc"),
-        )
-        linker = (
-            _first((rocm, "llvm/bin/ld.lld"), (rocm, "lib/llvm/bin/ld.lld"), (triton, "_C/libtriton.so"))
-            or shutil.which("ld.lld")
-            or _first(("/opt/rocm", "llvm/bin/ld.lld"))
-        )
+        ocml, lld = "amdgcn/bitcode/ocml.bc", ("llvm/bin/ld.lld", "lib/llvm/bin/ld.lld")
+        library = library or _first(named, ocml) or _first(triton, "backends/amd/lib/ocml.bc")
+        library = library or _first(_default_roots(vendor), ocml)
+        linker = _first(named, *lld) or _first(triton, "_C/libtriton.so") or shutil.which("ld.lld")
+        linker = linker or _first(_default_roots(vendor), *lld)
     elif vendor == "nvidia":
-        cuda = cuda or "/usr/local/cuda"
-        library = _first(
-            (triton, "backends/nvidia/lib/libdevice.10.bc"), (cuda, "nvvm/libdevice/libdevice.10.bc")
-        )
+        roots = named + _default_roots(vendor)
+        library = _first(triton, "backends/nvidia/lib/libdevice.10.bc")
+        library = library or _first(roots, "nvvm/libdevice/libdevice.10.bc")
         names = ["ptxas-blackwell", "ptxas"] if capability >= 100 else ["ptxas"]
-        bundled = [(triton, "backends/nvidia/bin/" + name) for name in names]
-        ptxas = _first(*bundled, (cuda, "bin/ptxas")) or shutil.which("ptxas")
-    return Tools(library, linker, ptxas, level, flags)
-
-
-def _parse_llvm_options(text: str) -> tuple[int | None, tuple[str, ...]]:
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise UsageError(f"HLOCC_LLVM_OPTIONS cannot be read: {error}") from None
-    level, flags = None, []
-    for word in words:
-        if word in ("-O0", "-O1", "-O2", "-O3"):
-            level = int(word[2])
-        elif word.startswith("-") and not word.startswith("-O"):
-            flags.append(word)
-        else:
-            raise UsageError(f"HLOCC_LLVM_OPTIONS takes -O0 to -O3 and LLVM's own -options, not {word!r}")
-    return level, tuple(flags)
+        ptxas = _first(triton, *(f"backends/nvidia/bin/{name}" for name in names))
+        ptxas = ptxas or _first(roots, "bin/ptxas") or shutil.which("ptxas")
+    levels = [int(word.removeprefix("-O")) for word in options if word.startswith("-O")]
+    flags = tuple(word for word in options if not word.startswith("-O"))
+    return Tools(library, linker, ptxas, levels[-1] if levels else None, flags)
 
 
 def _package_folder(name: str) -> str:
@@ -92,8 +92,8 @@ def _package_folder(name: str) -> str:
     return os.path.dirname(spec.origin) if spec and spec.origin else ""
 
 
-def _first(*candidates: tuple[str, str]) -> str | None:
-    paths = (os.path.abspath(os.path.join(folder, name)) for folder, name in candidates if folder)
+def _first(folders: Sequence[str], *names: str) -> str | None:
+    paths = (os.path.abspath(os.path.join(folder, name)) for folder in folders if folder for name in names)
     return next((path for path in paths if os.path.isfile(path)), None)
 
 
@@ -116,7 +116,7 @@ def _fingerprint(target: Target, tools: Tools) -> str:
 
 @functools.cache
 def _package_identity(name: str) -> list[str]:
-    """The name of a package's metadata folder holds its version, and is far quicker to get than metadata."""
+    """A package's version, from the name of its metadata folder. Reading the metadata is far slower."""
     folder = _package_folder(name)
     if not folder:
         return []

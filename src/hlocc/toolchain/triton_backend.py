@@ -17,11 +17,11 @@ from triton.compiler import ASTSource, make_backend
 
 from hlocc.dsl.source import TritonSource
 from hlocc.errors import ToolchainError
+from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target, parse_target
 from hlocc.targets.amd import representative
 from hlocc.toolchain import binaries
 from hlocc.toolchain.cache import cache_key
-from hlocc.toolchain.compiled import CompiledKernel
 from hlocc.toolchain.jobs import Setting, TritonLaunch
 
 _TYPE_NAMES = {"i": "i32", "q": "i64", "f": "fp32"}

@@ -68,7 +68,7 @@ def release(device: Device, data: int, size: int) -> None:
 
 
 def client_bufferfromhostbuffer(args: protocol.Client_BufferFromHostBuffer) -> int:
-    """Python takes all but a dense array for which there is room."""
+    """Copies a dense array to a device that has room for it, and leaves other cases to Python."""
     device = Memory(args.memory).device if args.memory else Device(args.device)
     element_type, gpu = load32(address_of(args.type)), device.machine.gpu
     size = STATE.item_sizes[element_type] if element_type < TYPE_COUNT else -1
@@ -186,7 +186,10 @@ def get_user_data(space: Memory, key: int) -> int:
 
 
 def set_user_data(space: Memory, key: int, value: int) -> None:
-    """A memory lives as long as the process, so the destructor that comes with the value is never due."""
+    """Stores JAX's pointer in a memory.
+
+    A memory lives as long as the process, so the destructor that comes with the value is never due.
+    """
     entry = UserData(libc.calloc(1, UserData.SIZE))
     entry.key, entry.value, entry.next = key, value, space.user_data
     while not compare_and_swap(space.user_data, entry.next, entry.address):

@@ -7,7 +7,7 @@ from hlocc.runtime.native.language import Words, address_of, load8
 
 
 def new_error(code: int, message: int) -> int:
-    """`message` is a C string, which is copied."""
+    """Allocates an error with a copy of `message`, a C string."""
     size = 0
     while load8(message + size):
         size += 1

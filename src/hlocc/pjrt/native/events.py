@@ -28,7 +28,7 @@ def snprintf(text: int, size: int, template: int, cause: int, status: int) -> CI
 
 
 def take_ticket(device: Device) -> int:
-    """For work that has just been queued."""
+    """The ticket for work that has just been queued."""
     return atomic_add(device.issued, 1) + 1 if device.machine.gpu and not device.is_emulated else 0
 
 

@@ -64,7 +64,10 @@ def _invalid(message: int) -> int:
 
 
 def _donate(loaded: Loaded, options: protocol.ExecuteOptions, bases: Words, held: Words) -> None:
-    """A donor that something else holds too, such as a NumPy view, is copied and stays valid."""
+    """Hands a donated argument's memory to its result.
+
+    A donor that something else holds too, such as a NumPy view, is copied and stays valid.
+    """
     plan = loaded.plan
     for result in range(plan.result_count):
         index = plan.donors[result] - FIRST_PARAMETER

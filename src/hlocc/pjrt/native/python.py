@@ -70,8 +70,11 @@ def forward(number: int, args: int) -> int:
 
 
 def serve(number: int, args: int) -> int:
-    """Python turns its failures into errors, so an exception here is an interruption. That is raised again
-    once JAX has returned; meanwhile a short function starts over, and a long one gives INTERRUPTED."""
+    """Calls the Python handler.
+
+    Python turns its failures into errors, so an exception here is an interruption. That is raised again once
+    JAX has returned; meanwhile a short function starts over, and a long one gives INTERRUPTED.
+    """
     if is_finalizing():
         return 0 if number == DESTROY else new_error(protocol.CANCELLED, address_of(b"Python is exiting"))
     visit, interruption, error = Visit(stack(Visit.SIZE)), Raised(0), INTERRUPTED

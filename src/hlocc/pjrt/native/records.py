@@ -21,7 +21,7 @@ STATE = static(State)
 
 
 class Error(Struct):
-    """The message follows."""
+    """A PJRT_Error. Its message follows it in memory."""
 
     table: int
     code: int
@@ -43,7 +43,7 @@ class Waiter(Struct):
 
 
 class Device(Handle):
-    """On a GPU, each piece of queued work takes the next ticket."""
+    """A PJRT_Device. On a GPU, each piece of queued work takes the next ticket."""
 
     machine: Machine
     memory: int
@@ -78,7 +78,7 @@ class Event(Struct):
 
 
 class Buffer(Struct):
-    """The dimensions follow."""
+    """A PJRT_Buffer. Its dimensions follow it in memory."""
 
     device: Device
     memory: int  # null for the device's default

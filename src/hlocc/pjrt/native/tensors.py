@@ -33,7 +33,7 @@ def PyCapsule_GetPointer(capsule: int, name: int) -> int: ...
 
 
 def new_capsule(buffer: Buffer, device_type_and_id: int, rank_and_type: int) -> int:
-    """Takes over a hold on the buffer. The caller has the GIL."""
+    """Wraps a buffer in a DLPack capsule. Takes over a hold on the buffer. The caller has the GIL."""
     tensor = ManagedTensor(libc.calloc(1, ManagedTensor.SIZE + WORD))
     tensor.data, tensor.shape, tensor.context = buffer.data, buffer.address + Buffer.SIZE, buffer.address
     tensor.device_type_and_id, tensor.rank_and_type = device_type_and_id, rank_and_type

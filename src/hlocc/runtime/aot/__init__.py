@@ -12,8 +12,8 @@ from hlocc.runtime.aot.model import model_object
 from hlocc.runtime.aot.writer import merge
 from hlocc.runtime.native import elf
 from hlocc.runtime.native.language import symbol_of
-from hlocc.runtime.native.loader import host_architecture
 from hlocc.targets import parse_target
+from hlocc.targets.cpu import host_architecture
 
 _BASELINES = {"x86_64": "cpu:x86-64", "aarch64": "cpu:aarch64"}
 
@@ -30,13 +30,9 @@ def files(program: t.Program, name: str = "model") -> dict[str, bytes]:
     architecture = host_architecture() if program.is_gpu else program.triple.partition("-")[0]
     support = elf.read_object(native.compile_modules([entry], parse_target(_BASELINES[architecture])))
     kernels = [] if program.is_gpu else dict.fromkeys(kernel.binary for kernel in program.kernels)
-    functions: list[Callable[..., object]] = [
-        entry.create,
-        entry.run,
-        entry.destroy,
-        entry.error_string,
-        *[entry.run_on_device] * program.is_gpu,
-    ]
+    functions: list[Callable[..., object]] = [entry.create, entry.run, entry.destroy, entry.error_string]
+    if program.is_gpu:
+        functions.append(entry.run_on_device)
     exports = {symbol_of(function): f"{name}_{function.__name__}" for function in functions}
     if taken := set(exports.values()) & {symbol.name for symbol in support.symbols}:
         raise UsageError(f"the name {name!r} would define {min(taken)}, which belongs to the C library")

@@ -72,7 +72,7 @@ DRIVER_WORDS = len(Driver.FIELDS)
 
 
 def create(result: Words, option: int) -> int:
-    """`option` is the number of threads, or of the GPU."""
+    """Loads the model. `option` is the number of threads, or of the GPU."""
     option = option << 32 >> 32  # a C int
     if not result:
         return BAD_ARGUMENT
@@ -156,7 +156,7 @@ def error_string(status: int) -> int:
 
 
 def _status(code: int) -> int:
-    """From a status of the runner or the driver."""
+    """The header's status for one of the runner or the driver."""
     if code == r.OUT_OF_MEMORY or code == d.ERROR_OUT_OF_MEMORY:
         return OUT_OF_MEMORY
     return DEVICE_FAULT if code else OK
@@ -168,7 +168,7 @@ def _close(function: int, handle: int) -> None:
 
 
 def _run(context: Context, arguments: Words, results: Words, is_on_device: int) -> int:
-    """Memory that the kernels cannot use where it lies goes through a block of the allocator."""
+    """Runs the model. Memory that the kernels cannot use where it lies goes through a block of the allocator."""
     if not context:
         return BAD_ARGUMENT
     allocator, driver = context.machine.allocator, Driver(context.machine.gpu.address)
@@ -270,7 +270,7 @@ def _usable_cpus() -> int:
 
 
 def _check_features() -> int:
-    """An instruction that the CPU lacks would kill the process."""
+    """Checks the CPU's features, since an instruction that it lacks would kill the process."""
     text, file = stack(CPUINFO_BYTES + 1), libc.fopen(address_of(b"/proc/cpuinfo"), address_of(b"r"))
     if not file:
         return OK

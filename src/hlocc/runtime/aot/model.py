@@ -17,7 +17,10 @@ _ABSOLUTE = {elf.X86_64: 1, elf.AARCH64: 257}
 
 
 class _Data:
-    """Words lie in a writable section, since the system's loader fills in the addresses among them."""
+    """The sections of the model's object.
+
+    Words lie in a writable section, since the system's loader fills in the addresses among them.
+    """
 
     def __init__(self, machine: int) -> None:
         self.machine = machine

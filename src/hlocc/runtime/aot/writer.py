@@ -10,7 +10,10 @@ _ALIGNMENT = 256
 
 
 def merge(objects: Sequence[elf.Object], exports: Mapping[str, str]) -> bytes:
-    """`exports` gives the new name of each symbol that stays visible. A name's first definition wins."""
+    """One object made of several.
+
+    `exports` gives the new name of each symbol that stays visible. A name's first definition wins.
+    """
     contents = [bytearray() for _ in _SECTIONS]
     places: dict[tuple[int, int], tuple[int, int]] = {}  # an input section's new number, and its offset there
     for number, code in enumerate(objects):

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import os
 import queue
 import threading
 import time
@@ -12,9 +11,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from hlocc.errors import DeviceError, UsageError
+from hlocc import config
+from hlocc.errors import DeviceError
 
-DEFAULT_TIMEOUT_SECONDS = 300.0
 COMBINERS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 POLL_SECONDS = 0.05
 
@@ -22,18 +21,10 @@ T = TypeVar("T")
 Parcels = Mapping[int, np.ndarray]  # flat arrays, by the other side's rank
 
 
-def timeout_seconds() -> float:
-    text = os.environ.get("HLOCC_COLLECTIVE_TIMEOUT", "")
-    try:
-        return float(text or DEFAULT_TIMEOUT_SECONDS)
-    except ValueError:
-        raise UsageError(f"HLOCC_COLLECTIVE_TIMEOUT must be a number of seconds, not {text!r}") from None
-
-
 def timed_out(rank: int) -> DeviceError:
     return DeviceError(
-        f"rank {rank} waited {timeout_seconds():g} s in a collective, so another rank has died, hangs or runs "
-        "another program (HLOCC_COLLECTIVE_TIMEOUT sets the limit)"
+        f"rank {rank} waited {config.COLLECTIVE_TIMEOUT.get():g} s in a collective, so another rank has died, "
+        "hangs or runs another program (HLOCC_COLLECTIVE_TIMEOUT sets the limit)"
     )
 
 
@@ -48,7 +39,7 @@ class Member(abc.ABC):
         """Returns once the arrays in `receives` are filled, and those in `sends` may change."""
 
     def all_reduce(self, group: Sequence[int], values: np.ndarray, combiner: str) -> None:
-        """In place. Each member reduces one part for all, so all get the same bits."""
+        """Reduces `values` in place. Each member reduces one part for all, so all get the same bits."""
         parts = dict(zip(group, np.array_split(values, len(group))))
         own = parts[self.rank]
         rows = np.empty((len(group), own.size), values.dtype)
@@ -88,7 +79,7 @@ class LocalMember(Member):
                 self._team.mail[self.rank][peer].put(values.copy())
         if self.rank in receives:  # not by mail, which threads that share a team of one would mix up
             receives[self.rank][:] = sends[self.rank]
-        deadline = time.monotonic() + timeout_seconds()
+        deadline = time.monotonic() + config.COLLECTIVE_TIMEOUT.get()
         for peer, values in receives.items():
             while peer != self.rank:
                 if self._team.is_broken:

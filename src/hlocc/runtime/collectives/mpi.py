@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from hlocc import config
 from hlocc.errors import DeviceError
-from hlocc.runtime.collectives.members import POLL_SECONDS, Member, Parcels, timed_out, timeout_seconds
+from hlocc.runtime.collectives.members import POLL_SECONDS, Member, Parcels, timed_out
 
-_WORLD_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_OTHER_LAUNCHERS = {"SLURM_STEP_NUM_TASKS": "srun", "WORLD_SIZE": "torchrun"}
 _PIECE_BYTES = 1 << 30  # MPI counts in 32 bits
 _WATCHDOG = """
 import os, select, sys
@@ -29,8 +28,11 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
 
 @contextlib.contextmanager
 def _watched_start() -> Iterator[None]:
-    """MPI_Init waits for every rank, holds the GIL and cannot fail, so another process keeps the time."""
-    limit = timeout_seconds()
+    """Ends the process if the block takes too long.
+
+    MPI_Init holds the GIL and cannot fail, so another process keeps the time.
+    """
+    limit = config.COLLECTIVE_TIMEOUT.get()
     message = (
         f"error: waited {limit:g} s for MPI to start, so another rank hangs or does not use it "
         "(HLOCC_COLLECTIVE_TIMEOUT sets the limit)"
@@ -44,7 +46,7 @@ def _watched_start() -> Iterator[None]:
 
 
 def _abandon() -> None:
-    """MPI_Finalize would wait for ever, and MPI_Abort can. A launcher ends a job that loses a process."""
+    """Exits without MPI, whose Finalize and Abort can both hang. The launcher then ends the job."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
@@ -84,7 +86,7 @@ class MpiMember(Member):
             super().all_reduce(group, values, combiner)
 
     def _wait(self, requests: list[Any]) -> None:
-        start, limit = time.monotonic(), timeout_seconds()
+        start, limit = time.monotonic(), config.COLLECTIVE_TIMEOUT.get()
         while not self._mpi.Request.Testall(requests):
             waited = time.monotonic() - start
             if waited > limit:
@@ -97,16 +99,16 @@ class MpiMember(Member):
 @functools.cache
 def world() -> Member | None:
     """This process, if mpirun started several."""
-    is_one_of_many = any(os.environ.get(name, "1") != "1" for name in _WORLD_SIZE_VARIABLES)
+    is_one_of_many = any(size.get() not in ("", "1") for size in config.MPI_WORLD_SIZES)
     return MpiMember() if is_one_of_many else None
 
 
 def warn_of_other_launchers() -> None:
     """Warns if a launcher that hlocc cannot join has started several processes."""
-    for name, launcher in _OTHER_LAUNCHERS.items():
-        if os.environ.get(name, "1") != "1":
+    for launcher, size in config.OTHER_WORLD_SIZES.items():
+        if size.get() not in ("", "1"):
             warnings.warn(
-                f"{name} says that {launcher} started several processes, but hlocc joins only those of "
+                f"{size.name} says that {launcher} started several processes, but hlocc joins only those of "
                 "mpirun, so each collective covers this process alone",
                 stacklevel=1,
             )

@@ -11,9 +11,10 @@ from ctypes import c_void_p as pointer
 
 import numpy as np
 
+from hlocc import config
 from hlocc.errors import DeviceError
 from hlocc.ir import DType
-from hlocc.runtime.collectives.members import Member, timed_out, timeout_seconds
+from hlocc.runtime.collectives.members import Member, timed_out
 from hlocc.runtime.collectives.transports import Groups, Span, group_of
 from hlocc.runtime.gpu import Event, GpuDevice
 from hlocc.runtime.libraries import open_library
@@ -112,7 +113,7 @@ class Nccl:
         self._device.activate()
         since = time.monotonic()
         with contextlib.suppress(DeviceError):  # a fault reaches the user through the next wait
-            while time.monotonic() - since < timeout_seconds() + _WATCH_SECONDS:
+            while time.monotonic() - since < config.COLLECTIVE_TIMEOUT.get() + _WATCH_SECONDS:
                 time.sleep(_WATCH_SECONDS)
                 while self._running and self._running[0][1].is_done():
                     self._running.popleft()

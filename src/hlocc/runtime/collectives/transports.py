@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
 
 class Transport(Protocol):
-    """All members make the same calls in the same order. `groups` holds each rank at most once."""
+    """Moves data between members, who all make the same calls in order. `groups` holds a rank at most once."""
 
     def exchange(self, sends: Mapping[int, Span], receives: Mapping[int, Span]) -> None: ...
 

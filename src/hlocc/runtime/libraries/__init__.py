@@ -14,13 +14,14 @@ replayed without it.
 
 import ctypes
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
+from hlocc import config
 from hlocc.errors import ArtifactError, DeviceError
+from hlocc.toolchain.tools import vendor_roots
 
 Run = Callable[[Sequence[int], int], None]
 
@@ -29,8 +30,6 @@ _HANDLERS = {
     "blas_lt": "hlocc.runtime.libraries.blas_lt",
     "convolution": "hlocc.runtime.libraries.convolution",
 }
-_ROOT_VARIABLES = {"amd": ("ROCM_PATH", "HIP_PATH"), "nvidia": ("CUDA_HOME", "CUDA_PATH")}
-_DEFAULT_ROOTS = {"amd": ("opt/rocm", "opt/rocm-*"), "nvidia": ("usr/local/cuda",)}
 _WHEEL_FOLDERS = {"amd": ("_rocm_sdk_*/lib", "rocm_sdk_*/lib", "torch/lib"), "nvidia": ("nvidia/*/lib",)}
 
 
@@ -44,15 +43,13 @@ def handler(name: str) -> ModuleType:
 
 def library_folders(vendor: str) -> Iterator[Path]:
     """Where a vendor's libraries may lie, best first."""
-    roots = [Path(os.environ[name]) for name in _ROOT_VARIABLES[vendor] if os.environ.get(name)]
-    roots += [root for pattern in _DEFAULT_ROOTS[vendor] for root in sorted(Path("/").glob(pattern))[::-1]]
     wheels = [
         folder
         for entry in sys.path
         for pattern in _WHEEL_FOLDERS[vendor]
         for folder in sorted(Path(entry).glob(pattern))
     ]
-    installed = [root / name for root in roots for name in ("lib", "lib64")]
+    installed = [Path(root, name) for root in vendor_roots(vendor) for name in ("lib", "lib64")]
     # NVIDIA's wheels are built to match each other, which a system-wide toolkit beside them may not.
     yield from (installed + wheels if vendor == "amd" else wheels + installed)
     yield Path(sys.prefix, "lib")
@@ -77,7 +74,7 @@ def open_library(vendor: str, *names: str) -> ctypes.CDLL:
                 problems.append(_cannot_load(file, str(error)))
     if problems:
         raise DeviceError(problems[0])
-    variable = _ROOT_VARIABLES[vendor][0]
+    variable = config.VENDOR_ROOTS[vendor][0].name
     raise DeviceError(
         f"{names[0]} was not found; install it, or set {variable} to the folder that holds lib/"
     )

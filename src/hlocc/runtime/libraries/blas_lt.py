@@ -6,6 +6,7 @@ is m x n and every matrix is column-major.
 
 import contextlib
 import ctypes
+import functools
 import json
 import threading
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from typing import Any, NamedTuple
 from hlocc.errors import DeviceError
 from hlocc.runtime.device import Device
 from hlocc.runtime.libraries import Run, open_library
-from hlocc.runtime.libraries.blas_lt_check import is_trusted
+from hlocc.runtime.libraries.blas_lt_check import find_fault
+from hlocc.runtime.libraries.self_check import is_trusted
 
 
 class _Dialect(NamedTuple):
@@ -48,7 +50,7 @@ _DIALECTS = {
 }
 _DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}
 _NO_EPILOGUE, _BIAS, _GELU = 1, 4, 32
-_MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_OF_A = 1, 3, 5  # the last two are NVIDIA's alone
+_MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_OF_A = 1, 3, 5  # the last two are NVIDIA's alone
 _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANYHOW = 2, 7
 _ALIGNMENT = 256
 _WAY_OUT = "compile with libraries=False to use generated kernels"
@@ -81,7 +83,10 @@ class Library:
         return f"{self._functions._name} {version.value}"
 
     def runner(self, config: dict[str, Any]) -> Run | None:
-        """Equal configurations share their descriptors, which last as long as the device."""
+        """The function that runs a product, or None if the library has no algorithm for it.
+
+        Equal configurations share their descriptors, which last as long as the device.
+        """
         key = json.dumps(config, sort_keys=True)
         if key not in self._products:
             self._products[key] = Product(self, config)
@@ -125,7 +130,7 @@ class Product:
 
     def _choose_algorithm(self) -> bool:
         library, found = self._library, c_int32()
-        wishes: dict[int, Any] = {_MOST_WORKSPACE: c_uint64(self._config["workspace_bytes"])}
+        wishes: dict[int, Any] = {_MAX_WORKSPACE: c_uint64(self._config["workspace_bytes"])}
         if library.vendor == "nvidia":
             # The other schemes add the parts of a split sum in the result's type, in a fixed order.
             is_wide = self._config["d"]["type"] in ("f32", "f64")
@@ -169,7 +174,8 @@ def _open(device: Device) -> Library | str:
     """The library, or why it cannot be used. AMD's is checked, since these bindings have never met it."""
     try:
         library = Library(device.vendor)
-        if device.vendor == "amd" and not is_trusted("hipBLASLt", library.identity(), library.runner, device):
+        check = functools.partial(find_fault, library.runner, device)
+        if device.vendor == "amd" and not is_trusted("hipBLASLt", library.identity(), check, device):
             return "hipBLASLt failed hlocc's check on this machine"
     except DeviceError as error:
         return str(error)

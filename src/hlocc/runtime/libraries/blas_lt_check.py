@@ -1,41 +1,21 @@
-"""Tries a matrix library on products with known results, once for each library, version and kind of GPU."""
+"""The products that a matrix library must get right before hlocc trusts it."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hlocc import toolchain
-from hlocc.errors import DeviceError
 from hlocc.ir import dtypes
 from hlocc.runtime.device import Device
 from hlocc.runtime.libraries import Run
 
 _M, _N, _K, _BATCHES = 48, 40, 56, 2
 _WORKSPACE_BYTES = 1 << 20
-_TRUSTED = b"trusted"
 Prepare = Callable[[dict[str, Any]], Run | None]  # None if the library has no algorithm
 
 
-def is_trusted(name: str, identity: str, prepare: Prepare, device: Device) -> bool:
-    """Warns if it is not."""
-    cache, key = toolchain.open_cache(), toolchain.cache_key("library", identity, device.chip, device.model)
-    verdict = cache.get(key)
-    if verdict is None:
-        verdict = _judge(prepare, device)
-        cache.put(key, verdict)
-    if verdict != _TRUSTED:
-        warnings.warn(
-            f"{name} failed hlocc's check on {device.chip} ({verdict.decode()}), so generated kernels take its "
-            "place; `hlocc cache clear` has it checked again",
-            stacklevel=1,
-        )
-    return verdict == _TRUSTED
-
-
-def _judge(prepare: Prepare, device: Device) -> bytes:
-    """Each type, each orientation of each factor, and each part of the epilogue come up at least once."""
+def find_fault(prepare: Prepare, device: Device) -> str:
+    """What is wrong, if anything. Each type, each operand layout and each part of the epilogue is tried."""
     trials = [
         ("bf16", (False, False), "gelu"),
         ("bf16", (True, False), None),
@@ -44,12 +24,9 @@ def _judge(prepare: Prepare, device: Device) -> bytes:
         ("f64", (False, False), None),
     ]
     for dtype, transposed, activation in trials:
-        try:
-            if not _is_right(prepare, device, dtype, transposed, activation):
-                return f"a wrong {dtype} product".encode()
-        except DeviceError as error:
-            return str(error).partition(";")[0].encode()
-    return _TRUSTED
+        if not _is_right(prepare, device, dtype, transposed, activation):
+            return f"a wrong {dtype} product"
+    return ""
 
 
 def _is_right(
@@ -57,7 +34,7 @@ def _is_right(
 ) -> bool:
     rng, numpy_type = np.random.default_rng(0), dtypes.by_name(dtype).numpy
     a, b, c = (rng.integers(-2, 3, (_BATCHES, *shape)) / 4 for shape in ((_M, _K), (_K, _N), (_M, _N)))
-    bias = rng.integers(-2, 3, _M) / 4 * (dtype != "f64")
+    bias = np.zeros(_M) if dtype == "f64" else rng.integers(-2, 3, _M) / 4
     expected = 0.5 * a @ b + 2 * c + bias[:, None]
     if activation:
         expected *= 0.5 + 0.5 * np.tanh(np.sqrt(2 / np.pi) * (expected + 0.044715 * expected**3))

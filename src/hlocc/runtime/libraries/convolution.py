@@ -4,29 +4,30 @@ A configuration is `Convolution.configuration`. Its scratch size was planned wit
 is the only one that this module ever passes on.
 """
 
+import functools
 import itertools
 import json
 import threading
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_void_p
 from typing import Any
 
 import numpy as np
 
-from hlocc import toolchain
 from hlocc.errors import DeviceError, OutOfMemoryError
-from hlocc.ir import dtypes
+from hlocc.ir import Shape, dtypes
 from hlocc.ir.convolution import Algorithm, Axis, Convolution
+from hlocc.runtime import autotune
 from hlocc.runtime.device import Array, Device
 from hlocc.runtime.libraries import Run
 from hlocc.runtime.libraries import convolution_api as api
 from hlocc.runtime.libraries.cudnn import Cudnn
 from hlocc.runtime.libraries.miopen import Miopen
+from hlocc.runtime.libraries.self_check import is_trusted
 
-_TRUSTED = b"trusted"
 _TIMED_ALGORITHMS = 6
-_TIMINGS = 5
+_CHECK_SCRATCH_BYTES = 64 << 20
+_TOLERANCE = 0.01  # Winograd and FFT algorithms are not exact, even on exact operands
 
 
 class _Convolutions:
@@ -37,7 +38,6 @@ class _Convolutions:
         self.library: api.Library = (Miopen if device.vendor == "amd" else Cudnn)(device.vendor)
         self._problems: dict[tuple[Convolution, bool], tuple[api.Problem, list[api.Offer]]] = {}
         self._lock = threading.RLock()  # the stream is part of the handle
-        self._is_trusted: bool | None = None
 
     def fitting(self, c: Convolution, limit: Algorithm) -> list[api.Offer]:
         with self._lock:
@@ -48,7 +48,11 @@ class _Convolutions:
         return [offer for offer in self._problems[key][1] if offer.scratch_bytes <= limit.scratch_bytes]
 
     def runner(self, c: Convolution, algorithm: Algorithm) -> Run:
-        """Another version of the library may lack the planned algorithm, or want more scratch for it."""
+        """The function that runs a convolution.
+
+        If this version of the library lacks the planned algorithm, or wants more scratch for it, another
+        serves.
+        """
         numbers = [offer.number for offer in self.fitting(c, algorithm)]
         if not numbers:
             raise DeviceError(
@@ -67,20 +71,14 @@ class _Convolutions:
 
         return run
 
-    def choose(self, c: Convolution, limit: Algorithm, autotune: bool) -> api.Offer | None:
+    def choose(self, c: Convolution, limit: Algorithm, tune: bool) -> api.Offer | None:
         offers = [offer for offer in self.fitting(c, limit) if self._can_have(offer.scratch_bytes)]
-        if not autotune or len(offers) < 2:
+        if not tune or len(offers) < 2:
             return offers[0] if offers else None
-        key = self._key("convolution", json.dumps(c.configuration(limit)), repr(offers))
-        if (kept := toolchain.open_cache().get(key)) is None:
-            kept = json.dumps(self._fastest(c, limit, offers[:_TIMED_ALGORITHMS])).encode()
-            toolchain.open_cache().put(key, kept)
-        return api.Offer(*json.loads(kept))
-
-    def _key(self, *parts: str) -> str:
-        return toolchain.cache_key(
-            *parts, self.library.title, self.library.version(), self.device.chip, self.device.model
-        )
+        key = f"{self.library.title} {self.library.version()} {json.dumps(c.configuration(limit))} {offers}"
+        algorithms = [Algorithm(*offer, limit.deterministic) for offer in offers[:_TIMED_ALGORITHMS]]
+        candidates = self._candidates(c, algorithms)
+        return offers[autotune.fastest(f"a {c.kind} convolution", key, candidates, self.device, _TOLERANCE)]
 
     def _can_have(self, size: int) -> bool:
         try:
@@ -89,63 +87,44 @@ class _Convolutions:
             return False
         return True
 
-    def _operands(self, c: Convolution) -> list[np.ndarray]:
-        """Small whole numbers, whose products are exact."""
-        rng, dims = np.random.default_rng(0), api.stored_dims(c)
-        return [rng.integers(-1, 2, dims[role], np.int8).astype(c.dtype.numpy) for role in api.ROLES[c.kind]]
+    def _candidates(self, c: Convolution, algorithms: list[Algorithm]) -> Iterator[autotune.Candidate]:
+        """Each algorithm, ready to run on `_operands`."""
+        arrays = [self.device.put(x) for x in _operands(c)]
 
-    def _trial(self, c: Convolution, algorithm: Algorithm, arrays: list[Array]) -> tuple[float, np.ndarray]:
-        run, scratch = self.runner(c, algorithm), self.device.empty(algorithm.scratch_bytes)
-        pointers = [array.address for array in (*arrays, scratch)]
-        seconds = min(self.device.time(lambda: run(pointers, self.device.stream)) for _ in range(_TIMINGS))
-        return seconds, np.asarray(arrays[2]).astype(np.float32)
+        def launch(run: Run, scratch: Array) -> list[Array]:
+            run([array.address for array in (*arrays, scratch)], self.device.stream)
+            return arrays[-1:]
 
-    def _fastest(self, c: Convolution, limit: Algorithm, offers: list[api.Offer]) -> api.Offer:
-        """Of those that agree with the library's first choice."""
-        arrays = [self.device.put(x) for x in self._operands(c)]
-        trials = (self._trial(c, Algorithm(*offer, limit.deterministic), arrays) for offer in offers)
-        seconds, expected = next(trials)
-        times = [seconds, *(time if _agree(result, expected) else np.inf for time, result in trials)]
-        return offers[int(np.argmin(times))]
+        for algorithm in algorithms:
+            yield functools.partial(
+                launch, self.runner(c, algorithm), self.device.empty(algorithm.scratch_bytes)
+            )
 
+    @functools.cached_property
     def is_trusted(self) -> bool:
-        """Each version of a library is tried once on each kind of GPU."""
-        if self._is_trusted is None:
-            cache, key = toolchain.open_cache(), self._key("library")
-            if (verdict := cache.get(key)) is None:
-                cache.put(key, verdict := self._judge())
-            self._is_trusted = verdict == _TRUSTED
-            if not self._is_trusted:
-                warnings.warn(
-                    f"{self.library.title} failed hlocc's check on {self.device.chip} ({verdict.decode()}), so "
-                    "generated kernels take its place; `hlocc cache clear` has it checked again",
-                    stacklevel=1,
-                )
-        return self._is_trusted
+        return is_trusted(self.library.title, self.library.version(), self._find_fault, self.device)
 
-    def _judge(self) -> bytes:
+    def _find_fault(self) -> str:
         axes = Axis(7, 3, 4, stride=2, pad=1), Axis(8, 2, 6, dilation=2)
         for kind, dtype in zip(api.ROLES, (dtypes.BF16, dtypes.F32, dtypes.F16)):
             c = Convolution(kind, dtype, 2, 1, 8, 16, axes, exact=True)
-            operands = self._operands(c)
-            try:
-                if offer := self.choose(c, Algorithm(None, 64 << 20, False), autotune=False):
-                    result = self._trial(c, Algorithm(*offer, False), [self.device.put(x) for x in operands])[
-                        1
-                    ]
-                    if not _agree(result, _known_result(c, operands)):
-                        return f"a wrong {dtype} {kind} convolution".encode()
-            except DeviceError as error:
-                return str(error).encode()
-        return _TRUSTED
+            if offer := self.choose(
+                c, Algorithm(None, _CHECK_SCRATCH_BYTES, deterministic=False), tune=False
+            ):
+                [run] = self._candidates(c, [Algorithm(*offer, deterministic=False)])
+                if not autotune.agree(np.asarray(run()[0]), _known_result(c, _operands(c)), _TOLERANCE):
+                    return f"a wrong {dtype} {kind} convolution"
+        return ""
 
 
-def _agree(result: np.ndarray, expected: np.ndarray) -> bool:
-    return bool(np.linalg.norm(result - expected) <= 0.01 * np.linalg.norm(expected))
+def _operands(c: Convolution) -> list[np.ndarray]:
+    """The two operands, and an array for the result."""
+    dims = api.stored_dims(c)
+    return list(autotune.exact_operands(Shape(c.dtype, tuple(dims[role])) for role in api.ROLES[c.kind]))
 
 
 def _known_result(c: Convolution, operands: list[np.ndarray]) -> np.ndarray:
-    """Of a small convolution with two spatial axes and one group."""
+    """The result of a small convolution with two spatial axes and one group, by NumPy."""
     meets = [np.zeros((axis.inputs, axis.taps, axis.outputs)) for axis in c.axes]
     for table, axis in zip(meets, c.axes):
         for source, tap, output in itertools.product(*map(range, table.shape)):
@@ -167,7 +146,7 @@ def _read(config: dict[str, Any]) -> tuple[Convolution, Algorithm]:
 
 def prepare(config: dict[str, Any], device: Device) -> Run:
     try:
-        if not _convolutions(device).is_trusted():
+        if not _convolutions(device).is_trusted:
             raise DeviceError("the convolution library gives wrong results on this machine")
         return _convolutions(device).runner(*_read(config))
     except OutOfMemoryError:
@@ -177,11 +156,11 @@ def prepare(config: dict[str, Any], device: Device) -> Run:
 
 
 def answer(question: dict[str, Any], device: Device) -> dict[str, Any]:
-    """The question's scratch size is a limit."""
+    """Chooses an algorithm whose scratch is within the question's size."""
     try:
         convolutions = _convolutions(device)
         offer = (
-            convolutions.choose(*_read(question), question["autotune"]) if convolutions.is_trusted() else None
+            convolutions.choose(*_read(question), question["autotune"]) if convolutions.is_trusted else None
         )
     except DeviceError:
         offer = None

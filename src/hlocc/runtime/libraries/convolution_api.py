@@ -24,7 +24,7 @@ def integers(values: Sequence[int]) -> Any:
 
 
 def stored_dims(c: Convolution) -> list[tuple[int, ...]]:
-    """Of the input, the filter and the output."""
+    """The dimensions of the input, the filter and the output, as they lie in memory."""
     return [c.input_dims, (c.filter_dims[-1], *c.filter_dims[:-1]), c.output_dims]
 
 
@@ -53,7 +53,7 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, number: int, arrays: Sequence[c_void_p], scratch: c_void_p, scratch_bytes: int) -> None:
-        """`arrays` are the two operands and the result."""
+        """Queues the convolution. `arrays` are the two operands and the result."""
 
 
 class Library(abc.ABC):

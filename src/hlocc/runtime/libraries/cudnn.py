@@ -11,7 +11,7 @@ _TYPES = {dtypes.F32: 0, dtypes.F64: 1, dtypes.F16: 2, dtypes.BF16: 9}
 _NAMES = {FORWARD: "Forward", INPUT_GRADIENT: "BackwardData", FILTER_GRADIENT: "BackwardFilter"}
 _NHWC, _CROSS_CORRELATION = 1, 1
 _TENSOR_OP_MATH, _FMA_MATH = 1, 3
-_MOST_ALGORITHMS = 16
+_MAX_ALGORITHMS = 16
 # The others transform the problem (FFT, Winograd), which loses digits.
 _DIRECT_ALGORITHMS = {FORWARD: (0, 1, 2), INPUT_GRADIENT: (0, 1), FILTER_GRADIENT: (0, 1, 3)}
 
@@ -64,8 +64,8 @@ class _Problem(api.Problem):
     def offers(self) -> list[api.Offer]:
         library, name, (first, second, result) = self._library, _NAMES[self._kind], self._arrays
         problem = library.handle, first, second, self._window, result
-        estimates, count, size = (_Estimate * _MOST_ALGORITHMS)(), c_int(), c_size_t()
-        library.call(f"GetConvolution{name}Algorithm_v7", *problem, _MOST_ALGORITHMS, byref(count), estimates)
+        estimates, count, size = (_Estimate * _MAX_ALGORITHMS)(), c_int(), c_size_t()
+        library.call(f"GetConvolution{name}Algorithm_v7", *problem, _MAX_ALGORITHMS, byref(count), estimates)
         library.call("SetConvolutionMathType", self._window, self._math)
         numbers = dict.fromkeys(
             estimate.algorithm

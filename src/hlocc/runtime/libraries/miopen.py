@@ -11,7 +11,7 @@ from hlocc.runtime.libraries import convolution_api as api
 _TYPES = {dtypes.F16: 0, dtypes.F32: 1, dtypes.BF16: 5}
 _NAMES = {FORWARD: "Forward", INPUT_GRADIENT: "BackwardData", FILTER_GRADIENT: "BackwardWeights"}
 _CONVOLUTION_MODE, _DETERMINISTIC_ATTRIBUTE = 0, 1
-_MOST_SOLUTIONS = 32
+_MAX_SOLUTIONS = 32
 
 
 class _Solution(Structure):
@@ -53,12 +53,12 @@ class _Problem(api.Problem):
     def offers(self) -> list[api.Offer]:
         library, solutions, count, size = (
             self._library,
-            (_Solution * _MOST_SOLUTIONS)(),
+            (_Solution * _MAX_SOLUTIONS)(),
             c_size_t(),
             c_size_t(),
         )
         library.call(
-            f"{self._name}GetSolution", *self._problem, c_size_t(_MOST_SOLUTIONS), byref(count), solutions
+            f"{self._name}GetSolution", *self._problem, c_size_t(_MAX_SOLUTIONS), byref(count), solutions
         )
         query = f"{self._name}GetSolutionWorkspaceSize"
         return [

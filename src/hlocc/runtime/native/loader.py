@@ -7,12 +7,12 @@ import contextlib
 import ctypes
 import functools
 import mmap
-import platform
 import struct
 from collections.abc import Sequence
 
 from hlocc.errors import ArtifactError, DeviceError
 from hlocc.runtime.native import elf
+from hlocc.targets.cpu import host_architecture
 
 _STUB_BYTES = 16  # a jump through the address that follows it, for a symbol that may lie far away
 _JUMPS = {elf.X86_64: bytes.fromhex("ff2502000000cccc"), elf.AARCH64: bytes.fromhex("5000005800021fd6")}
@@ -22,11 +22,6 @@ _ARM_ABSOLUTE, _ARM_RELATIVE_64, _ARM_RELATIVE, _ARM_PAGE, _ARM_GOT_PAGE = 257, 
 _ARM_CALLS = (282, 283)
 _ARM_PAGE_OFFSET_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4, 312: 3}
 _THROUGH_GOT = {9, 41, 42, _ARM_GOT_PAGE, 312}
-
-
-def host_architecture() -> str:
-    name = platform.machine().lower()
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
 
 
 @functools.cache

@@ -1,0 +1,86 @@
+"""The ways into the compiler. Each is a `Compilation` behind the cache of programs.
+
+A front end that builds a module calls `compile_module`. `compile_source` is the front end for HLO and StableHLO.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hlocc import config, frontend, toolchain
+from hlocc.collector import collector_paused
+from hlocc.driver.cache import ProgramCache
+from hlocc.driver.compilation import Compilation
+from hlocc.errors import UsageError
+from hlocc.ir import Module
+from hlocc.options import Options
+from hlocc.passes.callbacks import CALLBACK_TARGETS
+from hlocc.passes.expand import CUSTOM_CALLS
+from hlocc.passes.pipeline import OPTIONAL_PASSES, checked_pipeline
+from hlocc.program.thunks import Program
+from hlocc.runtime import devices
+from hlocc.targets import Target
+from hlocc.timings import phase
+from hlocc.xla_flags import warn_of_ignored_flags, xla_flags
+
+__all__ = ["Compilation", "compile_module", "compile_source", "read_module", "resolve_options"]
+
+
+@collector_paused()
+def compile_module(module: Module, target: Target, options: Options, alias: str = "") -> Program:
+    """Compiles a module, unless the cache holds one that differs only in names and locations.
+
+    Instructions that share a name may be renamed. `alias` is a digest of all that the front end built the module
+    from, by which `ProgramCache.by_alias` finds the program again without the module.
+    """
+    return ProgramCache(target, options).by_structure(Compilation(module, target, options), alias)
+
+
+@collector_paused()
+def compile_source(source: object, target: Target, options: Options, **settings: Any) -> Program:
+    """Compiles anything that `frontend.load_source` takes. The keywords are the front end's settings."""
+    with phase("read"):
+        text, filename, constants = source = frontend.load_source(source)
+    with phase("cache"):
+        alias = toolchain.cache_key(text, filename, repr(settings), *(x.tobytes() for x in constants))
+        if program := ProgramCache(target, options).by_alias(alias):
+            return program
+    toolchain.start_workers(target)
+    return compile_module(read_module(source, **settings), target, options, alias)
+
+
+def read_module(source: frontend.Source, **settings: Any) -> Module:
+    """Parses a program, and refuses any custom call that the compiler lacks."""
+    with phase("parse"):
+        return frontend.read(source, custom_calls=CUSTOM_CALLS | CALLBACK_TARGETS, **settings)
+
+
+def resolve_options(
+    target: Target,
+    *,
+    disable_passes: Sequence[str] = (),
+    pipeline: Sequence[str] | None = None,
+    deterministic: bool = False,
+    libraries: bool | None = None,
+    autotune: bool = False,
+    xla_overrides: Mapping[str, str] = {},
+) -> Options:
+    """Completes a caller's choices from the environment and the defaults, and checks them."""
+    if libraries is None:
+        libraries = config.LIBRARIES.get()
+    if libraries is None:
+        libraries = target.vendor != "amd" or devices.is_here(target)
+    if autotune and not devices.is_here(target):
+        raise UsageError(f"autotuning times kernels, so it needs a {target.name} in this machine")
+    warn_of_ignored_flags()
+    flags = xla_flags(xla_overrides)
+    names = {disable_passes} if isinstance(disable_passes, str) else set(disable_passes)
+    names.update(name for name in flags.disable_passes if name in OPTIONAL_PASSES)
+    if pipeline is None:
+        pipeline = config.PIPELINE.get() or None
+    return Options(
+        disable_passes=tuple(sorted(names)),
+        deterministic=bool(deterministic) or flags.deterministic,
+        libraries=bool(libraries),
+        autotune=bool(autotune),
+        pipeline=None if pipeline is None else checked_pipeline(pipeline),
+    )

@@ -1,0 +1,178 @@
+"""The stages from a module to a program, top to bottom, and the device that answers their questions."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from hlocc import toolchain
+from hlocc.collector import collector_paused
+from hlocc.errors import DeviceError, Error, ToolchainError
+from hlocc.fusion.planner import plan_module
+from hlocc.plan.steps import Plan
+from hlocc.ir import Computation, Module
+from hlocc.options import Options
+from hlocc.passes.context import Context, DeviceQueries
+from hlocc.passes.pipeline import optimize
+from hlocc.program import thunks as t
+from hlocc.schedule.buffers import Assignment, assign
+from hlocc.program.kernel import CompiledKernel
+from hlocc.runtime import autotune, devices, libraries
+from hlocc.runtime.device import Device
+from hlocc.runtime.loaded import LoadedProgram
+from hlocc.targets import Target
+from hlocc.timings import phase
+
+_RUNS_PER_TIMING = 8  # so that a call's overhead does not hide the differences between candidates
+
+
+class Answer(NamedTuple):
+    """What a vendor's library said during a compile. The program is valid while the library says the same."""
+
+    library: str
+    question: dict[str, Any]
+    answer: dict[str, Any] | None
+
+
+@contextlib.contextmanager
+def _stage(name: str) -> Iterator[None]:
+    with collector_paused(), phase(name):
+        yield
+
+
+class Compilation:
+    """One compile of one module. Each stage runs once, when its result is first wanted.
+
+    `device` replaces this machine's in answering the passes. With `listings`, kernels keep their LLVM IR and assembly.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        target: Target,
+        options: Options,
+        device: DeviceQueries | None = None,
+        *,
+        listings: bool = False,
+    ) -> None:
+        self.module, self.target, self._listings = module, target, listings
+        local = LocalDevice(target, options)
+        self.answers = local.answers
+        self.context = Context(target, options, device or local)
+
+    @functools.cached_property
+    def optimized(self) -> Module:
+        """A copy of the module after the HLO passes."""
+        with _stage("passes"):
+            return optimize(self.module, self.context)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """The kernels and library calls, with the values that they read and write."""
+        optimized = self.optimized
+        with _stage("fusion"):
+            return plan_module(optimized, self.context)
+
+    @functools.cached_property
+    def assignment(self) -> Assignment:
+        """The plan in order, as thunks on places in memory."""
+        plan = self.plan
+        with _stage("buffers"):
+            return assign(plan, self.module.donations)
+
+    @functools.cached_property
+    def kernels(self) -> list[CompiledKernel]:
+        """The machine code of each kernel that the thunks launch."""
+        self._start_workers()
+        descriptions = self.assignment.descriptions
+        try:
+            with _stage("kernels"):
+                return toolchain.compile_kernels(descriptions, self.target, listings=self._listings)
+        except Error as error:
+            failed = getattr(error, "description", None)
+            for thunk in t.walk(self.assignment.thunks):
+                if isinstance(thunk, t.KernelThunk) and descriptions[thunk.kernel] == failed:
+                    raise type(error)(f"{error}\nThe kernel computes {t.describe(thunk.origins)}") from error
+            raise
+
+    @functools.cached_property
+    def program(self) -> t.Program:
+        kernels, assignment, module = self.kernels, self.assignment, self.module
+        return t.Program(
+            name=module.name,
+            target=self.target.name,
+            parameters=[leaf for parameter in module.entry.parameters for leaf in parameter.shape.leaves()],
+            results=module.entry.root.shape.leaves(),
+            thunks=assignment.thunks,
+            kernels=kernels,
+            constants=assignment.constants,
+            temp_bytes=assignment.temp_bytes,
+            donations=module.donations,
+            buffers=assignment.buffers,
+            triple=self.target.triple,
+            features=self.target.features,
+            replicas=module.replicas,
+            partitions=module.partitions,
+        )
+
+    def _start_workers(self) -> None:
+        """Lets the compilers load while the earlier stages run."""
+        toolchain.start_workers(self.target)
+        opcodes = (inst.opcode for each in self.module.computations() for inst in each.instructions)
+        if any(opcode in ("dot", "convolution") for opcode in opcodes):
+            toolchain.start_workers(self.target, matrix_kernels=True)
+
+
+class LocalDevice:
+    """Answers the passes' questions from this machine's device, which is opened at the first of them."""
+
+    def __init__(self, target: Target, options: Options) -> None:
+        self._target, self._options = target, options
+        self.answers: list[Answer] = []
+
+    def open(self) -> Device:
+        device = devices.device_for(self._target, "gpu" if self._target.is_gpu else "cpu")
+        device.activate()
+        return device
+
+    def ask(self, library: str, question: dict[str, Any]) -> dict[str, Any] | None:
+        answer = None
+        if devices.is_here(self._target):
+            with contextlib.suppress(DeviceError):
+                answer = libraries.handler(library).answer(question, self.open())
+        said = Answer(library, *json.loads(json.dumps([question, answer])))  # as the cache will hand it back
+        if said not in self.answers:
+            self.answers.append(said)
+        return said.answer
+
+    def fastest(self, candidates: Sequence[Computation]) -> int:
+        rivals = [Compilation(Module(c.name, c), self._target, self._options, self) for c in candidates]
+        for rival in rivals:
+            rival.optimized = rival.module  # a candidate holds only core ops already
+        work = [
+            (
+                rival.assignment.descriptions,
+                [getattr(thunk, "config", None) for thunk in rival.assignment.thunks],
+            )
+            for rival in rivals
+        ]
+        device, key = self.open(), f"{toolchain.fingerprint(self._target)} {work}"
+        return autotune.fastest(candidates[0].name, key, self._load(rivals, device), device)
+
+    def _load(self, rivals: list[Compilation], device: Device) -> Iterator[autotune.Candidate | None]:
+        """Each rival, ready to run on the same arguments. None stands for one that does not compile."""
+        with contextlib.suppress(ToolchainError):  # one batch keeps every worker busy, and fills the cache
+            toolchain.compile_kernels(
+                [d for rival in rivals for d in rival.assignment.descriptions], self._target
+            )
+        shapes = [parameter.shape for parameter in rivals[0].module.entry.parameters]
+        arguments = [device.put(values) for values in autotune.exact_operands(shapes)]
+        for rival in rivals:
+            try:
+                repeated = dataclasses.replace(rival.program, thunks=rival.program.thunks * _RUNS_PER_TIMING)
+            except ToolchainError:
+                yield None
+            else:
+                yield functools.partial(LoadedProgram(repeated, device), arguments)
