@@ -9,9 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 RENAME_KERNELS_AND_CHANGE_ABS = """
-from hlocc.toolchain import driver
-digest = driver.cache_key
-driver.cache_key = lambda *parts: digest("renamed", *parts)
+from hlocc.toolchain import batch
+digest = batch.cache_key
+batch.cache_key = lambda *parts: digest("renamed", *parts)
 from hlocc import frontend
 read = frontend.load_source
 frontend.load_source = lambda *given: (source := read(*given))._replace(text=source.text.replace("abs", "floor"))

@@ -14,8 +14,9 @@ from jax import lax
 from support import TARGETS
 
 import hlocc
-from hlocc.runtime import aot, driver
-from hlocc.runtime.native import elf
+from hlocc import aot
+from hlocc.native import elf
+from hlocc.runtime import driver
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 RANDOM = np.random.default_rng(0)

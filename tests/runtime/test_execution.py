@@ -14,8 +14,8 @@ from support import TARGETS, assert_matches_xla, device_of
 
 import hlocc
 from hlocc.runtime import commands, devices
+from hlocc.runtime.executor import graphs
 from hlocc.runtime.loaded import LoadedProgram
-from hlocc.runtime.native import graphs
 from hlocc.targets import parse_target
 
 pytestmark = pytest.mark.parametrize("target", TARGETS[:2])

@@ -7,16 +7,16 @@ from itertools import pairwise
 import pytest
 
 import hlocc
-from hlocc.runtime import native
+from hlocc import native
+from hlocc.native.language import Words
+from hlocc.native.loader import LoadedCode
+from hlocc.native.translate import translate
 from hlocc.runtime.host import HostDevice
-from hlocc.runtime.native.language import Words
-from hlocc.runtime.native.loader import LoadedCode
-from hlocc.runtime.native.translate import translate
 from hlocc.targets import parse_target
 from hlocc.toolchain import compile_host_object
 
 SAMPLE = """
-from hlocc.runtime.native.language import Struct, Words
+from hlocc.native.language import Struct, Words
 
 class Node(Struct):
     value: int

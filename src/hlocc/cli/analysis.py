@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from hlocc.cli.console import counted, listed
 from hlocc.driver import Compilation
-from hlocc.plan.steps import Loop, Plan, Step, Switch
 from hlocc.ir import Instruction
+from hlocc.plan.steps import Loop, Plan, Step, Switch
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
 from hlocc.targets import parse_target

@@ -4,6 +4,7 @@ import enum
 from pathlib import Path
 from typing import Annotated
 
+from hlocc import aot
 from hlocc.cli import request as shared
 from hlocc.cli.analysis import summary, title
 from hlocc.cli.console import counted, remark, table
@@ -12,7 +13,6 @@ from hlocc.errors import UsageError
 from hlocc.ir.printer import print_module
 from hlocc.program import artifact
 from hlocc.program import thunks as t
-from hlocc.runtime import aot
 from hlocc.runtime.device import format_bytes
 from hlocc.targets import Target
 

@@ -15,7 +15,7 @@ from hlocc.driver import Compilation
 from hlocc.driver.cache import make_names_distinct
 from hlocc.interpreter import evaluate
 from hlocc.interpreter.values import Value, leaves
-from hlocc.ir import Computation, Instruction
+from hlocc.ir import Computation, Instruction, ops
 from hlocc.passes.inline import inline
 from hlocc.program import thunks as t
 from hlocc.runtime import observe
@@ -40,12 +40,12 @@ class _Reference:
         return known[computation.root]
 
     def _step(self, inst: Instruction, operands: list[Value]) -> Value:
-        if inst.opcode == "loop":
-            while self.run(inst.attrs["condition"], operands):
-                operands = list(self.run(inst.attrs["body"], operands))
+        if isinstance(inst.op, ops.Loop):
+            while self.run(inst.op.condition, operands):
+                operands = list(self.run(inst.op.body, operands))
             return tuple(operands)
-        if inst.opcode == "switch":
-            branches, selector = inst.attrs["branches"], np.asarray(operands[0])
+        if isinstance(inst.op, ops.Switch):
+            branches, selector = inst.op.branches, np.asarray(operands[0])
             chosen = int(not selector) if selector.dtype == np.bool_ else int(selector)
             return self.run(branches[chosen if 0 <= chosen < len(branches) else -1], operands[1:])
         return evaluate(inst, operands)
@@ -79,7 +79,7 @@ def first_difference(
     optimized = [
         inst for computation in analysis.optimized.computations() for inst in computation.instructions
     ]
-    elements = {(x.operands[0], x.attrs["index"]): x for x in optimized if x.opcode == "get-tuple-element"}
+    elements = {(x.operands[0], x.op.index): x for x in optimized if isinstance(x.op, ops.GetTupleElement)}
     unfinished = {
         operand
         for inst in optimized

@@ -17,7 +17,7 @@ from hlocc.cli.differences import first_difference
 from hlocc.cli.request import Request, choose_target, for_this_rank, option, rank, require_writable
 from hlocc.errors import Error, UnsupportedError, UsageError
 from hlocc.interpreter import interpret
-from hlocc.ir import Module, Shape, dtypes
+from hlocc.ir import Module, Shape, dtypes, ops
 from hlocc.program.thunks import Program
 from hlocc.runtime import devices, probes
 from hlocc.runtime.collectives import world
@@ -195,9 +195,10 @@ def _float_bits(module: Module, program: Program | None) -> int:
     for inst in (inst for computation in module.computations() for inst in computation.instructions):
         dtype = dtypes.real_part(inst.dtype)
         if dtype.is_float and inst.opcode not in ("parameter", "constant"):
-            shortened = (
-                may_use_tf32 and dtype is dtypes.F32 and inst.attrs.get("precision", "highest") != "highest"
+            is_relaxed = (
+                isinstance(inst.op, ops.Contraction | ops.Convolution) and inst.op.precision != "highest"
             )
+            shortened = may_use_tf32 and dtype is dtypes.F32 and is_relaxed
             bits = min(bits, comparison.TF32_BITS if shortened else max(dtype.bits, 16))
     return bits
 

@@ -11,17 +11,17 @@ from hlocc import toolchain
 from hlocc.collector import collector_paused
 from hlocc.errors import DeviceError, Error, ToolchainError
 from hlocc.fusion.planner import plan_module
-from hlocc.plan.steps import Plan
 from hlocc.ir import Computation, Module
 from hlocc.options import Options
 from hlocc.passes.context import Context, DeviceQueries
 from hlocc.passes.pipeline import optimize
+from hlocc.plan.steps import Plan
 from hlocc.program import thunks as t
-from hlocc.schedule.buffers import Assignment, assign
 from hlocc.program.kernel import CompiledKernel
 from hlocc.runtime import autotune, devices, libraries
 from hlocc.runtime.device import Device
 from hlocc.runtime.loaded import LoadedProgram
+from hlocc.schedule.buffers import Assignment, assign
 from hlocc.targets import Target
 from hlocc.timings import phase
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hlocc import errors as hlocc_errors
+from hlocc.native import Library
+from hlocc.native.language import WORD, Pointer, Words, symbol_of
+from hlocc.native.translate import translate
 from hlocc.pjrt import protocol
 from hlocc.pjrt.native import buffers, errors, events, execution, python, records, tensors
 from hlocc.runtime.device import native_library
-from hlocc.runtime.native import Library, runner
-from hlocc.runtime.native.language import WORD, Pointer, Words, symbol_of
-from hlocc.runtime.native.translate import translate
+from hlocc.runtime.executor import runner
 from hlocc.targets import parse_target
 from hlocc.toolchain import compile_host_object
 

@@ -8,13 +8,13 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hlocc import config, driver, toolchain
 from hlocc.errors import UsageError
+from hlocc.native import libc
+from hlocc.native.language import WORD, Words
 from hlocc.pjrt import PLATFORM, bridge, protocol
 from hlocc.pjrt.native import buffers, errors, records
 from hlocc.runtime import devices, discovery
 from hlocc.runtime.device import Device, native_library
 from hlocc.runtime.gpu import GpuDevice
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import WORD, Words
 from hlocc.targets import Target, parse_target, runs_on
 from hlocc.xla_flags import xla_flags
 

@@ -2,7 +2,7 @@
 
 from hlocc import frontend
 from hlocc.driver import Compilation
-from hlocc.ir import Computation
+from hlocc.ir import Computation, ops
 from hlocc.options import Options
 from hlocc.program import thunks as t
 from hlocc.targets import Target
@@ -22,10 +22,10 @@ def costs(text: str, program: t.Program, target: Target, options: Options) -> di
 def _flops(computation: Computation) -> int:
     total = 0
     for inst in computation.instructions:
-        if inst.opcode == "loop":
-            total += _flops(inst.attrs["condition"]) + _flops(inst.attrs["body"])
-        elif inst.opcode == "switch":
-            total += max(map(_flops, inst.attrs["branches"]))
+        if isinstance(inst.op, ops.Loop):
+            total += _flops(inst.op.condition) + _flops(inst.op.body)
+        elif isinstance(inst.op, ops.Switch):
+            total += max(map(_flops, inst.op.branches))
         else:
             total += inst.op.flops(inst)
     return total

@@ -15,6 +15,7 @@ import hlocc
 from hlocc import config, driver, toolchain
 from hlocc.errors import Error, UnsupportedError, UsageError
 from hlocc.ir import Shape
+from hlocc.native.language import Words
 from hlocc.pjrt import bridge, callbacks, programs, protocol
 from hlocc.pjrt.client import Client
 from hlocc.pjrt.costs import costs
@@ -23,7 +24,6 @@ from hlocc.pjrt.placement import Placement, Side
 from hlocc.program.thunks import Program
 from hlocc.runtime import collectives
 from hlocc.runtime.loaded import LoadedProgram
-from hlocc.runtime.native.language import Words
 from hlocc.xla_flags import PER_PROGRAM_FLAGS
 
 _REPLICATED_WARNING = (

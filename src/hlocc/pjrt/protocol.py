@@ -9,7 +9,7 @@ import functools
 from typing import Any, NamedTuple
 
 from hlocc.ir import dtypes
-from hlocc.runtime.native.language import Struct
+from hlocc.native.language import Struct
 
 VERSION = (0, 114)
 SLOT_COUNT = 138

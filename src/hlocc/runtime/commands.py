@@ -1,11 +1,11 @@
-"""Encodes thunks as the commands of `native.records`, and decides what a GPU replays as graphs."""
+"""Encodes thunks as the commands of `executor.records`, and decides what a GPU replays as graphs."""
 
 import itertools
 import struct
 from collections.abc import Callable, Sequence
 
 from hlocc.program import thunks as t
-from hlocc.runtime.native import records as r
+from hlocc.runtime.executor import records as r
 
 Code = list[int]
 

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hlocc import native
 from hlocc.errors import OutOfMemoryError, UsageError
 from hlocc.ir import Shape, dtypes
+from hlocc.native.language import Words
 from hlocc.program.kernel import CompiledKernel
 from hlocc.program.thunks import Program
-from hlocc.runtime import native
-from hlocc.runtime.native import cpython, graphs, memory, runner
-from hlocc.runtime.native.language import Words
-from hlocc.runtime.native.records import Allocator, Gpu, Machine, Pool
+from hlocc.runtime.executor import cpython, graphs, memory, runner
+from hlocc.runtime.executor.records import Allocator, Gpu, Machine, Pool
 
 T = TypeVar("T")
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hlocc.errors import ArtifactError, DeviceError
+from hlocc.native import libc
+from hlocc.native.language import WORD, Words
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CompiledKernel
 from hlocc.runtime import driver as d
 from hlocc.runtime.device import Device
 from hlocc.runtime.discovery import GpuInfo
+from hlocc.runtime.executor.records import Allocator, Gpu
 from hlocc.runtime.loop_graphs import looping
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import WORD, Words
-from hlocc.runtime.native.records import Allocator, Gpu
 
 IMAGE_PADDING = 4096  # HIP has been known to read past the end of a module image
 CUDA_DEFAULT_SHARED_BYTES = 32 << 10  # past 48 KiB, static memory included, a kernel must opt in

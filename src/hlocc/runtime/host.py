@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hlocc.native.loader import LoadedCode
 from hlocc.program.kernel import CompiledKernel
 from hlocc.runtime.device import Device, host_view
-from hlocc.runtime.native.loader import LoadedCode
-from hlocc.runtime.native.records import Allocator, Pool
+from hlocc.runtime.executor.records import Allocator, Pool
 
 CACHE_LIMIT = 256 << 20
 

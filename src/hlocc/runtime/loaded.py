@@ -12,12 +12,12 @@ import numpy as np
 from hlocc import config
 from hlocc.errors import DeviceError, UsageError
 from hlocc.ir import Shape, dtypes
+from hlocc.native.language import Words
 from hlocc.program import thunks as t
 from hlocc.runtime import callbacks as host_callbacks
 from hlocc.runtime import collectives, commands, libraries, probes
 from hlocc.runtime.device import Array, Device, data_address, format_bytes, native_library
-from hlocc.runtime.native import graphs, memory, records
-from hlocc.runtime.native.language import Words
+from hlocc.runtime.executor import graphs, memory, records
 
 ARGUMENT_ALIGNMENT = 16
 BUFFERS_IN_REPORT = 5
@@ -26,7 +26,7 @@ BUFFERS_IN_REPORT = 5
 class LoadedProgram:
     """A program whose kernels and constants are on a device.
 
-    `plan` is what `native.runner.execute` takes.
+    `plan` is what `executor.runner.execute` takes.
 
     `member` is this device's place among those that run the program together, by default its MPI rank.
     """

@@ -8,7 +8,7 @@ import ctypes
 
 from hlocc.errors import DeviceError
 from hlocc.runtime.driver import LOOP_FUNCTIONS, Driver
-from hlocc.runtime.native.records import Looping
+from hlocc.runtime.executor.records import Looping
 
 _FIRST_VERSION = 12040
 # The driver alone can link cudaGraphSetConditional, so this goes to it as PTX. Every 256th iteration ends the

@@ -1,7 +1,7 @@
 """Kernel descriptions to machine code."""
 
+from hlocc.toolchain.batch import compile_host_object, compile_kernels, keeps_temporary_files, start_workers
 from hlocc.toolchain.cache import Cache, cache_key, open_cache
-from hlocc.toolchain.driver import compile_host_object, compile_kernels, keeps_temporary_files, start_workers
 from hlocc.toolchain.tools import Tools, find_tools, fingerprint
 
 __all__ = [

@@ -1,11 +1,7 @@
 """PJRT_Buffer and PJRT_Memory. JAX calls these for every array of every step."""
 
-from hlocc.pjrt import protocol
-from hlocc.pjrt.native import events, python
-from hlocc.pjrt.native.errors import new_error
-from hlocc.pjrt.native.records import MAX_RANK, STATE, Buffer, Device, Memory, UserData
-from hlocc.runtime.native import libc, memory
-from hlocc.runtime.native.language import (
+from hlocc.native import libc
+from hlocc.native.language import (
     WORD,
     Words,
     address_of,
@@ -16,6 +12,11 @@ from hlocc.runtime.native.language import (
     load32,
     stack,
 )
+from hlocc.pjrt import protocol
+from hlocc.pjrt.native import events, python
+from hlocc.pjrt.native.errors import new_error
+from hlocc.pjrt.native.records import MAX_RANK, STATE, Buffer, Device, Memory, UserData
+from hlocc.runtime.executor import memory
 
 FROM_HOST = protocol.NUMBERS["Client_BufferFromHostBuffer"]
 TYPE_COUNT = len(protocol.ELEMENT_TYPES)

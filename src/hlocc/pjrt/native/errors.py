@@ -1,9 +1,9 @@
 """PJRT_Error."""
 
+from hlocc.native import libc
+from hlocc.native.language import Words, address_of, load8
 from hlocc.pjrt import protocol
 from hlocc.pjrt.native.records import STATE, Error
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import Words, address_of, load8
 
 
 def new_error(code: int, message: int) -> int:

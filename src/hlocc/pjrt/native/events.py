@@ -2,12 +2,8 @@
 the stream and runs JAX's callbacks."""
 # mypy: disable-error-code="empty-body"
 
-from hlocc.pjrt import protocol
-from hlocc.pjrt.native.errors import new_error
-from hlocc.pjrt.native.python import is_finalizing
-from hlocc.pjrt.native.records import STATE, Device, Event, Waiter
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import (
+from hlocc.native import libc
+from hlocc.native.language import (
     WORD,
     CInt,
     Words,
@@ -19,6 +15,10 @@ from hlocc.runtime.native.language import (
     extern,
     stack,
 )
+from hlocc.pjrt import protocol
+from hlocc.pjrt.native.errors import new_error
+from hlocc.pjrt.native.python import is_finalizing
+from hlocc.pjrt.native.records import STATE, Device, Event, Waiter
 
 MESSAGE_BYTES = 256
 

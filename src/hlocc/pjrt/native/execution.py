@@ -1,12 +1,12 @@
 """PJRT_LoadedExecutable_Execute. On one device, only a failure or a callback enters Python."""
 
+from hlocc.native import libc
+from hlocc.native.language import WORD, Words, address_of, call, call_int, compare_and_swap, stack
 from hlocc.pjrt import protocol
 from hlocc.pjrt.native import buffers, events, python
 from hlocc.pjrt.native.errors import new_error
 from hlocc.pjrt.native.records import STATE, Buffer, Device, Executable, Failure, Loaded
 from hlocc.program.thunks import FIRST_PARAMETER
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import WORD, Words, address_of, call, call_int, compare_and_swap, stack
 
 
 def loadedexecutable_execute(args: protocol.LoadedExecutable_Execute) -> int:

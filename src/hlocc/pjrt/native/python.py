@@ -5,11 +5,12 @@ those may reach it, as it would abort.
 """
 # mypy: disable-error-code="empty-body"
 
+from hlocc.native import libc
+from hlocc.native.language import WORD, CInt, Struct, Words, address_of, call_int, extern, stack
 from hlocc.pjrt import protocol
 from hlocc.pjrt.native.errors import new_error
 from hlocc.pjrt.native.records import STATE, Handle
-from hlocc.runtime.native import cpython, libc
-from hlocc.runtime.native.language import WORD, CInt, Struct, Words, address_of, call_int, extern, stack
+from hlocc.runtime.executor import cpython
 
 EXECUTE = protocol.NUMBERS["LoadedExecutable_Execute"]
 DESTROY = protocol.NUMBERS["LoadedExecutable_Destroy"]

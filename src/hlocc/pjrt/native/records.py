@@ -1,7 +1,7 @@
 """What lies behind the handles that JAX holds."""
 
-from hlocc.runtime.native.language import Struct, Words, static
-from hlocc.runtime.native.records import Machine, Plan
+from hlocc.native.language import Struct, Words, static
+from hlocc.runtime.executor.records import Machine, Plan
 
 MAX_RANK = 64
 

@@ -1,10 +1,10 @@
 """The ends of an exported DLPack tensor, which any thread may reach at any time."""
 # mypy: disable-error-code="empty-body"
 
+from hlocc.native import libc
+from hlocc.native.language import WORD, CInt, Struct, address_of, extern
 from hlocc.pjrt.native import buffers
 from hlocc.pjrt.native.records import Buffer
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import WORD, CInt, Struct, address_of, extern
 
 
 class ManagedTensor(Struct):

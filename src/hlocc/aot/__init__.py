@@ -3,15 +3,15 @@
 import re
 from collections.abc import Callable
 
+from hlocc import native
+from hlocc.aot import entry
+from hlocc.aot.header import header
+from hlocc.aot.model import model_object
 from hlocc.errors import UnsupportedError, UsageError
+from hlocc.native import elf
+from hlocc.native.language import symbol_of
+from hlocc.native.merge import merge
 from hlocc.program import thunks as t
-from hlocc.runtime import native
-from hlocc.runtime.aot import entry
-from hlocc.runtime.aot.header import header
-from hlocc.runtime.aot.model import model_object
-from hlocc.runtime.aot.writer import merge
-from hlocc.runtime.native import elf
-from hlocc.runtime.native.language import symbol_of
 from hlocc.targets import parse_target
 from hlocc.targets.cpu import host_architecture
 

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Sequence
 
 from hlocc.errors import ArtifactError, DeviceError
-from hlocc.runtime.native import elf
+from hlocc.native import elf
 from hlocc.targets.cpu import host_architecture
 
 _STUB_BYTES = 16  # a jump through the address that follows it, for a symbol that may lie far away

@@ -5,8 +5,8 @@ chunks of its own share, then of the others'. So the caller never waits for a wo
 lost in a fork.
 """
 
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import (
+from hlocc.native import libc
+from hlocc.native.language import (
     WORD,
     Struct,
     Words,
@@ -19,7 +19,7 @@ from hlocc.runtime.native.language import (
     pause,
     stack,
 )
-from hlocc.runtime.native.records import Pool
+from hlocc.runtime.executor.records import Pool
 
 SHARE_BYTES = 128  # keeps each share on a cache line of its own
 STACK_BYTES = 8 << 20

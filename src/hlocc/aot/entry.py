@@ -1,10 +1,7 @@
 """The functions of an ahead-of-time object. This is native code: see `native.language`."""
 
-from hlocc.program.thunks import FIRST_PARAMETER
-from hlocc.runtime import driver as d
-from hlocc.runtime.native import graphs, libc, memory, runner, threads
-from hlocc.runtime.native import records as r
-from hlocc.runtime.native.language import (
+from hlocc.native import libc
+from hlocc.native.language import (
     WORD,
     Struct,
     Words,
@@ -16,6 +13,10 @@ from hlocc.runtime.native.language import (
     static,
     store8,
 )
+from hlocc.program.thunks import FIRST_PARAMETER
+from hlocc.runtime import driver as d
+from hlocc.runtime.executor import graphs, memory, runner, threads
+from hlocc.runtime.executor import records as r
 
 OK, BAD_ARGUMENT, OUT_OF_MEMORY, NO_DRIVER, NO_DEVICE, WRONG_DEVICE, DEVICE_FAULT = range(7)
 ALIGNMENT = 16

@@ -4,9 +4,9 @@ A raised exception waits in the `Run` while the runner cleans up, and is pending
 """
 # mypy: disable-error-code="empty-body"
 
-from hlocc.runtime.native import runner
-from hlocc.runtime.native.language import CInt, Words, address_of, extern
-from hlocc.runtime.native.records import PYTHON_ERROR, Plan, Run
+from hlocc.native.language import CInt, Words, address_of, extern
+from hlocc.runtime.executor import runner
+from hlocc.runtime.executor.records import PYTHON_ERROR, Plan, Run
 
 
 @extern

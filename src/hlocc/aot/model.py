@@ -3,12 +3,12 @@
 import struct
 from collections.abc import Iterable, Sequence
 
+from hlocc.aot import entry
+from hlocc.native import elf
+from hlocc.native.language import WORD, Struct, symbol_of
 from hlocc.program import thunks as t
 from hlocc.runtime import commands, discovery, driver, gpu
-from hlocc.runtime.aot import entry
-from hlocc.runtime.native import elf
-from hlocc.runtime.native.language import WORD, Struct, symbol_of
-from hlocc.runtime.native.records import Plan
+from hlocc.runtime.executor.records import Plan
 from hlocc.targets.cpu import linux_feature_names
 
 Word = int | elf.Symbol  # a number, or the address of something

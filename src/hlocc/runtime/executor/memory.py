@@ -5,8 +5,8 @@ Each size class gives its lowest address first, so that a repeated call gets the
 before, whatever order they were released in, and finds its graphs.
 """
 
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import (
+from hlocc.native import libc
+from hlocc.native.language import (
     WORD,
     Struct,
     Words,
@@ -16,7 +16,7 @@ from hlocc.runtime.native.language import (
     compare_and_swap,
     stack,
 )
-from hlocc.runtime.native.records import Allocator
+from hlocc.runtime.executor.records import Allocator
 
 SMALLEST = 256
 STEPS = 8  # size classes to each doubling

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from string import Template
 
+from hlocc.aot import entry
 from hlocc.ir import Shape
 from hlocc.program.thunks import Program
-from hlocc.runtime.aot import entry
 
 _STATUSES = ("OK", "BAD_ARGUMENT", "OUT_OF_MEMORY", "NO_DRIVER", "NO_DEVICE", "WRONG_DEVICE", "DEVICE_FAULT")
 

@@ -1,9 +1,10 @@
 """Runs a program's commands, on the CPU or on a GPU."""
 
+from hlocc.native import libc
+from hlocc.native.language import WORD, Words, address_of, call, call_int, load8, load32, stack
 from hlocc.program.thunks import CONSTANTS, SCRATCH
-from hlocc.runtime.native import graphs, libc, memory, threads
-from hlocc.runtime.native import records as r
-from hlocc.runtime.native.language import WORD, Words, address_of, call, call_int, load8, load32, stack
+from hlocc.runtime.executor import graphs, memory, threads
+from hlocc.runtime.executor import records as r
 
 COMMANDS_PER_CLOCK_READ = 16
 NANOSECONDS_PER_SIGNAL_CHECK = 50_000_000

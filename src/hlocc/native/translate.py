@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from hlocc.runtime.native import language
-from hlocc.runtime.native.language import WORD, Pointer, Struct, symbol_of
+from hlocc.native import language
+from hlocc.native.language import WORD, Pointer, Struct, symbol_of
 
 _ARITHMETIC: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem"},

@@ -1,6 +1,6 @@
 """The data that Python, or an ahead-of-time object, hands to the native runner."""
 
-from hlocc.runtime.native.language import Struct, Words
+from hlocc.native.language import Struct, Words
 
 # A status is 0, one of these, or a positive error code of HIP or CUDA.
 OUT_OF_MEMORY = -1

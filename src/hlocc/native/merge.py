@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from hlocc.runtime.native import elf
+from hlocc.native import elf
 
 _SECTIONS = {".text": elf.ALLOC | elf.EXECUTE, ".rodata": elf.ALLOC, ".data": elf.ALLOC | elf.WRITE}
 _RELOCATABLE, _FUNCTION, _INFO_LINK = 1, 2, 0x40

@@ -1,7 +1,8 @@
-"""The part of the runtime that runs as machine code, without the GIL and without a C compiler.
+"""Host code that runs as machine code, without the GIL and without a C compiler.
 
-It is written in the subset of Python that `language` describes. `translate` turns that into LLVM IR, and
-`loader` maps the object into the process. Calling such a function from Python goes through `load`.
+The executor, the JAX plugin and C libraries have such code. It is written in the subset of Python that
+`language` describes. `translate` turns that into LLVM IR, and `loader` maps the object into the process.
+Calling such a function from Python goes through `load`.
 """
 
 import ctypes
@@ -9,9 +10,9 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
-from hlocc.runtime.native.language import Struct, symbol_of
-from hlocc.runtime.native.loader import LoadedCode
-from hlocc.runtime.native.translate import translate
+from hlocc.native.language import Struct, symbol_of
+from hlocc.native.loader import LoadedCode
+from hlocc.native.translate import translate
 from hlocc.targets import Target, parse_target
 from hlocc.toolchain import compile_host_object
 

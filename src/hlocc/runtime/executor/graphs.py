@@ -5,10 +5,10 @@ Addresses seen for the first time are launched one by one. Seen again, they are 
 that has gone unused the longest.
 """
 
+from hlocc.native import libc
+from hlocc.native.language import WORD, Struct, Words, address_of, call, call_int, stack
 from hlocc.runtime import driver as d
-from hlocc.runtime.native import libc
-from hlocc.runtime.native.language import WORD, Struct, Words, address_of, call, call_int, stack
-from hlocc.runtime.native.records import PYTHON_ERROR, Gpu, Graph, Plan, Run
+from hlocc.runtime.executor.records import PYTHON_ERROR, Gpu, Graph, Plan, Run
 
 ENTRIES = 8
 SEEN, READY = 1, 2

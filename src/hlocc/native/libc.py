@@ -1,7 +1,7 @@
 """The functions of the C library that native code calls."""
 # mypy: disable-error-code="empty-body"
 
-from hlocc.runtime.native.language import CInt, extern
+from hlocc.native.language import CInt, extern
 
 OPAQUE_BYTES = 64  # holds a pthread_mutex_t, pthread_cond_t or pthread_attr_t. Zeros initialize the first two
 CLOCK_MONOTONIC = 1
