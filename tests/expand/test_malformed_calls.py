@@ -10,7 +10,16 @@ from hlocc.ir import Shape, build, dtypes, ops
 from hlocc.passes.expand import custom_calls
 
 TYPES = [dtypes.F32, dtypes.F32, dtypes.F32, dtypes.C64, dtypes.S32, dtypes.U32]
-SETTINGS = {"uplo": 76, "lower": True, "side": 76, "diag": 78, "trans_x": 78, "left": True, "transpose": False, "reduction_dim": 0}
+SETTINGS = {
+    "uplo": 76,
+    "lower": True,
+    "side": 76,
+    "diag": 78,
+    "trans_x": 78,
+    "left": True,
+    "transpose": False,
+    "reduction_dim": 0,
+}
 CONFIGS = ["", "[", "[]", "1,1", '{"lower": "yes"}', *[json.dumps(SETTINGS)] * 8]
 
 

@@ -24,7 +24,13 @@ def test_every_op_has_a_meaning():
 
 
 def test_ops_are_values():
-    distinct = [ops.Transpose((1, 0)), ops.Reverse((1, 0)), ops.Reverse((0,)), ops.plain("add"), ops.plain("or")]
+    distinct = [
+        ops.Transpose((1, 0)),
+        ops.Reverse((1, 0)),
+        ops.Reverse((0,)),
+        ops.plain("add"),
+        ops.plain("or"),
+    ]
     assert len({*distinct, *pickle.loads(pickle.dumps(distinct))}) == len(distinct)
     for op in distinct:
         with pytest.raises(FrozenInstanceError):
@@ -60,7 +66,9 @@ def test_a_module_is_built_from_arrays():
 
 
 VIEW = "View(dtype=f32, batch=(), row=2, column=1)"
-PROBLEM = f"Problem(batch=(), m=2, n=2, k=2, lhs={VIEW}, rhs={VIEW}, result={VIEW}, factor_type=f32, exact=True)"
+PROBLEM = (
+    f"Problem(batch=(), m=2, n=2, k=2, lhs={VIEW}, rhs={VIEW}, result={VIEW}, factor_type=f32, exact=True)"
+)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Shapes, instructions and the table of ops. Arrays are always row-major; the IR has no layouts."""
+"""Shapes, instructions and ops. Arrays are always row-major; the IR has no layouts."""
 
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, Literal, Location, Module

@@ -25,7 +25,8 @@ def verify(module: Module, *, core: bool = False) -> None:
             try:
                 require(defined.issuperset(inst.operands), "an operand is used before it is defined")
                 require(inst not in defined, "it is listed twice")
-                require(not core or (inst.op.is_core and not inst.dtype.is_complex), "it is not a core op")
+                if core:
+                    _verify_core(inst)
                 verify_attributes(inst.op)
                 verify_shape(inst)
             except InvalidProgramError as error:
@@ -33,6 +34,12 @@ def verify(module: Module, *, core: bool = False) -> None:
                 raise InvalidProgramError(f"{place}: {inst.opcode} {inst.name}: {error}") from None
             defined.add(inst)
         _verify_signature(computation, defined)
+
+
+def _verify_core(inst: Instruction) -> None:
+    require(inst.op.is_core and not inst.dtype.is_complex, "it is not a core op")
+    if not isinstance(inst.op, ops.GetTupleElement):
+        require(not any(x.shape.is_tuple for x in inst.operands), "only get-tuple-element may read a tuple")
 
 
 def _verify_signature(computation: Computation, defined: set[Instruction]) -> None:
