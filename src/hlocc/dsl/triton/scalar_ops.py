@@ -1,0 +1,134 @@
+"""The scalar IR and index expressions as Triton code. Values are the names of tensors of register types."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from hlocc.dsl.triton.template import Code
+from hlocc.dsl.triton.types import HALVES, element_type, register_type
+from hlocc.ir import DType
+from hlocc.ir.dtypes import BF16, F16, F32, PRED, S8, S32, S64, U8, U32
+from hlocc.loops.index import LOADED, QUOTIENT, Atom, Index
+from hlocc.loops.scalar import Function, Node
+
+_RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
+_LOGIC = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
+_ARITHMETIC = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "abs": "tl.abs({0})",
+    "sign": "tl.where({0} > 0, 1, tl.where({0} < 0, -1, {0}))",
+}
+_INTEGER_OPS = _LOGIC | _ARITHMETIC | {"negate": "-{0}", "divide": "{0} // {1}", "remainder": "{0} % {1}"}
+_FLOAT_OPS = _ARITHMETIC | {
+    "negate": "{0} * -1.0",  # Triton 3.6 subtracts from zero, which loses the sign of a zero
+    "multiply-add": "tl.fma({0}, {1}, {2})",
+    "multiply-subtract": "tl.fma({0}, {1}, {2} * -1.0)",
+    "negated-multiply-add": "tl.fma({0} * -1.0, {1}, {2})",
+    "divide": "{0} / {1}",
+    "exponential": "tl.exp({0})",
+    "power": "libdevice.pow({0}, {1})",
+    "tanh": "libdevice.tanh({0})",
+    **{op: f"tl.{op}({{0}})" for op in ("log", "sqrt", "rsqrt", "floor", "erf")},
+}
+_OPS = {
+    PRED: _LOGIC,
+    **dict.fromkeys((S8, U8, S32, U32, S64), _INTEGER_OPS),
+    **dict.fromkeys((BF16, F16, F32), _FLOAT_OPS),
+}
+_ANY_TYPE_OPS = ("constant", "index", "within", "select", "round", "compare", "is-finite")
+# Good to five digits, which is more than a 16-bit result keeps, at a third of the library's cost.
+_COARSE_TANH = "tl.where(tl.abs({0}) < 0.01, {0}, 1.0 - 2.0 / (tl.exp2({0} * 2.8853900817779268) + 1.0))"
+
+
+def supports(op: str, dtype: DType, source: DType | None = None, *, positive_divisor: bool = False) -> bool:
+    """Whether `apply_node` gives XLA's result for an op of this type, whose first argument has type `source`.
+
+    Integer division needs a divisor that is known to be positive. No comparison may ask for the total order.
+    """
+    source = source or dtype
+    if dtype not in _OPS or source not in _OPS:
+        return False
+    if op == "convert":
+        return not (source.is_float and dtype.is_integer)  # Triton does not saturate
+    if op in ("divide", "remainder") and dtype.is_integer:
+        return positive_divisor
+    return op in _ANY_TYPE_OPS or op in _OPS[dtype]
+
+
+def apply_function(code: Code, function: Function, args: Sequence[str]) -> list[str]:
+    """The results of a scalar function, for each element of its arguments."""
+    values: list[str] = []
+    for node in function.nodes:
+        if node.op == "argument":
+            values.append(code.let(args[node.attr]))
+        else:
+            values.append(apply_node(code, node, [values[arg] for arg in node.args]))
+    return [values[result] for result in function.results]
+
+
+def apply_node(code: Code, node: Node, args: Sequence[str], *, coarse: bool = False) -> str:
+    """The value of a constant or an elementwise node. A `coarse` one need only be as good as a 16-bit float."""
+    op, dtype = node.op, node.dtype
+    if op == "constant":
+        return _constant(code, node.attr, dtype)
+    if op == "select":
+        return _select(code, dtype, *args)
+    if op == "round":
+        return code.let(rounded(args[0], dtype))
+    if op == "convert":
+        converted = f"{args[0]} != 0" if dtype is PRED else f"{args[0]}.to({register_type(dtype)})"
+        return code.let(rounded(converted, dtype))
+    if op == "compare":
+        direction, _ = node.attr
+        code.compared_floats.update(args)
+        return code.let(f"{args[0]} {_RELATIONS[direction]} {args[1]}")
+    if op == "is-finite":
+        return code.let(f"tl.abs({args[0]}) < {literal(math.inf)}")
+    form = _COARSE_TANH if op == "tanh" and (coarse or dtype in HALVES) else _OPS[dtype][op]
+    return code.let(rounded(form.format(*args), dtype) if dtype is F16 else form.format(*args))
+
+
+def _constant(code: Code, bits: int, dtype: DType) -> str:
+    value = np.array(bits, f"u{dtype.itemsize}").view(dtype.numpy).item()
+    constant = f"tl.full([], {literal(value)}, {register_type(dtype)})"
+    if value != 0 or not dtype.is_float:
+        return code.let(constant)
+    # Triton makes +0 of any constant that equals zero.
+    zero = code.let(f"{constant} * -1.0" if bits else constant)
+    code.zeros.add(zero)
+    return zero
+
+
+def _select(code: Code, dtype: DType, condition: str, if_true: str, if_false: str) -> str:
+    return code.let(f"tl.where({condition}, {if_true}, {if_false})")
+
+
+def literal(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f"float('{value}')"
+
+
+def rounded(value: str, dtype: DType) -> str:
+    """An f32 expression, rounded as it would be by storing it as `dtype`."""
+    return f"({value}).to({element_type(dtype)}).to(tl.float32)" if dtype in HALVES else value
+
+
+def from_storage(loaded: str, dtype: DType) -> str:
+    """What a load gives, in its register type."""
+    return f"({loaded} != 0)" if dtype is PRED else f"{loaded}.to({register_type(dtype)})"
+
+
+def index_expression(index: Index, variables: Mapping[int, str], loaded: Mapping[int, str] = {}) -> str:
+    """An index as a sum, given the expressions of its variables and of the nodes whose values it takes."""
+
+    def text(atom: Atom) -> str:
+        if atom.kind == QUOTIENT:
+            return f"(({index_expression(atom.inner, variables, loaded)}) // {atom.number})"
+        return (loaded if atom.kind == LOADED else variables)[atom.number]
+
+    terms = [text(atom) if factor == 1 else f"{text(atom)} * {factor}" for atom, factor in index.terms]
+    return " + ".join([*terms, str(index.offset)] if index.offset or not terms else terms)
