@@ -1,0 +1,14 @@
+"""When a product of f32 operands is computed in TF32. Matmul, attention and convolution all ask here."""
+
+from hlocc.ir import DType, dtypes
+from hlocc.targets import Target
+
+
+def uses_tf32(target: Target, dtype: DType, exact: bool) -> bool:
+    """Whether operands of this type are shortened to TF32, as XLA's are on NVIDIA at the default precision."""
+    return dtype is dtypes.F32 and not exact and target.vendor == "nvidia"
+
+
+def dot_precision(target: Target, exact: bool) -> str:
+    """Triton's `input_precision` for f32 operands."""
+    return "tf32" if uses_tf32(target, dtypes.F32, exact) else "ieee"
