@@ -3,6 +3,7 @@
 Only `Code.kernel` imports Triton, so passes may ask what the renderer `supports`.
 """
 
+from hlocc.dsl.triton.formats import element_type, pointer_type, register_type
 from hlocc.dsl.triton.scalar_ops import (
     apply_function,
     apply_node,
@@ -13,7 +14,6 @@ from hlocc.dsl.triton.scalar_ops import (
     supports,
 )
 from hlocc.dsl.triton.template import Code, Hook, Template
-from hlocc.dsl.triton.types import element_type, pointer_type, register_type
 
 __all__ = [
     "Code",

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from hlocc.dsl.triton.formats import HALVES, element_type, register_type
 from hlocc.dsl.triton.template import Code
-from hlocc.dsl.triton.types import HALVES, element_type, register_type
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, F16, F32, PRED, S8, S32, S64, U8, U32
 from hlocc.loops.index import LOADED, QUOTIENT, Atom, Index
@@ -65,7 +65,7 @@ def apply_function(code: Code, function: Function, args: Sequence[str]) -> list[
     values: list[str] = []
     for node in function.nodes:
         if node.op == "argument":
-            values.append(code.let(args[node.attr]))
+            values.append(code.let(args[node.position]))
         else:
             values.append(apply_node(code, node, [values[arg] for arg in node.args]))
     return [values[result] for result in function.results]
@@ -75,7 +75,7 @@ def apply_node(code: Code, node: Node, args: Sequence[str], *, coarse: bool = Fa
     """The value of a constant or an elementwise node. A `coarse` one need only be as good as a 16-bit float."""
     op, dtype = node.op, node.dtype
     if op == "constant":
-        return _constant(code, node.attr, dtype)
+        return _constant(code, node.bits, dtype)
     if op == "select":
         return _select(code, dtype, *args)
     if op == "round":
@@ -84,7 +84,7 @@ def apply_node(code: Code, node: Node, args: Sequence[str], *, coarse: bool = Fa
         converted = f"{args[0]} != 0" if dtype is PRED else f"{args[0]}.to({register_type(dtype)})"
         return code.let(rounded(converted, dtype))
     if op == "compare":
-        direction, _ = node.attr
+        direction = node.comparison.direction
         code.compared_floats.update(args)
         return code.let(f"{args[0]} {_RELATIONS[direction]} {args[1]}")
     if op == "is-finite":

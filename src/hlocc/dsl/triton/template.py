@@ -35,6 +35,10 @@ class Code:
         self.add(f"{name} = {expression}")
         return name
 
+    def kernel(self, name: str, parameters: Iterable[str]) -> object:
+        """The statements as a `triton.jit` function. Only a worker may call this."""
+        return _jit(name, "\n    ".join([f"def {name}({', '.join(parameters)}):", *self.lines]) + "\n")
+
 
 class Template:
     """The body of a kernel, which may use `tl` and `libdevice`.
@@ -63,3 +67,17 @@ class Template:
                 code.indent = outer + line.removesuffix(statement)
                 code.add(_HOOK.sub(replacement, statement) or "pass")
         code.indent = outer
+
+
+@lru_cache(maxsize=256)
+def _jit(name: str, text: str) -> object:
+    import triton
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    # Triton reads a function's source through `inspect`, which looks in this cache.
+    path = f"<hlocc-{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+    scope: dict[str, object] = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
+    exec(compile(text, path, "exec"), scope)
+    return triton.jit(scope[name])
