@@ -7,7 +7,7 @@ import numpy as np
 from hlocc.frontend import parse
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize
 from hlocc.targets import parse_target
 
 

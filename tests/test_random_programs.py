@@ -21,7 +21,7 @@ from hlocc.ir import Computation, Module, build
 from hlocc.ir.printer import print_module
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize
 from hlocc.targets import parse_target
 
 TARGETS = os.environ.get("HLOCC_TEST_TARGETS", "").split() or ["cpu", "gfx942", "gfx1100"]

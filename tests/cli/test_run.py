@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from hlocc import pipeline
 from hlocc.cli.comparison import Tolerance, compare
-from hlocc.passes import pipeline
 
 DIFFERENCE = """ENTRY main {
   x.1 = bf16[2,3] parameter(0)

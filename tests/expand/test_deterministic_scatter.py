@@ -12,7 +12,7 @@ from hlocc.interpreter import interpret
 from hlocc.ir import dtypes
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize
 from hlocc.targets import parse_target
 
 _RNG = np.random.default_rng(0)

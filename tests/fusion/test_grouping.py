@@ -8,10 +8,9 @@ from jax import lax
 
 from hlocc import frontend
 from hlocc.codegen.emit import emit
-from hlocc.fusion.planner import plan_module
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize, plan_module
 from hlocc.program import thunks
 from hlocc.schedule.buffers import assign
 from hlocc.schedule.resident_spec import ResidentLoop

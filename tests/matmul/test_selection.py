@@ -9,10 +9,9 @@ from jax import lax
 from quantized import QUANTIZED
 
 from hlocc.frontend import parse
-from hlocc.fusion.planner import plan_module
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize, plan_module
 from hlocc.targets import parse_target
 
 

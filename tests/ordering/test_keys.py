@@ -9,7 +9,7 @@ from hlocc.kernels.sort.keys import keys_of
 from hlocc.loops.elements import scalar_function
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize
 from hlocc.targets import parse_target
 
 

@@ -9,13 +9,13 @@ import pytest
 from jax import lax
 from support import normal
 
+from hlocc import pipeline
 from hlocc.frontend import parse
 from hlocc.interpreter import interpret
 from hlocc.ir import build
 from hlocc.ir.printer import print_module
 from hlocc.ir.rewrite import rewrite
 from hlocc.options import Options
-from hlocc.passes import pipeline
 from hlocc.passes.context import Context
 from hlocc.targets import parse_target
 

@@ -6,7 +6,7 @@ import hlocc
 from hlocc import frontend
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize
 from hlocc.targets import parse_target
 
 SUM = "{ a = f32[] parameter(0) \n b = f32[] parameter(1) \n ROOT c = f32[] add(a, b) }"

@@ -168,7 +168,7 @@ def test_cost_analysis_counts_like_xla(plugin):
 
 
 def test_compiler_options_are_honoured_or_warned_of(monkeypatch):
-    from hlocc.passes import pipeline
+    from hlocc import pipeline
 
     options = {"xla_cpu_enable_fast_math": True, "optimization_level": "O1", "xla_disable_hlo_passes": "cse"}
     monkeypatch.setitem(pipeline.PASSES, "cse", pipeline.PASSES["cse"]._replace(run=None))

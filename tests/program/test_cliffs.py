@@ -10,11 +10,10 @@ from support import TARGETS, assert_matches_xla, normal, run
 from hlocc import frontend
 from hlocc.fusion import long_loops
 from hlocc.fusion.kernel import Kernel
-from hlocc.fusion.planner import plan_module
 from hlocc.interpreter import interpret
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize, plan_module
 from hlocc.program import thunks as t
 from hlocc.schedule import pacing
 from hlocc.schedule.buffers import assign

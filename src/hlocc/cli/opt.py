@@ -13,7 +13,7 @@ from hlocc.cli.request import Request, choose_target, option, require_writable, 
 from hlocc.driver import Compilation
 from hlocc.errors import UsageError
 from hlocc.ir.printer import print_module
-from hlocc.passes.pipeline import PASSES, PIPELINE, require_known_passes
+from hlocc.pipeline import PASSES, PIPELINE, require_known_passes
 
 
 def opt(

@@ -11,8 +11,8 @@ from typing import Any
 from hlocc.cli import work
 from hlocc.cli.analysis import Analysis, Work, launch_size, main_location, resources_of, summary, title
 from hlocc.frontend import Source
-from hlocc.fusion.planner import LOWERINGS, STEP_MAKERS
 from hlocc.ir.printer import Printer
+from hlocc.pipeline import lowerings
 from hlocc.plan.steps import Step
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
@@ -156,7 +156,7 @@ def _steps(
 
 def _fixed_op(step: Step) -> str | None:
     """The op that gives a step a kernel of its own, if any."""
-    return next((inst.opcode for inst in step.origins if inst.opcode in {*LOWERINGS, *STEP_MAKERS}), None)
+    return next((inst.opcode for inst in step.origins if inst.opcode in {*lowerings(), "loop"}), None)
 
 
 def _reasons(step: Step | None, readers: list[tuple[int, Step | None]]) -> Iterator[str]:

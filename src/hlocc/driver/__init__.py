@@ -15,7 +15,7 @@ from hlocc.ir import Module
 from hlocc.options import Options
 from hlocc.passes.callbacks import CALLBACK_TARGETS
 from hlocc.passes.expand import CUSTOM_CALLS
-from hlocc.passes.pipeline import OPTIONAL_PASSES, checked_pipeline
+from hlocc.pipeline import OPTIONAL_PASSES, checked_pipeline
 from hlocc.program.thunks import Program
 from hlocc.runtime import devices
 from hlocc.targets import Target

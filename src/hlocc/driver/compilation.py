@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from hlocc import toolchain
 from hlocc.collector import collector_paused
 from hlocc.errors import DeviceError, Error, ToolchainError
-from hlocc.fusion.planner import plan_module
 from hlocc.ir import Computation, Module
 from hlocc.options import Options
 from hlocc.passes.context import Context, DeviceQueries
-from hlocc.passes.pipeline import optimize
+from hlocc.pipeline import optimize, plan_module
 from hlocc.plan.steps import Plan
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CompiledKernel

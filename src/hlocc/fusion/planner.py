@@ -1,8 +1,7 @@
 """Turns a computation of core ops into steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from hlocc.codegen.emit import from_step_makers
 from hlocc.errors import UnsupportedError
 from hlocc.fusion.barriers import dissolve_barriers
 from hlocc.fusion.batching import batch_launches
@@ -14,26 +13,26 @@ from hlocc.fusion.stages import Stage, lower
 from hlocc.fusion.wide_switches import load_differing_constants
 from hlocc.ir import Computation, Instruction, Module, build
 from hlocc.ir.rewrite import rewrite
-from hlocc.kernels import families
 from hlocc.loops.elements import Elements, is_generated
 from hlocc.passes.context import Context
 from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.rounding import mark_rounded_values
-from hlocc.plan import calls
 from hlocc.plan.builder import Lowering, StepBuilder
 from hlocc.plan.steps import Barrier, Launch, Loop, Plan, Step, StepMaker, Switch, Tensor
 
 
-def plan_module(module: Module, context: Context) -> Plan:
+def fuse(module: Module, context: Context, lowerings: Mapping[str, Lowering]) -> Plan:
     mark_rounded_values(module)
     kept = {p for number, p in enumerate(module.entry.parameters) if number not in module.donations}
-    entry = plan(module.entry, context, kept)
+    entry = plan(module.entry, context, lowerings, kept)
     entry.allows_resident_loops = context.target.is_gpu and "loops" not in context.options.disable_passes
     entry.allows_bundles = context.target.is_gpu
     return entry
 
 
-def plan(computation: Computation, context: Context, read_only: set[Instruction]) -> Plan:
+def plan(
+    computation: Computation, context: Context, lowerings: Mapping[str, Lowering], read_only: set[Instruction]
+) -> Plan:
     if any(
         len(inst.operands) > WIDEST_CONCATENATE
         for inst in computation.instructions
@@ -42,7 +41,7 @@ def plan(computation: Computation, context: Context, read_only: set[Instruction]
         rewrite(computation, _as_tree)
     if "loops" not in context.options.disable_passes:
         split_long_loops(computation, context.target)
-    planner = _Planner(Storage(computation, context.target, read_only), context)
+    planner = _Planner(Storage(computation, context.target, read_only), context, lowerings)
     for inst in computation.instructions:
         if inst in planner.storage.stored and inst.opcode != "tuple":
             planner.values[inst] = planner.compute(inst)
@@ -67,8 +66,8 @@ def _as_tree(inst: Instruction) -> Instruction | None:
 
 
 class _Planner:
-    def __init__(self, storage: Storage, context: Context) -> None:
-        self.storage, self.context = storage, context
+    def __init__(self, storage: Storage, context: Context, lowerings: Mapping[str, Lowering]) -> None:
+        self.storage, self.context, self.lowerings = storage, context, lowerings
         self.grouping = Grouping(context.target)
         self.values: dict[Instruction, list[Tensor]] = {}
 
@@ -97,15 +96,15 @@ class _Planner:
             self.grouping.add_step(step)
         elif inst.opcode == "switch":
             self.grouping.add_step(self._switch(inst, outputs))
-        elif inst.opcode in LOWERINGS:
+        elif inst.opcode in self.lowerings:
             builder = StepBuilder(inst, outputs, self.context.target)
-            outputs = LOWERINGS[inst.opcode](inst, [self.value_of(x) for x in inst.operands], builder)
+            outputs = self.lowerings[inst.opcode](inst, [self.value_of(x) for x in inst.operands], builder)
             for step in builder.steps:
                 step.origins[:0] = _absorbed(inst)
                 self.grouping.add_step(step)
         elif inst.opcode in STEP_MAKERS:
             operands = map(self._to_overwrite if inst.opcode == "loop" else self.value_of, inst.operands)
-            for step in STEP_MAKERS[inst.opcode](inst, list(operands), outputs, self.context):
+            for step in STEP_MAKERS[inst.opcode](inst, list(operands), outputs, self):
                 step.origins[:0] = _absorbed(inst)
                 self.grouping.add_step(step)
         else:
@@ -140,7 +139,12 @@ class _Planner:
                 updated[number] = result
         load_differing_constants(inst.attrs["branches"])
         branches = [
-            plan(branch, self.context, {p for p, result in zip(branch.parameters, updated) if result is None})
+            plan(
+                branch,
+                self.context,
+                self.lowerings,
+                {p for p, result in zip(branch.parameters, updated) if result is None},
+            )
             for branch in inst.attrs["branches"]
         ]
         reads = [selector, *(x for x, result in zip(operands, updated) if result is None)]
@@ -189,10 +193,11 @@ def _absorbed(inst: Instruction) -> list[Instruction]:
     return [x for x in epilogue.instructions if x.location] if epilogue else []
 
 
-def _loop(inst: Instruction, operands: list[Tensor], results: list[Tensor], context: Context) -> list[Step]:
+def _loop(inst: Instruction, operands: list[Tensor], results: list[Tensor], planner: _Planner) -> list[Step]:
     """State that the body leaves as it is is read where it lies; the rest is updated in place."""
-    condition = plan(inst.attrs["condition"], context, set())
-    body = _many_steps(inst, context) or plan(inst.attrs["body"], context, set())
+    context = planner.context
+    condition = plan(inst.attrs["condition"], context, planner.lowerings, set())
+    body = _many_steps(inst, context) or plan(inst.attrs["body"], context, planner.lowerings, set())
     changes = [before is not after for before, after in zip(body.parameters, body.results)]
     bases = {result: start for result, start, changed in zip(results, operands, changes) if changed}
     reads = [start for start, changed in zip(operands, changes) if not changed]
@@ -226,6 +231,3 @@ def _barrier(
 
 
 STEP_MAKERS: dict[str, StepMaker] = {"loop": _loop, "barrier": _barrier}
-LOWERINGS: dict[str, Lowering] = from_step_makers(calls.STEP_MAKERS)
-for _family in families():
-    LOWERINGS |= _family.lowerings

@@ -1,65 +1,65 @@
 """The steps that the runtime itself serves: host callbacks and collectives."""
 
 import json
-from typing import Any
 
 from hlocc.errors import UnsupportedError
-from hlocc.ir import Instruction
+from hlocc.ir import Instruction, ops
 from hlocc.ir.match import combiner_opcode
 from hlocc.passes.callbacks import CALLBACK
 from hlocc.passes.collectives import COLLECTIVES
-from hlocc.passes.context import Context
-from hlocc.plan.steps import LibraryCall, Step, StepMaker, Tensor
+from hlocc.plan.builder import Lowering, StepBuilder
+from hlocc.plan.steps import Tensor
 
 
-def _custom_call(
-    inst: Instruction, operands: list[Tensor], results: list[Tensor], context: Context
-) -> list[Step]:
-    if inst.attrs["target"] != CALLBACK:
-        raise UnsupportedError(f"{inst.location}: the custom call {inst.attrs['target']} is not supported")
-    call = LibraryCall("callback", json.loads(inst.attrs["backend_config"]))
-    return [Step(call, operands, results, [inst], has_side_effect=inst.has_side_effect())]
+def _lower_custom_call(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    op = inst.op_as(ops.CustomCall)
+    if op.target != CALLBACK:
+        raise UnsupportedError(f"{inst.location}: the custom call {op.target} is not supported")
+    step = b.call("callback", json.loads(op.backend_config), operands, b.results)
+    step.has_side_effect = inst.has_side_effect()
+    return b.results
 
 
-def _collective(
-    inst: Instruction, operands: list[Tensor], results: list[Tensor], context: Context
-) -> list[Step]:
-    """Each has a side effect, which keeps them in one order on all devices."""
-    attrs = inst.attrs
-    config: dict[str, Any] = {
+def _lower_collective(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    op = inst.op_as(ops.Collective)
+    is_permute = isinstance(op, ops.CollectivePermute)
+    config: dict[str, object] = {
         "op": inst.opcode,
-        "groups": attrs.get("replica_groups") or attrs.get("source_target_pairs", ()),
-        "ids": _meaning_of_ids(inst),
+        "groups": inst.op_as(ops.CollectivePermute).source_target_pairs
+        if is_permute
+        else inst.op_as(ops.GroupCollective).replica_groups,
+        "ids": _meaning_of_ids(op),
         "operand_bytes": inst.operands[0].shape.nbytes,
         "result_bytes": inst.shape.nbytes,
     }
-    if inst.opcode == "all-to-all":
-        config |= {"rows": inst.dims[0], "members": attrs.get("members")}
-    if inst.opcode != "all-reduce":
-        return [Step(LibraryCall("collective", config), operands, results, [inst], has_side_effect=True)]
-    # In place, so that no freed operand is reused, and so waited for, while the reduction still runs.
-    config |= {"dtype": inst.dtype.name, "combiner": combiner_opcode(attrs["to_apply"])}
-    call = LibraryCall("collective", config)
-    return [Step(call, [], results, [inst], {results[0]: operands[0]}, has_side_effect=True)]
+    if isinstance(op, ops.AllToAll):
+        config |= {"rows": inst.dims[0], "members": op.members}
+    if isinstance(op, ops.AllReduce):
+        # In place, so that no freed operand is reused, and so waited for, while the reduction still runs.
+        config |= {"dtype": inst.dtype.name, "combiner": combiner_opcode(op.to_apply)}
+        step = b.call("collective", config, [], b.results)
+        step.bases = {b.results[0]: operands[0]}
+    else:
+        step = b.call("collective", config, operands, b.results)
+    step.has_side_effect = True  # which keeps the collectives in one order on all devices
+    return b.results
 
 
-def _meaning_of_ids(inst: Instruction) -> str:
-    if inst.attrs["channel_id"] is None:
+def _meaning_of_ids(op: ops.Collective) -> str:
+    if op.channel_id is None:
         return "replicas"
-    if inst.attrs.get("use_global_device_ids"):
+    if isinstance(op, ops.GroupCollective) and op.use_global_device_ids:
         return "devices"
-    spans_partitions = (inst.attrs.get("groups_as") or inst.opcode) in ("all-reduce", "all-gather")
-    return "replicas of all partitions" if spans_partitions else "partitions"
+    opcode = op.groups_as if isinstance(op, ops.AllToAll) else op.opcode
+    return "replicas of all partitions" if opcode in ("all-reduce", "all-gather") else "partitions"
 
 
-def _device_id(
-    inst: Instruction, operands: list[Tensor], results: list[Tensor], context: Context
-) -> list[Step]:
-    return [Step(LibraryCall("collective", {"op": inst.opcode}), [], results, [inst])]
+def _lower_device_id(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    return b.call("collective", {"op": inst.opcode}, [], b.results).writes
 
 
-STEP_MAKERS: dict[str, StepMaker] = {
-    "custom-call": _custom_call,
-    **dict.fromkeys(COLLECTIVES, _collective),
-    **dict.fromkeys(("replica-id", "partition-id"), _device_id),
+LOWERINGS: dict[str, Lowering] = {
+    "custom-call": _lower_custom_call,
+    **dict.fromkeys(COLLECTIVES, _lower_collective),
+    **dict.fromkeys(("replica-id", "partition-id"), _lower_device_id),
 }

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from hlocc import config
 from hlocc.errors import InvalidProgramError, UsageError
+from hlocc.fusion.planner import fuse
 from hlocc.ir import Module
 from hlocc.ir.verifier import verify
+from hlocc.kernels import families
 from hlocc.kernels.attention.match import fuse_attention
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.matmul.select import select_matmuls
@@ -23,6 +25,9 @@ from hlocc.passes.inline import inline
 from hlocc.passes.loops import optimize_loops
 from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
+from hlocc.plan import calls
+from hlocc.plan.builder import Lowering
+from hlocc.plan.steps import Plan
 from hlocc.timings import phase
 
 
@@ -100,6 +105,16 @@ def optimize(module: Module, context: Context) -> Module:
                 _verify_after(name, result, core={"collectives", "expand"} <= set(pipeline[: number + 1]))
     dumps.finish(result)
     return result
+
+
+def lowerings() -> dict[str, Lowering]:
+    """By opcode, how each op that does not fuse becomes steps."""
+    return calls.LOWERINGS | {op: lower for family in families() for op, lower in family.lowerings.items()}
+
+
+def plan_module(module: Module, context: Context) -> Plan:
+    """Returns the steps that compute an optimized module."""
+    return fuse(module, context, lowerings())
 
 
 def _verify_after(name: str, module: Module, core: bool) -> None:
