@@ -8,7 +8,7 @@ from hlocc.errors import InvalidProgramError, UsageError
 from hlocc.fusion.planner import fuse
 from hlocc.ir import Module
 from hlocc.ir.verifier import verify
-from hlocc.kernels import families
+from hlocc.kernels import all_families
 from hlocc.kernels.attention.match import fuse_attention
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.matmul.select import select_matmuls
@@ -36,11 +36,15 @@ class Pass(NamedTuple):
     optional: bool
 
 
+def _expand(module: Module, context: Context) -> None:
+    expand(module, context, all_families().expansions, all_families().custom_calls)
+
+
 PASSES = {
     "inline": Pass(lambda module, _: inline(module), optional=False),
     "callbacks": Pass(describe_callbacks, optional=False),
     "collectives": Pass(lower_collectives, optional=False),
-    "expand": Pass(expand, optional=False),
+    "expand": Pass(_expand, optional=False),
     "constant-folding": Pass(fold_constants, optional=True),
     "attention": Pass(fuse_attention, optional=True),
     "convolution": Pass(select_convolutions, optional=False),
@@ -109,7 +113,7 @@ def optimize(module: Module, context: Context) -> Module:
 
 def lowerings() -> dict[str, Lowering]:
     """By opcode, how each op that does not fuse becomes steps."""
-    return calls.LOWERINGS | {op: lower for family in families() for op, lower in family.lowerings.items()}
+    return calls.LOWERINGS | dict(all_families().lowerings)
 
 
 def plan_module(module: Module, context: Context) -> Plan:

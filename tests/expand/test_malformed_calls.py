@@ -7,6 +7,8 @@ import pytest
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.ir import Shape, build, dtypes, ops
+from hlocc.kernels import all_families
+from hlocc.kernels.linalg import decompositions
 from hlocc.passes.expand import custom_calls
 
 TYPES = [dtypes.F32, dtypes.F32, dtypes.F32, dtypes.C64, dtypes.S32, dtypes.U32]
@@ -39,19 +41,19 @@ def random_call(target, rng):
 
 @pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_random_call_is_expanded_or_refused(count):
-    for target in sorted(custom_calls.CUSTOM_CALLS):
+    for target in sorted(all_families().custom_calls):
         rng, refused = random.Random(target), 0
         for _ in range(count):
             call = random_call(target, rng)
             try:
-                assert custom_calls.custom_call(call).inst.shape == call.shape
+                assert custom_calls.custom_call(call, all_families().custom_calls).inst.shape == call.shape
             except (InvalidProgramError, UnsupportedError):
                 refused += 1
         assert refused, target
 
 
 def test_a_fault_of_hlocc_is_not_blamed_on_the_program(monkeypatch):
-    monkeypatch.setattr(custom_calls.decompositions, "qr", lambda a: a.missing)
+    monkeypatch.setattr(decompositions, "qr", lambda a: a.missing)
     call = build.make(ops.CustomCall("Qr"), build.parameter(0, Shape(dtypes.F32, (2, 2))))
     with pytest.raises(AttributeError):
-        custom_calls.custom_call(call)
+        custom_calls.custom_call(call, all_families().custom_calls)

@@ -17,7 +17,7 @@ from hlocc import errors
 from hlocc.frontend import limits, parse, read
 from hlocc.interpreter import interpret
 from hlocc.ir.printer import print_module
-from hlocc.passes.expand import CUSTOM_CALLS
+from hlocc.kernels import all_families
 
 EXAMPLES = sorted(
     path for path in (Path(__file__).parents[2] / "examples").iterdir() if path.suffix in (".hlo", ".mlir")
@@ -124,7 +124,7 @@ def test_what_is_out_of_scope_is_listed_at_once():
         "b = (f32[2], token[]) infeed(t)"
     )
     with pytest.raises(errors.UnsupportedError) as caught:
-        parse(text, custom_calls=CUSTOM_CALLS)
+        parse(text, custom_calls=frozenset(all_families().custom_calls))
     assert re.findall(r":(\d):\d+: (.*)", str(caught.value)) == [
         ("3", "the custom call mine"),
         ("3", "dynamic shapes"),
@@ -135,7 +135,7 @@ def test_what_is_out_of_scope_is_listed_at_once():
         "%r = stablehlo.uniform_quantize %x : (tensor<2xf32>) -> tensor<2x!quant.uniform<i8:f32, 1.0:0>>"
     )
     with pytest.raises(errors.UnsupportedError, match=r"(?s)mine \(from model.py:9:1\).*dynamic.*quantized"):
-        parse(text, custom_calls=CUSTOM_CALLS)
+        parse(text, custom_calls=frozenset(all_families().custom_calls))
 
 
 def test_filled_constants_are_the_same_each_time_and_not_zero():

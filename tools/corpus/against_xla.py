@@ -17,7 +17,7 @@ from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.frontend import parse
 from hlocc.ir.dtypes import BY_NAME, BY_NUMPY
 from hlocc.ir.printer import print_module
-from hlocc.passes.expand import CUSTOM_CALLS
+from hlocc.kernels import all_families
 from hlocc.passes.inline import inline
 
 _TOLERANCES = {"f64": 1e-9, "c128": 1e-9, "f32": 1e-4, "c64": 1e-4}
@@ -32,7 +32,7 @@ def judge(case, setup):
     text = case.text() if setup.compile_only else inputs.fill_constants(case.text())
     read = functools.partial(parse, filename=case.name, fill_constants=setup.compile_only)
     try:
-        module, refusal = read(text, custom_calls=CUSTOM_CALLS), None
+        module, refusal = read(text, custom_calls=frozenset(all_families().custom_calls)), None
     except (InvalidProgramError, UnsupportedError) as error:
         module, refusal = read(text, verify=False), error
     printed = print_module(module)

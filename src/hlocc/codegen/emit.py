@@ -13,7 +13,6 @@ _EMITTERS = {
     "kernels.attention.steps": "kernels.attention.emit",
     "kernels.convolution.steps": "kernels.convolution.emit",
     "kernels.convolution.depthwise_spec": "kernels.convolution.depthwise",
-    "kernels.fft.steps": "kernels.fft.emit",
     "kernels.sort.radix_steps": "kernels.sort.radix",
     "kernels.sort.sort_steps": "kernels.sort.merge",
     "kernels.sort.topk_steps": "kernels.sort.topk",

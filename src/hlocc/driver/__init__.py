@@ -12,9 +12,9 @@ from hlocc.driver.cache import ProgramCache
 from hlocc.driver.compilation import Compilation
 from hlocc.errors import UsageError
 from hlocc.ir import Module
+from hlocc.kernels import all_families
 from hlocc.options import Options
 from hlocc.passes.callbacks import CALLBACK_TARGETS
-from hlocc.passes.expand import CUSTOM_CALLS
 from hlocc.pipeline import OPTIONAL_PASSES, checked_pipeline
 from hlocc.program.thunks import Program
 from hlocc.runtime import devices
@@ -51,7 +51,9 @@ def compile_source(source: object, target: Target, options: Options, **settings:
 def read_module(source: frontend.Source, **settings: Any) -> Module:
     """Parses a program, and refuses any custom call that the compiler lacks."""
     with phase("parse"):
-        return frontend.read(source, custom_calls=CUSTOM_CALLS | CALLBACK_TARGETS, **settings)
+        return frontend.read(
+            source, custom_calls=CALLBACK_TARGETS.union(all_families().custom_calls), **settings
+        )
 
 
 def resolve_options(

@@ -6,12 +6,11 @@ the pipeline takes from it.
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from hlocc.ir import Instruction
-from hlocc.ir.array import Array
-from hlocc.passes.context import Context
+from hlocc.passes.expand import TargetExpansion
+from hlocc.passes.expand.custom_calls import HANDLERS, Handler
 from hlocc.plan.builder import Lowering
 
 FOLDERS = ("attention", "convolution", "fft", "linalg", "matmul", "random", "scan", "scatter", "sort")
@@ -21,11 +20,18 @@ FOLDERS = ("attention", "convolution", "fft", "linalg", "matmul", "random", "sca
 class Family:
     # By opcode: the steps of an op.
     lowerings: Mapping[str, Lowering]
-    # By opcode: an op in terms of others, which the `expand` pass applies until it gives None.
-    expansions: Mapping[str, Callable[[Instruction, Context], Array | None]] = field(default_factory=dict)
+    # By opcode: an op in terms of others, for the `expand` pass.
+    expansions: Mapping[str, TargetExpansion] = field(default_factory=dict)
+    # By target: a custom call in terms of ops, likewise.
+    custom_calls: Mapping[str, Handler] = field(default_factory=dict)
 
 
 @functools.cache
-def families() -> list[Family]:
-    """Imported on first use, so that a worker loads only the kernels that it builds."""
-    return [importlib.import_module(f"{__name__}.{folder}.family").FAMILY for folder in FOLDERS]
+def all_families() -> Family:
+    """The families as one. They are imported on first use, so that a worker loads only the kernels that it builds."""
+    families: list[Family] = [importlib.import_module(f"{__name__}.{name}.family").FAMILY for name in FOLDERS]
+    return Family(
+        {opcode: x for family in families for opcode, x in family.lowerings.items()},
+        {opcode: x for family in families for opcode, x in family.expansions.items()},
+        HANDLERS | {target: x for family in families for target, x in family.custom_calls.items()},
+    )

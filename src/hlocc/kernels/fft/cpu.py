@@ -3,94 +3,75 @@
 Each lane of a vector has a line of its own, so the passes need no shuffles.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import groupby
 
-from hlocc.codegen import types
-from hlocc.codegen.ordering.scaffold import Scaffold, Strip, i32, split
-from hlocc.codegen.writer import Reg, Writer
-from hlocc.dsl.source import LlvmSource
+from hlocc.dsl import KernelBuilder, Ref, Value, minimum, transpose
 from hlocc.intmath import ceil_div
+from hlocc.ir import DType
 from hlocc.kernels.fft.butterfly import times, transformed
-from hlocc.kernels.fft.steps import FourierLines
-from hlocc.kernels.matmul.cpu.microkernel import transposed
-from hlocc.passes.expand.fft_lines import CPU_LINES, radices_of
-from hlocc.targets import Target
+from hlocc.kernels.fft.lines import CPU_LINES, radices_of
+from hlocc.plan.spec import LlvmKernel
 
 _RADICES = (4, 2, 3, 5, 7)  # a larger one would not fit in 16 registers
 
 
-def emit_on_cpu(lines: FourierLines, name: str, target: Target) -> LlvmSource:
-    batch, n, stride, dtype = lines
-    kernel = Scaffold(name, target, [dtype] * 3, [dtype] * 2)
-    w, lanes = kernel.w, min(max(target.vector_bytes // dtype.itemsize, 4), CPU_LINES)
-    neighbours = stride if stride > 1 else batch
-    groups, radices = ceil_div(neighbours, lanes), radices_of(n, _RADICES)
-    # A point is a vector of real parts, and one of imaginary parts after it.
-    arrays = [w.stack_array(types.memory_type(dtype), 2 * n * lanes) for _ in range(2)]
+@dataclass(frozen=True)
+class CpuFft(LlvmKernel):
+    """The kernel of `FftLines`."""
 
-    def parts(array: Reg) -> list[Strip]:
-        return [Strip(w, array, dtype, 2 * lanes).offset(i32(part * lanes)) for part in range(2)]
+    batch: int
+    length: int
+    stride: int
+    dtype: DType
 
-    def copy(outside: list[Strip], inside: Reg, start: Reg, inwards: bool) -> None:
-        """Lines that lie one after the other are turned in squares, of which the last overlaps."""
+    def build(self, k: KernelBuilder) -> None:
+        n, stride = self.length, self.stride
+        real, imag, roots, *results = k.arguments([self.dtype] * 3, [self.dtype] * 2)
+        lanes = min(max(k.target.vector_bytes // self.dtype.itemsize, 4), CPU_LINES)
+        outers, neighbours = (self.batch, stride) if stride > 1 else (1, self.batch)
+        groups = ceil_div(neighbours, lanes)
+        # By array, point, and real or imaginary part.
+        work = k.stack(self.dtype, 4 * n * lanes).strided(2 * n * lanes, 2 * lanes, lanes).vectors(lanes)
+        with k.items(outers * groups, work=4 * n * lanes) as item:
+            outer, group = divmod(item, groups)
+            line = minimum(group * lanes, neighbours - lanes)  # the last lines overlap, with equal results
+            start = outer * (n * stride) + line if stride > 1 else line * n
+            for part, array in enumerate((real, imag)):
+                self._copy(k, array.at(start), work.row(0).column(part), inwards=True)
+            done, current = k.var(k.constant(1)), k.var(k.constant(0))
+            for radix, run in groupby(radices_of(n, _RADICES)):
+                with k.range(len(list(run))):
+                    source, sink = work.row(current.value), work.row(1 - current.value)
+                    self._pass(k, source, sink, roots.shaped(n, 2), done.value, radix)
+                    done.value *= radix
+                    current.value = 1 - current.value
+            for part, array in enumerate(results):
+                self._copy(k, array.at(start), work.row(current.value).column(part), inwards=False)
 
-        def piece(first: Reg, _: list[Reg]) -> None:
-            for array, own in zip((x.offset(start) for x in outside), parts(inside)):
-                if stride > 1:
-                    near, far = [(own, first)], [(array._replace(stride=stride), first)]
-                else:
-                    corner = w.intrinsic("umin", first, n - lanes)
-                    near = [(own, w.binary("add", corner, k)) for k in range(lanes)]
-                    far = [(array.offset(corner), i32(k * n)) for k in range(lanes)]
-                sources, sinks = (far, near) if inwards else (near, far)
-                for (strip, at), value in zip(sinks, transposed(w, [x.load(i, lanes) for x, i in sources])):
-                    strip.store(at, value)
+    def _copy(self, k: KernelBuilder, array: Ref, points: Ref, inwards: bool) -> None:
+        """Copies between an array's lines and vectors of their points.
 
-        w.loop(0, i32(n), piece, step=1 if stride > 1 else lanes)
+        Lines that lie one after the other are transposed in squares, of which the last overlaps.
+        """
+        n, lanes = self.length, points.lanes
+        side = 1 if self.stride > 1 else lanes
+        with k.range(0, n, side) as next_point:
+            first = minimum(next_point, n - side)
+            outside = array.strided(self.stride).at(first).strided(n).vectors(lanes)
+            source, sink = (outside, points.at(first)) if inwards else (points.at(first), outside)
+            for i, value in enumerate(transpose([source[i] for i in range(side)])):
+                sink[i] = value
 
-    def item(number: Reg) -> None:
-        """The last lines overlap those before, with equal results."""
-        outer, group = split(w, number, groups)
-        line = w.resize(w.intrinsic("umin", w.binary("mul", group, lanes), neighbours - lanes), "i64")
-        start = w.binary(
-            "add", w.binary("mul", outer, n * stride), w.binary("mul", line, 1 if stride > 1 else n)
-        )
-        copy(kernel.reads[:2], arrays[0], start, inwards=True)
-        state = [i32(1), *arrays]
-        for radix, run in groupby(radices):
-            state = w.loop(0, i32(len(list(run))), _pass(w, n, radix, lanes, kernel.reads[2], parts), state)
-        copy(kernel.writes, state[1], start, inwards=False)
-
-    return kernel.for_each(groups * (batch if stride > 1 else 1), 4 * n * lanes, item)
-
-
-def _pass(
-    w: Writer, n: int, radix: int, lanes: int, roots: Strip, parts: Callable[[Reg], list[Strip]]
-) -> Callable[[Reg, list[Reg]], list[Reg]]:
-    """A loop's body that joins transforms of `done` points, `radix` at a time, and exchanges the arrays."""
-
-    def body(_: Reg, state: list[Reg]) -> list[Reg]:
-        done, spacing = state[0], n // radix
-        (real, imaginary), sinks, groups = parts(state[1]), parts(state[2]), w.binary("udiv", spacing, done)
-
-        def one_group(group: Reg, _: list[Reg]) -> None:
-            first = w.binary("mul", group, done)
-
-            def butterfly(phase: Reg, _: list[Reg]) -> None:
-                places = [w.binary("add", w.binary("add", first, phase), k * spacing) for k in range(radix)]
-                points = [(real.load(at, lanes), imaginary.load(at, lanes)) for at in places]
-                for k in range(1, radix):
-                    root = roots.offset(w.binary("mul", w.binary("mul", phase, groups), 2 * k))
-                    points[k] = times(w, points[k], (root.load(0), root.load(1)))
-                place = w.binary("add", w.binary("mul", first, radix), phase)
-                for k, point in enumerate(transformed(w, points)):
-                    for sink, value in zip(sinks, point):
-                        sink.store(w.binary("add", place, w.binary("mul", done, k)), value)
-
-            w.loop(0, done, butterfly)
-
-        w.loop(0, groups, one_group)
-        return [w.binary("mul", done, radix), state[2], state[1]]
-
-    return body
+    def _pass(self, k: KernelBuilder, source: Ref, sink: Ref, roots: Ref, done: Value, radix: int) -> None:
+        """Joins transforms of `done` points, `radix` at a time."""
+        spacing = self.length // radix
+        groups = spacing // done
+        with k.range(groups) as group, k.range(done) as phase:
+            inputs, outputs = source.at(group * done + phase, 0), sink.at(group * done * radix + phase, 0)
+            points = [(inputs[j * spacing, 0], inputs[j * spacing, 1]) for j in range(radix)]
+            for j in range(1, radix):
+                root = roots.row(phase * groups * j)
+                points[j] = times(points[j], (root[0], root[1]))
+            for j, point in enumerate(transformed(points)):
+                outputs[done * j, 0], outputs[done * j, 1] = point

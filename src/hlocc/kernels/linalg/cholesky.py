@@ -12,7 +12,7 @@ from hlocc.intmath import round_up
 from hlocc.ir import DType, Instruction
 from hlocc.ir.dtypes import PRED, U32
 from hlocc.kernels.linalg.panels import BlockRow, Matrices, TrailingUpdate
-from hlocc.passes.expand.linalg import PANEL, CholeskyPanels
+from hlocc.kernels.linalg.triangular import PANEL, CholeskyPanels
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.spec import LlvmKernel
 from hlocc.plan.steps import Tensor

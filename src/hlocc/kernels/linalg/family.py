@@ -2,8 +2,10 @@
 
 from hlocc.kernels import Family
 from hlocc.kernels.linalg.cholesky import lower_cholesky, lower_cholesky_panels
+from hlocc.kernels.linalg.lapack_calls import HANDLERS
 from hlocc.kernels.linalg.lu import lower_lu
 from hlocc.kernels.linalg.solve import lower_solve
+from hlocc.kernels.linalg.triangular import expand_cholesky, expand_solve
 
 FAMILY = Family(
     lowerings={
@@ -12,5 +14,7 @@ FAMILY = Family(
         "lu-panels": lower_lu,
         "triangular-solve": lower_solve,
         "solve-panels": lower_solve,
-    }
+    },
+    expansions={"cholesky": expand_cholesky, "triangular-solve": expand_solve},
+    custom_calls=HANDLERS,
 )

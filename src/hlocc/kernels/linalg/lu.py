@@ -24,9 +24,9 @@ from hlocc.dsl import (
 from hlocc.intmath import ceil_div, next_power_of_two, round_up
 from hlocc.ir import Instruction
 from hlocc.ir.dtypes import U32
+from hlocc.kernels.linalg.decompositions import LuPanels
 from hlocc.kernels.linalg.panels import BlockRow, Matrices, TrailingUpdate
-from hlocc.passes.expand.decompositions import LuPanels
-from hlocc.passes.expand.linalg import PANEL
+from hlocc.kernels.linalg.triangular import PANEL
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.spec import LlvmKernel
 from hlocc.plan.steps import Tensor

@@ -13,7 +13,7 @@ from hlocc.intmath import round_down
 from hlocc.ir import DType, Shape
 from hlocc.ir.dtypes import U32
 from hlocc.kernels.linalg.solve import substitute
-from hlocc.passes.expand.linalg import PANEL
+from hlocc.kernels.linalg.triangular import PANEL
 from hlocc.plan.spec import LlvmKernel
 from hlocc.targets import Target
 

@@ -6,7 +6,7 @@ from math import prod
 from hlocc.dsl import BLOCK, KernelBuilder, Ref, Value, fma, minimum, select
 from hlocc.intmath import ceil_div, previous_power_of_two, round_up
 from hlocc.ir import DType, Instruction, ops
-from hlocc.passes.expand.linalg import PANEL, SolvePanels
+from hlocc.kernels.linalg.triangular import PANEL, SolvePanels
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.spec import LlvmKernel
 from hlocc.plan.steps import Tensor

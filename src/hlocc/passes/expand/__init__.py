@@ -4,7 +4,7 @@ What an expansion makes is expanded in turn, so each may use any op. Complex num
 ops that work on them, and narrow types are widened last.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
@@ -17,21 +17,18 @@ from hlocc.passes.expand import (
     argmax,
     basic,
     complex_split,
-    fft,
-    linalg,
     narrow,
     ragged,
-    random,
     scatter,
     sequential,
     special,
     windows,
 )
-from hlocc.passes.expand.custom_calls import CUSTOM_CALLS, custom_call
+from hlocc.passes.expand.custom_calls import Handler, custom_call
 
-__all__ = ["CUSTOM_CALLS", "expand"]
-
+# Gives what replaces an instruction, or None to keep it.
 Expansion = Callable[[Instruction], Array | None]
+TargetExpansion = Callable[[Instruction, Context], Array | None]
 
 _EXPANSIONS: dict[str, Expansion] = {
     **dict.fromkeys(special.FUNCTIONS, basic.special_function),
@@ -46,27 +43,31 @@ _EXPANSIONS: dict[str, Expansion] = {
     "reduce": lambda inst: basic.reduce(inst) or argmax.with_first_nan(inst),
     "reduce-window": windows.reduce_window,
     "select-and-scatter": windows.select_and_scatter,
-    "rng": random.rng,
-    "rng-bit-generator": random.rng_bit_generator,
-    "custom-call": custom_call,
     "ragged-dot": ragged.ragged_dot,
     "after-all": lambda inst: make("after-all") if inst.operands else None,
 }
 
 
-def expand(module: Module, context: Context) -> None:
+def expand(
+    module: Module,
+    context: Context,
+    of_families: Mapping[str, TargetExpansion],
+    handlers: Mapping[str, Handler],
+) -> None:
+    """Expands with this package's rules and the kernel families', by opcode, and `handlers`, by call target."""
     expansions: dict[str, Expansion] = _EXPANSIONS | {
-        "fft": partial(fft.fft, on_gpu=context.target.is_gpu),
-        "cholesky": partial(linalg.cholesky, on_gpu=context.target.is_gpu),
-        "triangular-solve": partial(linalg.triangular_solve, on_gpu=context.target.is_gpu),
+        "custom-call": partial(custom_call, handlers=handlers),
         "scatter": partial(
             scatter.scatter, deterministic=context.options.deterministic and context.target.is_gpu
         ),
     }
 
     def by_opcode(inst: Instruction) -> Array | None:
-        expansion = expansions.get(inst.opcode)
-        return sequential.sequential(inst) or (expansion(inst) if expansion else None)
+        if in_steps := sequential.sequential(inst):
+            return in_steps
+        if inst.opcode in of_families:
+            return of_families[inst.opcode](inst, context)
+        return expansions[inst.opcode](inst) if inst.opcode in expansions else None
 
     _rewrite(module, by_opcode)
     types = {inst.dtype for computation in module.computations() for inst in computation.instructions}

@@ -16,16 +16,17 @@ from hlocc.ir.array import (
     sin,
     where,
 )
-from hlocc.passes.expand.butterflies import by_butterflies, suits_butterflies
-from hlocc.passes.expand.fft_lines import in_one_pass, roots_of_unity, suits_one_pass
+from hlocc.kernels.fft.lines import in_one_pass, roots_of_unity, suits_one_pass
+from hlocc.kernels.fft.stockham import by_butterflies, suits_butterflies
+from hlocc.passes.context import Context
 
 _LARGEST_RADIX = 32
 _LARGEST_DIRECT_PRIME = 127
 _LARGEST_TABLE = 1 << 14  # more roots than this are computed at run time
 
 
-def fft(inst: Instruction, on_gpu: bool) -> Array:
-    op = inst.op_as(ops.Fft)
+def expand_fft(inst: Instruction, context: Context) -> Array:
+    op, on_gpu = inst.op_as(ops.Fft), context.target.is_gpu
     x, kind, lengths = Array(inst.operands[0]), op.fft_type, op.fft_length
     if not x.size or not inst.shape.size:
         return full(inst.dims, 0, inst.dtype)

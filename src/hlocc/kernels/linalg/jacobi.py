@@ -23,7 +23,7 @@ from hlocc.ir.array import (
     where,
     while_loop,
 )
-from hlocc.passes.expand.decompositions import (
+from hlocc.kernels.linalg.decompositions import (
     diagonal,
     householder_product,
     identity,
@@ -32,7 +32,7 @@ from hlocc.passes.expand.decompositions import (
     smallest_normal,
     squared,
 )
-from hlocc.passes.expand.linalg import columns_of, rows_of
+from hlocc.kernels.linalg.triangular import columns_of, rows_of
 
 _MOST_SWEEPS = 30
 

@@ -19,7 +19,7 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.passes.expand.linalg import PANEL, columns_of, in_panels, require_panels, rows_of
+from hlocc.kernels.linalg.triangular import PANEL, columns_of, in_panels, require_panels, rows_of
 
 
 def squared(x: Array) -> Array:

@@ -6,16 +6,17 @@ A real block has kernels of its own, and may be large. A complex one is a loop o
 import numpy as np
 
 from hlocc.errors import InvalidProgramError
+from hlocc.intmath import ceil_div, round_up
 from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, concatenate, for_loop, iota, make, operands_of, sqrt, where
 from hlocc.ir.ops.rules import require
+from hlocc.passes.context import Context
 
 PANEL = 32  # columns
-SOLVED_BYTES_IN_LDS = 32 << 10
 _BLOCK = 64
-_LARGEST_BY_PANELS = 2048
-_LARGEST_SOLVED_ON_CPU = 1024
-_MOST_SOLVED_BY_PANELS = 4096  # right-hand sides; with more, one thread for each fills the GPU
+_MAX_SIZE_BY_PANELS = 2048
+_MAX_SIZE_SOLVED_ON_CPU = 1024
+_MAX_SOLVED_BY_PANELS = 4096  # right-hand sides; with more, one thread for each fills the GPU
 
 
 def require_panels(a: Shape, columns: int) -> None:
@@ -48,7 +49,7 @@ class SolvePanels(ops.InternalOp):
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         a, b = operands
         require_panels(b, 0)
-        size = b.dims[-2] + -b.dims[-2] % PANEL
+        size = round_up(b.dims[-2], PANEL)
         require(
             a == Shape(b.dtype, (*b.dims[:-2], size, size)), "the triangles do not fit the right-hand sides"
         )
@@ -80,7 +81,7 @@ def columns_of(x: Array) -> Array:
 
 
 def _half(n: int) -> int:
-    return _BLOCK * -(-n // (2 * _BLOCK))
+    return _BLOCK * ceil_div(n, 2 * _BLOCK)
 
 
 def _has_kernel(a: Array, largest: int = _BLOCK) -> bool:
@@ -92,18 +93,18 @@ def in_panels(a: Array) -> tuple[Array, int]:
 
     Rows may be longer still, since rows that are a power of two apart crowd each other out of caches.
     """
-    rows, columns = (size + -size % PANEL for size in a.dims[-2:])
+    rows, columns = (round_up(size, PANEL) for size in a.dims[-2:])
     pitch = columns if columns % (4 * PANEL) else columns + PANEL // 2
     return a.pad([0, 0], [rows - a.dims[-2], pitch - a.dims[-1]]), columns
 
 
-def cholesky(inst: Instruction, on_gpu: bool) -> Array | None:
+def expand_cholesky(inst: Instruction, context: Context) -> Array | None:
     if inst.op_as(ops.Cholesky).lower and _has_kernel(Array(inst)) and inst.shape.size:
         return None
     a, lower = as_matrices(Array(inst.operands[0])), inst.op_as(ops.Cholesky).lower
     if not a.size:
         return a.astype(inst.dtype)
-    factor = _factor(a if lower else a.mT, on_gpu)
+    factor = _factor(a if lower else a.mT, context.target.is_gpu)
     # As in XLA, a matrix that is not positive definite gives NaN throughout.
     sound = (rows_of(a).ne(columns_of(a)) | (factor.real > 0)).reduce("and", True, -2, -1, keepdims=True)
     factor = where(sound, factor, complex(np.nan, np.nan) if a.dtype.is_complex else np.nan)
@@ -115,7 +116,7 @@ def _factor(a: Array, on_gpu: bool) -> Array:
     n = a.dims[-1]
     if _has_kernel(a):
         return make(ops.Cholesky(lower=True), a)
-    if _has_kernel(a, _LARGEST_BY_PANELS):
+    if _has_kernel(a, _MAX_SIZE_BY_PANELS):
         padded, columns = in_panels(a.mT)
         padded = where(rows_of(padded).eq(columns_of(padded)) & (rows_of(padded) >= n), 1, padded)
         upper = make(CholeskyPanels(columns), padded)
@@ -138,10 +139,11 @@ def _factor(a: Array, on_gpu: bool) -> Array:
 
 
 def _has_solver(a: Array, on_gpu: bool) -> bool:
-    return _has_kernel(a, _BLOCK if on_gpu else _LARGEST_SOLVED_ON_CPU)
+    return _has_kernel(a, _BLOCK if on_gpu else _MAX_SIZE_SOLVED_ON_CPU)
 
 
-def triangular_solve(inst: Instruction, on_gpu: bool) -> Array | None:
+def expand_solve(inst: Instruction, context: Context) -> Array | None:
+    on_gpu = context.target.is_gpu
     (a, b), op = operands_of(inst), inst.op_as(ops.TriangularSolve)
     if op == _forward_substitution(op.unit_diagonal) and _has_solver(a, on_gpu) and b.size:
         return None
@@ -165,7 +167,7 @@ def _substitute(a: Array, b: Array, unit_diagonal: bool, on_gpu: bool) -> Array:
     n = a.dims[-1]
     if _has_solver(a, on_gpu):
         return make(_forward_substitution(unit_diagonal), a, b)
-    if on_gpu and _has_kernel(a, _LARGEST_BY_PANELS) and b.size // n <= _MOST_SOLVED_BY_PANELS:
+    if on_gpu and _has_kernel(a, _MAX_SIZE_BY_PANELS) and b.size // n <= _MAX_SOLVED_BY_PANELS:
         padded = a.mT.pad([0, 0], [-n % PANEL] * 2)
         return make(SolvePanels(unit_diagonal), padded, b)
     if n > _BLOCK:

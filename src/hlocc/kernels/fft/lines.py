@@ -11,10 +11,10 @@ from hlocc.ir.ops.rules import require
 
 BLOCK_POINTS = 4096  # of all the lines of a block
 CPU_LINES = 8  # the most that a core takes at once
-_SHORTEST = 32
-_FEWEST_NEIGHBOURS = 4  # lines of a block, if their points lie apart in memory
-_FEWEST_POINTS = 1 << 14
-_LARGEST_LINE_ON_CPU = 32 << 10  # bytes
+_MIN_LENGTH = 32
+_MIN_NEIGHBOURS = 4  # lines of a block, if their points lie apart in memory
+_MIN_POINTS = 1 << 14
+_MAX_CPU_LINE_BYTES = 32 << 10
 
 
 @ops.define("fft-lines", 3)
@@ -53,13 +53,13 @@ def roots_of_unity(powers: np.ndarray, n: int) -> np.ndarray:
 
 def suits_one_pass(x: Array, axis: int, on_gpu: bool) -> bool:
     n, stride = x.dims[axis], prod(x.dims[axis % x.rank + 1 :])
-    if n < _SHORTEST or prod(radices_of(n)) != n or x.size >= 2**30:
+    if n < _MIN_LENGTH or prod(radices_of(n)) != n or x.size >= 2**30:
         return False
     if not on_gpu:
         neighbours = stride if stride > 1 else x.size // n
-        return neighbours >= CPU_LINES and n * x.dtype.itemsize <= _LARGEST_LINE_ON_CPU
-    longest = BLOCK_POINTS if stride == 1 else BLOCK_POINTS // _FEWEST_NEIGHBOURS
-    return n <= longest and x.dtype is dtypes.C64 and x.size >= _FEWEST_POINTS
+        return neighbours >= CPU_LINES and n * x.dtype.itemsize <= _MAX_CPU_LINE_BYTES
+    longest = BLOCK_POINTS if stride == 1 else BLOCK_POINTS // _MIN_NEIGHBOURS
+    return n <= longest and x.dtype is dtypes.C64 and x.size >= _MIN_POINTS
 
 
 def in_one_pass(x: Array, axis: int) -> Array:
