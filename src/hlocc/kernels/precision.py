@@ -6,7 +6,12 @@ from hlocc.targets import Target
 
 def uses_tf32(target: Target, dtype: DType, exact: bool) -> bool:
     """Whether operands of this type are shortened to TF32, as XLA's are on NVIDIA at the default precision."""
-    return dtype is dtypes.F32 and not exact and target.vendor == "nvidia"
+    return dtype is dtypes.F32 and not exact and "tf32" in target.matrix_types
+
+
+def has_matrix_unit(target: Target, dtype: DType, exact: bool) -> bool:
+    """Whether the chip's matrix unit multiplies operands of this type."""
+    return uses_tf32(target, dtype, exact) or dtype.name in target.matrix_types
 
 
 def dot_precision(target: Target, exact: bool) -> str:

@@ -43,6 +43,7 @@ _OPS = {
 _ANY_TYPE_OPS = ("constant", "index", "within", "select", "round", "compare", "is-finite")
 # Good to five digits, which is more than a 16-bit result keeps, at a third of the library's cost.
 _COARSE_TANH = "tl.where(tl.abs({0}) < 0.01, {0}, 1.0 - 2.0 / (tl.exp2({0} * 2.8853900817779268) + 1.0))"
+_OPAQUE = 'tl.inline_asm_elementwise("", "=r,0", [{0}], tl.float32, is_pure=True, pack=1)'
 
 
 def supports(op: str, dtype: DType, source: DType | None = None, *, positive_divisor: bool = False) -> bool:
@@ -77,7 +78,7 @@ def apply_node(code: Code, node: Node, args: Sequence[str], *, coarse: bool = Fa
     if op == "constant":
         return _constant(code, node.bits, dtype)
     if op == "select":
-        return _select(code, dtype, *args)
+        return _select(code, *args)
     if op == "round":
         return code.let(rounded(args[0], dtype))
     if op == "convert":
@@ -85,7 +86,7 @@ def apply_node(code: Code, node: Node, args: Sequence[str], *, coarse: bool = Fa
         return code.let(rounded(converted, dtype))
     if op == "compare":
         direction = node.comparison.direction
-        code.compared_floats.update(args)
+        code.compares_with_zero |= not code.zeros.isdisjoint(args)
         return code.let(f"{args[0]} {_RELATIONS[direction]} {args[1]}")
     if op == "is-finite":
         return code.let(f"tl.abs({args[0]}) < {literal(math.inf)}")
@@ -104,7 +105,14 @@ def _constant(code: Code, bits: int, dtype: DType) -> str:
     return zero
 
 
-def _select(code: Code, dtype: DType, condition: str, if_true: str, if_false: str) -> str:
+def _select(code: Code, condition: str, *arms: str) -> str:
+    """A select, with a zero hidden from LLVM where that could see `y < 0 ? y : 0`.
+
+    Triton 3.6's LLVM makes a minimum of it, which keeps the sign of y = -0.
+    """
+    if_true, if_false = (
+        _OPAQUE.format(arm) if arm in code.zeros and code.compares_with_zero else arm for arm in arms
+    )
     return code.let(f"tl.where({condition}, {if_true}, {if_false})")
 
 

@@ -1,6 +1,7 @@
 """A Triton kernel as one text, with hooks for the parts that are generated.
 
-Hooks are written in place. Passing them as `triton.jit` functions would cost compile time at each call.
+A `triton.jit` function with functions as constants would compile as fast, but it has a fixed list of
+parameters, whereas a fused kernel has one for each array and stride that its hooks turn out to need.
 """
 
 import hashlib
@@ -22,8 +23,8 @@ class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.indent = ""
-        self.compared_floats: set[str] = set()
-        self.zeros: set[str] = set()
+        self.zeros: set[str] = set()  # the float constants that equal zero
+        self.compares_with_zero = False
         self._numbers = count()
 
     def add(self, statement: str) -> None:
