@@ -1,32 +1,58 @@
-"""Kernel descriptions that are their own emitter, so that tests can hand the toolchain any source."""
+"""Kernel specs with which tests can hand the toolchain any source."""
 
 import functools
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from hlocc.dsl.source import LlvmSource, TritonSource
+from hlocc.plan.spec import Backend, TritonKernel
 from hlocc.toolchain.binaries import job_folder
 
 
-class Text(NamedTuple):
+@dataclass(frozen=True)
+class Text:
     body: str
     declarations: str = ""
     library_functions: tuple[str, ...] = ()
+    backend = Backend.LLVM
+
+    def emit(self, name, target):
+        convention = {"amd": "protected amdgpu_kernel", "nvidia": "ptx_kernel", "cpu": ""}[target.vendor]
+        text = (
+            f"{self.declarations}\ndefine {convention} void @{name}(PTR %out) {{\n{self.body}\nret void\n}}"
+        )
+        pointer = "ptr addrspace(1)" if target.is_gpu else "ptr"
+        return LlvmSource(text.replace("PTR", pointer), (1, 1, 1), 64, self.library_functions)
 
 
-class Product(NamedTuple):
+@dataclass(frozen=True)
+class Product(TritonKernel):
     size: int
     tile: int = 32
 
+    def emit(self, name, target):
+        pointers, grid = ("*fp16", "*fp16", "*fp32"), (self.size // self.tile, 1, 1)
+        return TritonSource(_product(), pointers, (self.size,), {"TILE": self.tile}, grid, 4, 1)
 
-class Gated(NamedTuple):
+
+@dataclass(frozen=True)
+class Gated:
     """Its emitter adds its process id to the file `log`, then waits until the file `gate` exists."""
 
     log: str
     gate: str
     value: int = 0
+    backend = Backend.LLVM
+
+    def emit(self, name, target):
+        job_folder()
+        with open(self.log, "a") as log:
+            print(os.getpid(), self.value, file=log)
+        while not Path(self.gate).exists():
+            time.sleep(0.01)
+        return store(self.value).emit(name, target)
 
 
 def store(value):
@@ -52,23 +78,3 @@ def _product():
         tl.store(c + cells, tl.dot(tl.load(a + cells), tl.load(b + cells)))
 
     return product
-
-
-def emit(description, name, target):
-    if isinstance(description, Gated):
-        job_folder()
-        with open(description.log, "a") as log:
-            print(os.getpid(), description.value, file=log)
-        while not Path(description.gate).exists():
-            time.sleep(0.01)
-        description = store(description.value)
-    if isinstance(description, Product):
-        size, tile = description
-        return TritonSource(
-            _product(), ("*fp16", "*fp16", "*fp32"), (size,), {"TILE": tile}, (size // tile, 1, 1), 4, 1
-        )
-    convention = {"amd": "protected amdgpu_kernel", "nvidia": "ptx_kernel", "cpu": ""}[target.vendor]
-    header = f"define {convention} void @{name}(PTR %out)"
-    text = f"{description.declarations}\n{header} {{\n{description.body}\nret void\n}}"
-    pointer = "ptr addrspace(1)" if target.is_gpu else "ptr"
-    return LlvmSource(text.replace("PTR", pointer), (1, 1, 1), 64, description.library_functions)

@@ -1,6 +1,7 @@
 import io
 import logging
 import shutil
+from dataclasses import replace
 
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -115,7 +116,7 @@ def test_an_undefined_symbol_is_an_error():
     ("description", "cause"),
     [
         (Text("not llvm"), "rejects"),
-        (library_call("llvm.sin.f64", "double")._replace(library_functions=()), "process ended"),
+        (replace(library_call("llvm.sin.f64", "double"), library_functions=()), "process ended"),
         (
             Text("store volatile i8 0, ptr addrspace(3) @x", "@x = addrspace(3) global [99999 x i8] undef"),
             "local memory",
