@@ -28,6 +28,13 @@ def resident_loop(x):
     return lax.while_loop(lambda y: y.sum() < 1e4, lambda y: y[::-1] + y.max(), x)
 
 
+def independent_reductions(x, y):
+    for _ in range(4):
+        x, y = x[::-1].max(1, keepdims=True), y[::-1].mean(0)
+        x, y = x * jnp.sin(y), x - jnp.cos(y)
+    return x, y
+
+
 def attention(q, k, v):
     return jax.nn.dot_product_attention(q, k, v, is_causal=True).astype(jnp.float32).sum()
 
@@ -45,7 +52,7 @@ FAMILIES = {
     ),
     "fft": (jnp.fft.fft, array(64, 512, dtype=jnp.complex64)),
     "sort_rows": (jnp.argsort, array(16, 200)),
-    "bundle": (lambda x, y: (x.max(), jnp.exp(y), y.sum(0)), array(300), array(20, 30)),
+    "bundle": (independent_reductions, array(5, 40, 300), array(5, 40, 300)),
     "sort_radix": (jnp.argsort, array(1 << 20)),
     "top_k": (lambda x: lax.top_k(x, 8), array(8, 20000)),
     "scan_long": (jnp.cumsum, array(1 << 20)),
@@ -64,8 +71,8 @@ FAMILIES = {
     "scatter": (
         lambda x, i, rows: x.at[i].add(rows),
         array(5000, 32),
-        array(900, dtype=jnp.int32),
-        array(900, 32),
+        array(90000, dtype=jnp.int32),
+        array(90000, 32),
     ),
     "gemv": (lambda x, w, v: (x @ w, v @ x.T), array(2, 1024), array(1024, 2048), array(2048, 1024)),
     "gemm": (
