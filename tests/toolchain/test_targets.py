@@ -1,8 +1,10 @@
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
+from support import assert_matches_xla, normal
 
 import hlocc
-from hlocc.targets import missing_cpu_features, parse_target, runs_on
+from hlocc.targets import amd, missing_cpu_features, parse_target, runs_on
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,17 @@ def test_host_features_agree_with_llvm():
         other = parse_target(name)
         lacking = {feature[1:] for feature in other.features.split(",")} - present
         assert bool(missing_cpu_features(other.triple, other.features)) == bool(lacking)
+
+
+def test_a_new_chip_takes_one_row(monkeypatch):
+    """As docs/internals/kernels.md says. The row here gives an APU its own count of compute units."""
+    row = amd.family_of("gfx1103")._replace(pattern="1104", compute_units=12)
+    monkeypatch.setattr(amd, "FAMILIES", [row, *amd.FAMILIES])
+    assert parse_target("gfx1104").compute_units == 12
+    a = normal(64, 64, dtype=np.float16)
+    assert_matches_xla(lambda a: (a @ a).sum(0), a, target="gfx1104", tolerance=2e-3)
+
+
+@pytest.mark.parametrize("chip", ["gfx902", "gfx904"])
+def test_the_emulator_runs_the_oldest_chips(chip):
+    assert_matches_xla(lambda x: (x * x).sum(1), normal(4, 100), target=chip)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hlocc.emulator.faults import EmulatorError
 
-_EMULATED = re.compile(r"gfx(90[0689ac]|9[45][0-9a-f]|(10[13]|11\d|120)[0-9a-f])")
+_EMULATED = re.compile(r"gfx(90[024689ac]|9[45][0-9a-f]|(10[13]|11\d|120)[0-9a-f])")
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""AMD GPUs. All follows from the family, so a chip needs no entry of its own."""
+"""AMD GPUs. All that hlocc knows of a chip is its row in `FAMILIES`."""
 
 import re
+from functools import partial
 from typing import NamedTuple
 
 from hlocc.errors import UsageError
-from hlocc.targets.target import Target
+from hlocc.targets.target import Simd, Target
 
 KIB = 1024
 
@@ -14,14 +15,14 @@ class Family(NamedTuple):
     pattern: str  # of the chip's name after "gfx"
     known: str  # the members that LLVM knows; the first stands for the family
     generic: str | None  # LLVM's target for the others
-    wave_size: int
     compute_units: int
+    simd: Simd
+    wave_size: int = 64
     matrix_unit: str = ""
     matrix_types: tuple[str, ...] = ()
     modes: tuple[str, ...] = ()  # what may follow the name
     lds_bytes: int = 64 * KIB
-    registers: int = 256
-    register_file_bytes: int = 256 * KIB
+    triton_stand_in: str | None = None
 
 
 _BOTH = ("sramecc", "xnack")
@@ -30,23 +31,35 @@ _WIDE = (*_NARROW, "f32", "f64")
 _FP8 = ("f8e4m3fn", "f8e5m2")
 _FP8_FNUZ = ("f8e4m3fnuz", "f8e5m2fnuz")
 
-# fmt: off
-FAMILIES = (
-    Family("cdna1", "908", "908", None, 64, 120, "mfma", (*_NARROW, "f32"), _BOTH),
-    Family("cdna2", "90a", "90a", None, 64, 110, "mfma", _WIDE, _BOTH, 64 * KIB, 512, 512 * KIB),
-    Family("cdna3", "94[2-9a-f]", "942", "gfx9-4-generic", 64, 304, "mfma", _WIDE + _FP8_FNUZ, _BOTH,
-           64 * KIB, 512, 512 * KIB),
-    Family("cdna4", "95.", "950", "gfx9-4-generic", 64, 256, "mfma", _WIDE + _FP8, _BOTH,
-           160 * KIB, 512, 512 * KIB),
-    Family("gcn5", "906", "906", None, 64, 64, modes=_BOTH),
-    Family("gcn5", "90.", "900 902 904 909 90c", "gfx9-generic", 64, 64, modes=("xnack",)),
-    Family("rdna1", "101.", "1010 1011 1012 1013", "gfx10-1-generic", 32, 40, modes=("xnack",)),
-    Family("rdna2", "103.", "1030 1031 1032 1033 1034 1035 1036", "gfx10-3-generic", 32, 80),
-    Family("rdna3", "11[0-4].", "1100 1101 1102 1103", "gfx11-generic", 32, 96, "wmma", _NARROW),
-    Family("rdna3", "11[5-9].", "1150 1151 1152 1153", "gfx11-generic", 32, 40, "wmma", _NARROW),
-    Family("rdna4", "12[0-4].", "1200 1201", "gfx12-generic", 32, 64, "wmma", _NARROW + _FP8),
-)
-# fmt: on
+_GCN_SIMD = Simd(waves=10, registers=256, register_granule=4)
+_CDNA_SIMD = Simd(waves=8, registers=512, register_granule=8)
+_RDNA1_SIMD = Simd(waves=20, registers=1024, register_granule=8)
+_RDNA_SIMD = Simd(waves=16, registers=1024, register_granule=16)
+_LARGE_RDNA_SIMD = Simd(waves=16, registers=1536, register_granule=24)
+
+_gcn5 = partial(Family, "gcn5", simd=_GCN_SIMD, triton_stand_in="gfx908")
+_cdna = partial(Family, simd=_CDNA_SIMD, matrix_unit="mfma", modes=_BOTH)
+_early_rdna = partial(Family, wave_size=32, triton_stand_in="gfx1100")
+_rdna = partial(Family, wave_size=32, matrix_unit="wmma", matrix_types=_NARROW)
+
+# The first row that matches a chip describes it.
+FAMILIES = [
+    _cdna("cdna1", "908", "908", None, 120, simd=_GCN_SIMD, matrix_types=(*_NARROW, "f32")),
+    _cdna("cdna2", "90a", "90a", None, 110, matrix_types=_WIDE),
+    _cdna("cdna3", "94[2-9a-f]", "942", "gfx9-4-generic", 304, matrix_types=_WIDE + _FP8_FNUZ),
+    _cdna("cdna4", "95.", "950", "gfx9-4-generic", 256, matrix_types=_WIDE + _FP8, lds_bytes=160 * KIB),
+    _gcn5("906", "906", None, 64, modes=_BOTH),
+    _gcn5("90.", "900 902 904 909 90c", "gfx9-generic", 64, modes=("xnack",)),
+    _early_rdna("rdna1", "101.", "1010 1011 1012 1013", "gfx10-1-generic", 40, _RDNA1_SIMD, modes=("xnack",)),
+    _early_rdna("rdna2", "103.", "1030 1031 1032 1033 1034 1035 1036", "gfx10-3-generic", 80, _RDNA_SIMD),
+    _rdna("rdna3", "110[01]", "1100 1101", "gfx11-generic", 96, _LARGE_RDNA_SIMD),
+    _rdna("rdna3", "11[0-4].", "1102 1103", "gfx11-generic", 96, _RDNA_SIMD),
+    _rdna("rdna3", "1151", "1151", "gfx11-generic", 40, _LARGE_RDNA_SIMD),
+    _rdna("rdna3", "11[5-9].", "1150 1152 1153", "gfx11-generic", 40, _RDNA_SIMD),
+    _rdna(
+        "rdna4", "12[0-4].", "1200 1201", "gfx12-generic", 64, _LARGE_RDNA_SIMD, matrix_types=_NARROW + _FP8
+    ),
+]
 
 
 def split_name(name: str) -> tuple[str, dict[str, str]]:
@@ -92,6 +105,7 @@ def amd_target(name: str) -> Target:
         chip = family.generic
         if family.matrix_unit == "mfma":  # only what gfx942 and gfx950 share
             matrix_types, lds_bytes = _WIDE, 64 * KIB
+    registers = family.simd.registers if family.wave_size == 64 else 256
     return Target(
         name=name,
         vendor="amd",
@@ -104,9 +118,11 @@ def amd_target(name: str) -> Target:
         family=family.name,
         matrix_unit=family.matrix_unit,
         matrix_types=matrix_types,
-        registers=family.registers,
+        registers=registers,
         # A block of an RDNA chip runs on a pair of compute units.
-        register_file_bytes=family.register_file_bytes * (2 if family.wave_size == 32 else 1),
+        register_file_bytes=registers * KIB * (2 if family.wave_size == 32 else 1),
+        simd=family.simd,
+        triton_stand_in=family.triton_stand_in,
     )
 
 

@@ -1,6 +1,15 @@
 """What the compiler needs to know of a chip."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Simd(NamedTuple):
+    """What limits the waves that one of a GPU's SIMDs holds at once."""
+
+    waves: int
+    registers: int  # for each lane
+    register_granule: int  # a wave's registers are allocated in multiples of this
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,8 @@ class Target:
     matrix_types: tuple[str, ...] = ()  # the operand types of the matrix unit, by their names in HLO
     registers: int = 0  # the most for one lane: 32-bit ones on a GPU, vectors on a CPU
     register_file_bytes: int = 0  # shared by the waves of one block
+    simd: Simd = Simd(waves=1, registers=0, register_granule=1)  # noqa: RUF009
+    triton_stand_in: str | None = None  # a near relative, for the releases of Triton that refuse the chip
     capability: int = 0  # NVIDIA's: 90 for sm_90
 
     @property

@@ -5,6 +5,7 @@ import struct
 from typing import Any, NamedTuple
 
 from hlocc.errors import ArtifactError
+from hlocc.intmath import ceil_div, round_up
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 
@@ -12,7 +13,9 @@ _SIMDS = 4  # in a CDNA compute unit, a pair of RDNA ones, or an NVIDIA multipro
 _AMD_METADATA_NOTE = 32
 _CUBIN_REGISTERS, _CUBIN_STACK_BYTES = 0x2F, 0x11  # attributes in .nv.info
 _CUBIN_SIZED_FORM = 4  # the only form of attribute that has a body
-_LARGE_REGISTER_FILES = ("gfx1100", "gfx1101", "gfx1151", "gfx12")
+_GCN_SCALAR_REGISTERS = 800  # of a SIMD
+_AMD_BARRIERS = 16  # of a compute unit; a block of several waves needs one
+_NVIDIA_RESERVED_LDS = 1024  # for each block
 
 
 class Resources(NamedTuple):
@@ -23,15 +26,6 @@ class Resources(NamedTuple):
     spilled_registers: int | None  # vector registers. A cubin tells only of its scratch
     waves: int  # the occupancy: how many fit on one SIMD at once
     most_waves: int  # what the chip allows
-
-
-class _Limits(NamedTuple):
-    waves: int
-    registers: int  # for each lane of a SIMD
-    register_granule: int
-    lds_bytes: int
-    blocks: int
-    reserved_lds_bytes: int = 0  # for each block
 
 
 def kernel_resources(kernel: CompiledKernel, target: Target) -> Resources | None:
@@ -47,13 +41,7 @@ def kernel_resources(kernel: CompiledKernel, target: Target) -> Resources | None
     except (ELFError, AttributeError, KeyError, ValueError, struct.error) as error:
         raise ArtifactError(f"the binary of kernel {kernel.name} is damaged: {error}") from None
     used = used._replace(lds_bytes=used.lds_bytes + kernel.dynamic_lds_bytes)
-    limits = _limits(target, kernel.block)
-    waves = _occupancy(used, limits, _divide_up(kernel.block, target.wave_size), target)
-    return used._replace(waves=waves, most_waves=limits.waves)
-
-
-def _divide_up(a: int, b: int) -> int:
-    return -(-a // b)
+    return used._replace(waves=_occupancy(used, kernel.block, target), most_waves=target.simd.waves)
 
 
 def _from_hsaco(elf: Any, name: str) -> Resources:
@@ -62,10 +50,10 @@ def _from_hsaco(elf: Any, name: str) -> Resources:
     notes, at = elf.get_section_by_name(".note").data(), 0
     while True:
         name_size, size, kind = struct.unpack_from("<3I", notes, at)
-        at += 12 + 4 * _divide_up(name_size, 4)
+        at += 12 + round_up(name_size, 4)
         if kind == _AMD_METADATA_NOTE:
             break
-        at += 4 * _divide_up(size, 4)
+        at += round_up(size, 4)
     entry = {entry[".name"]: entry for entry in msgpack.unpackb(notes[at : at + size])["amdhsa.kernels"]}[
         name
     ]
@@ -96,28 +84,19 @@ def _from_cubin(elf: Any, name: str) -> Resources:
     )
 
 
-def _limits(target: Target, block: int) -> _Limits:
-    if target.vendor == "nvidia":
-        is_large = target.capability in (80, 90) or 100 <= target.capability < 110
-        return _Limits(16 if is_large else 12, 512, 8, target.lds_bytes + 1024, 32 if is_large else 16, 1024)
-    # A block of several waves needs one of a limited number of barriers.
-    blocks = 1 << 10 if block <= target.wave_size else 16 if target.wave_size == 64 else 32
-    if target.wave_size == 64:
-        is_unified = target.registers == 512
-        return _Limits(
-            8 if is_unified else 10, target.registers, 8 if is_unified else 4, target.lds_bytes, blocks
-        )
-    if target.family == "rdna1":
-        return _Limits(20, 1024, 8, 2 * target.lds_bytes, blocks)
-    is_large = target.chip.startswith(_LARGE_REGISTER_FILES)
-    return _Limits(16, 1536 if is_large else 1024, 24 if is_large else 16, 2 * target.lds_bytes, blocks)
-
-
-def _occupancy(used: Resources, limits: _Limits, waves_per_block: int, target: Target) -> int:
-    granules = max(1, _divide_up(used.registers, limits.register_granule))
-    waves = min(limits.waves, limits.registers // (granules * limits.register_granule))
+def _occupancy(used: Resources, block: int, target: Target) -> int:
+    """The waves that fit on one SIMD at once, by their registers, their blocks' LDS and the chip's barriers."""
+    simd, waves_per_block = target.simd, ceil_div(block, target.wave_size)
+    waves = min(simd.waves, simd.registers // round_up(max(used.registers, 1), simd.register_granule))
     if target.wave_size == 64 and used.scalar_registers:
-        waves = min(waves, 800 // used.scalar_registers)
-    lds_bytes = max(1, used.lds_bytes + limits.reserved_lds_bytes)
-    blocks = min(limits.blocks, waves * _SIMDS // waves_per_block, limits.lds_bytes // lds_bytes)
-    return _divide_up(blocks * waves_per_block, _SIMDS)
+        waves = min(waves, _GCN_SCALAR_REGISTERS // used.scalar_registers)
+    blocks = waves * _SIMDS // waves_per_block
+    if target.vendor == "nvidia":
+        by_lds = (target.lds_bytes + _NVIDIA_RESERVED_LDS) // (used.lds_bytes + _NVIDIA_RESERVED_LDS)
+        blocks = min(blocks, by_lds, 32 if simd.waves == 16 else 16)
+    else:
+        units = 1 if target.wave_size == 64 else 2
+        blocks = min(blocks, units * target.lds_bytes // max(used.lds_bytes, 1))
+        if waves_per_block > 1:
+            blocks = min(blocks, units * _AMD_BARRIERS)
+    return ceil_div(blocks * waves_per_block, _SIMDS)

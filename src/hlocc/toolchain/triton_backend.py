@@ -26,9 +26,6 @@ from hlocc.toolchain.jobs import Setting, TritonLaunch
 
 _TYPE_NAMES = {"i": "i32", "q": "i64", "f": "fp32"}
 _SCRATCH_POINTERS = (("Q", 0), ("Q", 0))  # Triton ends every parameter list with these two
-# Each release of Triton refuses some older chips when it lowers to LLVM IR. By then it has chosen layouts
-# that use no matrix unit, so the lowering for a near relative serves.
-_STAND_INS = {"gcn5": "gfx908", "rdna1": "gfx1100", "rdna2": "gfx1100"}
 
 
 def preload(target: Target) -> None:
@@ -92,7 +89,9 @@ def _ast_source(source: TritonSource) -> ASTSource:
 
 def compile_triton(source: TritonSource, setting: Setting) -> CompiledKernel:
     """The result lacks its grid and scalars."""
-    stand_in = _STAND_INS.get(setting.target.family)
+    # Each release of Triton refuses some older chips when it lowers to LLVM IR. By then it has chosen layouts
+    # that use no matrix unit, so the lowering for a near relative serves.
+    stand_in = setting.target.triton_stand_in
     if stand_in:
         with contextlib.suppress(RuntimeError), _silenced():
             return _compile(source, setting, None)
