@@ -62,7 +62,10 @@ class CpuAbi(Abi):
         return Pointer(self.writer.alloca(llvm_type(dtype), count), GENERIC)
 
     def header(self, name: str, threads: int, low_occupancy: bool) -> str:
-        return f"define void @{name}(ptr %arguments, i64 %begin, i64 %end) nounwind"
+        # A frame larger than the guard page must touch the stack as it grows.
+        return (
+            f'define void @{name}(ptr %arguments, i64 %begin, i64 %end) nounwind "probe-stack"="inline-asm"'
+        )
 
 
 class GpuAbi(Abi):

@@ -135,7 +135,7 @@ class ControlFlow:
             yield
 
     @contextmanager
-    def range(self, start: Integer, stop: Integer | None = None, step: int = 1) -> Iterator[Value]:
+    def range(self, start: Integer, stop: Integer | None = None, step: Integer = 1) -> Iterator[Value]:
         """A loop like Python's `range`, with a positive step. Its bounds must fit a signed integer.
 
         The counter has the type of the bounds, and is a u32 if both are Python numbers.
