@@ -1,78 +1,90 @@
-"""What the CPU's matrix kernels share. They read sizes and strides from a table, so one binary serves all."""
+"""What the CPU's GEMM and GEMV share: a table of sizes, and the walk over the blocks of the result."""
 
-import abc
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from hlocc.codegen import types
-from hlocc.codegen.writer import Reg, Writer
-from hlocc.dsl.source import LlvmSource
+from hlocc.dsl import KernelBuilder, Ref, Value, minimum, unravel
 from hlocc.ir import DType
-from hlocc.kernels.matmul.cpu.launch import CpuMatmul, CpuTable
-from hlocc.kernels.matmul.cpu.microkernel import Matrix, Tile, wide
+from hlocc.ir.dtypes import U64
+from hlocc.kernels.microkernel import thread_share
+from hlocc.plan.spec import LlvmKernel
+
+Number = TypeVar("Number", int, Value)
 
 
-class BlockEmitter(abc.ABC):
-    most_joined: int  # neighbouring blocks that one thread was given are done together
+class ProductTable(NamedTuple, Generic[Number]):
+    """Sizes and strides. For each batch axis there follow its size and its stride in each of the three arrays."""
 
-    def __init__(self, w: Writer, kernel: CpuMatmul, tile_type: DType | None = None) -> None:
-        self.w, self.kernel = w, kernel
-        self.tile = Tile.for_target(w.target, tile_type or kernel.sum_type)
-        lhs, rhs, self.table, result = (
-            w.load(w.address(Reg("%arguments", "ptr"), "ptr", number), "ptr", 0, 8) for number in range(4)
-        )
-        self.sizes = s = CpuTable(*(self.entry(number) for number in range(len(CpuTable._fields))))
-        self.arrays = (
-            Matrix(lhs, kernel.lhs_type, s.lhs_row, s.lhs_column),
-            Matrix(rhs, kernel.rhs_type, s.rhs_row, s.rhs_column),
-            Matrix(result, kernel.sum_type, s.result_row, 1),
-        )
+    m: Number
+    n: Number
+    k: Number
+    lhs_offset: Number
+    lhs_row: Number
+    lhs_column: Number
+    rhs_offset: Number
+    rhs_row: Number
+    rhs_column: Number
+    result_row: Number
+    block_rows: Number
+    row_blocks: Number
+    column_blocks: Number
+    blocks: Number
+    batch_rank: Number
 
-    def entry(self, index: Reg | int) -> Reg:
-        return self.w.load(self.w.address(self.table, "i64", index), "i64", 0, 8)
 
-    def left(self, total: Reg, start: Reg, most: Reg | int) -> Reg:
-        return self.w.intrinsic("smin", self.w.binary("sub", total, start), most)
+class Block(NamedTuple):
+    """A piece of work: c = a b, where c is `rows` x `columns`, and each sum has `depth` terms."""
 
-    def run_tasks(self) -> None:
-        w = self.w
-        first, last = (
-            w.binary("udiv", w.binary("mul", Reg(bound, "i64"), self.sizes.blocks), self.kernel.tasks)
-            for bound in ("%begin", "%end")
-        )
+    a: Ref
+    b: Ref
+    c: Ref
+    rows: Value
+    columns: Value
+    depth: Value
 
-        def visit(number: Reg, state: list[Reg]) -> list[Reg]:
-            column = w.binary("urem", number, self.sizes.column_blocks)
-            count = self.left(self.sizes.column_blocks, column, self.left(last, number, self.most_joined))
-            is_due = w.binary("icmp eq", number, state[0])
-            with w.when(is_due):
-                self.blocks(w.binary("udiv", number, self.sizes.column_blocks), column, count)
-            return [w.select(is_due, w.binary("add", number, count), state[0])]
 
-        w.loop(first, last, visit, [first])
+@dataclass(frozen=True)
+class BlockedProduct(LlvmKernel):
+    """Its arguments are the two factors, a `ProductTable` and the result."""
 
-    @abc.abstractmethod
-    def blocks(self, band: Reg, column: Reg, count: Reg) -> None:
-        """Computes `count` neighbouring blocks, from number `column` of one band of rows."""
+    lhs_type: DType
+    rhs_type: DType
+    sum_type: DType
+    tasks: int
 
-    def in_batch(self, batch: Reg) -> list[Matrix]:
-        """The table goes on with a size and three strides for each batch axis."""
-        w, first = self.w, wide(len(CpuTable._fields))
+    block_columns: ClassVar[int]
+    max_joined: ClassVar[int]  # neighbouring blocks that one thread was given are done as one
 
-        def add_axis(at: Reg, state: list[Reg]) -> list[Reg]:
-            size, *strides = (self.entry(w.binary("add", at, n)) for n in range(4))
-            index = w.binary("urem", state[0], size)
-            offsets = [w.binary("add", o, w.binary("mul", index, s)) for o, s in zip(state[1:], strides)]
-            return [w.binary("udiv", state[0], size), *offsets]
+    @abstractmethod
+    def multiply(self, k: KernelBuilder, block: Block) -> None: ...
 
-        starts = [batch, self.sizes.lhs_offset, self.sizes.rhs_offset, wide(0)]
-        offsets = w.loop(first, self.sizes.length, add_axis, starts, step=4)[1:]
-        return [
-            array._replace(start=w.address(array.start, types.memory_type(array.dtype), offset))
-            for array, offset in zip(self.arrays, offsets)
-        ]
+    def build(self, k: KernelBuilder) -> None:
+        lhs, rhs, numbers, result = k.arguments([self.lhs_type, self.rhs_type, U64], [self.sum_type])
+        t = ProductTable(*(numbers[n] for n in range(len(ProductTable._fields))))
+        first, end = thread_share(k, self.tasks, t.blocks)
+        number = k.var(first)
+        with k.while_(lambda: number.value < end):
+            batch, band, column = unravel(number.value, t.row_blocks, t.column_blocks)
+            joined = minimum(minimum(end - number.value, t.column_blocks - column), self.max_joined)
+            i, j = band * t.block_rows, column * self.block_columns
+            lhs_start, rhs_start, result_start = _starts(k, t, numbers.at(len(t)).strided(4, 1), batch)
+            block = Block(
+                a=lhs.at(lhs_start).strided(t.lhs_row, t.lhs_column).at(i, 0),
+                b=rhs.at(rhs_start).strided(t.rhs_row, t.rhs_column).at(0, j),
+                c=result.at(result_start).strided(t.result_row, 1).at(i, j),
+                rows=minimum(t.m - i, t.block_rows),
+                columns=minimum(t.n - j, joined * self.block_columns),
+                depth=t.k,
+            )
+            self.multiply(k, block)
+            number.value += joined
 
-    def source(self, name: str) -> LlvmSource:
-        self.run_tasks()
-        # A packed slab is larger than a guard page, so the stack must be touched as it grows.
-        attributes = 'nounwind "probe-stack"="inline-asm"'
-        header = f"define void @{name}(ptr %arguments, i64 %begin, i64 %end) {attributes}"
-        return LlvmSource(self.w.finish(header), (self.kernel.tasks, 1, 1))
+
+def _starts(k: KernelBuilder, t: ProductTable[Value], axes: Ref, batch: Value) -> list[Value]:
+    """Where one matrix of the batch starts in each of the three arrays."""
+    rest, starts = k.var(batch), k.vars([t.lhs_offset, t.rhs_offset, batch.like(0)])
+    with k.range(t.batch_rank) as axis:
+        rest.value, index = divmod(rest.value, axes[axis, 0])
+        starts.values = [start + index * axes[axis, n] for n, start in enumerate(starts.values, 1)]
+    return starts.values

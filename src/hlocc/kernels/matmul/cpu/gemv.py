@@ -1,37 +1,40 @@
-"""A few rows times a large row-major matrix on the CPU, which reads the matrix once and in order."""
+"""GEMV on the CPU: a few rows times a large row-major matrix, which is read once, in order and without packing."""
 
-from hlocc.codegen.writer import Reg
-from hlocc.kernels.matmul.cpu.blocks import BlockEmitter
-from hlocc.kernels.matmul.cpu.microkernel import Matrix, multiply_add
+from dataclasses import dataclass
+
+from hlocc.dsl import KernelBuilder, Value, fma, select
+from hlocc.kernels.matmul.cpu.blocks import Block, BlockedProduct
+from hlocc.kernels.microkernel import load_as
 
 
-class StreamingEmitter(BlockEmitter):
-    most_joined = 8  # the sums are kept in the result, and so many stay in the first-level cache
+@dataclass(frozen=True)
+class CpuGemv(BlockedProduct):
+    rows: int
 
-    def blocks(self, band: Reg, column: Reg, count: Reg) -> None:
-        w, s, kernel = self.w, self.sizes, self.kernel
-        lhs, rhs, result = self.in_batch(band)
-        j = w.binary("mul", column, kernel.block_columns)
-        rhs, result = rhs._replace(column=1).at(w, 0, j), result.at(w, 0, j)
-        width = self.left(s.n, j, w.binary("mul", count, kernel.block_columns))
-        terms = 8 if kernel.streamed_rows == 1 else 4
-        whole = w.binary("and", s.k, -terms)
-        w.loop(0, whole, lambda at, _: self.add_terms(lhs, rhs, result, at, terms, width), step=terms)
-        w.loop(whole, s.k, lambda at, _: self.add_terms(lhs, rhs, result, at, 1, width))
+    block_columns = 256
+    max_joined = 8  # the sums are kept in the result, and so many stay in the first-level cache
 
-    def add_terms(self, lhs: Matrix, rhs: Matrix, result: Matrix, first: Reg, terms: int, width: Reg) -> None:
-        w, tile, rows = self.w, self.tile, range(self.kernel.streamed_rows)
-        lhs, rhs, is_first = lhs.at(w, 0, first), rhs.at(w, first, 0), w.binary("icmp eq", first, 0)
-        left = [[lhs.load(w, i, n, 0, tile.dtype) for n in range(terms)] for i in rows]
+    def multiply(self, k: KernelBuilder, block: Block) -> None:
+        unrolled = 8 if self.rows == 1 else 4
+        with k.range(0, block.depth & -unrolled, unrolled) as first:
+            self._add_terms(k, block, first, unrolled)
+        with k.range(block.depth & -unrolled, block.depth) as first:
+            self._add_terms(k, block, first, 1)
 
-        def update(j: Reg, lanes: int) -> None:
-            right = [rhs.load(w, n, j, lanes, tile.dtype) for n in range(terms)]
-            for i in rows:
-                total = w.select(is_first, 0, result.load(w, i, j, lanes, tile.dtype))
+    def _add_terms(self, k: KernelBuilder, block: Block, first: Value, terms: int) -> None:
+        a, b = block.a.at(0, first), block.b.strided(block.b.strides[0], 1).at(first, 0)
+        left = [[load_as(a, (i, n), self.sum_type) for n in range(terms)] for i in range(self.rows)]
+
+        def update_columns(j: Value, lanes: int) -> None:
+            right = [load_as(b.vectors(lanes), (n, j), self.sum_type) for n in range(terms)]
+            for i in range(self.rows):
+                total = select(first == 0, 0, block.c.vectors(lanes)[i, j])
                 for x, y in zip(left[i], right):
-                    total = multiply_add(w, x, y, total)
-                w.store(total, result.address(w, i, j), tile.dtype.itemsize)
+                    total = fma(x, y, total)
+                block.c[i, j] = total
 
-        whole = w.binary("and", width, -tile.lanes)
-        w.loop(0, whole, lambda j, _: update(j, tile.lanes), step=tile.lanes)
-        w.loop(whole, width, lambda j, _: update(j, 0))
+        lanes = k.target.vector_bytes // self.sum_type.itemsize
+        with k.range(0, block.columns & -lanes, lanes) as j:
+            update_columns(j, lanes)
+        with k.range(block.columns & -lanes, block.columns) as j:
+            update_columns(j, 1)
