@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hlocc.interpreter.movement import pad, positions_along, window_starts
-from hlocc.interpreter.values import Apply, Array, Meaning, Value, convert, one_or_tuple, widest
+from hlocc.interpreter.values import Apply, Meaning, NDArray, Value, convert, one_or_tuple, widest
 from hlocc.ir import Computation, Instruction, ops
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import other_axes, row_major_strides
@@ -15,7 +15,7 @@ from hlocc.ir.shape import other_axes, row_major_strides
 _SEQUENTIAL = 32
 
 
-def windows(x: Array, value: Array | int, window: Sequence[WindowDim]) -> Iterator[Array]:
+def windows(x: NDArray, value: NDArray | int, window: Sequence[WindowDim]) -> Iterator[NDArray]:
     """Yields, for each position within the window in row-major order, its element of every window."""
     counts = [w.output_size(size) for size, w in zip(x.shape, window)]
     padded = pad(
@@ -28,12 +28,12 @@ def windows(x: Array, value: Array | int, window: Sequence[WindowDim]) -> Iterat
         )
 
 
-def _as_accumulators(combiner: Computation, arrays: Sequence[Array]) -> list[Array]:
+def _as_accumulators(combiner: Computation, arrays: Sequence[NDArray]) -> list[NDArray]:
     """Converts arrays to the combiner's types, which may be wider."""
     return [convert(x, leaf.dtype) for x, leaf in zip(arrays, combiner.root.shape.leaves())]
 
 
-def _split(combiner: Computation, operands: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+def _split(combiner: Computation, operands: Sequence[NDArray]) -> tuple[list[NDArray], list[NDArray]]:
     count = len(operands) // 2
     return _as_accumulators(combiner, operands[:count]), _as_accumulators(combiner, operands[count:])
 
@@ -44,7 +44,7 @@ def _is_sum(combiner: Computation) -> bool:
     return root.opcode == "add" and root.dtype.bits > 1 and set(root.operands) == set(combiner.parameters)
 
 
-def _reduce(apply: Apply, inst: Instruction, *operands: Array) -> Value:
+def _reduce(apply: Apply, inst: Instruction, *operands: NDArray) -> Value:
     op = inst.op_as(ops.Reduce)
     combiner, axes = op.to_apply, sorted(op.dimensions)
     xs, inits = _split(combiner, operands)
@@ -62,7 +62,7 @@ def _reduce(apply: Apply, inst: Instruction, *operands: Array) -> Value:
     return one_or_tuple(totals)
 
 
-def _reduce_window(apply: Apply, inst: Instruction, *operands: Array) -> Value:
+def _reduce_window(apply: Apply, inst: Instruction, *operands: NDArray) -> Value:
     """Reduces each window. As in XLA, padding and the holes of a dilated operand take no part."""
     op = inst.op_as(ops.ReduceWindow)
     combiner, window = op.to_apply, op.window
@@ -76,7 +76,7 @@ def _reduce_window(apply: Apply, inst: Instruction, *operands: Array) -> Value:
     return one_or_tuple(totals)
 
 
-def _scan(apply: Apply, inst: Instruction, *operands: Array) -> Value:
+def _scan(apply: Apply, inst: Instruction, *operands: NDArray) -> Value:
     op = inst.op_as(ops.Scan)
     combiner, axis, direction = op.to_apply, op.dimension, -1 if op.reverse else 1
     xs, inits = _split(combiner, operands)
@@ -92,7 +92,7 @@ def _scan(apply: Apply, inst: Instruction, *operands: Array) -> Value:
 
 
 def _combine_at(
-    apply: Apply, combiner: Computation, xs: Sequence[Array], places: Array, updates: Sequence[Array]
+    apply: Apply, combiner: Computation, xs: Sequence[NDArray], places: NDArray, updates: Sequence[NDArray]
 ) -> Value:
     """Combines each update, in order, into the element at its flat place."""
     dims = xs[0].shape
@@ -113,7 +113,7 @@ def _combine_at(
     return one_or_tuple([x.reshape(dims) for x in results])
 
 
-def _scatter(apply: Apply, inst: Instruction, *operands: Array) -> Value:
+def _scatter(apply: Apply, inst: Instruction, *operands: NDArray) -> Value:
     """Combines each window of updates into the operands.
 
     As in XLA, a window that is partly out of range is dropped whole.
@@ -136,7 +136,7 @@ def _scatter(apply: Apply, inst: Instruction, *operands: Array) -> Value:
     return _combine_at(apply, op.to_apply, xs, places[inside], [update[inside] for update in updates])
 
 
-def _select_and_scatter(apply: Apply, inst: Instruction, x: Array, source: Array, init: Array) -> Value:
+def _select_and_scatter(apply: Apply, inst: Instruction, x: NDArray, source: NDArray, init: NDArray) -> Value:
     op = inst.op_as(ops.SelectAndScatter)
     places = np.arange(x.size).reshape(x.shape)
     best, chosen = np.zeros(source.shape, x.dtype), np.full(source.shape, -1)
@@ -149,7 +149,7 @@ def _select_and_scatter(apply: Apply, inst: Instruction, x: Array, source: Array
     return _combine_at(apply, op.scatter, [filled], chosen[found], [source[found]])
 
 
-def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
+def _sorting_network(length: int) -> Iterator[tuple[NDArray, NDArray]]:
     """Yields the steps of a bitonic sort: pairs of positions, of which the first should hold the lesser."""
     positions = np.arange(length)
     for level in range(1, max(length - 1, 0).bit_length() + 1):
@@ -159,7 +159,7 @@ def _sorting_network(length: int) -> Iterator[tuple[Array, Array]]:
             yield positions[used], partners[used]
 
 
-def _sort(apply: Apply, inst: Instruction, *operands: Array) -> Value:
+def _sort(apply: Apply, inst: Instruction, *operands: NDArray) -> Value:
     """Sorts stably: where the comparator prefers neither element, the original position decides."""
     op = inst.op_as(ops.Sort)
     axis, less = op.dimension, op.to_apply

@@ -8,8 +8,8 @@ import numpy as np
 
 from hlocc.interpreter import special
 from hlocc.interpreter.values import (
-    Array,
     Meaning,
+    NDArray,
     bits_of,
     convert,
     dtype_of,
@@ -32,34 +32,34 @@ _COMPARISONS: dict[str, Function] = {
 }
 
 
-def _sign(x: Array) -> Array:
+def _sign(x: NDArray) -> NDArray:
     if x.dtype.kind == "c":
         return np.where(x == 0, 0, make_complex(x.real / np.abs(x), x.imag / np.abs(x)))
     return np.where(x == 0, x, np.sign(x))
 
 
-def _maximum(x: Array, y: Array) -> Array:
+def _maximum(x: NDArray, y: NDArray) -> NDArray:
     """Returns the larger. NaN wins, and +0 is above -0."""
     larger = np.maximum(x, y)
     return np.where((x == 0) & (y == 0), x + y, larger) if x.dtype.kind == "f" else larger
 
 
-def _minimum(x: Array, y: Array) -> Array:
+def _minimum(x: NDArray, y: NDArray) -> NDArray:
     return -_maximum(-x, -y) if x.dtype.kind == "f" else np.minimum(x, y)
 
 
-def _divide(x: Array, y: Array) -> Array:
+def _divide(x: NDArray, y: NDArray) -> NDArray:
     """Divides. Integers round toward zero, x / 0 is all ones, and the lowest value over -1 is itself."""
     if x.dtype.kind in "fc":
         return x / y
     return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
 
 
-def _remainder(x: Array, y: Array) -> Array:
+def _remainder(x: NDArray, y: NDArray) -> NDArray:
     return np.fmod(x, y) if x.dtype.kind == "f" else np.where(y == 0, x, np.fmod(x, y))
 
 
-def _power(x: Array, y: Array) -> Array:
+def _power(x: NDArray, y: NDArray) -> NDArray:
     if x.dtype.kind == "c":
         return np.where((y == 0) | (x == 1), 1, np.power(x, y))
     if x.dtype.kind == "f":
@@ -67,24 +67,24 @@ def _power(x: Array, y: Array) -> Array:
     return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.where(np.abs(x) == 1, np.power(x, y & 1), 0))
 
 
-def _round_away(x: Array) -> Array:
+def _round_away(x: NDArray) -> NDArray:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def _atan2(y: Array, x: Array) -> Array:
+def _atan2(y: NDArray, x: NDArray) -> NDArray:
     if x.dtype.kind == "f":
         return np.arctan2(y, x)
     return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y))
 
 
-def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
+def _fused_multiply_add(x: NDArray, y: NDArray, z: NDArray) -> NDArray:
     """Returns x y + z, rounded once.
 
     The product of narrower floats is exact in f64. That of two f64s is, as the sum of two (Dekker).
     """
 
-    def halves(value: Array) -> tuple[Array, Array]:
+    def halves(value: NDArray) -> tuple[NDArray, NDArray]:
         scaled = value * (2**27 + 1)
         high = scaled - (scaled - value)
         return high, value - high
@@ -96,7 +96,7 @@ def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
     return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
 
 
-def _log1p(x: Array) -> Array:
+def _log1p(x: NDArray) -> NDArray:
     if x.dtype.kind == "f":
         return np.log1p(x)
     # NumPy's complex version adds the one first, and loses small arguments.
@@ -169,13 +169,13 @@ _WIDE: dict[str, Function] = {
 }
 
 
-def _leading_zeros(width: int, x: Array) -> Array:
+def _leading_zeros(width: int, x: NDArray) -> NDArray:
     for shift in (1, 2, 4, 8, 16, 32):
         x = x | (x >> shift)
     return width - np.bitwise_count(x)
 
 
-def _shift_arithmetic(width: int, x: Array, y: Array) -> Array:
+def _shift_arithmetic(width: int, x: NDArray, y: NDArray) -> NDArray:
     signed = (x << 64 - width).astype(np.int64) >> 64 - width
     return signed >> np.minimum(y, width - 1).astype(np.int64)
 
@@ -190,7 +190,7 @@ _BITWISE: dict[str, Function] = {
 }
 
 
-def _computed(function: Function, prepare: Callable[[Array], Array]) -> Meaning:
+def _computed(function: Function, prepare: Callable[[NDArray], NDArray]) -> Meaning:
     return lambda inst, *xs: convert(function(*map(prepare, xs)), inst.dtype)
 
 
@@ -200,17 +200,17 @@ def _bitwise(function: Function) -> Meaning:
     )
 
 
-def _compare(inst: Instruction, x: Array, y: Array) -> Array:
+def _compare(inst: Instruction, x: NDArray, y: NDArray) -> NDArray:
     op = inst.op_as(ops.Compare)
     key = total_order_key if op.total_order else native
     return _COMPARISONS[op.direction](key(x), key(y))
 
 
-def _select(inst: Instruction, choice: Array, x: Array, y: Array) -> Array:
+def _select(inst: Instruction, choice: NDArray, x: NDArray, y: NDArray) -> NDArray:
     return np.where(choice, x, y)
 
 
-def _reduce_precision(inst: Instruction, x: Array) -> Array:
+def _reduce_precision(inst: Instruction, x: NDArray) -> NDArray:
     """Rounds to nearest even, overflows to infinity, and flushes what would be subnormal."""
     op, own = inst.op_as(ops.ReducePrecision), ml_dtypes.finfo(x.dtype)
     exponent_bits, mantissa_bits = op.exponent_bits, op.mantissa_bits
@@ -228,17 +228,17 @@ def _reduce_precision(inst: Instruction, x: Array) -> Array:
     return convert(np.where(np.isnan(native(x)), widest(x) if mantissa_bits else np.inf, value), inst.dtype)
 
 
-def _next_after(inst: Instruction, x: Array, y: Array) -> Array:
+def _next_after(inst: Instruction, x: NDArray, y: NDArray) -> NDArray:
     return np.nextafter(x, y)
 
 
-def _reinterpret(inst: Instruction, x: Array) -> Array:
+def _reinterpret(inst: Instruction, x: NDArray) -> NDArray:
     if x.dtype.kind == "c" or inst.dtype.is_complex:
         return x.view(inst.dtype.numpy)
     return from_bits(bits_of(x), inst.dtype)
 
 
-def _bitcast_convert(inst: Instruction, x: Array) -> Array:
+def _bitcast_convert(inst: Instruction, x: NDArray) -> NDArray:
     """Reinterprets the bits. A wider element is split into narrower ones, the least significant first."""
     source, result = dtype_of(x), inst.dtype
     if source.bits == result.bits:
@@ -248,12 +248,12 @@ def _bitcast_convert(inst: Instruction, x: Array) -> Array:
     return _from_bit_string(_to_bit_string(x), result).reshape(inst.dims)
 
 
-def _to_bit_string(x: Array) -> Array:
+def _to_bit_string(x: NDArray) -> NDArray:
     raw = np.ascontiguousarray(x).reshape(-1, 1).view(np.uint8)
     return np.unpackbits(raw, axis=1, count=dtype_of(x).bits, bitorder="little")
 
 
-def _from_bit_string(bits: Array, dtype: DType) -> Array:
+def _from_bit_string(bits: NDArray, dtype: DType) -> NDArray:
     raw = np.packbits(bits.reshape(-1, dtype.bits), axis=1, bitorder="little")
     return raw != 0 if dtype is dtypes.PRED else raw.view(dtype.numpy)
 

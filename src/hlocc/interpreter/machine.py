@@ -10,7 +10,7 @@ import numpy as np
 from hlocc.errors import UnsupportedError, UsageError
 from hlocc.interpreter import combining, elementwise, movement, numerical
 from hlocc.interpreter.random_bits import generate_bits, threefry
-from hlocc.interpreter.values import Array, Meaning, Value, convert, leaves, one_or_tuple, widest
+from hlocc.interpreter.values import Meaning, NDArray, Value, convert, leaves, one_or_tuple, widest
 from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
 
 _PLAIN: dict[str, Meaning] = {
@@ -26,7 +26,7 @@ _SCALAR_IDENTITIES = ("reshape", "broadcast")
 
 def interpret(
     module: Module, arguments: Sequence[Any], custom_calls: Mapping[str, Callable[..., Value]] | None = None
-) -> list[Array]:
+) -> list[NDArray]:
     """Returns the flat results of `module` for flat `arguments`, on one device.
 
     `custom_calls` gives, by target, a function of the instruction and its operands' values.
@@ -53,7 +53,7 @@ def evaluate(inst: Instruction, operands: Sequence[Value]) -> Value:
         return _Machine({}).step(inst, operands)
 
 
-def _nested(shape: Shape, supply: Iterator[Array]) -> Value:
+def _nested(shape: Shape, supply: Iterator[NDArray]) -> Value:
     return tuple(_nested(part, supply) for part in shape.elements) if shape.is_tuple else next(supply)
 
 
@@ -102,7 +102,7 @@ class _Machine:
             return np.asarray(result)  # NumPy turns arrays of rank 0 into its scalars
         return tuple(part if isinstance(part, tuple) else np.asarray(part) for part in result)
 
-    def apply(self, computation: Computation, arguments: Sequence[Array]) -> list[Array]:
+    def apply(self, computation: Computation, arguments: Sequence[NDArray]) -> list[NDArray]:
         dims = arguments[0].shape
         if computation not in self.liftable:
             self.liftable[computation] = _is_liftable(computation)
@@ -148,7 +148,7 @@ class _Machine:
             state = self.run(op.body, state)
         return state
 
-    def branch(self, inst: Instruction, selector: Array, *operands: Value) -> Value:
+    def branch(self, inst: Instruction, selector: NDArray, *operands: Value) -> Value:
         branches = inst.op_as(ops.Branching).branches
         index = int(not selector) if selector.dtype == np.bool_ else int(selector)
         index = index if 0 <= index < len(branches) else len(branches) - 1
@@ -163,14 +163,14 @@ class _Machine:
             return _CUSTOM_CALLS[target](inst, *operands)
         raise UnsupportedError(f"the reference interpreter does not know the custom call {target!r}")
 
-    def advance(self, inst: Instruction, *_: Value) -> Array:
+    def advance(self, inst: Instruction, *_: Value) -> NDArray:
         state, self.random_state = (
             self.random_state,
             (self.random_state + inst.op_as(ops.RngGetAndUpdateState).delta) % 2**64,
         )
         return np.array([state, 0], np.uint64)
 
-    def rng(self, inst: Instruction, a: Array, b: Array) -> Array:
+    def rng(self, inst: Instruction, a: NDArray, b: NDArray) -> NDArray:
         """Draws random numbers. Only the distribution is specified, so compiled code draws other numbers."""
         random = self.random = self.random or np.random.default_rng(0)
         a, b = widest(a), widest(b)
@@ -182,21 +182,21 @@ class _Machine:
         return np.where(widest(drawn) < b, drawn, convert(a, inst.dtype))
 
 
-def _own_share(inst: Instruction, *operands: Array) -> Value:
+def _own_share(inst: Instruction, *operands: NDArray) -> Value:
     results = [convert(x, leaf.dtype) for x, leaf in zip(operands, inst.shape.leaves())]
     return tuple(results) if inst.shape.is_tuple else results[0]
 
 
-def _permute(inst: Instruction, *operands: Array) -> Value:
+def _permute(inst: Instruction, *operands: NDArray) -> Value:
     receives = (0, 0) in inst.op_as(ops.CollectivePermute).source_target_pairs
     return one_or_tuple([x if receives else np.zeros_like(x) for x in operands])
 
 
-def _top_k(inst: Instruction, x: Array) -> Value:
+def _top_k(inst: Instruction, x: NDArray) -> Value:
     return _PLAIN["topk"](Instruction(ops.TopK(inst.shape.elements[0].dims[-1]), inst.shape), x)
 
 
-def _digamma_of_jax(inst: Instruction, x: Array) -> Value:
+def _digamma_of_jax(inst: Instruction, x: NDArray) -> Value:
     """Returns JAX's digamma, which is infinite at zero, where CHLO's is NaN."""
     return np.where(x == 0, convert(-1 / widest(x), inst.dtype), _PLAIN["digamma"](inst, x))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hlocc.interpreter.values import Array, Meaning, convert, native
+from hlocc.interpreter.values import Meaning, NDArray, convert, native
 from hlocc.intmath import ceil_div
 from hlocc.ir import Instruction, ops
 from hlocc.ir.shape import other_axes
@@ -13,39 +13,39 @@ from hlocc.ir.shape import other_axes
 _FAR = 1 << 62  # past any array, and still safe to add an offset to
 
 
-def as_index(x: Array) -> Array:
+def as_index(x: NDArray) -> NDArray:
     x = native(x)
     if x.dtype == np.uint64:
         x = np.minimum(x, _FAR)
     return np.clip(x.astype(np.int64), -_FAR, _FAR)
 
 
-def positions_along(dims: Sequence[int], axis: int) -> Array:
+def positions_along(dims: Sequence[int], axis: int) -> NDArray:
     return np.arange(dims[axis]).reshape([-1 if a == axis else 1 for a in range(len(dims))])
 
 
-def _iota(inst: Instruction) -> Array:
+def _iota(inst: Instruction) -> NDArray:
     positions = positions_along(inst.dims, inst.op_as(ops.Iota).iota_dimension)
     return np.broadcast_to(convert(positions, inst.dtype), inst.dims)
 
 
-def _broadcast(inst: Instruction, x: Array) -> Array:
+def _broadcast(inst: Instruction, x: NDArray) -> NDArray:
     axes = inst.op_as(ops.Broadcast).dimensions
     ordered = x.transpose(sorted(range(x.ndim), key=axes.__getitem__))
     return np.broadcast_to(np.expand_dims(ordered, other_axes(len(inst.dims), axes)), inst.dims)
 
 
-def _slice(inst: Instruction, x: Array) -> Array:
+def _slice(inst: Instruction, x: NDArray) -> NDArray:
     op = inst.op_as(ops.Slice)
     return x[tuple(map(slice, op.starts, op.limits, op.strides))]
 
 
-def _pad(inst: Instruction, x: Array, value: Array) -> Array:
+def _pad(inst: Instruction, x: NDArray, value: NDArray) -> NDArray:
     op = inst.op_as(ops.Pad)
     return pad(x, value, op.low, op.high, op.interior)
 
 
-def pad(x: Array, value: Any, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Array:
+def pad(x: NDArray, value: Any, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> NDArray:
     dims, sources, targets = [], [], []
     for size, before, after, gap in zip(x.shape, low, high, interior):
         step = gap + 1
@@ -59,24 +59,24 @@ def pad(x: Array, value: Any, low: Sequence[int], high: Sequence[int], interior:
     return result
 
 
-def _clamped_window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
+def _clamped_window(x: NDArray, starts: Sequence[NDArray], sizes: Sequence[int]) -> tuple[slice, ...]:
     firsts = [min(max(int(start), 0), limit - size) for start, limit, size in zip(starts, x.shape, sizes)]
     return tuple(slice(first, first + size) for first, size in zip(firsts, sizes))
 
 
-def _dynamic_update_slice(inst: Instruction, x: Array, update: Array, *starts: Array) -> Array:
+def _dynamic_update_slice(inst: Instruction, x: NDArray, update: NDArray, *starts: NDArray) -> NDArray:
     result = x.copy()
     result[_clamped_window(x, starts, update.shape)] = update
     return result
 
 
 def window_starts(
-    indices: Array,
+    indices: NDArray,
     vector_axis: int,
     index_map: Sequence[int],
     batching: Mapping[int, int],
     window_axes: Sequence[int],
-) -> dict[int, Array]:
+) -> dict[int, NDArray]:
     """Returns where the windows of a gather or scatter start, by operand axis.
 
     Each array has the rank of the gathered values, and size 1 along `window_axes`. `batching` pairs
@@ -93,7 +93,7 @@ def window_starts(
     return {axis: np.expand_dims(start, tuple(window_axes)) for axis, start in starts.items()}
 
 
-def _gather(inst: Instruction, x: Array, indices: Array) -> Array:
+def _gather(inst: Instruction, x: NDArray, indices: NDArray) -> NDArray:
     op = inst.op_as(ops.Gather)
     if not x.size or not inst.shape.size:
         return np.zeros(inst.dims, x.dtype)

@@ -7,26 +7,26 @@ import numpy as np
 
 from hlocc.interpreter.combining import windows
 from hlocc.interpreter.movement import as_index, positions_along
-from hlocc.interpreter.values import Array, Meaning, Value, convert, total_order_key, widest
+from hlocc.interpreter.values import Meaning, NDArray, Value, convert, total_order_key, widest
 from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import other_axes
 
 
-def _factor(inst: Instruction, x: Array) -> Array:
+def _factor(inst: Instruction, x: NDArray) -> NDArray:
     """Returns an operand of a product, in a type that holds the result."""
     if inst.dtype.is_integer and dtypes.BY_NUMPY[x.dtype].is_float:
         x = convert(x, inst.dtype)
     return widest(x).astype(widest(np.zeros((), inst.dtype.numpy)).dtype, copy=False)
 
 
-def _grouped(x: Array, *groups: Sequence[int]) -> Array:
+def _grouped(x: NDArray, *groups: Sequence[int]) -> NDArray:
     """Returns `x` with one axis for each group of its axes."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
 
-def _contract(inst: Instruction, lhs: Array, rhs: Array, without: Sequence[int] = ()) -> Array:
+def _contract(inst: Instruction, lhs: NDArray, rhs: NDArray, without: Sequence[int] = ()) -> NDArray:
     """Returns the product, as [batch, lhs's free axes, rhs's free axes].
 
     The axes `without` have been taken out of `rhs`.
@@ -41,11 +41,11 @@ def _contract(inst: Instruction, lhs: Array, rhs: Array, without: Sequence[int] 
     return left @ _grouped(rhs, batch, summed, other_axes(rhs.ndim, batch, summed))
 
 
-def _dot(inst: Instruction, lhs: Array, rhs: Array) -> Array:
+def _dot(inst: Instruction, lhs: NDArray, rhs: NDArray) -> NDArray:
     return convert(_contract(inst, _factor(inst, lhs), _factor(inst, rhs)), inst.dtype).reshape(inst.dims)
 
 
-def _ragged_dot(inst: Instruction, lhs: Array, rhs: Array, sizes: Array) -> Array:
+def _ragged_dot(inst: Instruction, lhs: NDArray, rhs: NDArray, sizes: NDArray) -> NDArray:
     op, lhs, rhs = inst.op_as(ops.RaggedDot), _factor(inst, lhs), _factor(inst, rhs)
     [ragged] = op.lhs_ragged_dims
     batch, summed = op.lhs_batch_dims, op.lhs_contracting_dims
@@ -67,7 +67,7 @@ def _ragged_dot(inst: Instruction, lhs: Array, rhs: Array, sizes: Array) -> Arra
     return convert(np.stack(parts) if ragged in summed else np.sum(parts, 0), inst.dtype).reshape(inst.dims)
 
 
-def _convolution(inst: Instruction, image: Array, kernel: Array) -> Array:
+def _convolution(inst: Instruction, image: NDArray, kernel: NDArray) -> NDArray:
     op = inst.op_as(ops.Convolution)
     axes, window, feature_groups, batch_groups = (
         op.dim_labels,
@@ -90,7 +90,7 @@ def _convolution(inst: Instruction, image: Array, kernel: Array) -> Array:
     return convert(total.transpose(1, 0, 2).reshape(dims).transpose(np.argsort(order)), inst.dtype)
 
 
-def _fft(inst: Instruction, x: Array) -> Array:
+def _fft(inst: Instruction, x: NDArray) -> NDArray:
     op = inst.op_as(ops.Fft)
     if not x.size or not inst.shape.size:
         return np.zeros(inst.dims, inst.dtype.numpy)
@@ -98,7 +98,7 @@ def _fft(inst: Instruction, x: Array) -> Array:
     return convert(transform(widest(x), op.fft_length, range(-len(op.fft_length), 0)), inst.dtype)
 
 
-def _cholesky(inst: Instruction, x: Array) -> Array:
+def _cholesky(inst: Instruction, x: NDArray) -> NDArray:
     """Factors by columns. A matrix that is not positive definite gives NaN, and the other triangle is zero."""
     lower = inst.op_as(ops.Cholesky).lower
     a = widest(x) if lower else widest(x).mT
@@ -110,7 +110,7 @@ def _cholesky(inst: Instruction, x: Array) -> Array:
     return convert(factor if lower else factor.mT, inst.dtype)
 
 
-def _triangular_solve(inst: Instruction, a: Array, b: Array) -> Array:
+def _triangular_solve(inst: Instruction, a: NDArray, b: NDArray) -> NDArray:
     op = inst.op_as(ops.TriangularSolve)
     left, lower, transpose = op.left_side, op.lower, op.transpose_a
     a, x = widest(a), widest(b).copy()
@@ -129,31 +129,31 @@ def _triangular_solve(inst: Instruction, a: Array, b: Array) -> Array:
     return convert(x, inst.dtype)
 
 
-def _per_feature(inst: Instruction, x: Array, *vectors: Array) -> tuple[tuple[int, ...], list[Array]]:
+def _per_feature(inst: Instruction, x: NDArray, *vectors: NDArray) -> tuple[tuple[int, ...], list[NDArray]]:
     axes = other_axes(x.ndim, [inst.op_as(ops.BatchNorm).feature_index])
     return axes, [widest(x), *(np.expand_dims(widest(vector), axes) for vector in vectors)]
 
 
-def _deviation(inst: Instruction, variance: Array) -> Array:
+def _deviation(inst: Instruction, variance: NDArray) -> NDArray:
     return np.sqrt(variance + inst.op_as(ops.BatchNorm).epsilon)
 
 
-def _as_results(inst: Instruction, *values: Array) -> Value:
+def _as_results(inst: Instruction, *values: NDArray) -> Value:
     return tuple(convert(x, leaf.dtype).reshape(leaf.dims) for x, leaf in zip(values, inst.shape.leaves()))
 
 
-def _batch_norm_inference(inst: Instruction, *operands: Array) -> Array:
+def _batch_norm_inference(inst: Instruction, *operands: NDArray) -> NDArray:
     _, (x, scale, offset, mean, variance) = _per_feature(inst, *operands)
     return convert((x - mean) / _deviation(inst, variance) * scale + offset, inst.dtype)
 
 
-def _batch_norm_training(inst: Instruction, *operands: Array) -> Value:
+def _batch_norm_training(inst: Instruction, *operands: NDArray) -> Value:
     axes, (x, scale, offset) = _per_feature(inst, *operands)
     mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
     return _as_results(inst, (x - mean) / _deviation(inst, variance) * scale + offset, mean, variance)
 
 
-def _batch_norm_grad(inst: Instruction, *operands: Array) -> Value:
+def _batch_norm_grad(inst: Instruction, *operands: NDArray) -> Value:
     axes, (x, scale, mean, variance) = _per_feature(inst, *operands[:4])
     dy, deviation = widest(operands[4]), _deviation(inst, variance)
     normal = (x - mean) / deviation
@@ -161,7 +161,7 @@ def _batch_norm_grad(inst: Instruction, *operands: Array) -> Value:
     return _as_results(inst, dx * scale / deviation, (dy * normal).sum(axes), dy.sum(axes))
 
 
-def _topk(inst: Instruction, x: Array) -> Value:
+def _topk(inst: Instruction, x: NDArray) -> Value:
     """Returns the best values and their indices. Floats are in their total order, and the lower index wins a tie."""
     op, key = inst.op_as(ops.TopK), total_order_key(x)
     order = np.argsort(~key if op.largest else key, kind="stable")[..., : op.k]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hlocc.interpreter.values import Array, Value, from_bits
+from hlocc.interpreter.values import NDArray, Value, from_bits
 from hlocc.intmath import ceil_div
 from hlocc.ir import Instruction, ops
 
@@ -15,7 +15,7 @@ _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def threefry(low_key: Array, high_key: Array, x: Array, y: Array) -> tuple[Array, Array]:
+def threefry(low_key: NDArray, high_key: NDArray, x: NDArray, y: NDArray) -> tuple[NDArray, NDArray]:
     """Applies Threefry-2x32 with 20 rounds to u32 arrays."""
     keys = [low_key, high_key, low_key ^ high_key ^ _THREEFRY_PARITY]
     x, y = x + keys[0], y + keys[1]
@@ -27,7 +27,7 @@ def threefry(low_key: Array, high_key: Array, x: Array, y: Array) -> tuple[Array
     return x, y
 
 
-def _threefry(key: int, counter: int, count: int) -> list[Array]:
+def _threefry(key: int, counter: int, count: int) -> list[NDArray]:
     """Returns two 32-bit words for each of `count` counters."""
     counters = np.arange(count, dtype=np.uint64) + np.uint64(counter)
     halves = (
@@ -36,7 +36,7 @@ def _threefry(key: int, counter: int, count: int) -> list[Array]:
     return [words.astype(np.uint64) for words in threefry(*halves)]
 
 
-def _philox(key: int, low: int, high: int, count: int) -> list[Array]:
+def _philox(key: int, low: int, high: int, count: int) -> list[NDArray]:
     """Returns four 32-bit words for each of `count` 128-bit counters."""
     lows = np.arange(count, dtype=np.uint64) + np.uint64(low)
     highs = np.uint64(high) + (lows < low)
@@ -49,7 +49,7 @@ def _philox(key: int, low: int, high: int, count: int) -> list[Array]:
     return x
 
 
-def _threefry_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tuple[list[int], Array]:
+def _threefry_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tuple[list[int], NDArray]:
     if wide:
         count = math.prod(dims)
         low, high = _threefry(state[0], state[1], count)
@@ -67,7 +67,7 @@ def _threefry_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tupl
     return [state[0], (state[1] + count) % 2**64, *state[2:]], bits
 
 
-def _philox_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tuple[list[int], Array]:
+def _philox_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tuple[list[int], NDArray]:
     size = math.prod(dims)
     count = ceil_div(size, 2 if wide else 4)
     key, low, high = state[0], state[1], state[2 % len(state)]
@@ -77,7 +77,7 @@ def _philox_array(state: list[int], dims: tuple[int, ...], wide: bool) -> tuple[
     return [key, counter % 2**64, (counter >> 64) % 2**64][: len(state)], bits[:size]
 
 
-def generate_bits(inst: Instruction, state: Array) -> Value:
+def generate_bits(inst: Instruction, state: NDArray) -> Value:
     result = inst.shape.elements[1]
     generate = _threefry_array if inst.op_as(ops.RngBitGenerator).algorithm == "three_fry" else _philox_array
     words = np.ascontiguousarray(state).view(np.uint64).reshape(-1).tolist()

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hlocc.interpreter.values import Array
+from hlocc.interpreter.values import NDArray
 
 # B2, B4, ... B16, for the Euler-Maclaurin tails of digamma and zeta.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _DIRECT_TERMS = 16
 
 
-def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+def _each(function: Callable[[float], float]) -> Callable[[NDArray], NDArray]:
     return np.vectorize(function, otypes=[np.float64])
 
 
@@ -26,7 +26,7 @@ def _lgamma(x: float) -> float:
 erf, erfc, lgamma = _each(math.erf), _each(math.erfc), _each(_lgamma)
 
 
-def erf_inv(x: Array) -> Array:
+def erf_inv(x: NDArray) -> NDArray:
     """Newton's method from Winitzki's estimate, on erfc where erf has no digits left."""
     size = np.abs(x)
     log = np.log1p(-size * size)
@@ -38,7 +38,7 @@ def erf_inv(x: Array) -> Array:
     return np.copysign(np.where(size == 1, np.inf, y), x)
 
 
-def digamma(x: Array) -> Array:
+def digamma(x: NDArray) -> NDArray:
     positive = np.where(x < 0.5, 1 - x, x)
     far = positive + _DIRECT_TERMS
     value = np.log(far) - 0.5 / far - sum(1 / (positive + n) for n in range(_DIRECT_TERMS))
@@ -48,7 +48,7 @@ def digamma(x: Array) -> Array:
     return np.where((x <= 0) & (x == np.floor(x)), np.nan, value)
 
 
-def zeta(x: Array, q: Array) -> Array:
+def zeta(x: NDArray, q: NDArray) -> NDArray:
     """Hurwitz's zeta function."""
     lowest = np.min(q, initial=0, where=np.isfinite(q))
     terms = _DIRECT_TERMS + int(min(-lowest, 1000))
@@ -63,12 +63,12 @@ def zeta(x: Array, q: Array) -> Array:
     return np.where(x == 1, np.inf, value)
 
 
-def polygamma(n: Array, x: Array) -> Array:
+def polygamma(n: NDArray, x: NDArray) -> NDArray:
     value = np.where(n % 2 == 1, 1, -1) * np.exp(lgamma(n + 1)) * zeta(n + 1, x)
     return np.where((n < 0) | (n != np.floor(n)), np.nan, np.where(n == 0, digamma(x), value))
 
 
-def bessel_i1e(x: Array) -> Array:
+def bessel_i1e(x: NDArray) -> NDArray:
     """Sums the power series up to 25, and the asymptotic series past it."""
     size = np.abs(x)
     small = term = size / 2

@@ -13,7 +13,7 @@ from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import checked
 from hlocc.frontend.hlo.attributes import backend_config, dim_labels, precision, window
 from hlocc.frontend.hlo.syntax import Declared
-from hlocc.frontend.hlo.values import Value, Written, as_stored, from_stored
+from hlocc.frontend.hlo.values import HloValue, Written, as_stored, from_stored
 from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.attributes import ConvDims, WindowDim
 
@@ -85,7 +85,7 @@ def _precision(config: dict[str, Any]) -> str:
     return precision(str(levels.get("operand_precision", "")), str(levels.get("algorithm", "")))
 
 
-def _row_bias(bias: Value, result: Declared) -> Instruction:
+def _row_bias(bias: HloValue, result: Declared) -> Instruction:
     """Broadcasts a matmul's bias, which runs along the axes that the result stores last."""
     size = bias.inst.shape.size
     row = build.reshape(as_stored(bias), (size,))
@@ -136,7 +136,7 @@ def _gemm(written: Written) -> Instruction:
     return _with_scratch(written, _saturated(x, shape.dtype), *extras)
 
 
-class _Convolution:
+class _CudnnCall:
     """A cuDNN call. Its attributes describe the forward convolution, whichever direction it computes."""
 
     def __init__(self, written: Written) -> None:
@@ -270,10 +270,10 @@ LIBRARY_CALLS: dict[str, Callable[[Written], Instruction]] = {
     "__cublas$lt$matmul$f8": _gemm,
     "__cublas$triangularSolve": _triangular_solve,
     "__cusolver$cholesky": _cholesky,
-    "__cudnn$convForward": lambda written: _Convolution(written).forward(),
-    "__cudnn$convBiasActivationForward": lambda written: _Convolution(written).forward(),
-    "__cudnn$convBackwardInput": lambda written: _Convolution(written).backward_input(),
-    "__cudnn$convBackwardFilter": lambda written: _Convolution(written).backward_filter(),
+    "__cudnn$convForward": lambda written: _CudnnCall(written).forward(),
+    "__cudnn$convBiasActivationForward": lambda written: _CudnnCall(written).forward(),
+    "__cudnn$convBackwardInput": lambda written: _CudnnCall(written).backward_input(),
+    "__cudnn$convBackwardFilter": lambda written: _CudnnCall(written).backward_filter(),
     "__cub$DeviceRadixSort": _radix_sort,
     "xla.gpu.ext.cub_sort_keys": _radix_sort,
     "xla.gpu.ext.cub_sort_pairs": _radix_sort,

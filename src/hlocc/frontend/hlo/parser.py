@@ -9,7 +9,7 @@ from hlocc.frontend.donations import pair_donors
 from hlocc.frontend.hlo.attributes import plain_value
 from hlocc.frontend.hlo.forms import convert, out_of_scope
 from hlocc.frontend.hlo.syntax import ARRAY, NAME, Declared, HloReader
-from hlocc.frontend.hlo.values import Value, Written
+from hlocc.frontend.hlo.values import HloValue, Written
 from hlocc.frontend.settings import Settings
 from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.graph import post_order
@@ -36,7 +36,7 @@ _SEVERAL_COMPUTATIONS = ("branch_computations", "called_computations")
 class _Body(NamedTuple):
     """A computation that is being read. In a bare list of instructions, unknown operands are parameters."""
 
-    scope: dict[str, Value]
+    scope: dict[str, HloValue]
     made: list[Instruction]
     roots: list[Instruction]
     is_snippet: bool
@@ -144,7 +144,7 @@ class _Parser(HloReader):
 
     def _instruction(
         self, body: _Body, name: str, declared: Declared | None, position: int, nested: bool
-    ) -> Value:
+    ) -> HloValue:
         opcode, operands, inside = self.need(_OPCODE, "an op")[1], [], ""
         if opcode == "constant":
             inside = self.need(_LITERAL, "a constant's values and ')'")[0]
@@ -174,7 +174,7 @@ class _Parser(HloReader):
                 new.name, new.location = name, location
                 pending += [*new.operands, *(x for callee in new.called() for x in callee.instructions)]
         body.made.append(inst)
-        return Value(inst, declared or Declared.row_major(inst.shape))
+        return HloValue(inst, declared or Declared.row_major(inst.shape))
 
     def _note_error(self, error: BaseException, place: str, source: object) -> None:
         if not isinstance(error, Error):
@@ -197,7 +197,7 @@ class _Parser(HloReader):
             )
         return literals.constant(literals.made_up(declared.shape, name), declared.shape)
 
-    def _operand(self, body: _Body) -> Value:
+    def _operand(self, body: _Body) -> HloValue:
         position = self.position
         if found := self.match(_OPERAND):
             declared, name = self.array(found[1], position) if found[1] else None, found[2]
@@ -211,7 +211,7 @@ class _Parser(HloReader):
             parameter = build.parameter(sum(x.opcode == "parameter" for x in body.made), declared.shape)
             parameter.name, parameter.location = name, self.location(position)
             body.made.append(parameter)
-            value = body.scope[name] = Value(parameter, declared)
+            value = body.scope[name] = HloValue(parameter, declared)
         if value is None:
             self._undefined(name, position, r"\s*=")
         while index := self.at("#") and self.match(_ELEMENT):
@@ -221,13 +221,13 @@ class _Parser(HloReader):
             self._note_error(InvalidProgramError(message), str(self.location(position)), None)
         return value
 
-    def _element(self, value: Value, index: int, position: int) -> Value:
+    def _element(self, value: HloValue, index: int, position: int) -> HloValue:
         """Reads a `get-tuple-element` that is written in place, as `%tuple#1`."""
         if index >= min(len(value.inst.shape.elements), len(value.declared.parts)):
             self.fail(f"{value.inst.shape} has no element {index}", position, InvalidProgramError)
         element = build.make(ops.GetTupleElement(index), value.inst)
         element.name, element.location = value.inst.name, value.inst.location
-        return Value(element, value.declared.parts[index])
+        return HloValue(element, value.declared.parts[index])
 
     def _undefined(self, name: str, position: int, follower: str) -> NoReturn:
         if re.search(rf"(?m)^[ \t]*(?:ROOT |ENTRY )?%?{re.escape(name)}{follower}", self.text):

@@ -7,7 +7,7 @@ from hlocc.frontend.hlo.syntax import Declared
 from hlocc.ir import Instruction, Shape, build
 
 
-class Value(NamedTuple):
+class HloValue(NamedTuple):
     inst: Instruction
     declared: Declared
 
@@ -15,7 +15,7 @@ class Value(NamedTuple):
 class Written(NamedTuple):
     opcode: str
     declared: Declared | None  # None where the text leaves the shape to be inferred
-    values: list[Value]
+    values: list[HloValue]
     attrs: dict[str, Any]
     verify: bool = True
 
@@ -30,7 +30,7 @@ class Written(NamedTuple):
         return self.declared
 
 
-def as_stored(value: Value) -> Instruction:
+def as_stored(value: HloValue) -> Instruction:
     """Returns the array whose row-major elements are in the order that the value's layout stores them."""
     return _permuted(value.inst, value.declared.order)
 
@@ -51,7 +51,7 @@ def _permuted(x: Instruction, order: Any) -> Instruction:
     return build.transpose(x, order)
 
 
-def bitcast(value: Value, declared: Declared) -> Instruction:
+def bitcast(value: HloValue, declared: Declared) -> Instruction:
     source, shape = value.inst.shape, declared.shape
     before, after = source.dtype.bits, shape.dtype.bits
     if "pred" in (source.dtype.kind, shape.dtype.kind) and source.dtype.itemsize == shape.dtype.itemsize:
