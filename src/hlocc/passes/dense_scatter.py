@@ -3,6 +3,7 @@
 from math import prod
 
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
+from hlocc.ir.array import Array, constant, where
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.ir.shape import other_axes
 
@@ -16,17 +17,15 @@ def while_copying(inst: Instruction) -> Instruction | None:
     sizes = _is_plain(inst) and _only_window(inst)
     if not sizes:
         return None
-    (x, indices, update), index = inst.operands, Shape(dtypes.S64)
-    given = build.convert(build.reshape(indices, [indices.shape.size]), index.dtype)
-    starts, is_inside = [build.full(index, 0)] * x.shape.rank, build.constant(True)
+    x, indices, update = inst.operands
+    given, is_inside = Array(indices).flatten().astype(dtypes.S64), constant(True, dtypes.PRED)
+    starts = [build.full(Shape(dtypes.S64), 0)] * x.shape.rank
     for entry, axis in enumerate(inst.op_as(ops.Scatter).scatter_dims_to_operand_dims):
-        starts[axis] = build.reshape(build.slice_(given, [entry], [entry + 1]), ())
-        for test, bound in ((ops.Compare("GE"), 0), (ops.Compare("LE"), x.dims[axis] - sizes[axis])):
-            holds = build.make(test, starts[axis], build.full(index, bound))
-            is_inside = build.make("and", is_inside, holds)
+        start = given[entry]
+        starts[axis], is_inside = start.inst, is_inside & (start >= 0) & (start <= x.dims[axis] - sizes[axis])
     old = build.make(ops.DynamicSlice(tuple(sizes)), x, *starts)
     new = build.make("dynamic-update-slice", x, _combined(inst, old, build.reshape(update, sizes)), *starts)
-    return build.make("select", build.broadcast(is_inside, x.dims, ()), new, x)
+    return where(is_inside, Array(new), Array(x)).inst
 
 
 def _is_plain(inst: Instruction) -> bool:

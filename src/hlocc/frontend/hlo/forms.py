@@ -13,6 +13,7 @@ from hlocc.frontend.hlo.values import Written, bitcast
 from hlocc.frontend.multiply_high import multiply_high
 from hlocc.frontend.scans import scan
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
+from hlocc.ir.array import Array, apply, floor
 from hlocc.ir.ops import ELEMENTWISE, OPS
 
 # XLA's ops that hlocc cannot run. They are kept as custom calls, so that a dump can be read and printed.
@@ -152,24 +153,14 @@ def _stochastic_convert(written: Written) -> Instruction:
     (x, random), dtype = written.operands, written.result.shape.dtype
     if not (x.dtype.is_float and dtype.is_integer and random.dtype.kind == "unsigned"):
         raise InvalidProgramError("expected floats and unsigned integers, and a result of integers")
-    x = build.convert(x, dtypes.F64)
-    size = build.make("abs", x)
-    whole = build.make("floor", size)
-    fraction = build.make(
-        "multiply", build.make("subtract", size, whole), build.full(x.shape, 2.0**random.dtype.bits)
-    )
-    rises = build.convert(build.compare("LT", random, build.convert(fraction, random.dtype)), dtypes.F64)
-    return build.convert(
-        build.make("multiply", build.make("sign", x), build.make("add", whole, rises)), dtype
-    )
-
-
-def _fusion(written: Written) -> Instruction:
-    return _plain(written._replace(opcode="call"))
+    value = Array(x).astype(dtypes.F64)
+    whole = floor(abs(value))
+    fraction = ((abs(value) - whole) * 2.0**random.dtype.bits).astype(random.dtype)
+    return (apply("sign", value) * (whole + (Array(random) < fraction).astype(dtypes.F64))).astype(dtype).inst
 
 
 _FORMS: dict[str, Callable[[Written], Instruction]] = {
-    "fusion": _fusion,
+    "fusion": lambda written: _plain(written._replace(opcode="call")),
     "scan": _scan,
     "bitcast": lambda written: bitcast(written.values[0], written.result),
     "custom-call": _custom_call,

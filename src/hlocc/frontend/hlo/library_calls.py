@@ -5,6 +5,7 @@ import math
 import re
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -15,7 +16,10 @@ from hlocc.frontend.hlo.attributes import backend_config, dim_labels, precision,
 from hlocc.frontend.hlo.syntax import Declared
 from hlocc.frontend.hlo.values import HloValue, Written, as_stored, from_stored
 from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
+from hlocc.ir.array import Array, apply, expm1, maximum, minimum, rsqrt, where
 from hlocc.ir.attributes import ConvDims, WindowDim
+
+_CUDNN_ACTIVATIONS = {0: "", 2: "relu", 3: "relu6", 7: "elu", 8: "leakyrelu"}
 
 
 def _config(written: Written, section: str = "") -> dict[str, Any]:
@@ -42,42 +46,33 @@ def _working_type(dtype: DType) -> DType:
     return dtypes.F32 if dtype.bits < 32 else dtype
 
 
-def _with(opcode: str, x: Instruction, number: complex) -> Instruction:
-    return build.make(opcode, x, build.full(x.shape, number))
+def _times(x: Array, factor: complex) -> Array:
+    return x if factor == 1 else x * factor
 
 
-def _times(x: Instruction, factor: complex) -> Instruction:
-    return x if factor == 1 else _with("multiply", x, factor)
-
-
-def _plus(x: Instruction, y: Instruction, factor: complex = 1) -> Instruction:
-    return build.make("add", x, _times(build.convert(y, x.dtype), factor))
-
-
-def _activated(x: Instruction, name: str, slope: float = 0) -> Instruction:
-    if name in ("", "default", "none"):
-        return x
-    if name in ("relu", "relu6"):
-        return _with("maximum", _with("minimum", x, 6) if name == "relu6" else x, 0)
-    if name in ("elu", "leakyrelu"):
-        negative = build.make("exponential-minus-one", x) if name == "elu" else _times(x, slope)
-        return build.make("select", build.compare("GT", x, build.full(x.shape, 0)), x, negative)
-    if name == "silu":
-        return build.make("multiply", x, build.make("logistic", x))
-    if name == "gelu":
-        cube = build.make("multiply", x, build.make("multiply", x, x))
-        gate = build.make("tanh", _times(_plus(x, cube, 0.044715), math.sqrt(2 / math.pi)))
-        return build.make("multiply", x, _times(_with("add", gate, 1), 0.5))
+def _activated(x: Array, name: str, slope: float = 0) -> Array:
+    match name:
+        case "" | "default" | "none":
+            return x
+        case "relu" | "relu6":
+            return maximum(minimum(x, 6) if name == "relu6" else x, 0)
+        case "elu" | "leakyrelu":
+            return where(x > 0, x, expm1(x) if name == "elu" else x * slope)
+        case "silu":
+            return x * apply("logistic", x)
+        case "gelu":
+            gate = apply("tanh", (x + x * (x * x) * 0.044715) * math.sqrt(2 / math.pi))
+            return x * ((gate + 1) * 0.5)
     raise UnsupportedError(f"the activation {name} is not supported")
 
 
-def _saturated(x: Instruction, dtype: DType) -> Instruction:
+def _saturated(x: Array, dtype: DType) -> Instruction:
     if dtype.bits == 8 and x.dtype.is_float:
         largest = float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_float else 0
         low, high = dtype.integer_range if dtype.is_integer else (-largest, largest)
-        x = _with("minimum", _with("maximum", x, low), high)
-        x = build.make("round-nearest-even", x) if dtype.is_integer else x
-    return build.convert(x, dtype)
+        x = minimum(maximum(x, low), high)
+        x = apply("round-nearest-even", x) if dtype.is_integer else x
+    return x.astype(dtype).inst
 
 
 def _precision(config: dict[str, Any]) -> str:
@@ -100,39 +95,28 @@ def _row_bias(bias: HloValue, result: Declared) -> Instruction:
 def _gemm(written: Written) -> Instruction:
     config, result = _config(written, "gemm_backend_config"), _main_result(written)
     (lhs, rhs, *rest), shape = written.values, result.shape
-    attrs: dict[str, Any] = {
-        f"{side}_{role}_dims": tuple(
-            map(int, config["dot_dimension_numbers"].get(f"{side}_{role}_dimensions", ()))
-        )
-        for side in ("lhs", "rhs")
-        for role in ("batch", "contracting")
-    }
-    attrs["precision"] = _precision(config)
-    x = checked.instruction("dot", Shape(_working_type(shape.dtype), shape.dims), [lhs.inst, rhs.inst], attrs)
-    addend = rest.pop(0).inst if config.get("beta", 0) else None
-    scales = [
-        value.inst for value in rest if not value.inst.dims and "f8" in written.attrs["custom_call_target"]
-    ]
-
-    def scaled(x: Instruction, scale: Instruction) -> Instruction:
-        return build.make("multiply", x, build.broadcast(build.convert(scale, x.dtype), x.dims, ()))
-
+    numbers, attrs = config["dot_dimension_numbers"], dict[str, Any](precision=_precision(config))
+    for axes in ("lhs_batch", "lhs_contracting", "rhs_batch", "rhs_contracting"):
+        attrs[f"{axes}_dims"] = tuple(map(int, numbers.get(f"{axes}_dimensions", ())))
+    dtype, is_f8 = _working_type(shape.dtype), "f8" in written.attrs["custom_call_target"]
+    x = Array(checked.instruction("dot", Shape(dtype, shape.dims), [lhs.inst, rhs.inst], attrs))
+    addend = Array(rest.pop(0).inst).astype(dtype) if config.get("beta", 0) else None
+    scales = [Array(value.inst).astype(dtype) for value in rest if is_f8 and not value.inst.dims]
     for scale in scales[:2]:
-        x = scaled(x, scale)
+        x *= scale
     alpha = config.get("alpha_real", 0)
-    x = _times(x, complex(alpha, config.get("alpha_imag", 0)) if shape.dtype.is_complex else alpha)
-    x = _plus(x, addend, config["beta"]) if addend else x
+    x = _times(x, complex(alpha, config.get("alpha_imag", 0)) if dtype.is_complex else alpha)
+    x = x + _times(addend, config["beta"]) if addend else x
     epilogue = config.get("epilogue", "DEFAULT").lower().split("_")
     if "bias" in epilogue:
-        x = _plus(x, _row_bias(next(value for value in rest if value.inst not in scales), result))
-    extras = [build.convert(x, written.result.shape.elements[1].dtype)] if "aux" in epilogue else []
+        biases = [value for value in rest if value.inst.dims or not is_f8]
+        x += Array(_row_bias(biases[0], result)).astype(dtype)
+    extras = [x.astype(written.result.shape.elements[1].dtype).inst] if "aux" in epilogue else []
     x = _activated(x, "".join(word for word in epilogue if word not in ("bias", "aux")))
     if config.get("damax_output"):
-        largest, axes = build.combiner("maximum", x.dtype), tuple(range(shape.rank))
-        zero = build.full(Shape(x.dtype), 0)
-        extras.append(build.make(ops.Reduce(axes, to_apply=largest), build.make("abs", x), zero))
+        extras.append(abs(x).reduce("maximum", 0, *range(x.rank)).inst)
     if len(scales) > 2 and shape.dtype.bits == 8:
-        x = scaled(x, scales[-1])
+        x *= scales[-1]
     return _with_scratch(written, _saturated(x, shape.dtype), *extras)
 
 
@@ -147,32 +131,24 @@ class _CudnnCall:
         self.shape = _main_result(written).shape
         self.config = _config(written, "cudnn_conv_backend_config")
 
-    def _convolve(self, lhs: Instruction, rhs: Instruction, **attrs: Any) -> Instruction:
-        attrs["precision"] = precision(self.written.attrs.get("operand_precision", ""))
-        wide = dtypes.S32 if lhs.dtype.is_integer else _working_type(self.shape.dtype)
-        x = checked.instruction("convolution", Shape(wide, self.shape.dims), [lhs, rhs], attrs)
-        return _times(
-            build.convert(x, _working_type(self.shape.dtype)), self.config.get("conv_result_scale", 1)
-        )
+    def _convolve(self, lhs: Instruction, rhs: Instruction, op: ops.Convolution) -> Array:
+        op = replace(op, precision=precision(self.written.attrs.get("operand_precision", "")))
+        dtype = _working_type(self.shape.dtype)
+        x = Array(build.make(op, lhs, rhs, shape=Shape(dtypes.S32 if lhs.dtype.is_integer else dtype)))
+        return _times(x.astype(dtype), self.config.get("conv_result_scale", 1))
 
-    def _finish(self, x: Instruction) -> Instruction:
+    def _finish(self, x: Array) -> Instruction:
         return _with_scratch(self.written, _saturated(x, self.shape.dtype))
 
     def forward(self) -> Instruction:
         image, kernel, *rest = self.written.operands
-        x = self._convolve(
-            image, kernel, dim_labels=self.axes, window=self.window, feature_group_count=self.groups
-        )
+        x = self._convolve(image, kernel, ops.Convolution(self.axes, self.window, self.groups))
         if rest:
-            x = _plus(x, build.broadcast(rest[0], x.dims, (self.axes.output_feature,)))
+            x += Array(build.broadcast(rest[0], x.dims, [self.axes.output_feature])).astype(x.dtype)
         if len(rest) > 1:
-            x = _plus(x, rest[1], self.config.get("side_input_scale", 0))
+            x += _times(Array(rest[1]).astype(x.dtype), self.config.get("side_input_scale", 0))
         mode = self.config.get("activation_mode", 0)
-        name = (
-            {0: "", 2: "relu", 3: "relu6", 7: "elu", 8: "leakyrelu"}.get(mode)
-            if type(mode) is int
-            else mode[1:]
-        )
+        name = _CUDNN_ACTIVATIONS.get(mode) if type(mode) is int else mode[1:]
         return self._finish(_activated(x, str(name).lower(), self.config.get("leakyrelu_alpha", 0)))
 
     def backward_input(self) -> Instruction:
@@ -190,9 +166,7 @@ class _CudnnCall:
         kernel = build.reshape(kernel, (outputs // self.groups, self.groups * inputs, *sizes))
         labels = ConvDims(*axes[6:], 0, 1, tuple(range(2, len(sizes) + 2)), *axes[:3])
         return self._finish(
-            self._convolve(
-                gradient, kernel, dim_labels=labels, window=tuple(dims), feature_group_count=self.groups
-            )
+            self._convolve(gradient, kernel, ops.Convolution(labels, tuple(dims), self.groups))
         )
 
     def backward_filter(self) -> Instruction:
@@ -200,16 +174,15 @@ class _CudnnCall:
         dims = []
         for w, image_axis, output_axis in zip(self.window, axes.input_spatial, axes.output_spatial):
             size = gradient.dims[output_axis]
-            high = (
-                (w.size - 1) * w.window_dilation + (size - 1) * w.stride + 1 - image.dims[image_axis] - w.low
-            )
+            reach = (w.size - 1) * w.window_dilation + (size - 1) * w.stride + 1
+            high = reach - image.dims[image_axis] - w.low
             dims.append(WindowDim(size, w.window_dilation, w.low, high, 1, w.stride))
         labels = ConvDims(axes.input_feature, axes.input_batch, axes.input_spatial, *axes[6:], *axes[3:6])
         x = self._convolve(
-            image, gradient, dim_labels=labels, window=tuple(dims), batch_group_count=self.groups
+            image, gradient, ops.Convolution(labels, tuple(dims), batch_group_count=self.groups)
         )
         flipped = tuple(axis for axis, w in zip(axes.kernel_spatial, self.window) if w.reversed)
-        return self._finish(build.make(ops.Reverse(flipped), x) if flipped else x)
+        return self._finish(x.flip(*flipped) if flipped else x)
 
 
 def _triangular_solve(written: Written) -> Instruction:
@@ -249,19 +222,11 @@ def _top_k(written: Written) -> Instruction:
 def _layer_norm(written: Written) -> Instruction:
     """Normalizes over the last axis. The epsilon is given as the bits of an f32."""
     config, shape = _config(written, "onednn_layer_norm_config"), written.result.shape
-    x, scale, shift = (build.convert(x, dtypes.F32) for x in written.operands)
+    x, scale, shift = (Array(x).astype(dtypes.F32) for x in written.operands)
     (epsilon,) = struct.unpack("<f", int(config.get("epsilon_typecast", 0)).to_bytes(4, "little"))
-    *rows, last = range(shape.rank)
-
-    def mean(y: Instruction) -> Instruction:
-        return build.broadcast(_with("divide", build.sum_over(y, [last]), x.dims[last]), x.dims, rows)
-
-    x = build.make("subtract", x, mean(x))
-    inverse = build.make("rsqrt", _with("add", mean(build.make("multiply", x, x)), epsilon))
-    scale, shift = (build.broadcast(y, x.dims, [last]) for y in (scale, shift))
-    return build.convert(
-        _plus(build.make("multiply", build.make("multiply", x, inverse), scale), shift), shape.dtype
-    )
+    x -= x.sum(-1, keepdims=True) / x.dims[-1]
+    variance = (x * x).sum(-1, keepdims=True) / x.dims[-1]
+    return (x * rsqrt(variance + epsilon) * scale + shift).astype(shape.dtype).inst
 
 
 LIBRARY_CALLS: dict[str, Callable[[Written], Instruction]] = {

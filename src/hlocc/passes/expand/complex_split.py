@@ -9,17 +9,7 @@ from collections.abc import Sequence
 
 from hlocc.errors import UnsupportedError
 from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
-from hlocc.ir.array import (
-    Array,
-    complex_,
-    constant,
-    iota,
-    make,
-    operands_of,
-    pack_like,
-    stack,
-    unpack,
-)
+from hlocc.ir.array import Array, complex_, constant, iota, make, operands_of, pack_like, stack, unpack
 from hlocc.ir.graph import post_order
 from hlocc.ir.match import combiner_opcode
 from hlocc.passes.expand import complex_math

@@ -6,17 +6,7 @@ Each becomes a loop that applies the combiner to whole arrays. That is slow, but
 from math import prod
 
 from hlocc.ir import Computation, Instruction, ops
-from hlocc.ir.array import (
-    Array,
-    for_loop,
-    iota,
-    make,
-    maximum,
-    minimum,
-    operands_of,
-    pack_like,
-    where,
-)
+from hlocc.ir.array import Array, for_loop, iota, make, maximum, minimum, operands_of, pack_like, where
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.expand.basic import vectorize

@@ -6,18 +6,7 @@ from math import prod
 
 from hlocc.intmath import ceil_div
 from hlocc.ir import Instruction, Shape, dtypes, ops
-from hlocc.ir.array import (
-    Array,
-    full,
-    index_type,
-    iota,
-    make,
-    operands_of,
-    pack,
-    trace,
-    unpack,
-    where,
-)
+from hlocc.ir.array import Array, full, index_type, iota, make, operands_of, pack, trace, unpack, where
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.expand.basic import vectorize
