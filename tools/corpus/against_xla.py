@@ -15,6 +15,7 @@ from parallel import run_together
 from hlocc.api import Executable
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.frontend import parse
+from hlocc.ir import ops
 from hlocc.ir.dtypes import BY_NAME, BY_NUMPY
 from hlocc.ir.printer import print_module
 from hlocc.kernels import all_families
@@ -83,7 +84,8 @@ def _replicas(module):
     """How many devices the collectives need, since few files say."""
     count = 1
     for inst in (inst for each in module.computations() for inst in each.instructions):
-        count = max(count, *(max(group) + 1 for group in inst.attrs.get("replica_groups") or [[0]]))
+        if isinstance(inst.op, ops.GroupCollective):
+            count = max([count, *(max(group) + 1 for group in inst.op.replica_groups)])
         if inst.opcode == "all-gather":
             count = max(count, inst.shape.leaves()[0].size // inst.operands[0].shape.size)
     return count
@@ -92,7 +94,11 @@ def _replicas(module):
 def _not_random(module):
     """For each result of an inlined module, whether it is free of `rng` and its kin."""
     instructions = [inst for each in module.computations() for inst in each.instructions]
-    random = {x for x in instructions if x.opcode == "rng" or x.attrs.get("target") == "GetRngSeed"}
+    random = {
+        x
+        for x in instructions
+        if x.opcode == "rng" or (isinstance(x.op, ops.CustomCall) and x.op.target == "GetRngSeed")
+    }
     if random:  # how far those advance the state is each compiler's choice
         random.update(x for x in instructions if x.opcode == "rng-get-and-update-state")
     for inst in instructions:

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from hlocc.ir import ops
 from hlocc.ir.dtypes import BY_NAME
 from hlocc.ir.match import combiner_opcode, identity_of
 
@@ -63,7 +64,7 @@ def arguments(module, draw, seed):
 
     # A reduction may apply its initial value any number of times, so that one has to be the identity.
     for inst in module.entry.instructions:
-        if inst.opcode == "reduce" and (opcode := combiner_opcode(inst.attrs["to_apply"])):
+        if isinstance(inst.op, ops.Reduce) and (opcode := combiner_opcode(inst.op.to_apply)):
             choose(inst.operands[1], identity_of(opcode, inst.operands[1].dtype))
     if _clamped_norms(module):
         _condition_training_step(module, rng, choose)

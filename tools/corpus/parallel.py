@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from hlocc.frontend import parse
-from hlocc.ir import Computation, Module, build
+from hlocc.ir import Computation, Module, build, ops
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import through_tuple
 from hlocc.runtime import collectives, devices
@@ -22,9 +22,9 @@ def resolve_grids(module, case, setup):
 
     def results_of(inst):
         nonlocal ran
-        if inst.attrs.get("target") != "interpreter.run_parallel":
+        if not isinstance(inst.op, ops.CustomCall) or inst.op.target != "interpreter.run_parallel":
             return through_tuple(inst)
-        grid = json.loads(inst.attrs["backend_config"])["programs"]
+        grid = json.loads(inst.op.backend_config)["programs"]
         built = {name: _build(name, grid, case, setup) for row in grid for name in row}
         if setup.compile_only or not setup.target.startswith("cpu"):
             ran = False

@@ -11,7 +11,7 @@ from cases import CLOSE, COMPILED, PASS, UNSUPPORTED, WRONG, Outcome
 from parallel import resolve_grids
 
 from hlocc.frontend import parse
-from hlocc.ir import Computation, build
+from hlocc.ir import Computation, build, ops
 from hlocc.ir.dtypes import BY_NUMPY
 from hlocc.passes.inline import inline
 
@@ -39,7 +39,11 @@ def judge(case, setup):
 def expose_checks(module):
     """Makes the module return the actual and the expected value of each check, and returns the checks."""
     entry = module.entry
-    checks = [inst for inst in entry.instructions if inst.attrs.get("target", "").startswith("check.")]
+    checks = [
+        inst
+        for inst in entry.instructions
+        if isinstance(inst.op, ops.CustomCall) and inst.op.target.startswith("check.")
+    ]
     root = build.pack([*(operand for check in checks for operand in check.operands), *entry.results])
     module.entry = Computation.of(entry.name, entry.parameters, root)
     return checks
@@ -48,7 +52,7 @@ def expose_checks(module):
 def verdict(checks, results):
     outcome = Outcome(PASS)
     for check, actual, expected in zip(checks, results[::2], results[1::2]):
-        kind, bounds = check.attrs["target"], json.loads(check.attrs["backend_config"] or "{}")
+        kind, bounds = check.op.target, json.loads(check.op.backend_config or "{}")
         for ours, theirs in zip(_parts(actual), _parts(expected)):
             holds = _holds(kind, bounds, ours, theirs)
             if holds.all():
