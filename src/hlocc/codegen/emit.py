@@ -11,8 +11,6 @@ _EMITTERS = {
     "schedule.resident_spec": "schedule.emit_resident",
     "kernels.matmul.steps": "kernels.matmul.emit",
     "kernels.attention.steps": "kernels.attention.emit",
-    "kernels.convolution.steps": "kernels.convolution.emit",
-    "kernels.convolution.depthwise_spec": "kernels.convolution.depthwise",
     "kernels.sort.radix_steps": "kernels.sort.radix",
     "kernels.sort.sort_steps": "kernels.sort.merge",
     "kernels.sort.topk_steps": "kernels.sort.topk",

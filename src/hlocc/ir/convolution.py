@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from hlocc.ir.dtypes import DType
+from hlocc.ir.dtypes import F32, F64, DType
 
 FORWARD, INPUT_GRADIENT, FILTER_GRADIENT = "forward", "input-gradient", "filter-gradient"
 
@@ -64,31 +64,33 @@ class Convolution(NamedTuple):
         return self.batch, *(axis.outputs for axis in self.axes), self.groups * self.features
 
     @property
+    def operand_and_result_dims(self) -> tuple[tuple[int, ...], ...]:
+        return {
+            FORWARD: (self.input_dims, self.filter_dims, self.output_dims),
+            INPUT_GRADIENT: (self.output_dims, self.filter_dims, self.input_dims),
+            FILTER_GRADIENT: (self.input_dims, self.output_dims, self.filter_dims),
+        }[self.kind]
+
+    @property
+    def sum_type(self) -> DType:
+        return F64 if self.dtype is F64 else F32
+
+    @property
     def pixels(self) -> int:
+        """The outputs of one feature, over the whole batch."""
         return prod(self.output_dims[:-1])
 
     @property
     def patch(self) -> int:
-        """The inputs that one output reads."""
+        """How many inputs one output reads."""
         return prod(self.filter_dims[:-1])
 
     @property
     def rows_and_terms(self) -> tuple[int, int]:
-        """Of the matrix product that a forward or filter-gradient convolution is, for each group."""
+        """M and K of the matrix product that each group of a forward or filter-gradient convolution is."""
         return (self.pixels, self.patch) if self.kind == FORWARD else (self.patch, self.pixels)
 
     def configuration(self, algorithm: Algorithm) -> dict[str, Any]:
         """All that a library call needs, as JSON data. It is saved and cached whole."""
         plain = {"dtype": self.dtype.name, "axes": [list(axis) for axis in self.axes]}
         return self._asdict() | plain | {"algorithm": list(algorithm)}
-
-
-class Tiling(NamedTuple):
-    """A generated kernel's share of the product. With several splits, each sums some of the terms."""
-
-    rows: int
-    columns: int
-    terms: int = 0
-    warps: int = 1
-    stages: int = 1
-    splits: int = 1

@@ -1,140 +1,143 @@
-"""A blocked convolution for the CPU: a matrix product that reads its patches where they lie in the image."""
+"""Convolution on the CPU, as a GEMM that reads its left factor where it lies in the padded image.
 
-from collections.abc import Callable
+That factor is a matrix whose rows overlap. A row's terms lie in runs, each of evenly spaced elements, so an element
+is at the offset of its row, plus that of its run, plus some steps.
+"""
 
-from hlocc.codegen.writer import Operand, Reg, Writer
-from hlocc.dsl.source import LlvmSource
-from hlocc.kernels.convolution.select.generated import CPU_BLOCK_ROWS
-from hlocc.kernels.convolution.steps import CpuConvolution, CpuTable
-from hlocc.kernels.matmul.cpu.microkernel import Matrix, Tile, multiply_tile, wide
-from hlocc.targets import Target
+from dataclasses import dataclass
+from math import prod
+from typing import Generic, NamedTuple, TypeVar
 
-_MOST_RUNS_PER_PASS = 256
+import numpy as np
+from numpy.typing import NDArray
+
+from hlocc.dsl import KernelBuilder, Ref, Value, maximum, minimum, unravel
+from hlocc.intmath import ceil_div
+from hlocc.ir import DType
+from hlocc.ir.convolution import FORWARD, Convolution
+from hlocc.ir.dtypes import U64
+from hlocc.ir.shape import row_major_strides
+from hlocc.kernels.convolution.op import CpuPlan
+from hlocc.kernels.microkernel import TILE_ROWS, Tile, microkernel, thread_share
+from hlocc.plan.spec import LlvmKernel
+
+MAX_BLOCK_ROWS = 16 * TILE_ROWS
+_SLAB_TERMS = 256  # so that their part of a panel stays in the first-level cache
+_MIN_SHARED_WORK = 1 << 19  # multiply-adds that are worth waking another core for
+_TASKS = 64
+
+Number = TypeVar("Number", int, Value)
 
 
-def emit_cpu_convolution(kernel: CpuConvolution, name: str, target: Target) -> LlvmSource:
-    w = Writer(target)
-    blocks = _Blocks(kernel, w)
-    t = blocks.table
-    count = w.binary("mul", w.binary("mul", t.row_blocks, t.panels), t.splits)
-    first, end = (
-        w.binary("udiv", w.binary("mul", Reg(task, "i64"), count), kernel.tasks)
-        for task in ("%begin", "%end")
+class ConvolutionTable(NamedTuple, Generic[Number]):
+    """There follow a size and a stride for each axis of the rows, innermost first, and then for those of the runs."""
+
+    rows: Number
+    row_axes: Number
+    runs: Number
+    run_axes: Number
+    run_length: Number
+    run_step: Number
+    slab_runs: Number
+    block_rows: Number
+    row_blocks: Number
+    panels: Number
+    panels_per_group: Number
+    channels: Number
+    splits: Number
+
+
+@dataclass(frozen=True)
+class CpuConvolution(LlvmKernel):
+    """Its arguments are the input, the panels, a `ConvolutionTable` and the result. A block is some rows of a panel."""
+
+    dtype: DType
+    columns: int
+    tasks: int
+
+    def build(self, k: KernelBuilder) -> None:
+        image, panels, numbers, result = k.arguments([self.dtype, self.dtype, U64], [self.dtype])
+        t = ConvolutionTable(*(numbers[n] for n in range(len(ConvolutionTable._fields))))
+        axes, width = numbers.at(len(t)).strided(2, 1), self.columns
+        tile = Tile(self.dtype, width, k.target.vector_bytes // self.dtype.itemsize)
+        panels = panels.strided(t.runs * t.run_length * width, t.run_length * width)
+        result = result.strided(t.rows * t.panels * width, t.panels * width, width)
+        sums = k.stack(self.dtype, MAX_BLOCK_ROWS * width).strided(width, 1).vectors(tile.lanes, aligned=True)
+
+        with k.range(*thread_share(k, self.tasks, t.splits * t.row_blocks * t.panels)) as block:
+            split, band, panel = unravel(block, t.row_blocks, t.panels)
+            top, group = band * t.block_rows, image.at(panel // t.panels_per_group * t.channels)
+            rows = minimum(t.rows - top, t.block_rows)
+            row_offsets = _offsets(k, axes, t.row_axes, top, rows, MAX_BLOCK_ROWS)
+            with k.range(t.block_rows) as i:
+                sums.vectors(width, aligned=True)[i, 0] = 0
+            end = t.runs * (split + 1) // t.splits
+            with k.range(t.runs * split // t.splits, end, t.slab_runs) as first:
+                runs = minimum(end - first, t.slab_runs)
+                run_offsets = _offsets(k, axes.at(t.row_axes, 0), t.run_axes, first, runs, _SLAB_TERMS)
+                with k.range(0, rows, TILE_ROWS) as i:
+                    # Rows past the end repeat the last.
+                    starts = [group.at(row_offsets[minimum(i + n, rows - 1)]) for n in range(TILE_ROWS)]
+                    totals = k.vars([sums.at(i, 0)[place] for place in tile.places])
+                    with k.range(runs) as run:
+                        left = [start.at(run_offsets[run]).strided(t.run_step) for start in starts]
+                        microkernel(k, tile, left, panels.at(panel, first + run), t.run_length, totals)
+                    for place, total in zip(tile.places, totals.values):
+                        sums.at(i, 0)[place] = total
+            with k.range(rows) as i:
+                result[split, top + i, panel] = sums.vectors(width, aligned=True)[i, 0]
+
+
+def _offsets(k: KernelBuilder, axes: Ref, rank: Value, first: Value, count: Value, capacity: int) -> Ref:
+    """The offsets of `count` rows or runs, from number `first`. It divides once for each line of the innermost axis."""
+    offsets, end = k.stack(U64, capacity), first + count
+    size, stride = axes[0, 0], axes[0, 1]
+    with k.range(first // size, (end - 1) // size + 1) as line:
+        rest, start = k.var(line), k.var(line.like(0))
+        with k.range(1, rank) as axis:
+            rest.value, index = divmod(rest.value, axes[axis, 0])
+            start.value += index * axes[axis, 1]
+        with k.range(maximum(line * size, first), minimum(line * size + size, end)) as number:
+            offsets[number - first] = start.value + (number - line * size) * stride
+    return offsets
+
+
+def cpu_kernel(c: Convolution, plan: CpuPlan) -> tuple[CpuConvolution, NDArray[np.int64]]:
+    """The kernel's spec, and the table that it reads."""
+    image, *pitches, _ = row_major_strides(c.input_dims)
+    pixels = [(c.batch, image), *((a.outputs, a.stride * pitch) for a, pitch in zip(c.axes, pitches))]
+    patch = [*((a.taps, a.dilation * pitch) for a, pitch in zip(c.axes, pitches)), (c.channels, 1)]
+    row_axes, ((size, step), *outer) = map(_merged, (pixels, patch) if c.kind == FORWARD else (patch, pixels))
+    divisors = [n for n in range(_SLAB_TERMS, _SLAB_TERMS // 8, -1) if size % n == 0]
+    length = divisors[0] if size > _SLAB_TERMS and divisors else size
+    run_axes = [(size // length, step * length), *outer]
+    rows, terms = c.rows_and_terms
+    table = ConvolutionTable(
+        rows=rows,
+        row_axes=len(row_axes),
+        runs=terms // length,
+        run_axes=len(run_axes),
+        run_length=length,
+        run_step=step,
+        slab_runs=max(_SLAB_TERMS // length, 1),
+        block_rows=plan.rows,
+        row_blocks=ceil_div(rows, plan.rows),
+        panels=c.groups * c.features // plan.columns,
+        panels_per_group=c.features // plan.columns,
+        channels=c.channels,
+        splits=plan.splits,
     )
-    w.loop(first, end, lambda number, _: blocks.compute(number))
-    text = w.finish(f"define void @{name}(ptr %arguments, i64 %begin, i64 %end) nounwind")
-    return LlvmSource(text, (kernel.tasks, 1, 1))
+    tasks = _TASKS if rows * terms * c.groups * c.features >= _MIN_SHARED_WORK else 1
+    numbers = [*table, *(number for axis in row_axes + run_axes for number in axis)]
+    return CpuConvolution(c.dtype, plan.columns, tasks), np.array(numbers, np.int64)
 
 
-class _Blocks:
-    """A block is some rows of one panel. It sums a few runs at a time, for all its rows."""
-
-    def __init__(self, kernel: CpuConvolution, w: Writer) -> None:
-        self.w, lanes = w, w.target.vector_bytes // kernel.dtype.itemsize
-        self.tile = Tile(kernel.dtype, 6, kernel.columns // lanes, lanes)
-        self.image, self.panels, self.numbers, self.result = (
-            w.load(w.address(Reg("%arguments", "ptr"), "ptr", n), "ptr", 0, 8) for n in range(4)
-        )
-        self.table = CpuTable(*(w.fill(self.numbers, n, "i64") for n in range(len(CpuTable._fields))))
-        self.row_offsets = w.stack_array("i64", CPU_BLOCK_ROWS)
-        self.run_offsets = w.stack_array("i64", _MOST_RUNS_PER_PASS)
-        self.sums = w.stack_array(self.tile.element, CPU_BLOCK_ROWS * kernel.columns)
-
-    def _linear(self, *terms: tuple[Operand, Operand]) -> Reg:
-        total = wide(0)
-        for count, stride in terms:
-            total = self.w.binary("add", total, self.w.binary("mul", wide(count), stride))
-        return total
-
-    def _list_offsets(self, array: Reg, first: Reg, count: Reg, digits_at: Operand, digits: Reg) -> None:
-        """The positions of `count` rows or runs. It divides only where the least digit starts again."""
-        w = self.w
-        pairs = w.address(self.numbers, "i64", self._linear((len(CpuTable._fields), 1), (digits_at, 2)))
-        size, stride = w.fill(pairs, 0, "i64"), w.fill(pairs, 1, "i64")
-
-        def add_digit(digit: Reg, state: list[Reg]) -> list[Reg]:
-            (rest, offset), pair = state, w.address(pairs, "i64", w.binary("mul", digit, 2))
-            base = w.fill(pair, 0, "i64")
-            offset = self._linear((offset, 1), (w.binary("urem", rest, base), w.fill(pair, 1, "i64")))
-            return [w.binary("udiv", rest, base), offset]
-
-        def line(number: Reg, _: list[Reg]) -> None:
-            start = w.loop(1, digits, add_digit, [number, wide(0)])[1]
-            shift = w.binary("sub", w.binary("mul", number, size), first)
-
-            def put(slot: Reg, _: list[Reg]) -> None:
-                w.spill(self._linear((start, 1), (w.binary("sub", slot, shift), stride)), array, slot)
-
-            w.loop(
-                w.intrinsic("smax", shift, 0), w.intrinsic("smin", w.binary("add", shift, size), count), put
-            )
-
-        last = w.binary("udiv", self._linear((first, 1), (count, 1), (-1, 1)), size)
-        w.loop(w.binary("udiv", first, size), w.binary("add", last, 1), line)
-
-    def _each_vector(self, row: Reg, body: Callable[[Reg, int], None]) -> None:
-        for vector in range(self.tile.vectors):
-            position = self._linear((row, self.tile.columns), (vector, self.tile.lanes))
-            body(self.w.address(self.sums, self.tile.element, position), vector * self.tile.lanes)
-
-    def compute(self, number: Reg) -> None:
-        w, t, tile = self.w, self.table, self.tile
-        panel, rest = w.binary("urem", number, t.panels), w.binary("udiv", number, t.panels)
-        top, split = (
-            w.binary("mul", w.binary("urem", rest, t.row_blocks), t.block_rows),
-            w.binary("udiv", rest, t.row_blocks),
-        )
-        rows = w.intrinsic("smin", w.binary("sub", t.rows, top), t.block_rows)
-        self._list_offsets(self.row_offsets, top, rows, 0, t.row_digits)
-        group = w.binary("udiv", panel, t.panels_per_group)
-        image = w.address(self.image, tile.element, w.binary("mul", group, t.channels))
-        zero = tile.zeros()[0]
-        w.loop(0, t.block_rows, lambda row, _: self._each_vector(row, lambda at, _: w.store(zero, at, 16)))
-        first, end = (
-            w.binary("udiv", w.binary("mul", t.runs, w.binary("add", split, side)), t.splits)
-            for side in (0, 1)
-        )
-
-        def one_pass(count: Reg, _: list[Reg]) -> None:
-            run = self._linear((first, 1), (count, t.runs_per_pass))
-            runs = w.intrinsic("smin", w.binary("sub", end, run), t.runs_per_pass)
-            self._list_offsets(self.run_offsets, run, runs, t.row_digits, t.run_digits)
-            term = w.binary("mul", self._linear((panel, t.runs), (run, 1)), t.run_length)
-            right = Matrix(self.panels, tile.dtype, tile.columns, 1).at(w, term, 0)
-            w.loop(0, rows, lambda row, _: self._multiply(image, right, row, rows, runs), step=tile.rows)
-
-        def store(row: Reg, _: list[Reg]) -> None:
-            line = self._linear((split, t.rows), (top, 1), (row, 1))
-            start = w.address(
-                self.result,
-                tile.element,
-                w.binary("mul", self._linear((line, t.panels), (panel, 1)), tile.columns),
-            )
-            self._each_vector(
-                row, lambda at, lane: w.spill(w.load(at, tile.element, tile.lanes, 16), start, lane)
-            )
-
-        rounded_up = self._linear((end, 1), (first, -1), (t.runs_per_pass, 1), (-1, 1))
-        w.loop(0, w.binary("udiv", rounded_up, t.runs_per_pass), one_pass)
-        w.loop(0, rows, store)
-
-    def _multiply(self, image: Reg, right: Matrix, top: Reg, rows: Reg, runs: Reg) -> None:
-        """Adds to one tile of sums. Rows past the end repeat the last."""
-        w, t, tile = self.w, self.table, self.tile
-        slots: list[Reg] = []
-        starts = []
-        for row in (w.binary("add", top, n) for n in range(tile.rows)):
-            offset = w.fill(self.row_offsets, w.intrinsic("smin", row, w.binary("sub", rows, 1)), "i64")
-            starts.append(w.address(image, tile.element, offset))
-            self._each_vector(row, lambda at, _: slots.append(at))
-
-        def add_run(run: Reg, sums: list[Reg]) -> list[Reg]:
-            pointers = [
-                w.address(start, tile.element, w.fill(self.run_offsets, run, "i64")) for start in starts
-            ]
-            part = right.at(w, w.binary("mul", run, t.run_length), 0)
-            return multiply_tile(w, tile, pointers, t.run_step, part, t.run_length, sums)
-
-        sums = w.loop(0, runs, add_run, [w.load(slot, tile.element, tile.lanes, 16) for slot in slots])
-        for slot, total in zip(slots, sums):
-            w.store(total, slot, 16)
+def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Sizes and strides, innermost first, without those of size 1, and joined where they continue each other."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in reversed(axes):
+        if merged and stride == prod(merged[-1]):
+            merged[-1] = merged[-1][0] * size, merged[-1][1]
+        elif size > 1:
+            merged.append((size, stride))
+    return merged or [(1, 1)]

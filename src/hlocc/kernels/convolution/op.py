@@ -1,12 +1,49 @@
-"""The `planned-convolution` op: its attributes, its shape check and its meaning in plain HLO."""
+"""The `planned-convolution` op: its plans, its shape check and its meaning in plain HLO."""
 
+from dataclasses import dataclass
 from math import prod
 
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, full, iota, operands_of, where
-from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Algorithm, Convolution, Tiling
+from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Algorithm, Convolution
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.matmul.problem import sum_type
+
+MAX_NARROW_SIZE = 1 << 30  # elements that a GPU kernel can index with 32 bits, with room for the padding
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelPlan:
+    """How a generated kernel divides the work."""
+
+    splits: int = 1  # for split-K: each part of the sum goes to its own copy of the result
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImplicitGemmPlan(KernelPlan):
+    """A GPU's block computes `rows` x `columns` of one group's product, `depth` terms at a step."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthwisePlan(KernelPlan):
+    """A GPU's thread takes so many neighbouring groups, and so many outputs and taps of the last axis at a time."""
+
+    groups: int
+    outputs: int
+    taps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuPlan(KernelPlan):
+    """A block is `rows` x `columns` of the product. The second operand is [panels, terms, columns]."""
+
+    rows: int
+    columns: int
 
 
 def _patch_positions(c: Convolution) -> Array:
@@ -26,7 +63,7 @@ def _patch_positions(c: Convolution) -> Array:
 @ops.define("planned-convolution", 2)
 class PlannedConvolution(ops.InternalOp):
     convolution: Convolution
-    plan: Tiling | Algorithm
+    plan: ImplicitGemmPlan | DepthwisePlan | CpuPlan | Algorithm
 
     @property
     def factor_type(self) -> DType:
@@ -38,11 +75,7 @@ class PlannedConvolution(ops.InternalOp):
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         c, plan = self.convolution, self.plan
-        *factors, result = {
-            FORWARD: (c.input_dims, c.filter_dims, c.output_dims),
-            INPUT_GRADIENT: (c.output_dims, c.filter_dims, c.input_dims),
-            FILTER_GRADIENT: (c.input_dims, c.output_dims, c.filter_dims),
-        }[c.kind]
+        *factors, result = c.operand_and_result_dims
         for operand, dims in zip(operands, factors):
             require(operand.dtype is c.dtype and operand.size == prod(dims), "an operand does not fit")
         splits = 1 if isinstance(plan, Algorithm) else plan.splits
@@ -52,7 +85,7 @@ class PlannedConvolution(ops.InternalOp):
     def decompose(self, inst: Instruction) -> Instruction:
         """A matrix product for each group. The first part of a split sum takes all the terms."""
         c, plan = self.convolution, self.plan
-        first, second = (x.astype(sum_type(c.dtype)) for x in operands_of(inst))
+        first, second = (x.astype(c.sum_type) for x in operands_of(inst))
         is_library, positions = isinstance(plan, Algorithm), _patch_positions(c)
 
         def by_group(x: Array) -> Array:
@@ -60,7 +93,7 @@ class PlannedConvolution(ops.InternalOp):
 
         if is_library and c.kind != FILTER_GRADIENT:
             second = second.move_axis(0, -1)
-        elif isinstance(plan, Tiling) and not plan.terms:  # the CPU's kernel reads panels of columns
+        elif isinstance(plan, CpuPlan):
             second = second.move_axis(0, 1)
         if c.kind == INPUT_GRADIENT:
             terms = by_group(first) @ by_group(second).mT
@@ -68,10 +101,5 @@ class PlannedConvolution(ops.InternalOp):
         patches = where(positions >= 0, first.flatten().take(positions), 0)
         result = (patches if c.kind == FORWARD else patches.mT) @ by_group(second)
         result = result.mT if is_library and c.kind == FILTER_GRADIENT else result.move_axis(0, 1)
-        return (
-            result.flatten()
-            .pad([0], [inst.shape.size - result.size])
-            .reshape(inst.dims)
-            .astype(inst.dtype)
-            .inst
-        )
+        parts = result.flatten().pad([0], [inst.shape.size - result.size])
+        return parts.reshape(inst.dims).astype(inst.dtype).inst

@@ -3,13 +3,13 @@
 from math import prod
 
 from hlocc.ir import Instruction, Shape, build
-from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Algorithm, Axis, Convolution
+from hlocc.ir.convolution import FILTER_GRADIENT, INPUT_GRADIENT, Algorithm, Axis, Convolution
 from hlocc.kernels.convolution.op import PlannedConvolution
 from hlocc.kernels.convolution.select.recognition import Call, padded
 from hlocc.passes.context import Context
 
 LIBRARY = "convolution"
-_LEAST_SCRATCH_LIMIT = 32 << 20
+_MIN_SCRATCH_LIMIT = 32 << 20
 
 
 class Library:
@@ -18,7 +18,7 @@ class Library:
         self._algorithms: dict[Convolution, Algorithm | None] = {}
 
     def call(self, call: Call) -> Instruction | None:
-        """None if the library cannot do it."""
+        """The convolution as a library call, or None if the library cannot do it."""
         original, first, second = call
         rank = len(original.axes)
         edges = [(0, 0), *map(_explicit_padding, original.axes)]
@@ -38,13 +38,10 @@ class Library:
             first = padded(first, edges)
         if c.kind != FILTER_GRADIENT:
             second = build.transpose(second, (rank + 1, *range(rank + 1)))
-        dims = {
-            FORWARD: original.output_dims,
-            INPUT_GRADIENT: original._replace(axes=tuple(axes)).input_dims,
-            FILTER_GRADIENT: (original.filter_dims[-1], *original.filter_dims[:-1]),
-        }[c.kind]
-        shape = Shape(c.dtype, dims)
-        result = build.make(PlannedConvolution(c, plan), first, second, shape=shape)
+        dims = original._replace(axes=tuple(axes)).operand_and_result_dims[-1]
+        if c.kind == FILTER_GRADIENT:
+            dims = (dims[-1], *dims[:-1])
+        result = build.make(PlannedConvolution(c, plan), first, second, shape=Shape(c.dtype, dims))
         if c.kind == FILTER_GRADIENT:
             return build.transpose(result, (*range(1, rank + 2), 0))
         return padded(result, [(-low, -high) for low, high in edges]) if c.kind == INPUT_GRADIENT else result
@@ -52,7 +49,7 @@ class Library:
     def _choose(self, c: Convolution) -> Algorithm | None:
         options = self._context.options
         sizes = sum(map(prod, (c.input_dims, c.filter_dims, c.output_dims))) * c.dtype.itemsize
-        limit = Algorithm(None, max(_LEAST_SCRATCH_LIMIT, sizes), options.deterministic)
+        limit = Algorithm(None, max(_MIN_SCRATCH_LIMIT, sizes), options.deterministic)
         answer = self._context.device.ask(LIBRARY, c.configuration(limit) | {"autotune": options.autotune})
         if answer is None:  # cross-compiling
             return limit
@@ -62,7 +59,7 @@ class Library:
 
 
 def _explicit_padding(axis: Axis) -> tuple[int, int]:
-    """The libraries pad both ends alike and derive the output's size, so the input must take the rest."""
+    """What to add to each end of the input, since the libraries pad both alike and derive the output's size."""
     high = axis.reach - axis.pad - axis.inputs
     shared = max(0, min(axis.pad, high + axis.stride - 1, (axis.taps - 1) * axis.dilation))
     return axis.pad - shared, 0 if high <= shared < high + axis.stride else high - shared

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from hlocc.ir import Instruction, Shape, build, dtypes
-from hlocc.ir.attributes import WindowDim
+from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Axis, Convolution
 
-_LEAST_WORK_FOR_TF32 = 1 << 22  # multiply-adds; below this it would lose digits and gain no time
+_MIN_WORK_FOR_TF32 = 1 << 22  # multiply-adds; below this it would lose digits and gain no time
 
 
 class Call(NamedTuple):
@@ -26,22 +25,20 @@ def padded(x: Instruction, edges: Sequence[tuple[int, int]], gaps: Sequence[int]
     interior = (*gaps, *[0] * (x.shape.rank - len(gaps)))
     if not any(low + high + interior):
         return x
-    return build.make("pad", x, build.full(Shape(x.dtype), 0), low=low, high=high, interior=interior)
+    return build.make(ops.Pad(low, high, interior), x, build.full(Shape(x.dtype), 0))
 
 
 def flipped(x: Instruction, axes: Sequence[int]) -> Instruction:
     axes = tuple(axis for axis in axes if x.dims[axis] > 1)
-    return build.make("reverse", x, dimensions=axes) if axes else x
+    return build.make(ops.Reverse(axes), x) if axes else x
 
 
 def is_filter_gradient(inst: Instruction) -> bool:
-    """Autodiff exchanges the roles of batch and feature, and slides a window as large as an image."""
-    labels, window = inst.attrs["dim_labels"], prod(w.size for w in inst.attrs["window"])
-    outputs, groups = (
-        prod(inst.dims[axis] for axis in labels.output_spatial),
-        inst.attrs["feature_group_count"],
-    )
-    if inst.attrs["batch_group_count"] > 1:
+    """Whether it looks like one: autodiff exchanges batch and feature, and slides a window as large as an image."""
+    op = inst.op_as(ops.Convolution)
+    labels, groups, window = op.dim_labels, op.feature_group_count, prod(w.size for w in op.window)
+    outputs = prod(inst.dims[axis] for axis in labels.output_spatial)
+    if op.batch_group_count > 1:
         return True
     if groups > 1:  # as `vmap` makes of a gradient: one group for each example
         return window >= 16 * outputs and inst.dims[labels.output_feature] >= 8 * groups
@@ -51,11 +48,11 @@ def is_filter_gradient(inst: Instruction) -> bool:
 
 def recognize(inst: Instruction) -> tuple[Call, tuple[int, ...]]:
     """The call, and the axis of `inst` that each axis of the call's result is."""
-    (image, kernel), labels = inst.operands, inst.attrs["dim_labels"]
-    window: tuple[WindowDim, ...] = inst.attrs["window"]
-    groups = inst.attrs["batch_group_count"] * inst.attrs["feature_group_count"]
+    op = inst.op_as(ops.Convolution)
+    (image, kernel), labels, window = inst.operands, op.dim_labels, op.window
+    groups = op.batch_group_count * op.feature_group_count
     work = inst.shape.size * kernel.shape.size // kernel.dims[labels.kernel_output]
-    exact = inst.attrs["precision"] != "default" or work < _LEAST_WORK_FOR_TF32
+    exact = op.precision != "default" or work < _MIN_WORK_FOR_TF32
     dtype = image.dtype if image.dtype is kernel.dtype else dtypes.F32
     image, kernel = build.convert(image, dtype), build.convert(kernel, dtype)
     kernel = flipped(kernel, [axis for axis, w in zip(labels.kernel_spatial, window) if w.reversed])
@@ -68,7 +65,7 @@ def recognize(inst: Instruction) -> tuple[Call, tuple[int, ...]]:
 
     if is_filter_gradient(inst):
         x = build.transpose(image, (labels.input_feature, *labels.input_spatial, labels.input_batch))
-        x = padded(_groups_last(x, inst.attrs["feature_group_count"]), (), gaps)
+        x = padded(_groups_last(x, op.feature_group_count), (), gaps)
         y = build.transpose(kernel, (labels.kernel_input, *labels.kernel_spatial, labels.kernel_output))
         axes = [
             Axis(n, taps, w.size, w.window_dilation, w.stride, w.low)
@@ -116,9 +113,11 @@ def transposed_filter(weights: Instruction, groups: int) -> Instruction:
     return build.reshape(turned, (*taps, features // groups, groups * channels))
 
 
-def with_inserted_zeros(call: Call) -> Call:
-    """An input gradient as a forward convolution."""
+def without_input_gradient(call: Call) -> Call:
+    """The same call, but an input gradient as a forward convolution over inserted zeros."""
     c, upstream, weights = call
+    if c.kind != INPUT_GRADIENT:
+        return call
     upstream = padded(upstream, (), [0, *(axis.stride - 1 for axis in c.axes)])
     axes = tuple(
         Axis(size, a.taps, a.inputs, 1, a.dilation, (a.taps - 1) * a.dilation - a.pad)
