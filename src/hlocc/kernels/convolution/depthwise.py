@@ -106,7 +106,8 @@ class DepthwiseConvolution(LlvmKernel):
         c, plan, last = self.convolution, self.plan, self.convolution.axes[-1]
         # In the padding a coordinate wraps around, so one unsigned comparison tests both ends.
         corner = [
-            o * axis.stride + t * axis.dilation - axis.pad for o, t, axis in zip(strip[1:], line, c.axes)
+            linear((o, t), (axis.stride, axis.dilation), U32) - axis.pad
+            for o, t, axis in zip(strip[1:], line, c.axes)
         ]
         start = strip[0]
         for position, axis in zip(corner, c.axes):
