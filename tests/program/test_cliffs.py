@@ -9,7 +9,7 @@ from support import TARGETS, assert_matches_xla, normal, run
 
 from hlocc import frontend
 from hlocc.fusion import long_loops
-from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.kernel import FusedKernel
 from hlocc.interpreter import interpret
 from hlocc.options import Options
 from hlocc.passes.context import Context
@@ -221,7 +221,7 @@ def longest_run(description):
     """The most steps that one launch takes."""
     if isinstance(description, ResidentLoop):
         return longest_run(description.loop)
-    if isinstance(description, Kernel):
+    if isinstance(description, FusedKernel):
         return max((node.attr for node in description.nodes if node.op == "loop"), default=1)
     if hasattr(description, "trip_count"):
         return description.trip_count * max(map(longest_run, description.body))

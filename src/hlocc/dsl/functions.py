@@ -24,6 +24,8 @@ def select(condition: Condition, if_true: Operand, if_false: Operand) -> Value:
     if not isinstance(condition, Value):
         return x if condition else y
     lanes = max(condition.lanes, x.lanes)
+    if condition.number is not None:
+        return (x if condition.number else y).splat(lanes)
     return x.derive(f"select {condition}, {x.splat(lanes)}, {y.splat(lanes)}", lanes=lanes)
 
 

@@ -124,7 +124,8 @@ class Value:
         if self.lanes == 1:
             return self
         if isinstance(lane, slice):
-            return self.shuffle(range(self.lanes)[lane])
+            picks = range(self.lanes)[lane]
+            return self if picks == range(self.lanes) else self.shuffle(picks)
         if self.number is not None:
             return constant(self.writer, self.number, self.dtype)
         return self.derive(f"extractelement {self}, {_lane_number(lane)}", lanes=1)

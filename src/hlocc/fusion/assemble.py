@@ -4,12 +4,12 @@ from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, Kernel, without_dead_nodes
+from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, FusedKernel, without_dead_nodes
 from hlocc.fusion.stages import Body, Stage
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
 from hlocc.loops.precision import rounded
-from hlocc.loops.scalar import Node, Nodes, renumbered
+from hlocc.loops.scalar import Nodes, Reducer
 from hlocc.plan.steps import Launch, Step, Tensor
 
 Domain = tuple[int, int, int]
@@ -70,54 +70,45 @@ def _kernel(
     domain: Domain,
     buffers: tuple[Buffer, ...],
     kept: tuple[int, ...],
-) -> tuple[Kernel, list[list[int]]]:
+) -> tuple[FusedKernel, list[list[int]]]:
     """In `wiring`, an input n >= 0 is a buffer, and ~n is the group's own value number n."""
     nodes, stores, levels = Nodes(), [], []
-    forwarded: dict[tuple[int, Index], int] = {}
+    forwarded: dict[tuple[int, Index | None], int] = {}
     first_output = 0
     for body, inputs in wiring:
         placement = place(body, domain)
         assert placement is not None
         new: list[int] = []
-        for node in body.nodes:
-            args, attr, index = tuple([new[arg] for arg in node.args]), node.attr, node.index
-            if index is not None:
-                index = ix.substitute(renumbered(index, new), placement.variables)
+        for original in body.nodes:
+            node = original.moved(new, placement.variables)
             if node.op == "load":
-                attr = inputs[attr]
-                if attr < 0 and index is not None:
-                    new.append(forwarded[~attr, index])
-                    continue
+                source = inputs[node.buffer]
+                new.append(
+                    forwarded[~source, node.index] if source < 0 else nodes.add(node._replace(attr=source))
+                )
             elif node.op == "reduce":
-                attr = placement.level, attr
-            new.append(nodes.add(Node(node.op, node.dtype, args, attr, index)))
-        for store in body.stores:
+                new.append(nodes.add(node._replace(attr=Reducer(node.reducer.function, placement.level))))
+            else:
+                new.append(nodes.add(node))
+        for store in (original.moved(new, placement.variables) for original in body.stores):
             output = first_output + store.buffer
-            index = ix.substitute(renumbered(store.index, new), placement.variables)
-            forwarded[output, index] = rounded(nodes, new[store.value])
+            forwarded[output, store.index] = rounded(nodes, store.value)
             if output in kept:
-                buffer = len(buffers) - len(kept) + kept.index(output)
-                guard = None if store.guard is None else new[store.guard]
-                stores.append(store._replace(buffer=buffer, index=index, value=new[store.value], guard=guard))
+                stores.append(store._replace(buffer=len(buffers) - len(kept) + kept.index(output)))
                 levels.append(placement.level)
         first_output += 1 + max(store.buffer for store in body.stores)
-    kernel = Kernel(domain, buffers, *without_dead_nodes(nodes.items, stores), tuple(levels))
+    kernel = FusedKernel(domain, buffers, *without_dead_nodes(nodes.items, stores), tuple(levels))
     return kernel, [_overwritable(kernel, buffer) for buffer in range(len(buffers) - len(kept), len(buffers))]
 
 
-def _overwritable(kernel: Kernel, written: int) -> list[int]:
+def _overwritable(kernel: FusedKernel, written: int) -> list[int]:
     """The buffers that are read only where `written` is written, by the thread that then writes there."""
     own = [(store, level) for store, level in zip(kernel.stores, kernel.levels) if store.buffer == written]
     if any(level is not None for _, level in own):
         return []
-    places = {store.index for store, _ in own}
-    safe: dict[int, bool] = {}
-    for node in kernel.nodes:
-        if node.op == "load":
-            read, output = kernel.buffers[node.attr], kernel.buffers[written]
-            same = node.index in places and (read.size, read.dtype.itemsize) == (
-                output.size,
-                output.dtype.itemsize,
-            )
-            safe[node.attr] = safe.get(node.attr, True) and same
-    return [buffer for buffer, holds in safe.items() if holds]
+    places, output = {store.index for store, _ in own}, kernel.buffers[written]
+    elsewhere = {node.buffer for node, index in kernel.indexed("load") if index not in places}
+    read = dict.fromkeys(node.buffer for node, _ in kernel.indexed("load") if node.buffer not in elsewhere)
+    return [
+        n for n in read if (kernel.buffers[n].size, kernel.buffers[n].nbytes) == (output.size, output.nbytes)
+    ]

@@ -1,6 +1,8 @@
 """Runs independent launches of one kernel as one launch, such as an optimizer's update of each tensor."""
 
-from hlocc.fusion.kernel import Kernel
+from dataclasses import replace
+
+from hlocc.fusion.kernel import FusedKernel
 from hlocc.plan.steps import Barrier, Launch, Step, Tensor
 
 _MOST_ARGUMENTS = 480  # pointers that fit in a GPU's 4 KiB of kernel parameters
@@ -18,7 +20,7 @@ def batch_launches(steps: list[Step], results: list[Tensor]) -> list[Step]:
     final = set(results)
     last_effect = barriers = 0
     holds: dict[Step, int] = {}
-    families: dict[tuple[int, int, Kernel], list[Step]] = {}
+    families: dict[tuple[int, int, FusedKernel], list[Step]] = {}
     for step in steps:
         barriers += isinstance(step.work, Barrier)
         level = 1 + max((depth.get(value, 0) for value in step.inputs()), default=0)
@@ -32,7 +34,7 @@ def batch_launches(steps: list[Step], results: list[Tensor]) -> list[Step]:
         kernel = step.work.description if isinstance(step.work, Launch) else None
         is_last = consumed.isdisjoint(step.writes)
         if (
-            isinstance(kernel, Kernel)
+            isinstance(kernel, FusedKernel)
             and not step.bases
             and held <= (_LARGEST_HELD_AT_END if is_last else _LARGEST_HELD)
         ):
@@ -52,11 +54,11 @@ def batch_launches(steps: list[Step], results: list[Tensor]) -> list[Step]:
     return [kept for step in steps if (kept := replaced.get(step, step))]
 
 
-def _merged(kernel: Kernel, members: list[Step]) -> Step:
+def _merged(kernel: FusedKernel, members: list[Step]) -> Step:
     reads = [value for column in zip(*(step.reads for step in members)) for value in column]
     writes = [value for column in zip(*(step.writes for step in members)) for value in column]
     merged = Step(
-        Launch(kernel._replace(copies=len(members))), reads, writes, [o for s in members for o in s.origins]
+        Launch(replace(kernel, copies=len(members))), reads, writes, [o for s in members for o in s.origins]
     )
     for step in members:
         for value, safe in step.overwrites.items():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlocc.fusion.cost import REDUCTIONS, has_index_map, op_cost
-from hlocc.fusion.kernel import COLUMN, ROW, Buffer, Kernel, Store
+from hlocc.fusion.kernel import COLUMN, ROW, Buffer, FusedKernel, Store
 from hlocc.interpreter import evaluate
 from hlocc.ir import Instruction, Shape, build, dtypes
 from hlocc.ir.graph import post_order, users_of
@@ -36,7 +36,7 @@ _TRIPS_AT_A_TIME = 1 << 14  # the host sees Ctrl-C only between kernels
 class LaneLoop(NamedTuple):
     """Without a trip count the kernel takes a limited number of steps, and must be run until the loop ends."""
 
-    kernel: Kernel
+    kernel: FusedKernel
     reads: list[Instruction]  # given operands, and constants of the loop
     writes: list[int]  # places in the state
     updated: list[int]  # those of them that are written in slices, and keep some of their initial value
@@ -233,7 +233,7 @@ class _Lanes(Elements):
         reads, writes = list(self.inputs), sorted({store.buffer for store in slices + finals})
         if not writes or len(reads) + len(writes) > _MOST_BUFFERS:
             raise _Unfit
-        kernel = Kernel(
+        kernel = FusedKernel(
             (1, 1, prod(self.lanes.dims)),
             tuple(Buffer(x.dtype, x.shape.size) for x in reads + [self.operands[n] for n in writes]),
             tuple(self.nodes.items),

@@ -20,7 +20,7 @@ from hlocc.loops.elements import (
 )
 from hlocc.loops.index import Index
 from hlocc.loops.precision import as_term
-from hlocc.loops.scalar import Comparison, Function, Node
+from hlocc.loops.scalar import Comparison, Function, Node, Reducer
 from hlocc.passes.split_reductions import MAX_INTERLEAVED
 from hlocc.plan.steps import Tensor
 
@@ -115,7 +115,7 @@ def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[
     opcode = combiner_opcode(combiner)
     if opcode is None:
         values = [e.converted(value, result.dtype) for value, result in zip(values, results)]
-        total = e.node("reduce", dtypes.TUPLE, *values, *inits, attr=scalar_function(combiner))
+        total = e.node("reduce", dtypes.TUPLE, *values, *inits, attr=Reducer(scalar_function(combiner)))
         return [Store(n, flat, e.node("result", r.dtype, total, attr=n)) for n, r in enumerate(results)]
     # Partial results start from the identity, so that the initial value counts once.
     dtype = dtypes.F32 if results[0].dtype in (dtypes.F16, dtypes.BF16) else results[0].dtype
@@ -123,7 +123,7 @@ def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[
     function = scalar_function(build.combiner(opcode, dtype))
     term = e.converted(values[0], dtype)
     term = as_term(e.nodes, term) if opcode == "add" else term
-    total = e.node("reduce", dtypes.TUPLE, term, identity, attr=function)
+    total = e.node("reduce", dtypes.TUPLE, term, identity, attr=Reducer(function))
     total = e.node("result", dtype, total, attr=0)
     if inits[0] != e.constant(identity_of(opcode, results[0].dtype), results[0].dtype):
         total = e.node(opcode, dtype, e.converted(inits[0], dtype), total)

@@ -38,6 +38,11 @@ class Index(NamedTuple):
     def times(self, factor: int) -> "Index":
         return weighted_sum([(self, factor)])
 
+    @property
+    def step(self) -> int:
+        """What every change of its value is a multiple of: 0 for a constant."""
+        return gcd(*(factor for _, factor in self.terms))
+
     def bounds(self) -> tuple[int, int]:
         low = high = self.offset
         for atom, factor in self.terms:

@@ -1,9 +1,12 @@
 """The scalar IR: a list of nodes, each one operation on earlier ones."""
 
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from hlocc.ir import DType
-from hlocc.loops.index import LOADED, Atom, Index, loaded, replace_atoms
+from hlocc.loops.index import LOADED, Atom, Index, loaded, replace_atoms, substitute
+
+Numbering = Mapping[int, int] | Sequence[int]  # the new number of each node
 
 # A product that no FMA may take in, and one that each step of its reduction does.
 ROUNDED_PRODUCT: Final = "rounded"
@@ -48,6 +51,15 @@ class Node(NamedTuple):
         if self.index is None:
             return self.args
         return self.args + loaded_nodes(self.index)
+
+    def moved(self, numbers: Numbering, variables: tuple[Index, ...] = ()) -> "Node":
+        """The node in another list, with its needs renumbered and its index over other `variables`, if given."""
+        index = self.index and renumbered(self.index, numbers, variables)
+        return Node(self.op, self.dtype, tuple([numbers[arg] for arg in self.args]), self.attr, index)
+
+    @property
+    def is_summed_product(self) -> bool:
+        return self.attr == SUMMED_PRODUCT
 
     def _integer(self, *ops: str) -> int:
         assert self.op in ops and isinstance(self.attr, int)
@@ -96,15 +108,15 @@ def loaded_nodes(index: Index) -> tuple[int, ...]:
     return tuple(atom.number for atom in index.atoms() if atom.kind == LOADED)
 
 
-def renumbered(index: Index, numbers: Any) -> Index:
-    """The index with its loaded values taken from nodes `numbers[old]`."""
-    if not loaded_nodes(index):
-        return index
+def renumbered(index: Index, numbers: Numbering, variables: tuple[Index, ...] = ()) -> Index:
+    """The index with its loaded values taken from nodes `numbers[old]`, and over other `variables`, if given."""
 
     def moved(atom: Atom) -> Index:
         return loaded(numbers[atom.number], atom.high) if atom.kind == LOADED else Index(((atom, 1),))
 
-    return replace_atoms(index, moved)
+    if loaded_nodes(index):
+        index = replace_atoms(index, moved)
+    return substitute(index, variables) if variables else index
 
 
 class Nodes:
@@ -121,7 +133,7 @@ class Nodes:
         return number
 
 
-def reachable(nodes: "list[Node] | tuple[Node, ...]", roots: list[int], stop: Any = ()) -> list[int]:
+def reachable(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] = ()) -> list[int]:
     """The roots and what they need, in order. Nodes in `stop` are left out, with what only they need."""
     found: set[int] = set()
     pending = list(roots)
@@ -131,3 +143,12 @@ def reachable(nodes: "list[Node] | tuple[Node, ...]", roots: list[int], stop: An
             found.add(number)
             pending.extend(nodes[number].needs())
     return sorted(found)
+
+
+def dependents(nodes: Sequence[Node], sources: Iterable[int]) -> set[int]:
+    """The sources, and every node that needs one of them."""
+    found = set(sources)
+    for number, node in enumerate(nodes):
+        if not found.isdisjoint(node.needs()):
+            found.add(number)
+    return found

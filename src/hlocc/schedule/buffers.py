@@ -7,7 +7,7 @@ live for the whole loop, so scratch memory can be packed once, for the whole pro
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.kernel import FusedKernel
 from hlocc.ir import Instruction, Literal
 from hlocc.plan.steps import Barrier, Launch, LibraryCall, Loop, Plan, Step, Switch, Tensor
 from hlocc.program import thunks as t
@@ -222,7 +222,7 @@ class _Scope:
 
     def _kernel_number(self, launch: Launch, reads: list[Block], writes: list[Block]) -> int:
         description, shared = launch.description, set(reads) & set(writes)
-        if shared and isinstance(description, Kernel):
+        if shared and isinstance(description, FusedKernel):
             description = description.with_aliases([block in shared for block in reads + writes])
         return self.memory.kernels.setdefault(description, len(self.memory.kernels))
 

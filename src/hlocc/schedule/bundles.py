@@ -7,7 +7,7 @@ from itertools import count
 from math import prod
 from typing import Any
 
-from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.kernel import FusedKernel
 from hlocc.program import thunks as t
 from hlocc.schedule.bundle_spec import Bundle
 from hlocc.schedule.resident import copy_kernel
@@ -56,11 +56,11 @@ class _Bundler:
         repeats |= isinstance(thunk, t.WhileThunk)
         return t.with_nested(thunk, lambda inner: self.convert(inner, repeats))
 
-    def _small_kernel(self, thunk: t.Thunk) -> Kernel | None:
+    def _small_kernel(self, thunk: t.Thunk) -> FusedKernel | None:
         if isinstance(thunk, t.CopyThunk):
             return copy_kernel(thunk.source.size) if thunk.source.size <= LARGEST_BYTES else None
         kernel = self.descriptions[thunk.kernel] if isinstance(thunk, t.KernelThunk) else None
-        if isinstance(kernel, Kernel) and kernel.copies == 1 and prod(kernel.domain) <= _MOST_ELEMENTS:
+        if isinstance(kernel, FusedKernel) and kernel.copies == 1 and prod(kernel.domain) <= _MOST_ELEMENTS:
             return kernel
         return None
 

@@ -1,62 +1,50 @@
 """A whole loop as one GPU block, which runs each block of each of the loop's kernels in turn."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cache
 
-from hlocc.codegen.gpu import GpuWriter
-from hlocc.codegen.writer import Reg, integer
-from hlocc.dsl.source import LlvmSource
-from hlocc.schedule.resident_spec import Choose, ResidentLoop, Run
-from hlocc.schedule.subroutines import Subroutines
+from hlocc.dsl import KernelBuilder, LlvmSource, Value
+from hlocc.ir import DType
+from hlocc.ir.dtypes import PRED, U8, U32, U64
+from hlocc.schedule.resident_spec import Choose, Repeat, ResidentLoop, Run
 from hlocc.targets import Target
 
 
 def emit(description: ResidentLoop, name: str, target: Target) -> LlvmSource:
-    w = GpuWriter(target)
-    pointers = w.arguments(description.arguments, 0, aliased=range(description.arguments), align=1)
-    subroutines = Subroutines(w)
+    k, count = KernelBuilder(target), description.arguments
+    pointers = k.arguments([], [U8] * count, aliased=range(count), align=1)
+    subroutine = cache(lambda kernel: k.subroutine(replace(kernel, copies=1).build))
 
-    def run(step: Run) -> None:
-        kernel = step.kernel._replace(copies=1)
-        for copy in range(step.kernel.copies):
-
-            def call(block: Reg, _: list[Reg], copy: int = copy) -> None:
-                subroutines.call(
-                    kernel, [pointers[n] for n in step.arguments[copy :: step.kernel.copies]], block
-                )
-                w.barrier()
-
-            if subroutines.blocks(kernel) == 1:
-                call(integer(0, "i32"), [])
-            else:
-                w.loop(0, integer(subroutines.blocks(kernel), "i32"), call)
-
-    def decision(argument: int, element: str) -> Reg:
-        value = w.load(pointers[argument], element, 0, 1)
-        w.barrier()  # every thread has read it before any overwrites it
+    def decision(argument: int, dtype: DType) -> Value:
+        value = pointers[argument].viewed_as(dtype).load(0, align=1)
+        k.barrier()  # every thread has read it before any overwrites it
         return value
 
-    def sequence(steps: Sequence[Any]) -> None:
+    def sequence(steps: Sequence[Run | Choose | Repeat]) -> None:
         for step in steps:
             if isinstance(step, Run):
-                run(step)
+                function, copies = subroutine(step.kernel), step.kernel.copies
+                for copy in range(copies):
+                    with k.range(function.blocks) as block:
+                        k.call(function, [pointers[n] for n in step.arguments[copy::copies]], block)
+                        k.barrier()
             elif isinstance(step, Choose):
-                index = decision(step.selector, "i8" if step.is_pred else "i32")
-                index = w.resize(w.binary("icmp eq", index, 0), "i32") if step.is_pred else index
+                index = (
+                    (~decision(step.selector, PRED)).to(U32) if step.is_pred else decision(step.selector, U32)
+                )
                 for number, branch in enumerate(step.branches):
-                    with w.when(
-                        w.binary("icmp uge" if number == len(step.branches) - 1 else "icmp eq", index, number)
-                    ):
+                    with k.when(index >= number if number == len(step.branches) - 1 else index == number):
                         sequence(branch)
             elif step.predicate is None:
-                w.loop(0, integer(step.trip_count, "i64"), lambda *_, body=step.body: sequence(body))
+                with k.range(k.constant(step.trip_count or 0, U64)):
+                    sequence(step.body)
             else:
-                again = w.fresh("again")
-                w.do(f"br label %{again}")
-                w.start(again)
-                sequence(step.condition)
-                with w.when(w.binary("icmp ne", decision(step.predicate, "i8"), 0), then_go_to=again):
+                with k.loop():
+                    sequence(step.condition)
+                    k.leave_unless(decision(step.predicate, PRED))
                     sequence(step.body)
 
-    sequence([description.loop])
-    return subroutines.source(name, 1)
+    with k.grid(1):
+        sequence([description.loop])
+    return k.finish(name)

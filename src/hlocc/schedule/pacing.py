@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import prod
 
 from hlocc.fusion.cost import op_cost
-from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.kernel import FusedKernel
 from hlocc.fusion.long_loops import lane_seconds
 from hlocc.program import thunks as t
 
@@ -60,7 +60,7 @@ def _seconds(thunk: t.Thunk, descriptions: Sequence[object]) -> float:
     if not any(place.size for place in t.slices_of(thunk)):
         return 0
     kernel = descriptions[thunk.kernel] if isinstance(thunk, t.KernelThunk) else None
-    if not isinstance(kernel, Kernel):
+    if not isinstance(kernel, FusedKernel):
         return _LAUNCH_SECONDS
     trips = prod(node.attr for node in kernel.nodes if node.op == "loop")
     ops = trips * sum(op_cost(node.op) for node in kernel.nodes)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from hlocc.fusion.kernel import COLUMN, Buffer, Kernel, Store
+from hlocc.fusion.kernel import COLUMN, Buffer, FusedKernel, Store
 from hlocc.ir import dtypes
 from hlocc.loops import index as ix
 from hlocc.loops.scalar import Node
@@ -88,17 +88,17 @@ class _Builder:
         return self._run(self.descriptions[thunk.kernel], thunk.arguments)
 
     def _run(self, kernel: Any, places: Sequence[t.Slice]) -> Run:
-        if not isinstance(kernel, Kernel) or self.steps > _MOST_STEPS:
+        if not isinstance(kernel, FusedKernel) or self.steps > _MOST_STEPS:
             raise _TooLarge
         self.saved += 1 - launches_worth(kernel)
         return Run(kernel, tuple(map(self.argument, places)))
 
 
-def copy_kernel(size: int) -> Kernel:
+def copy_kernel(size: int) -> FusedKernel:
     word = dtypes.unsigned(8 * gcd(size, 4))
     count = size // word.itemsize
     index = ix.variable(COLUMN, count)
-    return Kernel(
+    return FusedKernel(
         (1, 1, count),
         (Buffer(word, count),) * 2,
         (Node("load", word, (), 0, index),),

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from hlocc.fusion.cost import op_cost
-from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.kernel import FusedKernel
 
 # What one block does in about the time that a launch takes.
 _ELEMENTS = 1 << 12
@@ -15,7 +15,7 @@ _OPERATIONS = 1 << 17
 
 
 class Run(NamedTuple):
-    kernel: Kernel
+    kernel: FusedKernel
     arguments: tuple[int, ...]
 
 
@@ -37,7 +37,7 @@ class ResidentLoop(NamedTuple):
     loop: Repeat
 
 
-def launches_worth(kernel: Kernel) -> float:
+def launches_worth(kernel: FusedKernel) -> float:
     """The time that one block takes for all of a kernel, in launches."""
     elements = prod(kernel.domain) * kernel.copies
     operations = elements * sum(op_cost(node.op) for node in kernel.nodes if node.op != "load")

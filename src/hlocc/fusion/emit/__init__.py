@@ -1,37 +1,37 @@
-"""Picks the emitter for a fused kernel."""
+"""The emitters of fused kernels."""
 
-from hlocc.codegen.gpu import GpuWriter
-from hlocc.dsl.source import LlvmSource
+from hlocc.dsl import KernelBuilder
 from hlocc.fusion.emit import cpu_loops, gpu_loops, gpu_reductions, lane_loops
 from hlocc.fusion.emit.access import find_transposition
-from hlocc.fusion.emit.gpu_loops import GpuFrame
 from hlocc.fusion.emit.reductions import phases
-from hlocc.fusion.kernel import Kernel
-from hlocc.targets import Target
+from hlocc.fusion.kernel import FusedKernel
 
 
-def emit(kernel: Kernel, name: str, target: Target) -> LlvmSource:
-    if target.is_gpu:
-        return emit_gpu(GpuFrame(kernel, GpuWriter(target)), name)
+def build(k: KernelBuilder, kernel: FusedKernel) -> None:
+    """Writes a kernel with the emitter that suits it."""
+    (_build_for_gpu if k.target.is_gpu else _build_for_cpu)(k, kernel)
+
+
+def _build_for_cpu(k: KernelBuilder, kernel: FusedKernel) -> None:
     if kernel.has_loop:
-        return lane_loops.emit_cpu(kernel, name, target)
+        lane_loops.build_for_cpu(k, kernel)
     # The CPU's tiles overlap at the edges, which would apply an update in place twice.
-    if kernel.is_flat and not kernel.aliased and (transposition := find_transposition(kernel)):
-        return cpu_loops.emit_transpose(kernel, transposition, name, target)
-    return cpu_loops.emit_loops(kernel, name, target)
+    elif not kernel.aliased and (transposition := find_transposition(kernel)):
+        cpu_loops.build_transpose(k, kernel, transposition)
+    else:
+        cpu_loops.build_loops(k, kernel)
 
 
-def emit_gpu(frame: GpuFrame, name: str) -> LlvmSource:
-    if frame.kernel.has_loop:
-        return lane_loops.emit_gpu(frame, name)
-    if frame.kernel.is_flat:
-        transposition = find_transposition(frame.kernel)
-        return (
-            gpu_loops.emit_transpose(frame, transposition, name)
-            if transposition
-            else gpu_loops.emit_loop(frame, name)
-        )
-    parts = phases(frame.kernel)
-    if parts.row_passes or parts.row_stores or not (parts.column_sums.members or parts.column_stores):
-        return gpu_reductions.emit_rows(frame, name)
-    return gpu_reductions.emit_columns(frame, name)
+def _build_for_gpu(k: KernelBuilder, kernel: FusedKernel) -> None:
+    if kernel.has_loop:
+        lane_loops.build_for_gpu(k, kernel)
+    elif transposition := find_transposition(kernel):
+        gpu_loops.build_transpose(k, kernel, transposition)
+    elif kernel.is_flat:
+        gpu_loops.build_loop(k, kernel)
+    elif not (parts := phases(kernel)).reduces_columns:
+        gpu_reductions.build_rows(k, kernel, parts)
+    elif parts.reduces_rows:
+        gpu_reductions.build_two_way(k, kernel, parts)
+    else:
+        gpu_reductions.build_columns(k, kernel, parts)

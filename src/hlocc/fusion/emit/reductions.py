@@ -1,24 +1,26 @@
 """The reductions of a kernel, sorted into the passes over a row that they need."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from hlocc.codegen.scalar_ops import apply_function, multiply_add
-from hlocc.codegen.writer import Reg, Writer
-from hlocc.fusion.kernel import COLUMN, ROW, Kernel, Store
-from hlocc.loops.scalar import SUMMED_PRODUCT, Function
+from hlocc.dsl import Value, apply_function, fma
+from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel, Store
+from hlocc.loops.scalar import Function
 
 
 class Reduction(NamedTuple):
+    """One `reduce` node, with the numbers of the nodes around it."""
+
     values: tuple[int, ...]
     inits: tuple[int, ...]
     function: Function
-    results: dict[int, int]  # for each `result` node, which result it is
+    results: dict[int, int]  # for each `result` node, its position
     factors: tuple[int, ...]  # if it sums a product with FMAs
 
 
 class Reductions:
-    """Several reductions that advance together. Their totals are one flat list of registers."""
+    """Several reductions that advance together. Their totals are one flat list of values."""
 
     def __init__(self, members: Sequence[Reduction]) -> None:
         self.members = members
@@ -28,74 +30,73 @@ class Reductions:
         self.terms = [number for member in members for number in member.factors or member.values]
         self.neutrals = [number for m in members for number in m.inits * (len(m.factors) or 1)]
 
-    def accumulate(self, w: Writer, totals: Sequence[Reg], terms: Sequence[Reg]) -> list[Reg]:
+    def accumulate(self, totals: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
         """The totals after one more element."""
-        combined: list[Reg] = []
-        pending = iter(terms)
+        combined: list[Value] = []
+        olds, news = iter(totals), iter(terms)
         for member in self.members:
-            own = totals[len(combined) :][: len(member.values)]
-            new = [next(pending) for _ in member.factors or member.values]
             if member.factors:
-                combined.append(multiply_add(w, new[0], new[1], own[0]))
+                combined.append(fma(next(news), next(news), next(olds)))
             else:
-                combined += Reductions([member]).combine(w, own, new)
+                count = len(member.values)
+                combined += _apply(member.function, [*islice(olds, count), *islice(news, count)])
         return combined
 
-    def combine(self, w: Writer, totals: Sequence[Reg], values: Sequence[Reg]) -> list[Reg]:
-        combined: list[Reg] = []
+    def combine(self, totals: Sequence[Value], others: Sequence[Value]) -> list[Value]:
+        """Merges two lists of partial totals."""
+        combined: list[Value] = []
         for member in self.members:
             part = slice(len(combined), len(combined) + len(member.values))
-            combined += apply_function(w, member.function, [*totals[part], *values[part]])
-        return [
-            w.spread(new, max(old.lanes, value.lanes)) for new, old, value in zip(combined, totals, values)
-        ]
+            combined += _apply(member.function, [*totals[part], *others[part]])
+        return combined
 
-    def across_lanes(self, w: Writer, totals: list[Reg]) -> list[Reg]:
-        """Scalars from vectors, by halves."""
-        lanes = max(total.lanes for total in totals)
-        totals = [w.spread(total, lanes) for total in totals]
-        while lanes > 2 and lanes % 2 == 0:
-            lanes //= 2
-            halves = [[w.shuffle(total, range(at, at + lanes)) for total in totals] for at in (0, lanes)]
-            totals = self.combine(w, *halves)
-        result = [w.lane(total, 0) for total in totals]
-        for lane in range(1, lanes):
-            result = self.combine(w, result, [w.lane(total, lane) for total in totals])
-        return result
-
-    def results(self, totals: Sequence[Reg]) -> dict[int, Reg]:
+    def results(self, totals: Sequence[Value]) -> dict[int, Value]:
         """The value of each `result` node."""
         found, first = {}, 0
         for member in self.members:
-            found.update({node: totals[first + which] for node, which in member.results.items()})
+            found.update({node: totals[first + position] for node, position in member.results.items()})
             first += len(member.values)
         return found
 
 
+def _apply(function: Function, args: Sequence[Value]) -> list[Value]:
+    return [result.splat(args[0].lanes) for result in apply_function(function, args)]
+
+
 class Phases(NamedTuple):
+    """A kernel's reductions and stores, by when they run."""
+
     row_passes: list[Reductions]  # over the columns of a row; each may use the results of those before
     column_sums: Reductions  # over the rows
     element_stores: list[Store]
     row_stores: list[Store]
     column_stores: list[Store]
 
+    @property
+    def reduces_rows(self) -> bool:
+        return bool(self.row_passes or self.row_stores)
 
-def phases(kernel: Kernel) -> Phases:
-    depth: list[int] = []
+    @property
+    def reduces_columns(self) -> bool:
+        return bool(self.column_sums.members or self.column_stores)
+
+
+def phases(kernel: FusedKernel) -> Phases:
+    depth: list[int] = []  # of each node: the most reductions on a path to it
     found: dict[int, Reduction] = {}
     passes: dict[int, list[Reduction]] = {}
     for number, node in enumerate(kernel.nodes):
-        depth.append(max((depth[need] for need in node.needs()), default=0) + (node.op == "reduce"))
+        depth.append(max((depth[need] for need in node.needs()), default=0))
         if node.op == "reduce":
-            count = len(node.args) // 2
-            term = kernel.nodes[node.args[0]]
-            factors = term.args if term.attr == SUMMED_PRODUCT else ()
-            found[number] = Reduction(node.args[:count], node.args[count:], node.attr[1], {}, factors)
-            passes.setdefault(depth[-1] if node.attr[0] == COLUMN else 0, []).append(found[number])
+            depth[-1] += 1
+            count, term = len(node.args) // 2, kernel.nodes[node.args[0]]
+            factors = term.args if term.is_summed_product else ()
+            found[number] = Reduction(
+                node.args[:count], node.args[count:], node.reducer.function, {}, factors
+            )
+            passes.setdefault(depth[-1] if node.reducer.axis == COLUMN else 0, []).append(found[number])
         elif node.op == "result":
-            found[node.args[0]].results[number] = node.attr
+            found[node.args[0]].results[number] = node.position
     column_sums = Reductions(passes.pop(0, []))
-    stores = [
-        [s for s, own in zip(kernel.stores, kernel.levels) if own == level] for level in (None, COLUMN, ROW)
-    ]
-    return Phases([Reductions(passes[key]) for key in sorted(passes)], column_sums, *stores)
+    row_passes = [Reductions(passes[key]) for key in sorted(passes)]
+    return Phases(row_passes, column_sums, *map(kernel.stores_lacking, (None, COLUMN, ROW)))

@@ -6,7 +6,7 @@ that keeping them in order costs more than sorting, the rows are sorted.
 
 from dataclasses import dataclass
 
-from hlocc.fusion.kernel import COLUMN, ROW, Buffer, Kernel, Store
+from hlocc.fusion.kernel import COLUMN, ROW, Buffer, FusedKernel, Store
 from hlocc.ir import Instruction, dtypes
 from hlocc.kernels.rows import Launches, Rows, chunk_length, types_of
 from hlocc.kernels.sort.keys import Key, identity_key
@@ -65,13 +65,13 @@ def _sort_and_cut(
     types = types_of(results)
     column = Node("index", dtypes.S32, index=ix.variable(COLUMN, rows.length))
     store = Store(0, place(rows.length, rows.length), 0)
-    iota = Kernel(
+    iota = FusedKernel(
         (1, rows.outer, rows.length), (Buffer(dtypes.S32, rows.size),), (column,), (store,), (None,)
     )
     indices = launches.add(iota, [], launches.scratch([dtypes.S32], rows.size))
     ordered = launches.scratch(types, rows.size)
     add_keyed_sort(launches, rows, (key,), [values, *indices], ordered)
-    cut = Kernel(
+    cut = FusedKernel(
         domain=(1, rows.outer, k),
         buffers=tuple(Buffer(dtype, size) for size in (rows.size, rows.outer * k) for dtype in types),
         nodes=tuple(Node("load", dtype, (), n, place(k, rows.length)) for n, dtype in enumerate(types)),

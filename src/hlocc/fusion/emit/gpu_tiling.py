@@ -1,0 +1,148 @@
+"""The tuning of fused GPU kernels: how many lanes a thread takes, and how many threads a block or a row."""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from hlocc.dsl import ATOMIC_VECTOR_LANES, BLOCK, KernelBuilder, has_vector_atomic_add
+from hlocc.fusion.emit.access import VECTOR_BYTES, Transposition, column_dims, element_cost, narrowest_stream
+from hlocc.fusion.kernel import COLUMN, FusedKernel
+from hlocc.intmath import ceil_div, next_power_of_two, round_up
+from hlocc.loops import index as ix
+from hlocc.loops.index import Index
+from hlocc.loops.scalar import loaded_nodes
+
+_MAX_BLOCK = 1024
+_MAX_LANES = 8
+_MAX_LIGHT_NODES = 40  # of a kernel that leaves a thread registers to spare
+_MAX_VECTOR_NODES = 2400  # nodes times lanes; past that a kernel is bound by arithmetic, and slow to compile
+_MAX_LOADED = 256  # elements, which may all be in registers at once
+_MAX_WITHOUT_TAIL = 1 << 18  # elements; a larger array is worth extra code for those after its last vector
+_MAX_REPEATED_NODES = 200
+_MAX_LARGE_TILE_NODES = 60
+_MIN_PEELED = 1 << 16  # elements of a kernel whose rows are worth aligning
+_MAX_PEELED_BUFFER = 1 << 29  # elements
+_MAX_HELD_VECTORS = 8  # of a row, in one thread's registers
+_MAX_COLUMN_SUMS = 32  # in one thread's registers
+_MAX_COLUMN_THREADS = 64  # that share a column
+
+
+def vector_lanes(kernel: FusedKernel, length: int = 0) -> int:
+    """How many neighbouring columns a thread takes, so that its accesses are widest. They divide `length`."""
+    lanes = min(VECTOR_BYTES // gcd(VECTOR_BYTES, narrowest_stream(kernel)), _MAX_LANES)
+    loads = len(kernel.indexed("load"))
+    while lanes > 1 and (lanes * len(kernel.nodes) > _MAX_VECTOR_NODES or lanes * loads > _MAX_LOADED):
+        lanes //= 2
+    return gcd(lanes, length)
+
+
+def loop_lanes(k: KernelBuilder, kernel: FusedKernel) -> int:
+    """The lanes of a flat loop."""
+    size, innermost = kernel.domain[COLUMN], column_dims(kernel)[-1]
+    for store in kernel.stores:
+        if store.atomic:  # neighbouring threads, not lanes, must hit neighbouring addresses
+            is_wide = store.is_sum and has_vector_atomic_add(k.target, kernel.buffers[store.buffer].dtype)
+            fits = innermost % ATOMIC_VECTOR_LANES == 0 and innermost < size
+            return ATOMIC_VECTOR_LANES if is_wide and fits else 1
+    # Too few threads to fill the chip are better off with one element each.
+    if size * k.copies <= 4 * BLOCK:
+        return 1
+    lanes = vector_lanes(kernel, 0 if size > _MAX_WITHOUT_TAIL else size)
+    # A thread that writes more than 16 bytes of an array does so in pieces, each half a sector.
+    written = sum(b.nbytes for b in kernel.buffers[kernel.first_written :] if b.dtype.itemsize >= 4)
+    return min(lanes, 4) if 2 * written > sum(b.nbytes for b in kernel.buffers) else lanes
+
+
+def loop_repeats(k: KernelBuilder, kernel: FusedKernel, lanes: int) -> int:
+    """The vectors that a thread takes. Narrow accesses need several in flight to reach the memory's speed."""
+    is_large = kernel.domain[COLUMN] // lanes > 8 * BLOCK * k.target.compute_units
+    return max(4 // lanes, 1) if is_large and len(kernel.nodes) < _MAX_REPEATED_NODES else 1
+
+
+def transpose_tile(kernel: FusedKernel, plan: Transposition) -> tuple[int, int, int]:
+    """The side of a tile, and the lanes of the vectors that run down it and across it."""
+    down, across = (vector_lanes(kernel, size) for size in plan.sides)
+    is_slim = sum(kernel.nodes[number].dtype.itemsize for number in plan.loads) <= 4
+    is_roomy = is_slim and min(plan.sides) >= 64 and min(down, across) >= 4
+    side = 64 if is_roomy and len(kernel.nodes) < _MAX_LARGE_TILE_NODES else 32
+    return side, min(down, side * side // BLOCK), min(across, side * side // BLOCK)
+
+
+class RowTiling(NamedTuple):
+    """A row is cut into `vectors` of `lanes` columns, from column `head` on, and dealt out to a team."""
+
+    lanes: int
+    vectors: int
+    head: Index
+    teams: int
+    team_size: int
+    threads: int  # of a block
+    in_registers: bool  # whether a thread holds all its vectors from one pass to the next
+    unrolled: int  # the vectors that a thread takes at a time
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.teams, self.threads // self.team_size)
+
+
+def row_tiling(k: KernelBuilder, kernel: FusedKernel, *, is_two_way: bool) -> RowTiling:
+    batches, rows, columns = kernel.domain
+    teams, nodes = batches if is_two_way else batches * rows, len(kernel.nodes)
+    if not is_two_way and (head := _first_aligned_column(kernel)):
+        lanes = vector_lanes(kernel)
+        vectors = (columns + 1) // lanes - 1
+    else:
+        lanes, head = vector_lanes(kernel, columns), ix.ZERO
+        vectors = columns // lanes
+    team_size = _team_size(k, kernel, lanes, vectors, teams)
+    teams_per_block = max(min(BLOCK // 2 // team_size, teams), 1)
+    threads = k.required_threads or round_up(team_size * teams_per_block, k.target.wave_size)
+    each = ceil_div(vectors, team_size)
+    in_registers = is_two_way or (each <= _MAX_HELD_VECTORS and each * lanes * nodes <= 32 * _MAX_LIGHT_NODES)
+    streamed = min(16 // lanes, _MAX_HELD_VECTORS) if nodes <= _MAX_LIGHT_NODES else 1
+    return RowTiling(
+        lanes, vectors, head, teams, team_size, threads, in_registers, each if in_registers else streamed
+    )
+
+
+def _first_aligned_column(kernel: FusedKernel) -> Index | None:
+    """Where a row's vectors start, if rows are long and of odd length. A few elements are left at each end."""
+    columns, size, widest = kernel.domain[COLUMN], prod(kernel.domain), vector_lanes(kernel)
+    streams = {index for node, index in kernel.indexed("load") if kernel.buffers[node.buffer].size >= size}
+    is_long = size >= _MIN_PEELED and columns >= 64 * widest
+    is_odd = 4 * vector_lanes(kernel, columns) <= widest
+    if is_long and is_odd and len(streams) == 1 and all(b.size < _MAX_PEELED_BUFFER for b in kernel.buffers):
+        (index,) = streams
+        if index.stride(COLUMN) == 1 and not loaded_nodes(index):
+            return ix.remainder(ix.variable(COLUMN, columns).plus(index, -1), widest)
+    return None
+
+
+def _team_size(k: KernelBuilder, kernel: FusedKernel, lanes: int, vectors: int, teams: int) -> int:
+    """The threads that share a row: a power of two within a wave, or whole waves."""
+    wave_size, full_chip = k.target.wave_size, _MAX_BLOCK * k.target.compute_units
+    is_light, each = len(kernel.nodes) <= _MAX_LIGHT_NODES, 1
+    if teams * k.copies * vectors >= 4 * full_chip:
+        most = _MAX_HELD_VECTORS if 2 * len(kernel.nodes) <= _MAX_LIGHT_NODES else _MAX_HELD_VECTORS // 2
+        each = min((16 if is_light else 8) // lanes, most)
+        if vectors <= 16:
+            each = min(each, max(vectors // 2, 1))  # two neighbours still read a whole sector
+    # Where all that is read stays in cache, a thread does best with a row to itself.
+    is_cached = all(8 * buffer.size <= prod(kernel.domain) for buffer in kernel.buffers)
+    threads = 1 if is_cached and teams * k.copies >= full_chip else ceil_div(vectors, each)
+    threads = next_power_of_two(threads) if threads <= wave_size else round_up(threads, wave_size)
+    if k.required_threads:
+        threads = min(next_power_of_two(threads), max(k.required_threads // next_power_of_two(teams), 1))
+    # A block of the largest size leaves a thread few registers.
+    is_cheap = is_light and element_cost(kernel) <= _MAX_LIGHT_NODES
+    return min(threads, _MAX_BLOCK if is_cheap else _MAX_BLOCK // 2)
+
+
+def column_tiling(k: KernelBuilder, kernel: FusedKernel, sums: int) -> tuple[int, int, int]:
+    """A thread's lanes, the threads that share a column, and the rows that each takes at a time."""
+    batches, rows, columns = kernel.domain
+    lanes = vector_lanes(kernel, columns)
+    while lanes > 1 and lanes * sums > _MAX_COLUMN_SUMS:
+        lanes //= 2
+    to_fill_chip = _MAX_BLOCK * k.target.compute_units // (batches * columns // lanes * k.copies)
+    down = min(next_power_of_two(min(to_fill_chip, rows // 4)), _MAX_COLUMN_THREADS)
+    return lanes, down, min(4 if len(kernel.nodes) <= _MAX_LIGHT_NODES else 1, ceil_div(rows, down))
