@@ -10,11 +10,6 @@ _EMITTERS = {
     "schedule.resident_spec": "schedule.emit_resident",
     "kernels.matmul.steps": "kernels.matmul.emit",
     "kernels.attention.steps": "kernels.attention.emit",
-    "kernels.sort.radix_steps": "kernels.sort.radix",
-    "kernels.sort.sort_steps": "kernels.sort.merge",
-    "kernels.sort.topk_steps": "kernels.sort.topk",
-    "kernels.scan.steps": "kernels.scan.kernel",
-    "kernels.scatter.steps": "kernels.scatter.runs",
 }
 
 

@@ -1,12 +1,13 @@
-"""An array seen as rows along one axis, and the list of launches that work on them."""
+"""An array seen as rows along one axis, and how rows are cut into chunks."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hlocc.intmath import ceil_div
-from hlocc.ir import DType, Instruction, Literal, Shape, dtypes
-from hlocc.plan.steps import Launch, Step, Tensor
+from hlocc.dsl import Ref, Value
+from hlocc.intmath import ceil_div, round_up
+from hlocc.ir import DType
+from hlocc.plan.steps import Tensor
 from hlocc.targets import Target
 
 _CPU_TASKS = 16
@@ -32,33 +33,17 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return self.number * self.length
 
+    def select(self, arrays: Sequence[Ref], number: Value) -> list[Ref]:
+        """The row of this number in each flat array."""
+        outer, inner = divmod(number, self.inner)
+        return [array.shaped(*self).row(outer).column(inner) for array in arrays]
 
-def chunk_length(rows: Rows, target: Target, threads: int, shortest: int, multiple: int = 1) -> int:
+
+def chunk_length(rows: Rows, target: Target, *, threads: int, at_least: int, multiple: int = 1) -> int:
     """How finely to cut rows so that the device is full, when a GPU gives each chunk `threads` threads."""
     wanted = target.compute_units * _THREADS_PER_COMPUTE_UNIT // threads if target.is_gpu else _CPU_TASKS
-    length = max(ceil_div(rows.length, max(wanted // rows.number, 1)), shortest)
-    return ceil_div(length, multiple) * multiple
+    return round_up(max(ceil_div(rows.length, max(wanted // rows.number, 1)), at_least), multiple)
 
 
-class Launches:
-    """The steps of one instruction."""
-
-    def __init__(self, inst: Instruction, target: Target) -> None:
-        self.inst, self.target = inst, target
-        self.steps: list[Step] = []
-
-    def add(self, description: Any, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Tensor]:
-        self.steps.append(Step(Launch(description), list(reads), list(writes), [self.inst]))
-        return list(writes)
-
-    def scratch(self, types: Sequence[DType], size: int) -> list[Tensor]:
-        return [Tensor(Shape(dtype, (size,)), self.inst) for dtype in types]
-
-    def constant(self, number: int) -> Tensor:
-        """An s32 that a kernel reads, so that launches which differ only in it share their code."""
-        literal = Literal(dtypes.S32.numpy.type(number))
-        return Tensor(literal.shape, self.inst, literal)
-
-
-def types_of(values: Sequence[Tensor]) -> tuple[DType, ...]:
-    return tuple(value.shape.dtype for value in values)
+def types_of(tensors: Sequence[Tensor]) -> tuple[DType, ...]:
+    return tuple(tensor.shape.dtype for tensor in tensors)

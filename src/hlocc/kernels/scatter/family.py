@@ -1,7 +1,7 @@
 """What the pipeline takes from this family."""
 
-from hlocc.codegen.emit import from_step_makers
 from hlocc.kernels import Family
-from hlocc.kernels.scatter.steps import runs_steps
+from hlocc.kernels.scatter.expand import expand_scatter
+from hlocc.kernels.scatter.segmented import lower_sorted_scatter
 
-FAMILY = Family(lowerings=from_step_makers({"sorted-scatter": runs_steps}))
+FAMILY = Family(lowerings={"sorted-scatter": lower_sorted_scatter}, expansions={"scatter": expand_scatter})

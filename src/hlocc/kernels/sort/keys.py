@@ -6,9 +6,12 @@
 Here `a` stands for all the operands' elements at one position, and `b` for those at the other.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from hlocc.dsl import Value, apply_function, from_storage, select, to_storage
 from hlocc.ir import DType
+from hlocc.ir.dtypes import PRED, U32, U64
 from hlocc.loops.scalar import Function, Node, Nodes, reachable
 
 
@@ -25,8 +28,33 @@ class Key(NamedTuple):
     def bits(self) -> int:
         """How many of the low bits can differ, which is fewer if the key is masked."""
         nodes, result = self.function.nodes, self.function.nodes[self.function.results[0]]
-        masks = [nodes[arg].attr for arg in result.args if result.op == "and" and nodes[arg].op == "constant"]
+        masks = [nodes[arg].bits for arg in result.args if result.op == "and" and nodes[arg].op == "constant"]
         return max(min([self.dtype.bits, *(mask.bit_length() for mask in masks)]), 1)
+
+    @property
+    def code_type(self) -> DType:
+        return U64 if self.dtype.bits == 64 else U32
+
+    def encode(self, raw: Sequence[Value]) -> Value:
+        """An unsigned integer that rises in the sorted order, from the stored bits of the operands."""
+        nodes, dtype = self.function.nodes, self.dtype
+        result = nodes[self.function.results[0]]
+        if result.op == "round":
+            result = nodes[result.args[0]]
+        if result.op == "argument" and dtype is not PRED:
+            bits = raw[result.position].unsigned  # a trip through registers could lose the sign of a NaN
+        else:
+            types = {node.position: node.dtype for node in nodes if node.op == "argument"}
+            args = [from_storage(x, types[n]) if n in types else x for n, x in enumerate(raw)]
+            bits = to_storage(apply_function(self.function, args)[0], dtype).unsigned
+        sign = 1 << bits.dtype.bits - 1
+        if dtype.is_float:
+            if not self.total_order:
+                bits = select(bits == sign, 0, bits)
+            bits ^= (bits.signed >> bits.dtype.bits - 1).unsigned | sign
+        elif dtype.kind == "signed":
+            bits ^= sign
+        return (~bits if self.descending else bits).to(self.code_type)
 
 
 def identity_key(dtype: DType, descending: bool) -> Key:
@@ -34,7 +62,7 @@ def identity_key(dtype: DType, descending: bool) -> Key:
 
 
 def keys_of(comparator: Function) -> tuple[Key, ...] | None:
-    """The most significant key comes first."""
+    """The comparator's keys, the most significant first, or None if it has another form."""
     return _Matcher(comparator).keys(comparator.results[0])
 
 
@@ -47,8 +75,8 @@ class _Matcher:
         self.sides: list[frozenset[int]] = []
         for node in self.nodes:
             if node.op == "argument":
-                self.sides.append(frozenset([node.attr % 2]))
-                node = node._replace(attr=node.attr // 2)
+                self.sides.append(frozenset([node.position % 2]))
+                node = node._replace(attr=node.position // 2)
             else:
                 self.sides.append(frozenset().union(*(self.sides[arg] for arg in node.args)))
             self.twin.append(self.merged.add(node._replace(args=tuple(self.twin[arg] for arg in node.args))))
@@ -70,14 +98,15 @@ class _Matcher:
 
     def _key(self, number: int, directions: tuple[str, ...]) -> Key | None:
         node = self.nodes[number]
-        if node.op != "compare" or node.attr[0] not in directions:
+        if node.op != "compare" or node.comparison.direction not in directions:
             return None
-        (first, second), (direction, total_order) = node.args, node.attr
+        (first, second), (direction, total_order) = node.args, node.comparison
         if self.twin[first] != self.twin[second]:
             return None
         if (self.sides[first], self.sides[second]) not in (({0}, {1}), ({1}, {0})):
             return None
-        descending = direction != "EQ" and direction.startswith("G") == (0 in self.sides[first])
+        is_greater, starts_with_a = direction.startswith("G"), 0 in self.sides[first]
+        descending = direction != "EQ" and is_greater == starts_with_a
         return Key(self._function(self.twin[first]), descending, total_order)
 
     def _function(self, result: int) -> Function:

@@ -1,277 +1,231 @@
-"""Sorting by comparing: a bitonic network in LDS, a merge sort on the CPU's stack, and merging long runs.
+"""Sorting by comparing: a bitonic network in shared memory, a merge sort on the CPU's stack, and merge path.
 
 Every access stays within its row even if the comparator is no order at all.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from hlocc.codegen import types
-from hlocc.codegen.ordering.scaffold import (
+from hlocc.dsl import (
     BLOCK,
-    Scaffold,
-    Strip,
-    i32,
-    key_bits,
-    key_type,
-    repeat_while,
-    selected,
-    split,
+    KernelBuilder,
+    Ref,
+    Value,
+    Variables,
+    apply_function,
+    maximum,
+    minimum,
+    register_type,
+    saturating_subtract,
+    select,
+    select_each,
 )
-from hlocc.codegen.scalar_ops import apply_function
-from hlocc.codegen.writer import Reg, Writer
-from hlocc.dsl.source import LlvmSource
-from hlocc.intmath import ceil_div
-from hlocc.ir import DType, dtypes
+from hlocc.intmath import ceil_div, previous_power_of_two
+from hlocc.ir import DType
+from hlocc.ir.dtypes import U16, U32
+from hlocc.kernels.rows import Rows
 from hlocc.kernels.sort.keys import Key
-from hlocc.kernels.sort.sort_steps import Merge, TileSort, compared_operands, longest_tile
-from hlocc.loops.scalar import Function
-from hlocc.targets import Target
+from hlocc.loops.scalar import Function, reachable
+from hlocc.plan.spec import LlvmKernel
+
+_MAX_TILE = 2048
+_MAX_TILE_BYTES = 32 << 10
 
 
-def emit(description: TileSort | Merge, name: str, target: Target) -> LlvmSource:
-    operands = description.types
-    if isinstance(description, Merge):
-        return _merge(Scaffold(name, target, (*operands, dtypes.S32), operands), description)
-    return (_sort_in_lds if target.is_gpu else _sort_on_stack)(
-        Scaffold(name, target, operands, operands), description
-    )
+class Order(NamedTuple):
+    """Compares elements by their fields: their keys, or else the operands that the comparator reads."""
 
+    types: tuple[DType, ...]
+    by: tuple[Key, ...] | Function
 
-class _Order:
-    """Elements are compared by their fields: their keys, or else the operands that the comparator reads."""
+    @property
+    def field_types(self) -> list[DType]:
+        if isinstance(self.by, Function):
+            return [register_type(self.types[number]) for number in _compared_operands(self.by)]
+        return [key.code_type for key in self.by]
 
-    def __init__(self, w: Writer, order: tuple[Key, ...] | Function, operands: Sequence[DType]) -> None:
-        self.w, self.operands = w, operands
-        self.keys: tuple[Key, ...] = ()
-        if isinstance(order, Function):
-            self.comparator, self.compared = order, compared_operands(order)
-            self.types = [operands[number] for number in self.compared]
-            self.elements = [types.register_type(dtype) for dtype in self.types]
-        else:
-            self.keys, self.types, self.elements = (
-                order,
-                [key.dtype for key in order],
-                list(map(key_type, order)),
-            )
+    @property
+    def max_tile(self) -> int:
+        """The most records that fit in fast memory, where each is the fields and a 16-bit position."""
+        record_bytes = U16.itemsize + sum(max(dtype.itemsize, U32.itemsize) for dtype in self.field_types)
+        return min(_MAX_TILE, previous_power_of_two(max(_MAX_TILE_BYTES // record_bytes, 2)))
 
-    def fields(self, rows: Sequence[Strip], position: Reg) -> list[Reg]:
-        if not self.keys:
-            return [rows[number].load(position) for number in self.compared]
-        raw = [row.load_raw(position) for row in rows]
-        return [key_bits(self.w, key, raw) for key in self.keys]
+    def fields(self, rows: Sequence[Ref], position: Value) -> list[Value]:
+        if isinstance(self.by, Function):
+            return [rows[number][position] for number in _compared_operands(self.by)]
+        return [key.encode([row.raw[position] for row in rows]) for key in self.by]
 
-    def less(self, a: Sequence[Reg], b: Sequence[Reg]) -> Reg:
-        w = self.w
-        if not self.keys:
-            args = [types.constant(w, 0, dtype) for dtype in self.operands for _ in range(2)]
-            for number, *pair in zip(self.compared, a, b):
-                args[2 * number : 2 * number + 2] = pair
-            return apply_function(w, self.comparator, args)[0]
-        result = w.binary("icmp ult", a[-1], b[-1])
-        for x, y in reversed(list(zip(a, b))[:-1]):
-            result = w.select(w.binary("icmp eq", x, y), result, w.binary("icmp ult", x, y))
+    def less(self, k: KernelBuilder, a: Sequence[Value], b: Sequence[Value]) -> Value:
+        if isinstance(self.by, Function):
+            args = [k.constant(0, register_type(dtype)) for dtype in self.types for _ in range(2)]
+            for number, x, y in zip(_compared_operands(self.by), a, b):
+                args[2 * number], args[2 * number + 1] = x, y
+            return apply_function(self.by, args)[0]
+        result = a[-1] < b[-1]
+        for x, y in zip(reversed(a[:-1]), reversed(b[:-1])):
+            result = select(x == y, result, x < y)
         return result
 
 
-class _Tile:
-    """Records in fast memory: an element's fields, then its position in the tile before sorting."""
+def _compared_operands(comparator: Function) -> list[int]:
+    nodes = [comparator.nodes[number] for number in reachable(comparator.nodes, list(comparator.results))]
+    return sorted({node.position // 2 for node in nodes if node.op == "argument"})
 
-    def __init__(self, kernel: Scaffold, order: _Order, size: int) -> None:
-        self.w, self.elements = kernel.w, [*order.elements, "i16"]
-        allocate = kernel.gpu.shared_array if kernel.w.target.is_gpu else kernel.w.stack_array
-        self.arrays = [allocate("i8" if element == "i1" else element, size) for element in self.elements]
 
-    def get(self, slot: Reg) -> list[Reg]:
-        return [self.w.fill(array, slot, element) for array, element in zip(self.arrays, self.elements)]
+class _Records:
+    """An array in fast memory of an element's fields, followed by its position in the tile before sorting."""
 
-    def put(self, slot: Reg, record: Sequence[Reg]) -> None:
+    def __init__(self, k: KernelBuilder, order: Order, size: int) -> None:
+        self.arrays = [k.shared(dtype, size) for dtype in (*order.field_types, U16)]
+        self.origins = self.arrays[-1]
+
+    def __getitem__(self, slot: Value) -> list[Value]:
+        return [array[slot] for array in self.arrays]
+
+    def __setitem__(self, slot: Value, record: Sequence[Value]) -> None:
         for array, value in zip(self.arrays, record):
-            self.w.spill(value, array, slot)
-
-    def origin(self, slot: Reg) -> Reg:
-        return self.w.resize(self.w.fill(self.arrays[-1], slot, "i16"), "i32")
+            array[slot] = value
 
 
-class _Piece:
-    """One tile's part of a row."""
+class _Tile:
+    """One tile's part of a row, in the operands and in the results."""
 
-    def __init__(self, kernel: Scaffold, sort: TileSort, number: Reg) -> None:
-        w = self.w = kernel.w
-        row, part = split(w, number, ceil_div(sort.rows.length, sort.tile))
-        self.sources, self.results = (
-            [s.row(sort.rows, row) for s in side] for side in (kernel.reads, kernel.writes)
-        )
-        self.start = w.binary("mul", part, sort.tile)
-        self.length = w.intrinsic("umin", w.binary("sub", sort.rows.length, self.start), sort.tile)
+    def __init__(self, sort: "TileSort", arrays: list[Ref], number: Value) -> None:
+        row, part = divmod(number, ceil_div(sort.rows.length, sort.tile))
+        start, count = part.to(U32) * sort.tile, len(sort.order.types)
+        views = [x.at(start) for x in sort.rows.select(arrays, row)]
+        self.order, self.sources, self.results = sort.order, views[:count], views[count:]
+        self.length = minimum(sort.rows.length - start, sort.tile)
 
-    def record(self, order: _Order, position: Reg) -> list[Reg]:
-        fields = order.fields(self.sources, self.w.binary("add", self.start, position))
-        return [*fields, self.w.resize(position, "i16")]
-
-    def move(self, origin: Reg, position: Reg) -> None:
-        origin, position = (self.w.binary("add", self.start, x) for x in (origin, position))
-        for source, result in zip(self.sources, self.results):
-            result.store_raw(position, source.load_raw(origin))
+    def record(self, position: Value) -> list[Value]:
+        return [*self.order.fields(self.sources, position), position.to(U16)]
 
 
-def _sort_in_lds(kernel: Scaffold, sort: TileSort) -> LlvmSource:
-    """Every exchange puts the lesser first, so slots past the row's end can simply be left out."""
-    w, size = kernel.gpu, sort.tile
-    order = _Order(w, sort.order, sort.types)
-    slots = max(size, min(2 * BLOCK, longest_tile(order.types)))  # short rows share a block
-    tile, pieces = _Tile(kernel, order, slots), sort.rows.number * ceil_div(sort.rows.length, size)
+@dataclass(frozen=True)
+class TileSort(LlvmKernel):
+    """Reads the operands, and writes them with each `tile` elements of a row sorted."""
 
-    def locate(block: Reg, slot: Reg) -> tuple[_Piece, Reg, Reg]:
-        """The slot's piece, its position there, and whether it holds an element."""
-        number = w.binary(
-            "add", w.binary("mul", block, slots // size), w.resize(w.binary("udiv", slot, size), "i64")
-        )
-        piece, position = _Piece(kernel, sort, number), w.binary("urem", slot, size)
-        return (
-            piece,
-            position,
-            w.binary(
-                "and", w.binary("icmp ult", number, pieces), w.binary("icmp ult", position, piece.length)
-            ),
-        )
+    rows: Rows
+    tile: int  # a power of two
+    order: Order
 
-    def exchange(block: Reg, pair: Reg, distance: Reg, mask: Reg) -> None:
-        below = w.binary("and", pair, w.binary("sub", distance, 1))
-        low = w.binary("sub", w.binary("shl", pair, 1), below)
-        high = w.binary("xor", low, mask)
-        with w.when(locate(block, high)[2]):
-            a, b = tile.get(low), tile.get(high)
-            ahead, behind = order.less(a[:-1], b[:-1]), order.less(b[:-1], a[:-1])
-            with w.when(
-                w.select(w.binary("icmp eq", ahead, behind), w.binary("icmp ult", b[-1], a[-1]), behind)
-            ):
-                tile.put(low, b)
-                tile.put(high, a)
+    def build(self, k: KernelBuilder) -> None:
+        arrays = k.arguments(self.order.types, self.order.types)
+        tiles = self.rows.number * ceil_div(self.rows.length, self.tile)
+        if k.target.is_gpu:
+            self._bitonic_sort(k, arrays, tiles)
+        else:
+            with k.items(tiles, work=4 * self.tile) as number:
+                self._merge_sort(k, _Tile(self, arrays, number))
 
-    def run(block: Reg) -> None:
-        def read(slot: Reg, _: list[Reg]) -> None:
-            piece, position, is_used = locate(block, slot)
-            with w.when(is_used):
-                tile.put(slot, piece.record(order, position))
+    def _bitonic_sort(self, k: KernelBuilder, arrays: list[Ref], tiles: int) -> None:
+        """Every exchange puts the lesser first, so slots past the row's end can simply be left out."""
+        size, order = self.tile, self.order
+        slots = max(size, min(2 * BLOCK, order.max_tile))  # short rows share a block
+        records, per_block = _Records(k, order, slots), slots // size
 
-        def step(state: list[Reg]) -> list[Reg]:
-            """Merges runs of length `half`: first against the other run reversed, then at halving distances."""
-            half, distance = state
-            mask = w.select(
-                w.binary("icmp eq", distance, half), w.binary("sub", w.binary("shl", half, 1), 1), distance
+        def locate(slot: Value) -> tuple[_Tile, Value]:
+            """The slot's tile, and whether the slot holds an element."""
+            number = block * per_block + slot // size
+            tile = _Tile(self, arrays, number)
+            return tile, (number < tiles) & (slot % size < tile.length)
+
+        with k.items(ceil_div(tiles, per_block), work=slots, team=BLOCK) as block:
+            with k.strided(slots) as slot:
+                tile, is_used = locate(slot)
+                with k.when(is_used):
+                    records[slot] = tile.record(slot % size)
+            k.barrier()
+            # Runs are merged first against the other run reversed, then at halving distances.
+            stage = k.vars([k.constant(1), k.constant(1)])
+            with k.while_(lambda: stage[0].value < size):
+                run, distance = stage.values
+                partner = select(distance == run, 2 * run - 1, distance)
+                with k.strided(slots // 2) as pair:
+                    low = 2 * pair - (pair & distance - 1)
+                    high = low ^ partner
+                    with k.when(locate(high)[1]):
+                        a, b = records[low], records[high]
+                        ahead, behind = order.less(k, a[:-1], b[:-1]), order.less(k, b[:-1], a[:-1])
+                        with k.when(select(ahead == behind, b[-1] < a[-1], behind)):
+                            records[low], records[high] = b, a
+                k.barrier()
+                stage.values = select_each(distance == 1, [2 * run, 2 * run], [run, distance >> 1])
+            with k.strided(slots) as slot:
+                tile, is_used = locate(slot)
+                with k.when(is_used):
+                    _copy(tile.sources, records.origins[slot], tile.results, slot % size)
+
+    def _merge_sort(self, k: KernelBuilder, tile: _Tile) -> None:
+        """Merges bottom-up, back and forth between the halves of a buffer, without a branch on any comparison."""
+        size, records = self.tile, _Records(k, self.order, 2 * self.tile)
+        with k.range(tile.length) as position:
+            records[position] = tile.record(position)
+        run, half = k.var(k.constant(1)), k.var(k.constant(0))
+        with k.while_(lambda: run.value < tile.length):
+            start, end = k.var(half.value), half.value + tile.length
+            with k.while_(lambda: start.value < end):
+                middle = minimum(start.value + run.value, end)
+                stop, heads = minimum(middle + run.value, end), k.vars([start.value, middle])
+                with k.range(start.value, stop) as slot:
+                    left, right = (records[minimum(head, end - 1)] for head in heads.values)
+                    takes_right = _advance(heads, middle, stop, self.order.less(k, right[:-1], left[:-1]))
+                    records[slot ^ size] = select_each(takes_right, right, left)
+                start.value = stop
+            run.value *= 2
+            half.value ^= size
+        with k.range(tile.length) as position:
+            _copy(tile.sources, records.origins[half.value + position], tile.results, position)
+
+
+@dataclass(frozen=True)
+class MergeRuns(LlvmKernel):
+    """Reads the operands and the length of their sorted runs, and writes runs of twice that length.
+
+    A binary search finds how much of each run comes before a span of results, and from there they are merged.
+    """
+
+    rows: Rows
+    span: int  # the results of one thread or task; it divides the length of a run
+    order: Order
+
+    def build(self, k: KernelBuilder) -> None:
+        order, length, count = self.order, self.rows.length, len(self.order.types)
+        arrays, spans = k.arguments([*order.types, U32], order.types), ceil_div(length, self.span)
+
+        def is_less(one: Value, other: Value) -> Value:
+            return order.less(k, order.fields(sources, one), order.fields(sources, other))
+
+        with k.items(self.rows.number * spans, work=self.span) as item:
+            sources, results = (self.rows.select(x, item // spans) for x in (arrays[:count], arrays[-count:]))
+            run, first = arrays[count][0], (item % spans).to(U32) * self.span
+            start = first & -(2 * run)
+            middle = minimum(start + run, length)
+            stop, diagonal = minimum(middle + run, length), first + middle  # the sum of the two heads
+            low, high = (
+                k.var(maximum(start, saturating_subtract(diagonal, stop))),
+                k.var(minimum(first, middle)),
             )
-            w.loop(
-                w.thread_id(), slots // 2, lambda pair, _: exchange(block, pair, distance, mask), step=BLOCK
-            )
-            w.barrier()
-            doubled = w.binary("shl", half, 1)
-            return selected(
-                w, w.binary("icmp eq", distance, 1), [doubled] * 2, [half, w.binary("lshr", distance, 1)]
-            )
-
-        def write(slot: Reg, _: list[Reg]) -> None:
-            piece, position, is_used = locate(block, slot)
-            with w.when(is_used):
-                piece.move(tile.origin(slot), position)
-
-        w.loop(w.thread_id(), slots, read, step=BLOCK)
-        w.barrier()
-        repeat_while(w, [i32(1), i32(1)], lambda state: w.binary("icmp ult", state[0], size), step)
-        w.loop(w.thread_id(), slots, write, step=BLOCK)
-
-    return kernel.for_each(ceil_div(pieces, slots // size), slots, run, BLOCK)
+            with k.while_(lambda: low.value < high.value):
+                probe = (low.value + high.value) >> 1
+                is_too_far = is_less(diagonal - probe - 1, probe)
+                low.value, high.value = select_each(is_too_far, [low.value, probe], [probe + 1, high.value])
+            heads = k.vars([low.value, diagonal - low.value])
+            with k.range(first, minimum(first + self.span, length)) as position:
+                left, right = (minimum(head, length - 1) for head in heads.values)
+                takes_right = _advance(heads, middle, stop, is_less(right, left))
+                _copy(sources, select(takes_right, right, left), results, position)
 
 
-def _takes_right(w: Writer, heads: Sequence[Reg], ends: Sequence[Reg], right_is_less: Reg) -> Reg:
-    left_remains, right_remains = (w.binary("icmp slt", head, end) for head, end in zip(heads, ends))
-    return w.select(left_remains, w.binary("and", right_remains, right_is_less), right_remains)
+def _advance(heads: Variables, left_end: Value, right_end: Value, right_is_less: Value) -> Value:
+    """Advances the head of the run whose element comes next, and tells whether that is the right one."""
+    left, right = heads.values
+    takes_right = select(left < left_end, (right < right_end) & right_is_less, right < right_end)
+    heads.values = [left + (~takes_right).to(U32), right + takes_right.to(U32)]
+    return takes_right
 
 
-def _advanced(w: Writer, heads: Sequence[Reg], takes_right: Reg) -> list[Reg]:
-    step = w.resize(takes_right, "i32")
-    return [w.binary("add", heads[0], w.binary("xor", step, 1)), w.binary("add", heads[1], step)]
-
-
-def _sort_on_stack(kernel: Scaffold, sort: TileSort) -> LlvmSource:
-    """Merges back and forth between the two halves of a tile, without a branch on any comparison."""
-    w, size = kernel.w, sort.tile
-    order = _Order(w, sort.order, sort.types)
-    tile = _Tile(kernel, order, 2 * size)
-
-    def run(number: Reg) -> None:
-        piece = _Piece(kernel, sort, number)
-
-        def level(state: list[Reg]) -> list[Reg]:
-            width, source = state
-            end, destination = w.binary("add", source, piece.length), w.binary("xor", source, size)
-            last = w.binary("sub", end, 1)
-
-            def merge_pair(state: list[Reg]) -> list[Reg]:
-                [start] = state
-                middle = w.intrinsic("umin", w.binary("add", start, width), end)
-                stop = w.intrinsic("umin", w.binary("add", middle, width), end)
-
-                def take(slot: Reg, heads: list[Reg]) -> list[Reg]:
-                    left, right = (tile.get(w.intrinsic("umin", head, last)) for head in heads)
-                    takes_right = _takes_right(w, heads, (middle, stop), order.less(right[:-1], left[:-1]))
-                    tile.put(w.binary("xor", slot, size), selected(w, takes_right, right, left))
-                    return _advanced(w, heads, takes_right)
-
-                w.loop(start, stop, take, [start, middle])
-                return [stop]
-
-            repeat_while(w, [source], lambda state: w.binary("icmp ult", state[0], end), merge_pair)
-            return [w.binary("shl", width, 1), destination]
-
-        w.loop(0, piece.length, lambda position, _: tile.put(position, piece.record(order, position)))
-        _, done = repeat_while(
-            w, [i32(1), i32(0)], lambda state: w.binary("icmp ult", state[0], piece.length), level
-        )
-        w.loop(
-            0,
-            piece.length,
-            lambda position, _: piece.move(tile.origin(w.binary("add", done, position)), position),
-        )
-
-    return kernel.for_each(sort.rows.number * ceil_div(sort.rows.length, size), 4 * size, run)
-
-
-def _merge(kernel: Scaffold, merge: Merge) -> LlvmSource:
-    """A binary search finds how much of each run comes before a span of results; from there it is merged."""
-    w, rows = kernel.w, merge.rows
-    order, spans = _Order(w, merge.comparator, merge.types), ceil_div(rows.length, merge.span)
-
-    def run(item: Reg) -> None:
-        row, part = split(w, item, spans)
-        sources, results = ([s.row(rows, row) for s in side] for side in (kernel.reads[:-1], kernel.writes))
-        width, first = kernel.reads[-1].load(0), w.binary("mul", part, merge.span)
-        start = w.binary("and", first, w.binary("mul", width, -2))
-        middle = w.intrinsic("umin", w.binary("add", start, width), rows.length)
-        stop = w.intrinsic("umin", w.binary("add", middle, width), rows.length)
-        heads_sum = w.binary("add", first, middle)
-
-        def halve(bounds: list[Reg]) -> list[Reg]:
-            left = w.binary("lshr", w.binary("add", *bounds), 1)
-            after = w.binary("add", left, 1)
-            right_is_less = order.less(
-                order.fields(sources, w.binary("sub", heads_sum, after)), order.fields(sources, left)
-            )
-            return selected(w, right_is_less, [bounds[0], left], [after, bounds[1]])
-
-        def take(position: Reg, heads: list[Reg]) -> list[Reg]:
-            left, right = (w.intrinsic("umin", head, rows.length - 1) for head in heads)
-            right_is_less = order.less(order.fields(sources, right), order.fields(sources, left))
-            takes_right = _takes_right(w, heads, (middle, stop), right_is_less)
-            for source, result in zip(sources, results):
-                result.store_raw(position, source.load_raw(w.select(takes_right, right, left)))
-            return _advanced(w, heads, takes_right)
-
-        bounds = [
-            w.intrinsic("smax", start, w.binary("sub", heads_sum, stop)),
-            w.intrinsic("smin", first, middle),
-        ]
-        left, _ = repeat_while(w, bounds, lambda bounds: w.binary("icmp slt", *bounds), halve)
-        end = w.intrinsic("umin", w.binary("add", first, merge.span), rows.length)
-        w.loop(first, end, take, [left, w.binary("sub", heads_sum, left)])
-
-    return kernel.for_each(rows.number * spans, merge.span, run)
+def _copy(sources: Sequence[Ref], origin: Value, results: Sequence[Ref], position: Value) -> None:
+    for source, result in zip(sources, results):
+        result.raw[position] = source.raw[origin]

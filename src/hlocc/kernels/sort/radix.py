@@ -1,246 +1,224 @@
-"""The two kernels of a radix sort's pass: counting digits, and moving elements to their digit's place."""
+"""One pass of a radix sort: a histogram of each chunk's digits, and a scatter that keeps equal digits in order.
 
-from collections.abc import Sequence
+An element goes behind all with a lower digit, then those with its digit in earlier chunks, then those before it in
+its own chunk. On a GPU a block takes its chunk a tile at a time, and thread d looks after digit d.
+"""
 
-from hlocc.codegen import types
-from hlocc.codegen.ordering.scaffold import BLOCK, Scaffold, i32, key_bits, split
-from hlocc.codegen.ordering.waves import ballot, wave_barrier, wave_scan
-from hlocc.codegen.writer import Reg, integer
-from hlocc.dsl.source import LlvmSource
-from hlocc.ir import dtypes
-from hlocc.kernels.sort.radix_steps import DIGIT_BITS, DIGITS, TILE, RadixPass
-from hlocc.targets import Target
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-_ITEMS = TILE // BLOCK  # of a tile, for each thread
+from hlocc.dsl import (
+    KernelBuilder,
+    Ref,
+    Value,
+    add,
+    atomic_add,
+    minimum,
+    popcount,
+    saturating_subtract,
+    scan_wave,
+    select,
+)
+from hlocc.intmath import ceil_div
+from hlocc.ir import DType, dtypes
+from hlocc.ir.dtypes import U8, U32
+from hlocc.kernels.rows import Rows
+from hlocc.kernels.sort.keys import Key
+from hlocc.plan.spec import LlvmKernel
+
+DIGIT_BITS = 8
+DIGITS = 1 << DIGIT_BITS  # and the threads of a block
+_PER_THREAD = 8
+TILE = _PER_THREAD * DIGITS  # elements that a block ranks at once
 _CPU_LANES = 8
 
 
-def emit(description: RadixPass, name: str, target: Target) -> LlvmSource:
-    operands = description.types
-    if description.counts:
-        kernel = Scaffold(name, target, (*operands, dtypes.S32), [dtypes.S32])
-    else:
-        kernel = Scaffold(name, target, (*operands, dtypes.S32, dtypes.S32), operands)
-
-    def item(number: Reg) -> None:
-        chunk = (_GpuChunk if target.is_gpu else _CpuChunk)(kernel, description, number)
-        (chunk.count if description.counts else chunk.move)()
-
-    return kernel.for_each(description.rows.number * description.chunks, description.chunk, item, BLOCK)
-
-
+@dataclass
 class _Chunk:
-    def __init__(self, kernel: Scaffold, description: RadixPass, item: Reg) -> None:
-        w, rows, count = kernel.w, description.rows, len(description.types)
-        self.kernel, self.w, self.description = kernel, w, description
-        row, self.number = split(w, item, description.chunks)
-        self.sources = [strip.row(rows, row) for strip in kernel.reads[:count]]
-        self.results = [] if description.counts else [strip.row(rows, row) for strip in kernel.writes]
-        self.shift = kernel.reads[count].load(0)
-        table = kernel.writes[0] if description.counts else kernel.reads[-1]
-        self.table = table.offset(w.binary("mul", row, description.chunks * DIGITS))
-        self.begin = w.binary("mul", self.number, description.chunk)
-        self.end = w.intrinsic("umin", w.binary("add", self.begin, description.chunk), rows.length)
+    k: KernelBuilder
+    rows: Rows
+    key: Key
+    shift: Value
+    row: Value
+    number: Value
+    begin: Value
+    end: Value
+    sources: list[Ref]  # whole rows, as raw bits
 
-    def digit(self, raw: Sequence[Reg]) -> Reg:
-        w, bits = self.w, key_bits(self.w, self.description.key, raw)
-        shifted = w.binary("lshr", bits, w.resize(self.shift, bits.element))
-        return w.binary("and", w.resize(shifted, "i32"), DIGITS - 1)
+    def digit(self, raw: Sequence[Value]) -> Value:
+        return (self.key.encode(raw) >> self.shift).to(U32) & DIGITS - 1
 
-    def entry(self, chunk: Reg, digit: Reg) -> Reg:
-        return self.w.binary("add", self.w.binary("mul", chunk, DIGITS), digit)
+    def count_in_order(self, counters: Ref, results: Sequence[Ref] = ()) -> None:
+        """On a CPU: moves each element to where its digit's counter points, and advances that."""
+        lanes = _CPU_LANES if self.rows.inner == 1 else 1
+        rest = self.end & -lanes
+        for start, stop, step in [(self.begin, rest, lanes), (rest, self.end, 1)]:
+            with self.k.range(start, stop, step) as first:
+                digits = self.digit([source.vectors(step)[first] for source in self.sources])
+                for lane in range(step):
+                    place = counters[digits[lane]]
+                    counters[digits[lane]] = place + 1
+                    for source, result in zip(self.sources, results):
+                        result[place] = source[first + lane]
 
-    def occurrences(self, digit: Reg) -> list[Reg]:
-        """Of a digit: in the chunks before this one, and in the whole row."""
-        w, chunks = self.w, self.description.chunks
-        if self.description.takes_scanned_counts:
-            before = self.table.load(self.entry(w.intrinsic("usub.sat", self.number, 1), digit))
-            total = self.table.load(self.entry(i32(chunks - 1), digit))
-            return [w.select(w.binary("icmp eq", self.number, 0), 0, before), total]
-
-        def add(chunk: Reg, sums: list[Reg]) -> list[Reg]:
-            count = self.table.load(self.entry(chunk, digit))
-            earlier = w.select(w.binary("icmp ult", chunk, self.number), count, 0)
-            return [w.binary("add", sums[0], earlier), w.binary("add", sums[1], count)]
-
-        return w.loop(0, i32(chunks), add, [i32(0), i32(0)])
-
-
-class _CpuChunk(_Chunk):
-    def count(self) -> None:
-        w = self.w
-        counters = w.stack_array("i32", DIGITS)
-        w.loop(0, i32(DIGITS), lambda digit, _: w.spill(i32(0), counters, digit))
-        self._tally(counters)
-
-        def publish(digit: Reg, _: list[Reg]) -> None:
-            self.table.store(self.entry(self.number, digit), w.fill(counters, digit, "i32"))
-
-        w.loop(0, i32(DIGITS), publish)
-
-    def move(self) -> None:
-        w = self.w
-        cursors = w.stack_array("i32", DIGITS)
-
-        def place(digit: Reg, lower: list[Reg]) -> list[Reg]:
-            before, total = self.occurrences(digit)
-            w.spill(w.binary("add", lower[0], before), cursors, digit)
-            return [w.binary("add", lower[0], total)]
-
-        w.loop(0, i32(DIGITS), place, [i32(0)])
-        self._tally(cursors)
-
-    def _tally(self, counters: Reg) -> None:
-        """Advances each element's counter, after moving the element there if there are results."""
-        w = self.w
-
-        def visit(first: Reg, lanes: int) -> None:
-            digits = self.digit([strip.load_raw(first, lanes) for strip in self.sources])
-            for lane in range(lanes or 1):
-                digit = w.lane(digits, lane)
-                place = w.fill(counters, digit, "i32")
-                w.spill(w.binary("add", place, 1), counters, digit)
-                for source, result in zip(self.sources, self.results):
-                    result.store_raw(place, source.load_raw(w.binary("add", first, lane)))
-
-        rest = self.begin
-        if self.description.rows.inner == 1:
-            rest = w.binary("and", self.end, -_CPU_LANES)
-            w.loop(self.begin, rest, lambda first, _: visit(first, _CPU_LANES), step=_CPU_LANES)
-        w.loop(rest, self.end, lambda position, _: visit(position, 0))
+    def read_tile(self, start: Value, past_end: int) -> tuple[list[list[Value]], list[Value]]:
+        """A thread's elements and their digits, which are `past_end` beyond the row. Each wave has one stretch."""
+        k, length, wave_size = self.k, self.rows.length, self.k.target.wave_size
+        first = start + k.wave * (_PER_THREAD * wave_size) + k.lane
+        positions = [first + n * wave_size for n in range(_PER_THREAD)]
+        elements = [[source[minimum(p, length - 1)] for source in self.sources] for p in positions]
+        return elements, [select(p < length, self.digit(x), past_end) for p, x in zip(positions, elements)]
 
 
-class _GpuChunk(_Chunk):
-    """A block takes a tile at a time, and each of its waves a stretch of the tile. Thread d looks after digit d."""
+@dataclass(frozen=True)
+class _RadixPass(LlvmKernel):
+    rows: Rows
+    chunk: int
+    types: tuple[DType, ...]
+    key: Key
 
-    def __init__(self, kernel: Scaffold, description: RadixPass, item: Reg) -> None:
-        super().__init__(kernel, description, item)
-        w = self.gpu = kernel.gpu
-        self.thread, self.waves = w.thread_id(), BLOCK // w.target.wave_size
-        self.wave = w.binary("udiv", self.thread, w.target.wave_size)
+    @property
+    def table(self) -> Rows:
+        """The shape of the counts: [row, chunk, digit]."""
+        return Rows(self.rows.number, ceil_div(self.rows.length, self.chunk), DIGITS)
 
-    def _read_tile(self, start: Reg, past_end: int) -> tuple[list[list[Reg]], list[Reg]]:
-        """This thread's elements and their digits. Those past the row's end have the digit `past_end`."""
-        w, size, length = self.gpu, self.gpu.target.wave_size, self.description.rows.length
-        first = w.binary(
-            "add", w.binary("add", start, w.binary("mul", self.wave, _ITEMS * size)), w.lane_id()
-        )
-        positions = [w.binary("add", first, n * size) for n in range(_ITEMS)]
-        elements = [[s.load_raw(w.intrinsic("umin", p, length - 1)) for s in self.sources] for p in positions]
-        digits = [
-            w.select(w.binary("icmp ult", p, length), self.digit(raw), past_end)
-            for p, raw in zip(positions, elements)
-        ]
-        return elements, digits
+    @contextmanager
+    def each_chunk(self, k: KernelBuilder, operands: Sequence[Ref], shift: Ref) -> Iterator[_Chunk]:
+        chunks = self.table.length
+        with k.items(self.rows.number * chunks, work=self.chunk, team=DIGITS, threads=DIGITS) as item:
+            row, number = item // chunks, (item % chunks).to(U32)
+            begin, sources = number * self.chunk, [x.raw for x in self.rows.select(operands, row)]
+            end = minimum(begin + self.chunk, self.rows.length)
+            yield _Chunk(k, self.rows, self.key, shift[0], row, number, begin, end, sources)
 
-    def count(self) -> None:
-        w = self.gpu
-        counters, scope = w.shared_array("i32", DIGITS + 1), "workgroup" if w.is_amd else "block"
-        w.spill(i32(0), counters, self.thread)
-        with w.when(w.binary("icmp eq", self.thread, 0)):
-            w.spill(i32(0), counters, DIGITS)
-        w.barrier()
 
-        def tile(start: Reg, _: list[Reg]) -> None:
-            for digit in self._read_tile(start, DIGITS)[1]:
-                w.effect(
-                    f'atomicrmw add {w.address(counters, "i32", digit)}, i32 1 syncscope("{scope}") monotonic',
-                    "i32",
-                )
+@dataclass(frozen=True)
+class RadixHistogram(_RadixPass):
+    """Reads the operands and the digit's shift, and writes how often each digit occurs in each chunk."""
 
-        w.loop(self.begin, self.end, tile, step=TILE)
-        w.barrier()
-        self.table.store(self.entry(self.number, self.thread), w.fill(counters, self.thread, "i32"))
+    def build(self, k: KernelBuilder) -> None:
+        *operands, shift, table = k.arguments([*self.types, U32], [U32])
+        with self.each_chunk(k, operands, shift) as chunk:
+            counts = k.shared(U32, DIGITS + 1)  # the last is for positions beyond the row
+            with k.strided(DIGITS + 1) as digit:
+                counts[digit] = 0
+            k.barrier()
+            if k.target.is_gpu:
+                with k.range(chunk.begin, chunk.end, TILE) as start:
+                    for digit in chunk.read_tile(start, past_end=DIGITS)[1]:
+                        atomic_add(counts.at(digit), k.constant(1))
+            else:
+                chunk.count_in_order(counts)
+            k.barrier()
+            with k.strided(DIGITS) as digit:
+                table.shaped(*self.table)[chunk.row, chunk.number, digit] = counts[digit]
 
-    def move(self) -> None:
-        w = self.gpu
-        self.counters = w.shared_array("i32", self.waves * DIGITS)  # by wave and digit
-        self.displacements = w.shared_array(
-            "i32", DIGITS
-        )  # from a place in the sorted tile to one in the row
-        self.sorted_digits = w.shared_array("i8", TILE)
-        self.staging = w.shared_array("i8", TILE * max(dtype.itemsize for dtype in self.description.types))
-        before, total = self.occurrences(self.thread)
-        cursor = w.binary("add", self._sum_below(total), before)
-        w.loop(self.begin, self.end, lambda start, state: [self._move_tile(start, state[0])], [cursor], TILE)
 
-    def _sum_below(self, value: Reg) -> Reg:
-        """The sum of the values of all threads below this one."""
-        w = self.gpu
-        totals = w.shared_array("i32", self.waves)
-        [through] = wave_scan(w, [value], lambda x, y: [w.binary("add", x[0], y[0])])
-        with w.when(w.binary("icmp eq", w.lane_id(), w.target.wave_size - 1)):
-            w.spill(through, totals, self.wave)
-        w.barrier()
-        below = w.binary("sub", through, value)
-        for wave in range(self.waves - 1):
-            earlier = w.select(w.binary("icmp ugt", self.wave, wave), w.fill(totals, wave, "i32"), 0)
-            below = w.binary("add", below, earlier)
-        return below
+@dataclass(frozen=True)
+class RadixScatter(_RadixPass):
+    """Reads the operands, the digit's shift and the counts, and writes the operands ordered by the digit."""
 
-    def _rank(self, digit: Reg) -> Reg:
-        """How many elements of this wave's stretch have had this digit before this one."""
-        w, mask = self.gpu, f"i{self.gpu.target.wave_size}"
-        peers = integer(-1, mask)
-        for bit in range(DIGIT_BITS):
-            is_set = w.binary("icmp ne", w.binary("and", digit, 1 << bit), 0)
-            voters = ballot(w, is_set)
-            peers = w.binary("and", peers, w.select(is_set, voters, w.binary("xor", voters, -1)))
-        lanes_below = w.binary("sub", w.binary("shl", 1, w.resize(w.lane_id(), mask)), 1)
-        below, count = (
-            w.resize(w.intrinsic("ctpop", x), "i32") for x in (w.binary("and", peers, lanes_below), peers)
-        )
-        counter = self.entry(self.wave, digit)
-        seen = w.fill(self.counters, counter, "i32")
-        wave_barrier(w)
-        with w.when(w.binary("icmp eq", below, 0)):
-            w.spill(w.binary("add", seen, count), self.counters, counter)
-        wave_barrier(w)
-        return w.binary("add", seen, below)
+    is_scanned: bool  # whether each count includes those of the chunks before
 
-    def _move_tile(self, start: Reg, cursor: Reg) -> Reg:
-        """Sorts a tile in LDS, so that each digit's elements are written together. Returns the next cursor."""
-        w = self.gpu
-        elements, digits = self._read_tile(start, DIGITS - 1)  # so that they stay last
-        own_counters = [self.entry(i32(wave), self.thread) for wave in range(self.waves)]
-        for counter in own_counters:
-            w.spill(i32(0), self.counters, counter)
-        w.barrier()
+    def build(self, k: KernelBuilder) -> None:
+        arrays, count = k.arguments([*self.types, U32, U32], self.types), len(self.types)
+        with self.each_chunk(k, arrays[:count], arrays[count]) as chunk:
+            counts = arrays[count + 1].shaped(*self.table).row(chunk.row)
+            results = [x.raw for x in self.rows.select(arrays[-count:], chunk.row)]
+            if k.target.is_gpu:
+                earlier, total = self._occurrences(k, counts.column(k.thread), chunk.number)
+                cursor = k.var(_exclusive_sum(k, total) + earlier)
+                with k.range(chunk.begin, chunk.end, TILE) as start:
+                    cursor.value += _scatter_tile(k, chunk, start, cursor.value, results)
+            else:
+                cursors, lower = k.stack(U32, DIGITS), k.var(k.constant(0))
+                with k.range(DIGITS) as digit:
+                    earlier, total = self._occurrences(k, counts.column(digit), chunk.number)
+                    cursors[digit] = lower.value + earlier
+                    lower.value += total
+                chunk.count_in_order(cursors, results)
 
-        def rank_first(_: Reg, queue: list[Reg]) -> list[Reg]:
-            """The queue turns through registers, so the loop need not be unrolled. A rank goes above its digit."""
-            return [*queue[1:], w.binary("or", w.binary("shl", self._rank(queue[0]), DIGIT_BITS), queue[0])]
+    def _occurrences(self, k: KernelBuilder, counts: Ref, own: Value) -> tuple[Value, Value]:
+        """How often a digit occurs in the chunks before `own`, and in the whole row."""
+        if self.is_scanned:
+            return select(own == 0, 0, counts[saturating_subtract(own, 1)]), counts[self.table.length - 1]
+        earlier, total = k.var(k.constant(0)), k.var(k.constant(0))
+        with k.range(self.table.length) as chunk:
+            earlier.value += select(chunk < own, counts[chunk], 0)
+            total.value += counts[chunk]
+        return earlier.value, total.value
 
-        ranked = w.loop(0, i32(_ITEMS), rank_first, digits)
-        w.barrier()
-        offsets = [i32(0)]
-        for counter in own_counters:
-            offsets.append(w.binary("add", offsets[-1], w.fill(self.counters, counter, "i32")))
-        first = self._sum_below(offsets[-1])
-        for counter, offset in zip(own_counters, offsets):
-            w.spill(w.binary("add", first, offset), self.counters, counter)
-        w.spill(w.binary("sub", cursor, first), self.displacements, self.thread)
-        w.barrier()
-        slots = []
-        for both in ranked:
-            digit, rank = w.binary("and", both, DIGITS - 1), w.binary("lshr", both, DIGIT_BITS)
-            slots.append(w.binary("add", w.fill(self.counters, self.entry(self.wave, digit), "i32"), rank))
-            w.spill(w.resize(digit, "i8"), self.sorted_digits, slots[-1])
-        for operand in range(len(self.results)):
-            if operand:
-                w.barrier()
-            for slot, raw in zip(slots, elements):
-                w.spill(raw[operand], self.staging, slot)
-            w.barrier()
-            self._write_staged(operand, w.binary("sub", self.end, start))
-        return w.binary("add", cursor, offsets[-1])
 
-    def _write_staged(self, operand: int, remaining: Reg) -> None:
-        w, result = self.gpu, self.results[operand]
+def _scatter_tile(k: KernelBuilder, chunk: _Chunk, start: Value, cursor: Value, results: list[Ref]) -> Value:
+    """Sorts a tile in shared memory, so that each digit's elements are written together.
 
-        def write(slot: Reg, _: list[Reg]) -> None:
-            digit = w.resize(w.fill(self.sorted_digits, slot, "i8"), "i32")
-            place = w.binary("add", w.fill(self.displacements, digit, "i32"), slot)
-            result.store_raw(place, w.fill(self.staging, slot, types.memory_type(result.dtype)))
+    `cursor` is where the next element with this thread's digit goes. Gives the number of those in the tile.
+    """
+    waves = DIGITS // k.target.wave_size
+    counters = k.shared(U32, waves * DIGITS).shaped(waves, DIGITS)
+    displacements = k.shared(U32, DIGITS)  # from a slot of the sorted tile to a position in the row
+    sorted_digits = k.shared(U8, TILE)
+    staging = k.shared(U8, TILE * max(result.dtype.itemsize for result in results))
+    elements, digits = chunk.read_tile(start, past_end=DIGITS - 1)  # so that those stay last
 
-        w.loop(self.thread, w.intrinsic("umin", remaining, TILE), write, step=BLOCK)
+    # Rank within each wave. The queue turns through registers, so the loop need not be unrolled.
+    for wave in range(waves):
+        counters[wave, k.thread] = 0
+    k.barrier()
+    queue = k.vars(digits)
+    with k.range(_PER_THREAD):
+        digit, *others = queue.values
+        queue.values = [*others, _rank(k, digit, counters.row(k.wave)) << DIGIT_BITS | digit]
+    k.barrier()
+
+    # Scan the counts, so that each counter holds the first slot of its wave and digit.
+    before = [k.constant(0)]
+    for wave in range(waves):
+        before.append(before[-1] + counters[wave, k.thread])
+    first = _exclusive_sum(k, before[-1])
+    for wave in range(waves):
+        counters[wave, k.thread] = first + before[wave]
+    displacements[k.thread] = cursor - first
+    k.barrier()
+
+    # Scatter into the tile, and from there into the row.
+    slots = []
+    for rank, digit in (divmod(packed, DIGITS) for packed in queue.values):
+        slots.append(counters[k.wave, digit] + rank)
+        sorted_digits[slots[-1]] = digit.to(U8)
+    for operand, result in enumerate(results):
+        staged = staging.viewed_as(result.dtype)
+        if operand > 0:
+            k.barrier()
+        for slot, element in zip(slots, elements):
+            staged[slot] = element[operand]
+        k.barrier()
+        with k.strided(minimum(chunk.end - start, TILE)) as slot:
+            result[displacements[sorted_digits[slot]] + slot] = staged[slot]
+    return before[-1]
+
+
+def _rank(k: KernelBuilder, digit: Value, counters: Ref) -> Value:
+    """How many elements of this wave's stretch have had this digit before this one. Counts it too."""
+    peers = k.constant(-1, dtypes.unsigned(k.target.wave_size))  # the lanes with the same digit
+    for bit in range(DIGIT_BITS):
+        is_set = digit & 1 << bit != 0
+        voters = k.ballot(is_set)
+        peers &= select(is_set, voters, ~voters)
+    below, seen = popcount(peers & (1 << k.lane.to(peers.dtype)) - 1).to(U32), counters[digit]
+    k.wave_barrier()
+    with k.when(below == 0):
+        counters[digit] = seen + popcount(peers).to(U32)
+    k.wave_barrier()
+    return seen + below
+
+
+def _exclusive_sum(k: KernelBuilder, value: Value) -> Value:
+    """The sum of the values of all threads below this one."""
+    waves = k.threads // k.target.wave_size
+    totals, [inclusive] = k.shared(U32, waves), scan_wave(k, [value], add)
+    with k.when(k.lane == k.target.wave_size - 1):
+        totals[k.wave] = inclusive
+    k.barrier()
+    return sum((select(k.wave > wave, totals[wave], 0) for wave in range(waves - 1)), inclusive - value)

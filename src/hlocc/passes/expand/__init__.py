@@ -19,7 +19,6 @@ from hlocc.passes.expand import (
     complex_split,
     narrow,
     ragged,
-    scatter,
     sequential,
     special,
     windows,
@@ -57,9 +56,6 @@ def expand(
     """Expands with this package's rules and the kernel families', by opcode, and `handlers`, by call target."""
     expansions: dict[str, Expansion] = _EXPANSIONS | {
         "custom-call": partial(custom_call, handlers=handlers),
-        "scatter": partial(
-            scatter.scatter, deterministic=context.options.deterministic and context.target.is_gpu
-        ),
     }
 
     def by_opcode(inst: Instruction) -> Array | None:

@@ -7,7 +7,7 @@ from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.array import Array, full, iota, make, maximum, operands_of, trace, unpack, where
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.ops.rules import combined_types, require
-from hlocc.passes.expand import fixed_point
+from hlocc.kernels.scatter import fixed_point
 
 _MAX_TERMS_MASKED = 1 << 22  # which a GPU adds up in about the time of a launch
 _MAX_WIDTH_IN_FIXED_POINT = 12  # wider rows share the cost of a sort among enough elements

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from hlocc.kernels.sort import radix_steps as radix
+from hlocc.kernels.sort import lowering, radix
 
 jax = pytest.importorskip("jax")
 from support import TARGETS, run  # noqa: E402
@@ -70,7 +70,7 @@ def test_sorting_by_a_key_is_stable(target, dims, axis, dtype):
 
 def test_a_block_sorts_several_tiles_in_turn(target, monkeypatch):
     """This otherwise takes millions of elements."""
-    monkeypatch.setattr(radix, "chunk_length", lambda *_: 3 * radix.TILE)
+    monkeypatch.setattr(lowering, "chunk_length", lambda *_, **__: 3 * radix.TILE)
     x = draw((2, 14_001), np.int16)
     np.testing.assert_array_equal(compute(jnp.argsort, x, target=target)[0], np.argsort(x, kind="stable"))
 

@@ -73,7 +73,7 @@ def row_scatter(table, updates, body):
 )
 def test_each_method_of_deterministic_scatter(rows, count, width, dtype, body, target, monkeypatch):
     """Half of the updates go to one row, and some to none."""
-    monkeypatch.setattr("hlocc.passes.expand.race_free._MOST_TERMS_OF_ANY_WIDTH", 0)
+    monkeypatch.setattr("hlocc.kernels.scatter.deterministic._MAX_TERMS_OF_ANY_WIDTH", 0)
     rng = np.random.default_rng(0)
     table, updates = (rng.integers(1, 4, (n, width)) * rng.choice([-1, 1], (n, width)) for n in (rows, count))
     updates = np.sign(updates) if "multiply" in body else updates

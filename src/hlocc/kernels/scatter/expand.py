@@ -19,16 +19,15 @@ from hlocc.ir.array import (
 )
 from hlocc.ir.match import combiner_opcode
 from hlocc.ir.shape import other_axes, row_major_strides
+from hlocc.kernels.scatter.deterministic import without_races
+from hlocc.passes.context import Context
 from hlocc.passes.expand.basic import separate, vectorize
-from hlocc.passes.expand.race_free import without_races
 from hlocc.passes.expand.sequential import fits_kernel
 
 
-def scatter(inst: Instruction, deterministic: bool) -> Array | None:
-    """Expands a scatter that one kernel cannot do.
-
-    `deterministic` asks that updates of one element not race, as they do on a GPU.
-    """
+def expand_scatter(inst: Instruction, context: Context) -> Array | None:
+    """Expands a scatter that one kernel cannot do."""
+    deterministic = context.options.deterministic and context.target.is_gpu  # a CPU applies updates in order
     op, operands = inst.op_as(ops.Scatter), operands_of(inst)
     count, combiner = len(operands) // 2, op.to_apply
     types = [shape.dtype for shape in inst.shape.leaves()]

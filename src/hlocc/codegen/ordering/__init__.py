@@ -1,1 +1,0 @@
-"""Emitters for the kernels that `fusion.ordering` describes."""
