@@ -29,12 +29,13 @@ class Case(NamedTuple):
     arguments: list[np.ndarray]
 
 
-def random_case(seed):
+def random_case(seed, only=()):
     scope = Scope(random.Random(seed))
     rng = scope.rng
     scope.sizes = rng.sample(SIZES, 3) + rng.sample(LONG_SIZES, rng.random() < 0.4) * 2
     scope.types = rng.sample(TYPES, 2)
     scope.ops = rng.sample(OPS, rng.randint(3, 10)) + [Scope.binary] * 2  # a few, so that they meet
+    scope.ops = [getattr(Scope, name) for name in only] or scope.ops
     dims = scope.new_dims()
     for _ in range(rng.randint(1, 2)):
         scope.pool.append(scope.leaf(Shape(rng.choice(scope.types), dims)))
@@ -401,6 +402,13 @@ class Scope:
         axis = self.axis(x)
         return self.folded("scan", x, x.dims[axis], dimension=axis, reverse=self.rng.random() < 0.3)
 
+    def top_k(self, x):
+        """Of floats, the values alone: the indices would tell -0 from +0, which a sum may give either of."""
+        if not x.dims or not x.shape.size:
+            return None
+        best = make(ops.TopK(self.rng.randint(1, min(x.dims[-1], 9)), largest=self.rng.random() < 0.7), x)
+        return build.element(best, 0) if x.dtype.is_float else best
+
     def sort(self, x):
         if not x.dims:
             return None
@@ -587,5 +595,5 @@ OPS = [
     for name in """binary unary convert select transpose transpose reverse reshape reshape broadcast slice pad shift
     stack stack pairs lanes lanes guarded_write barrier layer layer
     concatenate dynamic_slice dynamic_update_slice dynamic_update_slice gather scatter scatter reduce reduce reduce
-    normalize normalize normalize argmax reduce_window scan sort dot loop loop conditional""".split()
+    normalize normalize normalize argmax reduce_window scan top_k sort dot loop loop conditional""".split()
 ]

@@ -12,6 +12,7 @@ from hlocc.kernels import all_families
 from hlocc.kernels.attention.match import fuse_attention
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.matmul.select import select_matmuls
+from hlocc.kernels.wrapping.match import wrap_kernels
 from hlocc.passes.barriers import narrow_barriers
 from hlocc.passes.callbacks import describe_callbacks
 from hlocc.passes.cleanup import cse, dce
@@ -55,6 +56,7 @@ PASSES = {
     "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
     "loops": Pass(optimize_loops, optional=True),
     "split-reductions": Pass(split_reductions, optional=True),
+    "prologue-epilogue": Pass(wrap_kernels, optional=True),
     "cse": Pass(lambda module, _: cse(module), optional=True),
     "dce": Pass(lambda module, _: dce(module), optional=True),
 }
@@ -66,7 +68,7 @@ PIPELINE = (
     *("barriers", "dce", "loops", "guarded-writes", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
     *("attention", "convolution", "dce", "matmul", "combine-collectives", "dce"),
-    *("split-reductions", "simplify", "cse", "dce"),
+    *("split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
 OPTIONAL_PASSES = [name for name, entry in PASSES.items() if entry.optional]
 
@@ -86,6 +88,8 @@ def checked_pipeline(names: Sequence[str]) -> tuple[str, ...]:
             f"a pipeline must start with {required[0]}, and hold {','.join(required)} once each, in that order; "
             f"the optional passes are {', '.join(OPTIONAL_PASSES)}"
         )
+    if "prologue-epilogue" in names[:-1]:
+        raise UsageError("prologue-epilogue can only be the last pass of a pipeline")
     return tuple(names)
 
 

@@ -135,6 +135,7 @@ def test_a_comparator_that_is_no_order_reads_only_the_row(target):
         ((140_001,), 1, np.uint32),
         ((2, 700), 130, np.float64),
         ((2, 700), 257, np.float32),
+        ((300,), 290, BF16),
     ],
 )
 def test_top_k_prefers_the_lower_index(target, dims, k, dtype):

@@ -46,6 +46,9 @@ class KernelBuilder(ControlFlow):
         self.copies = 1  # independent runs in one launch; set it before declaring the arguments
         self.low_occupancy = False  # too few threads to fill the chip, so each may have all the registers
         self.required_threads = BLOCK if caller else None  # a subroutine has its caller's block
+        self.adapt_arguments: Callable[..., list[Ref]] | None = (
+            None  # answers the next `arguments` in its place
+        )
         self.blocks = self.threads = 1
         self._abi: Abi = (SubroutineAbi if caller else GpuAbi if target.is_gpu else CpuAbi)(self._writer)
         self._copy: Value | None = None
@@ -81,6 +84,9 @@ class KernelBuilder(ControlFlow):
         `aliased` numbers those that share memory with another, or in which a thread reads what another of its
         block wrote. With several copies, a CPU kernel must call this inside its `grid`.
         """
+        if adapt := self.adapt_arguments:
+            self.adapt_arguments = None
+            return adapt(reads, writes, aliased, align)
         types = [*reads, *writes]
         parameters = [Parameter(n >= len(reads), n in aliased, align) for n in range(len(types))]
         pointers = self._abi.pointers(parameters, self.copies, self._own_copy())

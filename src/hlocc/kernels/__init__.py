@@ -13,7 +13,18 @@ from hlocc.passes.expand import TargetExpansion
 from hlocc.passes.expand.custom_calls import HANDLERS, Handler
 from hlocc.plan.builder import Lowering
 
-FOLDERS = ("attention", "convolution", "fft", "linalg", "matmul", "random", "scan", "scatter", "sort")
+FOLDERS = (
+    "attention",
+    "convolution",
+    "fft",
+    "linalg",
+    "matmul",
+    "random",
+    "scan",
+    "scatter",
+    "sort",
+    "wrapping",
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class Family:
     expansions: Mapping[str, TargetExpansion] = field(default_factory=dict)
     # By target: a custom call in terms of ops, likewise.
     custom_calls: Mapping[str, Handler] = field(default_factory=dict)
+    # The opcodes whose kernels take a fused prologue and epilogue.
+    wrappable: tuple[str, ...] = ()
 
 
 @functools.cache
@@ -34,4 +47,5 @@ def all_families() -> Family:
         {opcode: x for family in families for opcode, x in family.lowerings.items()},
         {opcode: x for family in families for opcode, x in family.expansions.items()},
         HANDLERS | {target: x for family in families for target, x in family.custom_calls.items()},
+        tuple(opcode for family in families for opcode in family.wrappable),
     )

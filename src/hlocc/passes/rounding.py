@@ -30,13 +30,13 @@ def is_marked_rounded(inst: Instruction) -> bool:
 
 def mark_rounded_values(module: Module) -> None:
     for computation in module.computations():
-        _mark(_shared_values(computation))
+        mark_rounded(_shared_values(computation))
         for inst in computation.instructions:
             if isinstance(inst.op, ops.Loop) and inst.op.trip_count is None:
-                _mark(_copies_of_condition(inst.op.condition, inst.op.body))
+                mark_rounded(_copies_of_condition(inst.op.condition, inst.op.body))
 
 
-def _mark(values: Iterable[Instruction]) -> None:
+def mark_rounded(values: Iterable[Instruction]) -> None:
     for inst in filter(_may_be_unrounded, values):
         inst.op = replace(inst.op_as(ops.Elementwise), rounded=True)
 

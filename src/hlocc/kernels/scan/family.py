@@ -3,4 +3,4 @@
 from hlocc.kernels import Family
 from hlocc.kernels.scan.lowering import lower_scan
 
-FAMILY = Family(lowerings={"scan": lower_scan})
+FAMILY = Family(lowerings={"scan": lower_scan}, wrappable=("scan",))

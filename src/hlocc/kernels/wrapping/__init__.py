@@ -1,0 +1,1 @@
+"""Prologues and epilogues for the kernels of any op that its family lists as `wrappable`."""
