@@ -14,7 +14,7 @@ from hlocc.ir.dtypes import F8E5M2, F16, F32, S16, S32, U16
 from hlocc.targets import Target
 
 TILE_ROWS = 6
-_PREFETCH_ROWS = 8  # the hardware does not foresee steps from one row to the next
+PREFETCH_ROWS = 8  # the hardware does not foresee steps from one row to the next
 _MAX_TRANSPOSED_SIDE = 8
 
 
@@ -97,7 +97,7 @@ def copy_row(
     """Copies a contiguous row by vectors, each to the destination of its first column. Zeros fill up the last."""
     source, whole = source.strided(source.strides[0], 1).vectors(lanes), length & -lanes
     with k.range(0, whole, lanes) as j:
-        source.prefetch(i + _PREFETCH_ROWS, j)
+        source.prefetch(i + PREFETCH_ROWS, j)
         to = destination(j)
         to[0] = load_as(source, (i, j), to.dtype)
     with k.when(whole < length):

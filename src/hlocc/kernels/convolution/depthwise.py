@@ -92,7 +92,7 @@ class DepthwiseConvolution(LlvmKernel):
                     result[split * c.patch + tap, group] = total
 
         with k.grid(ceil_div(shares * vectors, BLOCK)) as block:
-            share, vector = divmod(linear((block, k.thread), (BLOCK, 1), U32), vectors)
+            share, vector = divmod(block * BLOCK + k.thread, vectors)
             with k.when(share < shares):
                 if c.kind == FORWARD:
                     forward(share, vector * plan.groups)

@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from hlocc.dsl import Integer, KernelBuilder, Ref, Value, minimum, select
 from hlocc.ir.dtypes import F32, U64
 from hlocc.kernels.matmul.cpu.blocks import Block, BlockedProduct
-from hlocc.kernels.microkernel import TILE_ROWS, Tile, copy_row, load_as, microkernel, pack_panels
+from hlocc.kernels.microkernel import (
+    PREFETCH_ROWS,
+    TILE_ROWS,
+    Tile,
+    copy_row,
+    load_as,
+    microkernel,
+    pack_panels,
+)
 
 _SLAB_BYTES = 1024  # of one row of the left factor
 _STRIP_ROWS = 8 * TILE_ROWS  # copied together, so that whole cache lines are used
@@ -55,6 +63,7 @@ def _pack_strip(k: KernelBuilder, tile: Tile, a: Ref, height: Value, depth: Valu
         with k.when(step == 1):
             copy_row(k, lines, line, length, tile.lanes, lambda j: copy.at(line, j).strided(1))
         with k.when(step != 1), k.range(length) as j:
+            lines.prefetch(line + PREFETCH_ROWS, j)
             copy[line, j] = load_as(lines, (line, j), tile.dtype)
     strip = copy.unless(by_rows, a) if has_type else copy
     return strip.strided(select(by_rows, row_stride if has_type else pitch, 1), select(by_rows, 1, pitch))
