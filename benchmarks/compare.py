@@ -25,6 +25,8 @@ import accuracy
 import backends
 import catalogue
 import measure
+import models
+import suite
 
 MIB = 1 << 20
 
@@ -73,11 +75,14 @@ class Comparison:
             starting = [
                 starters.submit(self._timer, name) for name in options.backends if not options.check_only
             ]
-            if options.check_only or not self.setup.cross_target:
+            if options.suite:
+                if not options.time_only:
+                    suite.Checker(self).check_all()
+            elif options.check_only or not self.setup.cross_target:
                 self._prepare_and_check()
         try:
             for name, future in zip(options.backends, starting):
-                with self._reporting(f"starting {name}", {}):
+                with self.reporting(f"starting {name}", {}):
                     future.result()
             if self.timers:
                 self._time_all()
@@ -88,7 +93,7 @@ class Comparison:
         print(f"{'FAILED' if self.failed else 'done'} after {time.perf_counter() - self.started:.0f} s")
 
     @contextlib.contextmanager
-    def _reporting(self, what, row):
+    def reporting(self, what, row):
         try:
             yield
         except Failure as failure:
@@ -101,7 +106,7 @@ class Comparison:
 
     # Side by side
 
-    def _alone(self, function, *args):
+    def alone(self, function, *args):
         """Runs in a fresh process, and again if it found the device's memory taken by the others."""
         for retries in (2, 1, 0):
             with contextlib.closing(Worker(self.options.timeout)) as worker:
@@ -116,7 +121,7 @@ class Comparison:
         marker = self.setup.folder / workload / "failed"
         try:
             if not measure.is_prepared(self.setup, workload, not self.options.time_only):
-                self._alone(measure.prepare, workload, not self.options.time_only)
+                self.alone(measure.prepare, workload, not self.options.time_only)
         except Failure:
             marker.touch()
             raise
@@ -125,7 +130,7 @@ class Comparison:
         kept = self.setup.folder / workload / "xla.json"
         if name == "xla" and kept.exists():
             return [accuracy.Deviation(*each) for each in json.loads(kept.read_text())]
-        deviations = self._alone(measure.check, workload, name)
+        deviations = self.alone(measure.check, workload, name)
         if name == "xla":
             kept.write_text(json.dumps(deviations))
         return deviations
@@ -143,18 +148,18 @@ class Comparison:
                 prepared = pool.submit(self._prepare, workload)
                 jobs[workload] = prepared, {n: pool.submit(self._deviations, workload, n) for n in checked}
             for workload, (prepared, checks) in jobs.items():
-                with self._reporting(f"preparing {workload}", {}):
+                with self.reporting(f"preparing {workload}", {}):
                     prepared.result()
                 for name in checked[1:]:
-                    with self._reporting(f"checking {workload} on {name}", self.rows[workload][name]):
-                        self._judge(workload, name, checks[name].result(), checks["xla"].result())
+                    with self.reporting(f"checking {workload} on {name}", self.rows[workload][name]):
+                        self.judge(workload, name, checks[name].result(), checks["xla"].result())
 
-    def _judge(self, workload, name, ours, xla):
+    def judge(self, workload, name, ours, xla):
         verdict = accuracy.judge(ours, xla)
         self.rows[workload][name]["check"] = verdict._asdict()
         self.failed |= not verdict.passed
         print(
-            f"{workload:15} {name:9} {'right' if verdict.passed else 'WRONG'}  output {verdict.output}: "
+            f"{workload:20} {name:9} {'right' if verdict.passed else 'WRONG'}  output {verdict.output}: "
             f"error {verdict.error:.1e}, XLA's {xla[verdict.output].error:.1e}, bound {verdict.bound:.1e}"
             f"  [{time.perf_counter() - self.started:.0f} s]",
             flush=True,
@@ -166,8 +171,11 @@ class Comparison:
     def _timer(self, name):
         if name not in self.timers:
             timer = Worker(self.options.timeout)
+            kind, programs = (
+                (suite.Timer, self.options.suite) if self.options.suite else (measure.Timer, list(self.rows))
+            )
             try:
-                device = timer.call(measure.start_timer, self.setup, name, list(self.rows))
+                device = timer.call(measure.start_timer, kind, self.setup, name, programs)
             except Failure:
                 timer.close()
                 raise
@@ -187,7 +195,7 @@ class Comparison:
         print("\n" + "; ".join(f"{name}: {self.report['devices'][name]}" for name in names))
         bandwidth = 0
         for name in () if self.setup.cross_target else names:
-            with self._reporting(f"copying on {name}", {}):
+            with self.reporting(f"copying on {name}", {}):
                 bandwidth = max(bandwidth, self._ask(name, "copy_bandwidth"))
         if bandwidth:
             self.report["copy_bytes_per_s"] = bandwidth
@@ -207,9 +215,11 @@ class Comparison:
         )
         for workload, row in self.rows.items():
             for name in names:
-                with self._reporting(f"timing {workload} on {name}", row[name]):
+                with self.reporting(f"timing {workload} on {name}", row[name]):
                     row[name] |= self._ask(name, "time", workload)
                     print(_line(workload, name, *_cells(row[name], row[names[0]], bandwidth)), flush=True)
+                    if self.options.suite and suite.is_large(self.options.suite[workload]):
+                        self.timers.pop(name).close()  # its allocator keeps the device's memory
             self._save()
         self.report["summary"] = {name: self._summarize(name, names[0]) for name in names[1:]}
 
@@ -237,7 +247,7 @@ class Comparison:
 
 
 def _line(workload, name, *cells):
-    return f"{workload:15} {name:9}" + "".join(f"{cell:>10}" for cell in cells)
+    return f"{workload:20} {name:9}" + "".join(f"{cell:>10}" for cell in cells)
 
 
 def _cells(mine, baseline, bandwidth):
@@ -263,6 +273,7 @@ def parse_options(arguments):
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(catalogue.FIXED)}")
     add("--further", action="store_true", help=f"make the default {', '.join(catalogue.FURTHER)}")
+    add("--suite", type=Path, metavar="DIR", help="take the workloads from a folder of HLO dumps and scripts")
     add("--size", choices=("tiny", "cpu", "gpu"), default="cpu")
     add("--device", choices=("cpu", "gpu"), help="default: gpu at size gpu, else cpu")
     add(
@@ -283,11 +294,22 @@ def parse_options(arguments):
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes that prepare and check")
     add("--timeout", type=int, default=600, metavar="SECONDS", help="for any one step")
     options = parser.parse_args(arguments)
-    options.workloads = options.workloads or list(catalogue.FURTHER if options.further else catalogue.FIXED)
+    default, programs = catalogue.FURTHER if options.further else catalogue.FIXED, catalogue.PROGRAMS
+    if options.suite:
+        if not options.suite.is_dir() or options.target:
+            parser.error("--suite takes a folder, whose models must run on this machine")
+        paths = sorted(options.suite.iterdir())
+        options.suite = default = programs = {
+            path.stem: path for path in paths if path.suffix in models.KINDS
+        }
+        options.through = "jax"
+        if not programs:
+            parser.error("the folder holds no .hlo or .py file")
+    options.workloads = options.workloads or list(default)
     options.backends = (options.backends or ("iree,hlocc" if options.target else "xla,hlocc")).split(",")
     options.device = options.device or ("gpu" if options.size == "gpu" and not options.target else "cpu")
     usable = [name for name in backends.NAMES if name != ("xla" if options.target else "iree")]
-    for given, known in ((options.workloads, catalogue.PROGRAMS), (options.backends, usable)):
+    for given, known in ((options.workloads, programs), (options.backends, usable)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
     return options

@@ -147,9 +147,9 @@ class Timer:
 _timer = None
 
 
-def start_timer(*args):
+def start_timer(kind, *args):
     global _timer
-    _timer = Timer(*args)
+    _timer = kind(*args)
     return _timer.describe()
 
 

@@ -1,0 +1,104 @@
+"""Checks and times a folder of real models beside XLA, for `compare.py --suite`.
+
+Their arrays are too large to pass through files, so each process makes its own inputs, and results are compared
+on a sample of each output.
+"""
+
+import os
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import accuracy
+import backends
+import jax
+import measure
+import models
+import numpy as np
+
+SAMPLES = 1024  # elements of each output
+_LARGE_BYTES = 4 << 30  # models with more arguments take turns on the device
+
+
+def is_large(path):
+    return models.argument_bytes(path) > _LARGE_BYTES
+
+
+def sample(setup, path, backend_name):
+    """Some elements of each of the model's results. The back end "reference" is XLA in wider types."""
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
+    wide = backend_name == "reference"
+    backends.start("xla" if wide else backend_name, setup, shares_device=True)
+    model = models.KINDS[path.suffix](path, setup.size, wide)
+    run, _ = model.compile()
+    results = [np.asarray(result).reshape(-1) for result in run(model.arguments())]
+    return [
+        x[np.random.default_rng(0).integers(x.size, size=SAMPLES)] if x.size > SAMPLES else x for x in results
+    ]
+
+
+class Checker:
+    def __init__(self, comparison):
+        self.comparison, self._large = comparison, threading.Lock()
+
+    def check_all(self):
+        options = self.comparison.options
+        ours = [name for name in options.backends if name != "xla"]
+        with ThreadPoolExecutor(options.jobs) as pool:
+            jobs = {
+                model: {name: pool.submit(self._samples, model, name) for name in ["reference", "xla", *ours]}
+                for model in options.workloads
+            }
+            for model, samples in jobs.items():
+                for name in ours:
+                    with self.comparison.reporting(
+                        f"checking {model} on {name}", self.comparison.rows[model][name]
+                    ):
+                        reference, xla = samples["reference"].result(), samples["xla"].result()
+                        deviations = [
+                            list(map(_deviation, x, reference)) for x in (samples[name].result(), xla)
+                        ]
+                        self.comparison.judge(model, name, *deviations)
+
+    def _samples(self, model, name):
+        path, kept = self.comparison.options.suite[model], self.comparison.setup.folder / f"{model}.{name}"
+        if kept.exists():
+            return pickle.loads(kept.read_bytes())
+        with self._large if is_large(path) else threading.Lock():
+            samples = self.comparison.alone(sample, path, name)
+        if name in ("reference", "xla"):
+            kept.write_bytes(pickle.dumps(samples))
+        return samples
+
+
+def _deviation(actual, expected):
+    """A token that is chosen from rounded scores may differ, so integers count by the share of them that do."""
+    if actual.dtype.name in accuracy.TOLERANCES:
+        return accuracy.deviation(actual, expected)
+    return accuracy.Deviation(actual.dtype.name, float(np.mean(actual != expected)) if actual.size else 0.0)
+
+
+class Timer(measure.Timer):
+    """One back end's process for timing, which loads one model at a time."""
+
+    def __init__(self, setup, backend_name, paths):
+        super().__init__(setup, backend_name, [])
+        self.paths = paths
+
+    def time(self, workload):
+        path = self.paths[workload]
+        model = models.KINDS[path.suffix](path, self.setup.size)
+        arguments = jax.block_until_ready(model.arguments())
+        start = time.perf_counter()
+        run, temp_bytes = model.compile()
+        result_bytes = sum(x.nbytes for x in jax.block_until_ready(run(arguments)))
+        first = time.perf_counter() - start
+        steady = self._steady_seconds(run, [arguments])
+        return {
+            "compile_s": first - steady,
+            "run_ms": steady * 1e3,
+            "temp_bytes": temp_bytes,
+            "kernels": None,
+            "argument_and_result_bytes": result_bytes + sum(x.nbytes for x in jax.tree.leaves(arguments)),
+        }
