@@ -6,7 +6,7 @@ cancels by plain arithmetic, and a chain of reshapes costs nothing.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -24,6 +24,20 @@ class Atom(NamedTuple):
     low: int
     high: int
     inner: Any = None  # an Index that is never negative
+
+
+class Digit(NamedTuple):
+    """`atom // unit % size * stride`."""
+
+    atom: Atom
+    unit: int
+    size: int
+    stride: int
+
+    @property
+    def is_leading(self) -> bool:
+        """Whether it is the atom's highest digit, which grows with the atom and needs no remainder."""
+        return self.unit * self.size > self.atom.high
 
 
 class Index(NamedTuple):
@@ -55,6 +69,28 @@ class Index(NamedTuple):
             yield atom
             if atom.kind == QUOTIENT:
                 yield from atom.inner.atoms()
+
+    @property
+    def variables(self) -> frozenset[int]:
+        return frozenset(atom.number for atom in self.atoms() if atom.kind == VARIABLE)
+
+    def digits(self) -> list[Digit]:
+        """The terms as mixed-radix digits. A division that cuts no atom evenly is an atom of its own."""
+        factors: dict[Atom, dict[int, int]] = {}  # of each atom's quotient by each unit
+        for atom, factor in self.terms:
+            base, unit = atom, 1
+            if atom.kind == QUOTIENT and atom.inner == Index(((divided := atom.inner.terms[0][0], 1),)):
+                if (divided.high + 1) % atom.number == 0 and atom.number % max(
+                    factors.get(divided, [1])
+                ) == 0:
+                    base, unit = divided, atom.number
+            factors.setdefault(base, {1: 0})[unit] = factor
+        digits = []
+        for atom, by_unit in sorted(factors.items()):
+            for unit, end in pairwise([*sorted(by_unit), atom.high + 1]):
+                if stride := sum(factor * (unit // lower) for lower, factor in by_unit.items()):
+                    digits.append(Digit(atom, unit, end // unit, stride))
+        return digits
 
     def is_large(self) -> bool:
         """Whether it is better computed once than written out again in each division of it."""
@@ -155,6 +191,34 @@ def split(flat: Index, dims: tuple[int, ...]) -> tuple[Index, ...]:
         coordinates.append(upto.plus(outer, -size))
         outer = upto
     return tuple(coordinates)
+
+
+def from_digits(digits: Iterable[Digit], offset: int = 0) -> Index:
+    parts = ((remainder(quotient(Index(((d.atom, 1),)), d.unit), d.size), d.stride) for d in digits)
+    return weighted_sum(parts).plus(offset)
+
+
+@lru_cache(maxsize=1 << 14)
+def split_digits(flat: Index, dims: tuple[int, ...]) -> tuple[Index, ...] | None:
+    """`split`, if each coordinate is made of whole digits of `flat`, or of even parts of them."""
+    coordinates, digits, offset = [], flat.digits(), flat.offset
+    for size in reversed(dims):
+        inside, above = [], []
+        for atom, unit, count, stride in digits:
+            if stride % size == 0:
+                above.append(Digit(atom, unit, count, stride // size))
+            elif 0 < stride * (count - 1) < size:
+                inside.append(Digit(atom, unit, count, stride))
+            elif stride > 0 and size % stride == 0 and count % (low := size // stride) == 0:
+                inside.append(Digit(atom, unit, low, stride))
+                above.append(Digit(atom, unit * low, count // low, 1))
+            else:
+                return None
+        if offset % size + sum((digit.size - 1) * digit.stride for digit in inside) >= size:
+            return None
+        coordinates.append(from_digits(inside, offset % size))
+        digits, offset = above, offset // size
+    return tuple(reversed(coordinates))
 
 
 def join(coordinates: Sequence[Index], dims: Sequence[int]) -> Index:
