@@ -148,4 +148,4 @@ def optimized(function, *args, target="cpu"):
 
 def forms(module):
     instructions = (inst for computation in module.computations() for inst in computation.instructions)
-    return [inst.attrs["form"] for inst in instructions if inst.opcode.startswith("attention")]
+    return [inst.op.form for inst in instructions if inst.opcode.startswith("attention")]

@@ -9,7 +9,6 @@ _EMITTERS = {
     "schedule.bundle_spec": "schedule.emit_bundle",
     "schedule.resident_spec": "schedule.emit_resident",
     "kernels.matmul.steps": "kernels.matmul.emit",
-    "kernels.attention.steps": "kernels.attention.emit",
 }
 
 
@@ -23,7 +22,7 @@ def emit(spec: Any, name: str, target: Target) -> Any:
 def needs_triton(spec: Any, target: Target) -> bool:
     if hasattr(spec, "backend"):
         return bool(spec.backend.name == "TRITON")
-    return target.is_gpu and type(spec).__name__ in ("MatrixUnitMatmul", "AttentionKernel", "GpuConvolution")
+    return target.is_gpu and type(spec).__name__ in ("MatrixUnitMatmul", "GpuConvolution")
 
 
 def from_step_makers(makers: dict[str, Any]) -> dict[str, Any]:

@@ -79,11 +79,11 @@ class Index(NamedTuple):
         factors: dict[Atom, dict[int, int]] = {}  # of each atom's quotient by each unit
         for atom, factor in self.terms:
             base, unit = atom, 1
-            if atom.kind == QUOTIENT and atom.inner == Index(((divided := atom.inner.terms[0][0], 1),)):
-                if (divided.high + 1) % atom.number == 0 and atom.number % max(
-                    factors.get(divided, [1])
-                ) == 0:
-                    base, unit = divided, atom.number
+            if atom.kind == QUOTIENT and atom.inner == Index(((inner := atom.inner.terms[0][0], 1),)):
+                is_even = (inner.high + 1) % atom.number == 0 and atom.number % max(
+                    factors.get(inner, [1])
+                ) == 0
+                base, unit = (inner, atom.number) if is_even else (atom, 1)
             factors.setdefault(base, {1: 0})[unit] = factor
         digits = []
         for atom, by_unit in sorted(factors.items()):

@@ -1,417 +1,355 @@
 """Cache-blocked attention and its gradient for the CPU.
 
 A task owns a block of rows (or of keys), cut into strips of one vector. The lanes run along the owned axis,
-so the softmax needs no sums across lanes, and both products multiply a vector by one broadcast element of a
+so the softmax needs no sums across lanes, and both products multiply a vector by a splat of one element of a
 packed block. Lanes past the end repeat the last row, and are not stored.
 """
 
-from collections.abc import Callable, Iterable
-from math import inf, nan
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf, nan, prod
 
-from hlocc.codegen import types
-from hlocc.codegen.math_functions import math_function
-from hlocc.codegen.scalar_ops import scalar_op
-from hlocc.codegen.writer import Operand, Reg, Writer, real
-from hlocc.dsl.source import LlvmSource
-from hlocc.ir import dtypes
-from hlocc.kernels.attention.access import Access
-from hlocc.kernels.attention.cpu_tiles import accumulator_rows, in_groups, index
+from hlocc.dsl import (
+    Condition,
+    Integer,
+    KernelBuilder,
+    Ref,
+    Value,
+    add,
+    elementary,
+    fma,
+    from_storage,
+    iota,
+    map_lanes,
+    minimum,
+    reduce_lanes,
+    select,
+)
+from hlocc.intmath import ceil_div, round_down
+from hlocc.ir import DType
+from hlocc.ir.dtypes import F32, PRED, U64
 from hlocc.kernels.attention.form import (
     BATCH,
     DEPTH,
-    FIRST_KEY,
-    FIRST_ROW,
     KEY,
-    LAST_KEY,
-    LAST_ROW,
     MIN_SKIPPING_MAXIMUM,
+    OTHER_AXIS,
     ROW,
+    STATISTICS,
+    TILE_ENDS,
+    Form,
     Forward,
     Gradient,
     Matrix,
-    Step,
+    loop_invariants,
+    matrices_along,
+    pairs_of,
 )
-from hlocc.kernels.attention.scalar_steps import STATISTICS, invariant, needed
-from hlocc.kernels.attention.steps import AttentionKernel
-from hlocc.loops.scalar import Node
-from hlocc.targets import Target
+from hlocc.kernels.attention.tuning import Tiles
+from hlocc.loops.index import LOADED, QUOTIENT, Index
+from hlocc.loops.scalar import Node, loaded_nodes, reachable
+from hlocc.plan.spec import LlvmKernel
 
-Place = dict[int, Reg]  # the value of each variable
-Values = dict[int | str, Reg]  # by the number of a step, or the op of one that the kernel supplies
-
-_ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
-_LOWEST_EXPONENT = -80.0  # smaller weights would make subnormal products, which are very slow
-_PACKED_LANES = 8
+_MIN_EXPONENT = -80.0  # smaller weights would make subnormal products, which are very slow
+_DEPTH_LANES = 8
+_MAX_ACCUMULATORS = 12
 
 
-def emit_cpu_attention(kernel: AttentionKernel, name: str, target: Target) -> LlvmSource:
-    task = _Task(kernel, Writer(target))
-    task.w.loop(Reg("%begin", "i64"), Reg("%end", "i64"), lambda number, _: task.run(number))
-    text = task.w.finish(f"define void @{name}(ptr %arguments, i64 %begin, i64 %end) nounwind")
-    return LlvmSource(text, (kernel.form.scores.batch * task.blocks, 1, 1))
+@dataclass(frozen=True)
+class CpuAttention(LlvmKernel):
+    """Attention or one of its gradients, on the CPU."""
+
+    form: Form
+    reads: tuple[DType, ...]
+    writes: tuple[DType, ...]
+    tiles: Tiles
+
+    def build(self, k: KernelBuilder) -> None:
+        scores, native = self.form.scores, k.target.vector_bytes // F32.itemsize
+        owned = scores.extents[OTHER_AXIS[self.form.swept]]
+        lanes = native if owned <= native else 2 * native
+        strips = ceil_div(min(self.tiles.owned, owned), lanes)
+        blocks = ceil_div(owned, strips * lanes)
+        buffers = k.arguments(self.reads, self.writes)
+        with k.grid(scores.batch * blocks) as task:
+            batch, block = divmod(task, blocks)
+            _Task(
+                self, _Point(k, self.form, buffers, {BATCH: batch}), block, strips=strips, lanes=lanes
+            ).run()
+
+
+class _Point:
+    """The values of nodes where each variable has a value, which may be a vector."""
+
+    def __init__(self, k: KernelBuilder, form: Form, buffers: list[Ref], variables: dict[int, Value]) -> None:
+        self.k, self.form, self.buffers, self.variables = k, form, buffers, variables
+        self.given: dict[str, Value] = {}  # the ops that the kernel supplies
+        self.values: dict[int, Value] = {}
+
+    def at(self, variables: dict[int, Value]) -> "_Point":
+        """The point with further variables, at which all that is known here holds too."""
+        point = _Point(self.k, self.form, self.buffers, self.variables | variables)
+        point.given, point.values = dict(self.given), dict(self.values)
+        return point
+
+    def value(self, root: int) -> Value:
+        nodes = self.form.scores.nodes
+        for number in reachable(nodes, [root], stop=self.values):
+            self.values[number] = self._computed(nodes[number])
+        return self.values[root]
+
+    def position(self, index: Index) -> Value:
+        total = self.k.constant(index.offset, U64)
+        for digit in index.digits():
+            atom = digit.atom
+            if atom.kind == QUOTIENT:
+                whole = self.position(atom.inner) // atom.number
+            else:
+                whole = (self.values if atom.kind == LOADED else self.variables)[atom.number].to(U64)
+            total += (
+                whole // digit.unit if digit.is_leading else whole // digit.unit % digit.size
+            ) * digit.stride
+        return total
+
+    def _computed(self, node: Node) -> Value:
+        args = [self.values[arg] for arg in node.args]
+        if node.op in self.given:
+            return self.given[node.op]
+        if node.op == "exponent":
+            return _exp(args[0] - self.given["row-maximum"])
+        if node.index is None:
+            return self.k.apply(node, args, args[0].dtype if args else node.dtype)
+        if node.op == "index":
+            return self.position(node.index).to(node.dtype)
+        buffer, depths = self.buffers[node.buffer], self.variables.get(DEPTH)
+        is_gathered = any(self.values[number].lanes > 1 for number in loaded_nodes(node.index))
+        if depths is not None and node.index.stride(DEPTH) == 1 and not is_gathered:
+            return buffer.vectors(depths.lanes)[self.at({DEPTH: depths[0]}).position(node.index)]
+        return from_storage(map_lanes(buffer.raw.load, self.position(node.index)), node.dtype)
 
 
 class _Task:
-    def __init__(self, kernel: AttentionKernel, w: Writer) -> None:
-        self.kernel, self.form, self.scores, self.w = kernel, kernel.form, kernel.form.scores, w
-        self.owned, self.swept, self.length = kernel.owned, kernel.swept, kernel.tiles.swept
-        self.extents = {BATCH: self.scores.batch, ROW: self.scores.rows, KEY: self.scores.keys}
-        native = w.target.vector_bytes // 4
-        self.lanes = native if self.extents[self.owned] <= native else 2 * native
-        self.strips = -(-min(kernel.tiles.owned, self.extents[self.owned]) // self.lanes)
-        self.blocks = -(-self.extents[self.owned] // (self.strips * self.lanes))
-        self.buffers = [
-            w.load(w.address(Reg("%arguments", "ptr"), "ptr", n), "ptr", 0, 8)
-            for n in range(len(kernel.buffers))
-        ]
-        form = self.form
-        self.products = (form.product,) if isinstance(form, Forward) else form.products
-        pairs = {"score": (self.scores.query, self.scores.key)}
-        if isinstance(form, Gradient) and form.upstream:
-            pairs["upstream"] = form.upstream
-        self.pairs = {op: pair if self.owned == ROW else pair[::-1] for op, pair in pairs.items()}
+    """One block of the owned axis. The last axis of each of its arrays but `packed` is a strip's lanes."""
 
-        def vectors(count: int) -> Reg:
-            return w.stack_array("float", count * self.lanes)
+    def __init__(self, spec: CpuAttention, point: _Point, block: Value, *, strips: int, lanes: int) -> None:
+        self.k, self.form, self.scores, self.point = point.k, spec.form, spec.form.scores, point
+        self.swept, self.owned = spec.form.swept, OTHER_AXIS[spec.form.swept]
+        self.lanes, self.length, self.extents = lanes, spec.tiles.swept, self.scores.extents
+        self.first = block * (strips * lanes)
+        self.count = minimum(self.extents[self.owned] - self.first, strips * lanes)
+        self.results = point.buffers[len(spec.reads) :]
 
-        self.held = {own: vectors(self.strips * own.depth) for own, _ in self.pairs.values()}
-        swept = [*(other for _, other in self.pairs.values()), *(p.factor for p in self.products)]
-        self.packed = {matrix: w.stack_array("float", self.length * matrix.depth) for matrix in swept}
-        self.tiles = {op: vectors(self.length) for op in self.pairs}
-        self.weights = [vectors(self.length) for _ in self.products]
-        self.sums = [vectors(self.strips * product.factor.depth) for product in self.products]
-        self.statistics = {op: vectors(self.strips) for op in STATISTICS}
+        def array(*dims: int) -> Ref:
+            return self.k.stack(F32, prod(dims)).shaped(*dims)
 
-    def run(self, number: Reg) -> None:
-        w, size = self.w, self.strips * self.lanes
-        self.batch = w.binary("udiv", number, self.blocks)
-        self.first = w.binary("mul", w.binary("urem", number, self.blocks), size)
-        self.count = w.intrinsic("umin", w.binary("sub", self.extents[self.owned], self.first), size)
-        self._each_strip(self._start_strip)
-        if self.products and self.scores.skip is None:
-            self._sweep(None, None)
-        elif isinstance(self.form, Forward):
-            # A row with no logit well above the fill, as when every key is masked, needs the skipped tiles too.
-            def phase(second: Reg, _: list[Reg]) -> None:
-                is_first = w.binary("icmp eq", second, 0)
-                with w.when(
-                    w.binary("or", is_first, self._has_empty(self.statistics["row-maximum"], self.count))
-                ):
-                    self._sweep(is_first, lambda skip: w.binary("xor", skip, is_first))
+        self.held = {m: array(strips, m.depth, lanes) for m in matrices_along(self.form, self.owned)}
+        self.packed = {m: array(self.length, m.depth) for m in matrices_along(self.form, self.swept)}
+        self.dots = {op: array(self.length, lanes) for op in pairs_of(self.form)}
+        self.weights = [array(self.length, lanes) for _ in self.form.products]
+        self.sums = [array(strips, product.factor.depth, lanes) for product in self.form.products]
+        self.statistics = {op: array(strips, lanes) for op in STATISTICS}
 
-            w.loop(0, index(2), phase)
-        elif self.products:
-            maxima = w.address(self.buffers[0], "float", w.binary("mul", self.batch, self.scores.rows))
-            may_skip = w.binary("xor", self._has_empty(maxima, index(self.scores.rows)), 1)
-            self._sweep(may_skip, lambda skip: w.binary("xor", w.binary("and", skip, may_skip), 1))
-        self._each_strip(self._finish_strip)
+    def run(self) -> None:
+        k, form = self.k, self.form
+        for strip, first in self._strips():
+            self._start_strip(strip, first)
+        # A row with no logit well above the fill, as when every key is masked, needs the skipped tiles too.
+        if form.products and self.scores.skip is None:
+            self._sweep(live=True, skipped=True)
+        elif isinstance(form, Forward):
+            with k.range(2) as phase:
+                has_empty = self._has_empty(self.statistics["row-maximum"].strided(1), self.count)
+                with k.when((phase == 0) | has_empty):
+                    self._sweep(live=phase == 0, skipped=phase != 0)
+        elif form.products:
+            maxima = self._by_row(self.point.buffers[form.saved["row-maximum"]])
+            self._sweep(live=True, skipped=self._has_empty(maxima, self.scores.rows))
+        for strip, first in self._strips():
+            with k.range(minimum(self.extents[self.owned] - first, self.lanes)) as lane:
+                self._store(strip, lane, self.point.at({self.owned: first + lane}))
 
-    def _has_empty(self, maxima: Reg, count: Reg) -> Reg:
-        w = self.w
+    def _strips(self) -> Iterator[tuple[Value, Value]]:
+        """A loop that gives each strip's number, and its first row or key."""
+        with self.k.range(0, self.count, self.lanes) as offset:
+            yield offset // self.lanes, self.first + offset
 
-        def test(row: Reg, found: list[Reg]) -> list[Reg]:
-            return [
-                w.binary(
-                    "or", found[0], w.binary("fcmp ole", w.fill(maxima, row, "float"), MIN_SKIPPING_MAXIMUM)
-                )
-            ]
+    def _vectors(self, array: Ref) -> Ref:
+        return array.column(0).vectors(self.lanes, aligned=True)
 
-        return w.loop(0, count, test, [Reg("false", "i1")])[0]
+    def _by_row(self, statistic: Ref) -> Ref:
+        return statistic.shaped(self.scores.batch, self.scores.rows).row(self.point.variables[BATCH])
 
-    def _each_strip(self, body: Callable[[Reg, Reg], None]) -> None:
-        """Calls `body(strip, its first row or key)`."""
-        w = self.w
-        w.loop(
-            0,
-            self.count,
-            lambda lane, _: body(w.binary("udiv", lane, self.lanes), w.binary("add", self.first, lane)),
-            step=self.lanes,
-        )
+    def _has_empty(self, maxima: Ref, count: Integer) -> Value:
+        found = self.k.var(self.k.constant(False, PRED))
+        with self.k.range(count) as row:
+            found.value |= maxima[row] <= MIN_SKIPPING_MAXIMUM
+        return found.value
 
-    def _each_lane(self, first: Reg, body: Callable[[Reg, Place], None], stored: bool) -> None:
-        w, last = self.w, self.extents[self.owned] - 1
-
-        def visit(lane: Reg, _: list[Reg]) -> None:
-            body(
-                lane, {BATCH: self.batch, self.owned: w.intrinsic("umin", w.binary("add", first, lane), last)}
-            )
-
-        left = w.intrinsic("umin", w.binary("sub", last + 1, first), self.lanes)
-        w.loop(0, left if stored else index(self.lanes), visit)
-
-    def _at(self, array: Reg, *digits: tuple[Operand, int]) -> Reg:
-        """The address of a vector in an array of them."""
-        for number, stride in digits:
-            number = number if isinstance(number, Reg) else index(int(number))
-            array = self.w.address(array, "float", self.w.binary("mul", number, stride * self.lanes))
-        return array
-
-    def _vector(self, address: Reg) -> Reg:
-        return self.w.load(address, "float", self.lanes, 16)
-
-    def _put(self, value: Reg | float, address: Reg) -> None:
-        value = value if isinstance(value, Reg) else real(value, "float")
-        self.w.store(self.w.spread(value, self.lanes), address, 16)
-
-    def _start_strip(self, strip: Reg, first: Reg) -> None:
-        w, form = self.w, self.form
-        statistics = {op: self._at(array, (strip, 1)) for op, array in self.statistics.items()}
-
-        def transpose(lane: Reg, place: Place) -> None:
-            for matrix, array in self.held.items():
-
-                def copy(depth: Reg, _: list[Reg], matrix: Matrix = matrix, array: Reg = array) -> None:
-                    value = self._element(matrix, place | {DEPTH: depth})
-                    w.spill(value, self._at(array, (strip, matrix.depth), (depth, 1)), lane)
-
-                w.loop(0, index(matrix.depth), copy)
+    def _start_strip(self, strip: Value, first: Value) -> None:
+        """Transposes a strip's matrices into lanes, and starts its statistics and sums."""
+        k, form = self.k, self.form
+        with k.range(self.lanes) as lane:
+            point = self.point.at({self.owned: minimum(first + lane, self.extents[self.owned] - 1)})
+            for matrix, held in self.held.items():
+                with k.range(matrix.depth) as depth:
+                    held[strip, depth, lane] = point.at({DEPTH: depth}).value(matrix.element)
             if isinstance(form, Gradient) and self.owned == ROW:
-                for op, value in self._saved_statistics(form, place).items():
-                    w.spill(value, statistics[str(op)], lane)
-
-        self._each_lane(first, transpose, stored=False)
+                for op, value in self._saved_statistics(form, point).items():
+                    self.statistics[op][strip, lane] = value
         if isinstance(form, Forward):
-            self._put(-inf, statistics["row-maximum"])
-            self._put(0.0, statistics["row-sum"])
-        for product, array in zip(self.products, self.sums):
-            start = self._at(array, (strip, product.factor.depth))
-            w.loop(0, index(product.factor.depth), lambda d, _, s=start: self._put(0.0, self._at(s, (d, 1))))  # type: ignore[misc]
+            self._vectors(self.statistics["row-maximum"])[strip] = -inf
+            self._vectors(self.statistics["row-sum"])[strip] = 0.0
+        for product, sums in zip(form.products, self.sums):
+            with k.range(product.factor.depth) as depth:
+                self._vectors(sums)[strip, depth] = 0.0
 
-    def _saved_statistics(self, form: Gradient, place: Place) -> Values:
-        w, row = self.w, self._row_number(place)
-        sources = zip(STATISTICS, (0, 1, form.delta))
-        values: Values = {op: w.fill(self.buffers[n], row, "float") for op, n in sources if n is not None}
+    def _saved_statistics(self, form: Gradient, point: _Point) -> dict[str, Value]:
+        """A row's statistics. If the op is given the output, this computes and stores the delta."""
+        k, row = self.k, point.variables[ROW]
+        values = {op: self._by_row(point.buffers[operand])[row] for op, operand in form.saved.items()}
         if form.output and form.upstream:
-            matrices = (form.output, form.upstream[0])
-
-            def add(depth: Reg, total: list[Reg]) -> list[Reg]:
-                product = w.binary("fmul", *(self._element(m, place | {DEPTH: depth}) for m in matrices))
-                return [w.binary("fadd reassoc nsz", total[0], product)]
-
-            values["row-delta"] = w.loop(0, index(form.output.depth), add, [real(0, "float")])[0]
-            w.spill(values["row-delta"], self.buffers[-1], row)
+            delta = k.var(k.constant(0.0, F32))
+            for depth, lanes in _groups(k, form.output.depth, _DEPTH_LANES):
+                run = point.at({DEPTH: iota(depth, lanes)})
+                products = run.value(form.output.element) * run.value(form.upstream[0].element)
+                delta.value += reduce_lanes([products.splat(lanes)], add)[0]
+            self._by_row(self.results[-1])[row] = values["row-delta"] = delta.value
         return values
 
-    def _row_number(self, place: Place) -> Reg:
-        return self.w.binary("add", self.w.binary("mul", self.batch, self.scores.rows), place[ROW])
+    def _sweep(self, *, live: Condition, skipped: Condition) -> None:
+        """Visits the live tiles, those that can be skipped, or both."""
+        k, extent = self.k, self.extents[self.swept]
+        live, skipped = k.constant(live, PRED), k.constant(skipped, PRED)
+        with k.range(k.constant(0, U64), extent, self.length) as start:
+            is_wanted = skipped | ~self._can_skip(self.first, self.count, start)
+            with k.when(is_wanted):
+                for matrix, packed in self.packed.items():
+                    self._pack(matrix, packed, start)
+                for strip, first in self._strips():
+                    with k.when(select(self._can_skip(first, self.lanes, start), skipped, live)):
+                        self._tile(strip, first, start, minimum(extent - start, self.length))
 
-    def _finish_strip(self, strip: Reg, first: Reg) -> None:
-        w, form, results = self.w, self.form, self.buffers[self.kernel.operands :]
+    def _can_skip(self, first: Value, count: Integer, start: Value) -> Value:
+        if self.scores.skip is None:
+            return self.k.constant(False, PRED)
+        ends: dict[int, Value] = {}
+        for axis, low, length in ((self.owned, first, count), (self.swept, start, self.length)):
+            ends.update(zip(TILE_ENDS[axis], (low, minimum(low + length, self.extents[axis]) - 1)))
+        return self.point.at(ends).value(self.scores.skip)
 
-        def store(lane: Reg, place: Place) -> None:
-            scale = undefined = real(1, "float")
-            is_defined = Reg("true", "i1")
-            if isinstance(form, Forward):
-                for op, result in zip(STATISTICS, results[1:]):
-                    total = w.fill(self._at(self.statistics[op], (strip, 1)), lane, "float")
-                    w.spill(total, result, self._row_number(place))
-                if form.normalized:
-                    scale = w.binary("fdiv", 1.0, total)
-                is_defined = w.binary("fcmp ogt", total, 0.0)
-                undefined = self._undefined_result(form.guard, place, is_defined)
-            for product, array in zip(self.products, self.sums):
+    def _pack(self, matrix: Matrix, packed: Ref, start: Value) -> None:
+        with self.k.range(self.length) as line:
+            point = self.point.at({self.swept: minimum(start + line, self.extents[self.swept] - 1)})
+            for depth, lanes in _groups(self.k, matrix.depth, _DEPTH_LANES):
+                packed.vectors(lanes)[line, depth] = point.at({DEPTH: iota(depth, lanes)}).value(
+                    matrix.element
+                )
 
-                def copy(
-                    depth: Reg, _: list[Reg], result: Matrix = product.result, array: Reg = array
-                ) -> None:
-                    value = w.fill(self._at(array, (strip, result.depth), (depth, 1)), lane, "float")
-                    value = w.select(is_defined, w.binary("fmul", value, scale), undefined)
-                    value = types.to_memory(w, value, result.dtype)
-                    w.spill(
-                        value,
-                        results[result.array],
-                        self._position(result.access, place | {DEPTH: depth}, result.depth),
-                    )
+    def _tile(self, strip: Value, first: Value, start: Value, count: Value) -> None:
+        """Adds `count` keys (or rows) from `start` to a strip's sums."""
+        k, form = self.k, self.form
+        for op, pair in pairs_of(form).items():
+            held, packed = self.held[pair[self.owned]].row(strip), self.packed[pair[self.swept]]
+            self._multiply(self.dots[op], packed, held, rows=self.length, terms=pair[ROW].depth)
 
-                w.loop(0, index(product.result.depth), copy)
-
-        self._each_lane(first, store, stored=True)
-
-    def _undefined_result(self, guard: int | None, place: Place, is_defined: Reg) -> Reg:
-        """What a row gives if its softmax is undefined. Only such a row sweeps over the guard again."""
-        w = self.w
-        if guard is None:
-            return real(nan, "float")
-
-        def test(key: Reg, passes: list[Reg]) -> list[Reg]:
-            return [w.binary("or", passes[0], self._evaluate([guard], place | {KEY: key}, {})[0])]
-
-        keys = w.select(is_defined, index(0), index(self.scores.keys))
-        (passes,) = w.loop(0, keys, test, [Reg("false", "i1")])
-        return w.select(passes, real(nan, "float"), real(0, "float"))
-
-    # The sweep
-
-    def _sweep(self, may_skip: Reg | None, is_wanted: Callable[[Reg], Reg] | None) -> None:
-        """`is_wanted` says from a tile's skip condition whether to compute it."""
-        w, extent = self.w, self.extents[self.swept]
-
-        def block(start: Reg, _: list[Reg]) -> None:
-            count = w.intrinsic("umin", w.binary("sub", extent, start), self.length)
-
-            def strip(number: Reg, first: Reg) -> None:
-                with w.when(is_wanted(self._skips(first, index(self.lanes), start)) if is_wanted else None):
-                    self._tile(number, first, start, count)
-
-            skipped = may_skip and w.binary("and", may_skip, self._skips(self.first, self.count, start))
-            with w.when(skipped and w.binary("xor", skipped, 1)):
-                for matrix, array in self.packed.items():
-                    self._pack(matrix, array, start)
-                self._each_strip(strip)
-
-        w.loop(0, index(extent), block, step=self.length)
-
-    def _skips(self, first: Reg, count: Reg, start: Reg) -> Reg:
-        assert self.scores.skip is not None
-        w, place = self.w, {BATCH: self.batch}
-        for variable, low, length in ((self.owned, first, count), (self.swept, start, index(self.length))):
-            end = w.intrinsic("umin", w.binary("add", low, length), self.extents[variable])
-            place |= dict(zip(_ENDS[variable], (low, w.binary("sub", end, 1))))
-        return self._evaluate([self.scores.skip], place, {})[0]
-
-    def _pack(self, matrix: Matrix, array: Reg, start: Reg) -> None:
-        w = self.w
-        is_dense = matrix.access.only(DEPTH) == Access.dense([DEPTH], [matrix.depth])
-
-        def line(number: Reg, _: list[Reg]) -> None:
-            position = w.intrinsic("umin", w.binary("add", start, number), self.extents[self.swept] - 1)
-
-            def copy(depth: Reg, lanes: int) -> None:
-                value = self._element(matrix, {BATCH: self.batch, self.swept: position, DEPTH: depth}, lanes)
-                w.spill(value, array, w.binary("add", w.binary("mul", number, matrix.depth), depth))
-
-            in_groups(w, matrix.depth, _PACKED_LANES if is_dense else 1, copy)
-
-        w.loop(0, index(self.length), line)
-
-    def _tile(self, strip: Reg, first: Reg, start: Reg, count: Reg) -> None:
-        w, form, steps = self.w, self.form, self.scores.steps
-        for op, (own, other) in self.pairs.items():
-            held = self._at(self.held[own], (strip, own.depth))
-            self._multiply(
-                self.tiles[op], self.length, self.packed[other], (other.depth, 1), held, index(own.depth)
-            )
-        ramp = Reg("<" + ", ".join(f"i64 {lane}" for lane in range(self.lanes)) + ">", "i64", self.lanes)
-        lanes = w.intrinsic("umin", w.binary("add", first, ramp), self.extents[self.owned] - 1)
-        place, roots = {BATCH: self.batch, self.owned: lanes}, [product.weight for product in self.products]
-        statistics = {op: self._at(array, (strip, 1)) for op, array in self.statistics.items()}
-        hoisted: Values = {op: self._vector(at) for op, at in statistics.items() if self.owned == ROW}
-        self._evaluate(invariant(steps, [self.scores.logit, *roots], self.swept), place, hoisted)
-
-        def line(number: Reg) -> tuple[Place, Values]:
-            at = place | {self.swept: w.binary("add", start, number)}
-            values = hoisted | {
-                op: self._vector(self._at(tile, (number, 1))) for op, tile in self.tiles.items()
-            }
-            if isinstance(form, Gradient) and self.swept == ROW:
-                values |= self._saved_statistics(form, at)
-            return at, values
-
-        def weigh(number: Reg, at: Place, values: Values) -> None:
-            for weight, array in zip(self._evaluate(roots, at, values), self.weights):
-                self._put(weight, self._at(array, (number, 1)))
-
-        decay = real(1, "float")
-        if isinstance(form, Gradient):
-            w.loop(0, count, lambda number, _: weigh(number, *line(number)))
+        point = self.point.at({self.owned: minimum(iota(first, self.lanes), self.extents[self.owned] - 1)})
+        if self.owned == ROW:
+            point.given = {op: self._vectors(array)[strip] for op, array in self.statistics.items()}
+        for number in loop_invariants(form):
+            point.value(number)
+        decay = k.constant(1.0, F32)
+        if isinstance(form, Forward):
+            decay = self._online_softmax(strip, point, start, count)
         else:
+            with k.range(count) as line:
+                self._weigh(line, self._line(point, start, line))
 
-            def raise_maximum(number: Reg, top: list[Reg]) -> list[Reg]:
-                (logit,) = self._evaluate([self.scores.logit], *line(number))
-                self._put(logit, self._at(self.weights[0], (number, 1)))
-                return [w.select(w.binary("fcmp ogt", logit, top[0]), logit, top[0])]
+        for product, weights, sums in zip(form.products, self.weights, self.sums):
+            factor, depth = self.packed[product.factor].transposed, product.factor.depth
+            self._multiply(sums.row(strip), factor, weights, rows=depth, terms=count, scale=decay)
 
-            def exponentiate(number: Reg, total: list[Reg]) -> list[Reg]:
-                at, values = line(number)
-                values[self.scores.logit] = logit = self._vector(self._at(self.weights[0], (number, 1)))
-                values["exponent"] = self._exp(logit, shift)
-                weigh(number, at, values)
-                return [w.binary("fadd", total[0], values["exponent"])]
+    def _online_softmax(self, strip: Value, point: _Point, start: Value, count: Value) -> Value:
+        """Finds a tile's weights and updates the statistics. Gives the factor by which earlier sums shrink."""
+        k, logits = self.k, self._vectors(self.weights[0])
+        maximum = k.var(point.given["row-maximum"])
+        with k.range(count) as line:
+            logits[line] = logit = self._line(point, start, line).value(self.scores.logit)
+            maximum.value = select(logit > maximum.value, logit, maximum.value)
+        shift = select(maximum.value == -inf, 0.0, maximum.value)
+        decay = _exp(point.given["row-maximum"] - shift)
+        total = k.var(point.given["row-sum"] * decay)
+        with k.range(count) as line:
+            at = self._line(point, start, line)
+            at.values[self.scores.logit] = logit = logits[line]
+            at.given["exponent"] = exponent = _exp(logit - shift)
+            self._weigh(line, at)
+            total.value += exponent
+        self._vectors(self.statistics["row-maximum"])[strip] = maximum.value
+        self._vectors(self.statistics["row-sum"])[strip] = total.value
+        return decay
 
-            (top,) = w.loop(0, count, raise_maximum, [hoisted["row-maximum"]])
-            shift = w.select(w.binary("fcmp oeq", top, -inf), 0.0, top)
-            decay = self._exp(hoisted["row-maximum"], shift)
-            (total,) = w.loop(0, count, exponentiate, [w.binary("fmul", hoisted["row-sum"], decay)])
-            self._put(top, statistics["row-maximum"])
-            self._put(total, statistics["row-sum"])
-        for product, weights, sums in zip(self.products, self.weights, self.sums):
-            depth, factor = product.factor.depth, self.packed[product.factor]
-            self._multiply(self._at(sums, (strip, depth)), depth, factor, (1, depth), weights, count, decay)
+    def _line(self, point: _Point, start: Value, line: Value) -> _Point:
+        """The point of one vector of a tile."""
+        point = point.at({self.swept: start + line})
+        point.given |= {op: self._vectors(dots)[line] for op, dots in self.dots.items()}
+        if isinstance(self.form, Gradient) and self.swept == ROW:
+            point.given |= self._saved_statistics(self.form, point)
+        return point
 
-    def _exp(self, x: Reg, shift: Reg) -> Reg:
-        w, x = self.w, self.w.binary("fsub", x, shift)
-        is_tiny = w.binary("fcmp olt", x, _LOWEST_EXPONENT)
-        return w.select(is_tiny, 0.0, math_function(w, "exponential", w.select(is_tiny, 0.0, x)))
+    def _weigh(self, line: Value, point: _Point) -> None:
+        for product, weights in zip(self.form.products, self.weights):
+            self._vectors(weights)[line] = point.value(product.weight)
 
     def _multiply(
-        self,
-        result: Reg,
-        rows: int,
-        scalars: Reg,
-        strides: tuple[int, int],
-        vectors: Reg,
-        count: Reg,
-        kept: Reg | None = None,
+        self, c: Ref, a: Ref, b: Ref, *, rows: int, terms: Integer, scale: Value | None = None
     ) -> None:
-        """result[i] = kept * result[i] + the sum over j < count of scalars[i, j] * vectors[j]."""
-        w = self.w
+        """c = a @ b, plus scale * c if there is a scale. The rows of `b` and `c` are vectors."""
+        k, b, c = self.k, self._vectors(b), self._vectors(c)
+        registers = ceil_div(self.lanes * F32.itemsize, k.target.vector_bytes)  # of one vector
+        free = k.target.registers - registers - 2  # beside a row of `b` and the splats
+        for first, size in _groups(k, rows, min(free // registers, _MAX_ACCUMULATORS)):
+            block, totals = a.at(first, 0), k.vars([k.constant(0.0, F32, self.lanes)] * size)
+            with k.range(k.constant(terms, U64)) as term:
+                vector, column = b[term], block.column(term)
+                totals.values = [fma(column[row], vector, total) for row, total in enumerate(totals.values)]
+            for row, total in enumerate(totals.values):
+                c[first + row] = total if scale is None else fma(c[first + row], scale, total)
 
-        def group(first: Reg, size: int) -> None:
-            slots = [self._at(result, (first, 1), (row, 1)) for row in range(size)]
-            corner = w.address(scalars, "float", w.binary("mul", first, strides[0]))
+    def _store(self, strip: Value, lane: Value, point: _Point) -> None:
+        """Writes the results of one row or key."""
+        k, form = self.k, self.form
+        scale = undefined = k.constant(1.0, F32)
+        is_defined: Condition = True
+        if isinstance(form, Forward):
+            maximum, total = (self.statistics[op][strip, lane] for op in ("row-maximum", "row-sum"))
+            for result, value in zip(self.results[1:], (maximum, total)):
+                self._by_row(result)[point.variables[ROW]] = value
+            scale, is_defined = 1.0 / total if form.normalized else scale, total > 0.0
+            undefined = self._undefined_result(form.guard, point, is_defined)
+        for product, sums, result in zip(form.products, self.sums, self.results):
+            with k.range(product.factor.depth) as depth:
+                position = point.at({DEPTH: depth}).position(product.position)
+                result[position] = select(is_defined, sums[strip, depth, lane] * scale, undefined)
 
-            def step(j: Reg, totals: list[Reg]) -> list[Reg]:
-                vector = self._vector(self._at(vectors, (j, 1)))
-                column = w.address(corner, "float", w.binary("mul", j, strides[1]))
-                factors = [w.fill(column, row * strides[0], "float") for row in range(size)]
-                return [
-                    w.intrinsic("fmuladd", factor, vector, total) for factor, total in zip(factors, totals)
-                ]
+    def _undefined_result(self, guard: int | None, point: _Point, is_defined: Value) -> Value:
+        """What a row gives if its softmax is undefined. Only such a row sweeps over the guard again."""
+        k = self.k
+        passes = k.var(k.constant(guard is None, PRED))
+        if guard is not None:
+            with k.when(~is_defined), k.range(self.scores.keys) as key:
+                passes.value |= point.at({KEY: key}).value(guard)
+        return select(passes.value, k.constant(nan, F32), 0.0)
 
-            totals = w.loop(0, count, step, [w.spread(real(0, "float"), self.lanes)] * size)
-            for slot, total in zip(slots, totals):
-                self._put(w.intrinsic("fmuladd", self._vector(slot), kept, total) if kept else total, slot)
 
-        in_groups(w, rows, accumulator_rows(w, self.lanes), group)
+def _groups(k: KernelBuilder, count: int, size: int) -> Iterator[tuple[Value, int]]:
+    """Gives the start and length of each group: in a loop over the whole groups, and once more for the rest."""
+    if whole := round_down(count, size):
+        with k.range(k.constant(0, U64), whole, size) as first:
+            yield first, size
+    if count > whole:
+        yield k.constant(whole, U64), count - whole
 
-    # Elements
 
-    def _position(self, access: Access, place: Place, depth: int = 0) -> Reg:
-        w, total = self.w, index(access.offset)
-        for variable, unit, size, stride in access.digits:
-            digit = w.binary("udiv", place[variable], unit) if unit > 1 else place[variable]
-            if unit * size < (depth if variable == DEPTH else self.extents.get(variable, 0)):
-                digit = w.binary("urem", digit, size)
-            total = w.binary("add", total, w.binary("mul", digit, stride))
-        return total
-
-    def _element(self, matrix: Matrix, place: Place, lanes: int = 0) -> Reg:
-        w, dtype = self.w, self.kernel.buffers[matrix.array]
-        position = self._position(matrix.access, place, matrix.depth)
-        return types.from_memory(
-            w, w.fill(self.buffers[matrix.array], position, types.memory_type(dtype), lanes), dtype
-        )
-
-    def _evaluate(self, roots: Iterable[int], place: Place, values: Values) -> list[Reg]:
-        roots = list(roots)
-        for number in needed(self.scores.steps, roots, values):
-            values[number] = self._step(self.scores.steps[number], place, values)
-        return [values[root] for root in roots]
-
-    def _step(self, step: Step, place: Place, values: Values) -> Reg:
-        w, args = self.w, [values[arg] for arg in step.args]
-        if step.op in values:
-            return values[step.op]
-        if step.op == "exponent":
-            return self._exp(args[0], values["row-maximum"])
-        if step.op == "index":
-            return w.resize(self._position(step.attr, place), "i32")
-        if step.op == "load":
-            buffer, element = self.buffers[step.attr[0]], types.memory_type(step.dtype)
-            raw = w.each_lane(lambda at: w.fill(buffer, at, element), self._position(step.attr[1], place))
-            return types.from_memory(w, raw, step.dtype)
-        operand = self.scores.steps[step.args[0]].dtype if args else step.dtype
-        attr = (step.attr, False) if step.op == "compare" else step.attr
-        return scalar_op(
-            w, Node(step.op, step.dtype, (), attr), args, dtypes.F32 if operand.is_float else operand
-        )
+def _exp(x: Value) -> Value:
+    is_tiny = x < _MIN_EXPONENT
+    return select(is_tiny, 0.0, elementary("exponential", select(is_tiny, 0.0, x)))

@@ -1,7 +1,29 @@
 """What the pipeline takes from this family."""
 
-from hlocc.codegen.emit import from_step_makers
+from hlocc.ir import Instruction
 from hlocc.kernels import Family
-from hlocc.kernels.attention.steps import STEP_MAKERS
+from hlocc.kernels.attention.cpu import CpuAttention
+from hlocc.kernels.attention.gpu import TritonAttention
+from hlocc.kernels.attention.op import Attention, AttentionGradient
+from hlocc.kernels.attention.tuning import cpu_tiles, gpu_tiles
+from hlocc.plan.builder import StepBuilder
+from hlocc.plan.steps import Tensor
 
-FAMILY = Family(lowerings=from_step_makers(STEP_MAKERS))
+_MIN_WIDE_SIZE = 2**30  # elements; positions in a smaller array fit 32 bits, even past the edge of a tile
+
+
+def lower_attention(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    assert isinstance(inst.op, Attention | AttentionGradient)
+    form = inst.op.form
+    reads, writes = (tuple(x.shape.dtype for x in tensors) for tensors in (operands, b.results))
+    if b.target.is_gpu:
+        is_wide = any(x.shape.size >= _MIN_WIDE_SIZE for x in (*operands, *b.results))
+        b.launch(
+            TritonAttention(form, reads, writes, gpu_tiles(form, b.target), is_wide), operands, b.results
+        )
+    else:
+        b.launch(CpuAttention(form, reads, writes, cpu_tiles(form)), operands, b.results)
+    return b.results
+
+
+FAMILY = Family(lowerings={"attention": lower_attention, "attention-gradient": lower_attention})

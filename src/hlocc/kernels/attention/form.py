@@ -1,55 +1,49 @@
-"""The fused attention ops.
+"""What the fused attention ops compute.
 
 Both work on score matrices that are never stored. A score is the product of a query and a key, and belongs to
-one BATCH, one ROW and one KEY; heads are part of the batch, or of the rows if they share their keys.
+one BATCH, one ROW and one KEY. Heads are part of the batch, or of the rows if they share their keys.
+
+All but the matrix products is written as nodes of the scalar IR, whose floats are f32 unless loaded or rounded.
+The kernels supply the values of these further ops:
+
+    score        the product of the query and the key
+    upstream     the product of the output's gradient and the value
+    exponent     exp(its argument - the row's largest logit)
+    row-maximum  the row's largest logit
+    row-sum      the sum of the row's exponents
+    row-delta    the product of the row's output and its gradient
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hlocc.ir.dtypes import DType
-from hlocc.kernels.attention.access import Access
+from hlocc.ir import DType
+from hlocc.loops.index import Index
+from hlocc.loops.scalar import Node, reachable
 
-# The variables of accesses. The last four bound a tile, and appear only in `Scores.skip` and `Mask.is_idle`.
+# The variables of indices. The last four bound a tile, and appear only in `Scores.skip` and `Mask.is_idle`.
 BATCH, ROW, KEY, DEPTH, FIRST_ROW, LAST_ROW, FIRST_KEY, LAST_KEY = range(8)
+TILE_ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
+OTHER_AXIS = {ROW: KEY, KEY: ROW}
+STATISTICS = ("row-maximum", "row-sum", "row-delta")
 
 MAX_SKIPPED_LOGIT = -1000.0
 # exp(-128) is zero in f32, so the skipped tiles weigh nothing in a row whose maximum is above this.
 MIN_SKIPPING_MAXIMUM = MAX_SKIPPED_LOGIT + 128
 
 
-class Step(NamedTuple):
-    """One scalar operation on earlier steps. Floats are f32 unless loaded or rounded.
-
-    op is an elementwise opcode, or:
-      constant     attr: its bits
-      index        attr: an Access, whose position is the value
-      load         attr: the operand's number and an Access
-      round        the argument, rounded to this step's type
-      score        the product of the query and the key
-      upstream     the product of the output's gradient and the value
-      exponent     exp(logit - the row's largest logit)
-      row-maximum  the row's largest logit
-      row-sum      the sum of the row's exponents
-      row-delta    the product of the row's output and its gradient
-    """
-
-    op: str
-    dtype: DType
-    args: tuple[int, ...] = ()
-    attr: Any = None
-
-
 class Matrix(NamedTuple):
-    """An array over BATCH, DEPTH and either ROW or KEY."""
+    """An operand of a matrix product, over BATCH, DEPTH and either ROW or KEY."""
 
-    array: int  # the number of an operand, or of a result
-    access: Access
+    element: int  # a node: a load, or a prologue over several
     depth: int
     dtype: DType  # what it is multiplied in
 
 
+Pair = dict[int, Matrix]  # the operands of a product over the depth, by ROW and KEY
+
+
 class Mask(NamedTuple):
-    """A select that most tiles can do without: where step `is_idle` holds, it gives its argument `kept`."""
+    """A select that most tiles can do without: where node `is_idle` holds, it gives its argument `kept`."""
 
     select: int
     kept: int
@@ -64,19 +58,23 @@ class Scores(NamedTuple):
     keys: int
     query: Matrix
     key: Matrix
-    steps: tuple[Step, ...]
+    nodes: tuple[Node, ...]
     logit: int
     skip: int | None  # true for a tile in which no logit is above `MAX_SKIPPED_LOGIT`
     exact: bool  # f32 products must not be rounded to TF32
     mask: Mask | None = None
 
+    @property
+    def extents(self) -> dict[int, int]:
+        return {BATCH: self.batch, ROW: self.rows, KEY: self.keys}
+
 
 class Product(NamedTuple):
-    """The matrix of step `weight`, times `factor`."""
+    """The matrix of node `weight`, times `factor`. An op's products are its first results."""
 
     weight: int
     factor: Matrix
-    result: Matrix
+    position: Index  # in the result
 
 
 class Forward(NamedTuple):
@@ -85,7 +83,7 @@ class Forward(NamedTuple):
     With several splits each takes a share of the keys, and has its own product, not normalized.
 
     The softmax of a row is undefined if its logits are all -inf, or if one is NaN or +inf. Its product is then NaN,
-    or 0 if step `guard` is false for every key.
+    or 0 if node `guard` is false for every key.
     """
 
     scores: Scores
@@ -93,6 +91,14 @@ class Forward(NamedTuple):
     normalized: bool  # by the row's sum
     guard: int | None  # false where a select puts zero in place of the weight
     splits: int
+
+    @property
+    def swept(self) -> int:
+        return KEY
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return (self.product,)
 
 
 class Gradient(NamedTuple):
@@ -103,9 +109,43 @@ class Gradient(NamedTuple):
     """
 
     scores: Scores
-    summed: int  # ROW or KEY
+    swept: int  # ROW or KEY: the axis that the products sum over
     products: tuple[Product, ...]
     upstream: tuple[Matrix, Matrix] | None  # the output's gradient, and the values
     output: Matrix | None
     delta: int | None
     splits: int
+
+    @property
+    def saved(self) -> dict[str, int]:
+        """The operand that holds each statistic."""
+        return {op: operand for op, operand in zip(STATISTICS, (0, 1, self.delta)) if operand is not None}
+
+
+Form = Forward | Gradient
+
+
+def pairs_of(form: Form) -> dict[str, Pair]:
+    """The operands of the `score` node, and of the `upstream` node if there is one."""
+    pairs = {"score": {ROW: form.scores.query, KEY: form.scores.key}}
+    if isinstance(form, Gradient) and form.upstream:
+        pairs["upstream"] = dict(zip((ROW, KEY), form.upstream))
+    return pairs
+
+
+def matrices_along(form: Form, axis: int) -> list[Matrix]:
+    """The matrices over ROW or over KEY that are multiplied, each once."""
+    factors = [product.factor for product in form.products if axis == form.swept]
+    return list(dict.fromkeys([*(pair[axis] for pair in pairs_of(form).values()), *factors]))
+
+
+def loop_invariants(form: Form) -> list[int]:
+    """The nodes of the logit and the weights that do not change along the swept axis."""
+    nodes, varying = form.scores.nodes, set[int]()
+    supplied = {*pairs_of(form), *(STATISTICS if form.swept == ROW else ())}
+    for number, node in enumerate(nodes):
+        is_indexed = node.index is not None and form.swept in node.index.variables
+        if is_indexed or node.op in supplied or not varying.isdisjoint(node.needs()):
+            varying.add(number)
+    roots = [form.scores.logit, *(product.weight for product in form.products)]
+    return [number for number in reachable(nodes, roots) if number not in varying]

@@ -1,378 +1,344 @@
-"""Flash attention and its gradient, as Triton source with the program's own mask and bias written in.
-
-A tile has the program's owned axis first, so in the gradient of keys and values the scores are transposed.
+"""The GPU's attention kernels: the program's own loads, mask and weights, as the hooks of `templates.py`.
 
 The row's maximum, the subtraction from it and the gradient kernels must all see the same logit: at 1e9, one unit
 in the last place is a factor of e^64. So no product is contracted into an FMA, and all three kernels sum a score
 with the same matrix instruction.
 """
 
-from collections.abc import Iterable
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from hlocc.codegen.triton_lines import Lines
-from hlocc.codegen.triton_text import element_type, pointer_type
-from hlocc.dsl.source import TritonSource
-from hlocc.ir import dtypes
-from hlocc.kernels.attention.access import Access
+from hlocc.dsl import TritonSource
+from hlocc.dsl.triton import (
+    Code,
+    Hook,
+    apply_node,
+    element_type,
+    from_storage,
+    index_expression,
+    pointer_type,
+)
+from hlocc.intmath import ceil_div, next_power_of_two
+from hlocc.ir import DType
+from hlocc.kernels.attention import templates
 from hlocc.kernels.attention.form import (
     BATCH,
     DEPTH,
-    FIRST_KEY,
-    FIRST_ROW,
     KEY,
-    LAST_KEY,
-    LAST_ROW,
     MIN_SKIPPING_MAXIMUM,
+    OTHER_AXIS,
     ROW,
+    STATISTICS,
+    TILE_ENDS,
+    Form,
     Forward,
     Gradient,
     Matrix,
-    Product,
-    Step,
+    Pair,
+    loop_invariants,
+    matrices_along,
+    pairs_of,
 )
-from hlocc.kernels.attention.scalar_steps import invariant, needed
-from hlocc.kernels.attention.steps import AttentionKernel, matrices_of, padded_depth
-from hlocc.kernels.attention.triton_ops import LOG2_E, scalar_expression
+from hlocc.kernels.attention.tuning import MAX_TESTED_BLOCKS, MIN_TILE, Tiles, padded
+from hlocc.kernels.precision import dot_precision
+from hlocc.loops.index import Index
+from hlocc.loops.scalar import Node, loaded_nodes, reachable
+from hlocc.plan.spec import TritonKernel
 from hlocc.targets import Target
 
-_Span = tuple[str, int]  # where a run of a head's depth starts, and its length
-
-_NAMES = {BATCH: "batch", ROW: "row", KEY: "key"}
-_ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
-_END_NAMES = {FIRST_ROW: "first_row", LAST_ROW: "last_row", FIRST_KEY: "first_key", LAST_KEY: "last_key"}
-_MOST_TESTED_BLOCKS = 4096
-_MFMA_SIDE = 16  # the one that fits every tile
+_AXIS_NAMES = {ROW: "row", KEY: "key"}
+_STATISTIC_NAMES = dict(zip(STATISTICS, ("maximum", "total", "delta")))
+_LOG2_E = math.log2(math.e)
+_MAX_SCANNED_ROWS = 1024
 
 
-def emit_triton_attention(kernel: AttentionKernel, target: Target) -> TritonSource:
-    program, form = _Program(kernel, target), kernel.form
-    if isinstance(form, Forward):
-        name = "attention"
-        program.forward(form)
-    else:
-        name = "attention_key_gradient" if form.summed == ROW else "attention_query_gradient"
-        program.gradient(form)
-    # LLVM would unroll a loop over chunks whose count it knew, and hold them all in registers.
-    scalars = {"one": 1} if kernel.tiles.chunk else {}
-    function = program.code.function(name, len(kernel.buffers), list(scalars))
-    grid = (form.scores.batch * form.splits * program.blocks[kernel.owned] * kernel.tiles.parts, 1, 1)
-    pointers = tuple(map(pointer_type, kernel.buffers))
-    options: dict[str, int] = {"enable_fp_fusion": False}
-    if target.matrix_unit == "mfma":
-        options["matrix_instr_nonkdim"] = _MFMA_SIDE
-    warps, stages = kernel.tiles.warps, kernel.tiles.stages
-    return TritonSource(
-        function, pointers, tuple(scalars.values()), {}, grid, warps, stages, tuple(options.items())
-    )
+@dataclass(frozen=True)
+class TritonAttention(TritonKernel):
+    """Attention or one of its gradients, on a GPU."""
+
+    form: Form
+    reads: tuple[DType, ...]
+    writes: tuple[DType, ...]
+    tiles: Tiles
+    is_wide: bool  # positions need 64 bits
+
+    def emit(self, name: str, target: Target) -> TritonSource:
+        form, tiles, program = self.form, self.tiles, _Program(self, target)
+        if isinstance(form, Forward):
+            name, template = "attention", templates.FORWARD
+        elif form.swept == KEY:
+            name, template = "attention_query_gradient", templates.QUERY_GRADIENT
+        else:
+            name, template = "attention_key_gradient", templates.KEY_GRADIENT
+        template.expand(program.code, program.hooks)
+        pointers = [f"in{n}" for n in range(len(self.reads))] + [f"out{n}" for n in range(len(self.writes))]
+        scalars = {"one": 1} if tiles.chunk else {}
+        options: dict[str, int] = {"enable_fp_fusion": False}
+        if target.matrix_unit == "mfma":
+            options["matrix_instr_nonkdim"] = MIN_TILE
+        return TritonSource(
+            function=program.code.kernel(name, [*pointers, *scalars]),
+            pointer_types=tuple(map(pointer_type, self.reads + self.writes)),
+            scalars=tuple(scalars.values()),
+            constants={},
+            grid=(form.scores.batch * form.splits * program.blocks[program.owned] * tiles.parts, 1, 1),
+            warps=tiles.warps,
+            stages=tiles.stages,
+            backend_options=tuple(options.items()),
+        )
+
+
+class _Scope(NamedTuple):
+    """Where nodes are evaluated."""
+
+    variables: dict[int, str]
+    in_range: dict[int, str]  # a test for each variable that may pass the end of its axis
+    values: dict[int, str]  # the nodes so far
+
+    def inner(self) -> "_Scope":
+        """The scope of a loop or branch, whose values end with it."""
+        return self._replace(values=dict(self.values))
+
+    def mask(self, *variables: int) -> str | None:
+        return " & ".join(self.in_range[v] for v in variables if v in self.in_range) or None
 
 
 class _Program:
-    def __init__(self, kernel: AttentionKernel, target: Target) -> None:
-        self.kernel, self.scores, self.code = kernel, kernel.form.scores, Lines()
-        self.owned, self.swept = kernel.owned, kernel.swept
-        self.extents = {BATCH: self.scores.batch, ROW: self.scores.rows, KEY: self.scores.keys}
-        self.sizes = {self.owned: kernel.tiles.owned, self.swept: kernel.tiles.swept}
-        self.blocks = {variable: -(-self.extents[variable] // size) for variable, size in self.sizes.items()}
-        self.precision = "tf32" if target.vendor == "nvidia" and not self.scores.exact else "ieee"
-        self.skip = self.scores.skip if 1 < self.blocks[self.swept] <= _MOST_TESTED_BLOCKS else None
-        self.chunk, self.parts = kernel.tiles.chunk, kernel.tiles.parts
-        self.known: set[int] = set()
-        self.matrices = {matrix: f"matrix{n}" for n, matrix in enumerate(matrices_of(kernel.form))}
-        self.upstream = kernel.form.upstream if isinstance(kernel.form, Gradient) else None
+    """The hooks of one kernel. `outer` holds what is computed before the sweep, and `tile` what is within it."""
 
-    def forward(self, form: Forward) -> None:
-        code = self.code
-        self._start(form.splits)
-        self._load_matrices(self.owned)
-        self._evaluate(invariant(self.scores.steps, [self.scores.logit, form.product.weight], KEY))
-        code(f"maximum = tl.full([{self.sizes[ROW]}], float('-inf'), tl.float32)")
-        code(f"total = tl.zeros([{self.sizes[ROW]}], tl.float32)")
-        self._start_product(0, form.product)
-        self._find_live_blocks()
-        count, known = self.blocks[KEY], set(self.known)
+    def __init__(self, spec: TritonAttention, target: Target) -> None:
+        self.spec, self.form, self.scores, self.code = spec, spec.form, spec.form.scores, Code()
+        self.swept, self.owned = swept, owned = spec.form.swept, OTHER_AXIS[spec.form.swept]
+        self.sizes = {owned: spec.tiles.owned, swept: spec.tiles.swept}
+        self.blocks = {axis: ceil_div(self.scores.extents[axis], size) for axis, size in self.sizes.items()}
+        self.precision = dot_precision(target, self.scores.exact)
+        self.index_type = "tl.int64" if spec.is_wide else "tl.int32"
+        self.skip = self.scores.skip if 1 < self.blocks[swept] <= MAX_TESTED_BLOCKS else None
+        self.mask = None if self.skip is None else self.scores.mask
+        self.matrices: dict[tuple[Matrix, int], str] = {}  # those that are loaded whole, by axis
+        self.outer = self.tile = self._scope({owned: "[:, None]", swept: "[None, :]"})
+        for axis, side in ((owned, "owned"), (swept, "swept")):
+            self.outer.variables.update(zip(TILE_ENDS[axis], (f"first_{side}", f"last_{side}")))
+        self.row_mask = self._scope({ROW: ""}).mask(ROW)
+        self.hooks = self._hooks()
 
-        def share(first: str, length: str) -> None:
-            code(f"begin = {first} + {length} * split // {form.splits}")
-            code(f"end = {first} + {length} * (split + 1) // {form.splits}")
-
-        if self.skip is None:
-            share("first", "live")
-            self._forward_sweep(form, "block")
-        else:
-            # A row with no logit well above the fill, as when every key is masked, needs the skipped blocks too.
-            # The bounds are not carried between phases: Triton 3.6 would drop their update as unused.
-            with code.block(f"for phase in range(tl.where(live < {count}, 2, 1)):"):
-                code(f"is_empty = (maximum <= {MIN_SKIPPING_MAXIMUM}) & (row < {self.extents[ROW]})")
-                code(f"rest = tl.max(is_empty.to(tl.int32), 0) * ({count} - live)")
-                share("first + phase * live", "tl.where(phase == 0, live, rest)")
-                self._forward_sweep(form, f"tl.where(block < {count}, block, block - {count})")
-        self.known = known
-        if form.normalized:
-            code("sum0 *= (1 / total)[:, None]")
-        if form.guard is not None:
-            self._apply_guard(form.guard, form.splits)
-        elif not form.normalized:
-            code("sum0 *= tl.where(total > 0, 1.0, float('nan'))[:, None]")
-        rows = self.scores.batch * self.scores.rows
-        self._store(form.product.result, "sum0", f"split * {rows * form.product.result.depth}")
-        for number, name in ((1, "maximum"), (2, "total")):
-            address = self._statistic(self.kernel.operands + number)
-            code(f"tl.store({address} + split * {rows}, {name}{self._mask({ROW: 'row'})})")
-
-    def _forward_sweep(self, form: Forward, block: str) -> None:
-        code = self.code
-        with code.block("for block in range(begin, end):"):
-            code(f"swept = {block}")
-            self._place(KEY, "swept")
-            self._load_matrices(KEY)
-            self._apply_mask()
-            self._evaluate([self.scores.logit])
-            logit = self._inside(f"s{self.scores.logit}", "float('-inf')")
-            code(f"logit = {logit}")
-            code("highest = tl.maximum(maximum, tl.max(logit, 1))")
-            code("shift = tl.where(highest == float('-inf'), 0.0, highest)")
-            code(f"exponent = tl.exp2((logit - shift[:, None]) * {LOG2_E})")
-            code(f"decay = tl.exp2((maximum - shift) * {LOG2_E})")
-            code("total = tl.fma(total, decay, tl.sum(exponent, 1))")
-            code("maximum = highest")
-            code("sum0 *= decay[:, None]")
-            self._accumulate(0, form.product)
-
-    def _apply_guard(self, guard: int, splits: int) -> None:
-        """Sets the rows whose softmax is undefined. Only a program that has one sweeps over the guard again."""
-        code, count = self.code, self.blocks[KEY]
-        code(f"is_undefined = ~(total > 0) & (row < {self.extents[ROW]})")
-        # An empty row is empty in every split, so they share the sweep. A NaN may be in one alone.
-        code("has_nan = tl.max((total != total).to(tl.int32), 0) > 0")
-        code(f"guard_begin = tl.where(has_nan, 0, {count} * split // {splits})")
-        code(f"guard_end = tl.where(has_nan, {count}, {count} * (split + 1) // {splits})")
-        code(f"passes = tl.zeros([{self.sizes[ROW]}], tl.int32)")
-        with code.block("for block in range(guard_begin, guard_end * tl.max(is_undefined.to(tl.int32), 0)):"):
-            self._place(KEY, "block")
-            self._evaluate([guard])
-            code(f"tile = s{guard}.to(tl.int32) + tl.zeros([{self.sizes[ROW]}, {self.sizes[KEY]}], tl.int32)")
-            code(f"passes |= tl.max({self._inside('tile', '0')}, 1)")
-        code("undefined = tl.where(passes > 0, float('nan'), 0.0)")
-        code("sum0 = tl.where(is_undefined[:, None], undefined[:, None], sum0)")
-
-    def _apply_mask(self) -> None:
-        """Only in the blocks outside the run for which it is known to be idle."""
-        if self.skip is None or (mask := self.scores.mask) is None:
-            return
-        self._evaluate([mask.kept])
-        self.code(f"s{mask.select} = s{mask.kept}")
-        known = set(self.known)
-        with self.code.block("if (swept < first_idle) | (swept >= end_idle):"):
-            self._evaluate([mask.select])
-        self.known = known | {mask.select}
-
-    def gradient(self, form: Gradient) -> None:
-        code = self.code
-        self._start(form.splits)
-        self._load_matrices(self.owned)
-        if self.owned == ROW:
-            self._load_statistics(form)
-        if not form.products:
-            return
-        self._evaluate(invariant(self.scores.steps, [p.weight for p in form.products], self.swept))
-        for number, product in enumerate(form.products):
-            self._start_product(number, product)
-        self._find_live_blocks()
-        if self.skip is not None:
-            # A row with no logit well above the fill has weights in the skipped blocks too.
-            rows = self.scores.rows
-            if self.owned == ROW:
-                code(f"empty = ((maximum <= {MIN_SKIPPING_MAXIMUM}) & (row < {rows})).to(tl.int32)")
-            else:
-                chunk = min(padded_depth(rows), 1024)
-                code(f"empty = tl.zeros([{chunk}], tl.int32)")
-                with code.block(f"for start in range(0, {rows}, {chunk}):"):
-                    code(f"some = tl.minimum(start + tl.arange(0, {chunk}), {rows - 1})")
-                    code(
-                        f"empty |= (tl.load(p0 + batch * {rows} + some) <= {MIN_SKIPPING_MAXIMUM}).to(tl.int32)"
-                    )
-            code("has_empty = tl.max(empty, 0) > 0")
-            code("first = tl.where(has_empty, 0, first)")
-            code(f"live = tl.where(has_empty, {self.blocks[self.swept]}, live)")
-        begin, end = (f"first + live * {share} // {form.splits}" for share in ("split", "(split + 1)"))
-        with code.block(f"for block in range({begin}, {end}):"):
-            self._place(self.swept, "block")
-            self._load_matrices(self.swept)
-            if self.swept == ROW:
-                self._load_statistics(form)
-            for number, product in enumerate(form.products):
-                self._accumulate(number, product)
-        for number, product in enumerate(form.products):
-            size = self.scores.batch * self.extents[self.owned] * product.result.depth
-            self._store(product.result, f"sum{number}", f"split * {size}" if form.splits > 1 else "0")
-
-    def _start(self, splits: int) -> None:
-        code, count = self.code, self.blocks[self.owned]
-        code(f"part = tl.program_id(0) % {self.parts}")
-        code(f"program = tl.program_id(0) // {self.parts}")
-        code(f"batch = (program // {count * splits}){'.to(tl.int64)' * self.kernel.is_wide}")
-        code(f"split = program // {count} % {splits}")
-        # Under a causal mask the last rows and the first keys have most to do, so they start first.
-        code(f"own = {f'{count - 1} - ' * (self.owned == ROW)}program % {count}")
-        self._place(self.owned, "own")
-
-    def _place(self, variable: int, block: str) -> None:
-        size = self.sizes[variable]
-        self.code(f"{_NAMES[variable]} = {block} * {size} + tl.arange(0, {size})")
+    def _hooks(self) -> dict[str, Hook]:
+        form, scores, owned, swept = self.form, self.scores, self.owned, self.swept
+        count = self.blocks[swept]
+        return {
+            "rows": scores.rows,
+            "all_rows": scores.batch * scores.rows,
+            "splits": form.splits,
+            "parts": self.spec.tiles.parts,
+            "owns_rows": owned == ROW,
+            "owned_extent": scores.extents[owned],
+            "swept_extent": scores.extents[swept],
+            "owned_blocks": self.blocks[owned],
+            "swept_blocks": count,
+            "tested_blocks": next_power_of_two(count),
+            "tile_rows": self.sizes[ROW],
+            "tile_keys": self.sizes[KEY],
+            "tile_owned": self.sizes[owned],
+            "tile_swept": self.sizes[swept],
+            "scanned_rows": min(padded(scores.rows), _MAX_SCANNED_ROWS),
+            "row_mask": str(self.row_mask),
+            "index_type": self.index_type,
+            "last_result": f"out{len(self.spec.writes) - 1}",
+            "log2_e": _LOG2_E,
+            "min_skipping_maximum": MIN_SKIPPING_MAXIMUM,
+            "can_skip": self.skip is not None,
+            "branches_on_mask": self.mask is not None,
+            "has_products": bool(form.products),
+            "normalized": isinstance(form, Forward) and form.normalized,
+            "is_guarded": isinstance(form, Forward) and form.guard is not None,
+            "stores_delta": isinstance(form, Gradient) and form.output is not None,
+            "phases": "tl.static_range(1)" if self.skip is None else f"range(tl.where(live < {count}, 2, 1))",
+            "find_own_block": lambda: templates.OWN_BLOCK.expand(self.code, self.hooks),
+            "find_live_blocks": self._find_live_blocks,
+            "skips": lambda: self._value(self.skip, self.outer),
+            "mask_is_idle": lambda: self._value(self.mask.is_idle if self.mask else None, self.outer.inner()),
+            "hoist_invariants": lambda: self._evaluate(loop_invariants(form), self.outer),
+            "load_owned_matrices": lambda: self._load_matrices(owned),
+            "load_swept_matrices": lambda: self._load_matrices(swept),
+            "saved": self._saved,
+            "row_delta": self._row_delta,
+            "logit": self._logit,
+            "guard": self._guard,
+            "zero_sums": self._zero_sums,
+            "add_products": self._add_products,
+            "store_sums": self._store_sums,
+        }
 
     def _find_live_blocks(self) -> None:
-        """Sets `first` and `live` to the shortest run of swept blocks outside which all can be skipped."""
-        code, count = self.code, self.blocks[self.swept]
         if self.skip is None:
-            code(f"first, live = 0, {count}")
-            return
-        code(f"blocks = tl.arange(0, {1 << (count - 1).bit_length()})")
-        for variable, block in ((self.owned, "own"), (self.swept, "blocks")):
-            first, last = (_END_NAMES[end] for end in _ENDS[variable])
-            code(f"{first} = {block} * {self.sizes[variable]}")
-            code(f"{last} = tl.minimum({first} + {self.sizes[variable]}, {self.extents[variable]}) - 1")
-        self._evaluate([self.skip])
-        code(f"is_live = (blocks < {count}) & ~s{self.skip}")
-        code(f"first = tl.min(tl.where(is_live, blocks, {count}), 0)")
-        code("live = tl.maximum(tl.max(tl.where(is_live, blocks + 1, 0), 0) - first, 0)")
-        if self.scores.mask:
-            is_idle = self.scores.mask.is_idle
-            self._evaluate([is_idle])
-            code(f"first_idle = tl.min(tl.where(s{is_idle}, blocks, {count}), 0)")
-            code(f"end_idle = tl.min(tl.where(~s{is_idle} & (blocks >= first_idle), blocks, {count}), 0)")
+            self.code.add(f"first, live = 0, {self.blocks[self.swept]}")
+        else:
+            templates.LIVE_BLOCKS.expand(self.code, self.hooks)
 
-    # Memory
+    def _saved(self, statistic: str) -> str:
+        assert isinstance(self.form, Gradient)
+        if statistic not in self.form.saved:
+            return "None"
+        address = f"in{self.form.saved[statistic]} + batch * {self.scores.rows} + row"
+        return _load(address, self.row_mask, other=1.0)
 
-    def _position(self, access: Access, names: dict[int, str], depth: int = 0) -> str:
-        parts, extents = [str(access.offset)], self.extents | {DEPTH: depth}
-        for variable, unit, size, stride in access.digits:
-            text = (_END_NAMES | {BATCH: "batch"} | names)[variable]
-            text += ".to(tl.int64)" * self.kernel.is_wide + f" // {unit}" * (unit > 1)
-            if unit * size < extents.get(variable, 0):
-                text += f" % {size}"
-            parts.append(f"{text} * {stride}" if stride > 1 else text)
-        return f"({' + '.join(parts)})"
+    def _row_delta(self) -> str:
+        assert isinstance(self.form, Gradient)
+        if not (self.form.output and self.form.upstream):
+            return self._saved("row-delta")
+        output, gradient = (self._matrix(matrix, ROW) for matrix in (self.form.output, self.form.upstream[0]))
+        return f"tl.sum({output} * {gradient}.to(tl.float32), 1)"
 
-    def _mask(self, names: dict[int, str], *more: str, other: str = "") -> str:
-        tests = [f"({names[v]} < {self.extents[v]})" for v in names if self.extents[v] % self.sizes[v]]
-        return f", {' & '.join([*tests, *more])}{other}" if tests or more else ""
+    def _logit(self) -> str:
+        if mask := self.mask:
+            unmasked = self._value(mask.kept, self.tile)
+            hooks: dict[str, Hook] = {
+                "unmasked": unmasked,
+                "masked": lambda: self._value(mask.select, self.tile.inner()),
+            }
+            templates.MASK_BRANCH.expand(self.code, hooks)
+            self.tile.values[mask.select] = "masked"
+        return self._padded(self._value(self.scores.logit, self.tile), "float('-inf')")
 
-    def _tile_names(self) -> dict[int, str]:
-        return {self.owned: f"{_NAMES[self.owned]}[:, None]", self.swept: f"{_NAMES[self.swept]}[None, :]"}
+    def _guard(self) -> str:
+        assert isinstance(self.form, Forward)
+        guard = self._value(self.form.guard, self.outer.inner())
+        return self._padded(f"{guard}.to(tl.int32) + tl.zeros({list(self.sizes.values())}, tl.int32)", "0")
 
-    def _matrix_place(self, matrix: Matrix, variable: int, span: _Span | None) -> tuple[str, str]:
-        """The positions of a tile of `matrix`, and the mask argument for them."""
-        start, width = span or ("0", padded_depth(matrix.depth))
-        names, depth = (
-            {variable: f"{_NAMES[variable]}[:, None]"},
-            f"({start} + tl.arange(0, {width}))[None, :]",
-        )
-        position = self._position(matrix.access, names | {DEPTH: depth}, matrix.depth)
-        if not {variable, DEPTH} <= matrix.access.variables:
-            position += f" + tl.zeros([{self.sizes[variable]}, {width}], tl.int32)"
-        is_whole = matrix.depth == padded_depth(matrix.depth) >= 16 * self.parts
-        return position, self._mask(names, *[f"({depth} < {matrix.depth})"] * (not is_whole))
+    def _padded(self, tile: str, padding: str) -> str:
+        """A tile with `padding` past the end of the swept axis."""
+        mask = self.outer.mask(self.swept)
+        return f"tl.where({mask}, {tile}, {padding})" if mask else tile
 
-    def _loaded(self, matrix: Matrix, variable: int, span: _Span | None = None) -> str:
-        position, mask = self._matrix_place(matrix, variable, span)
-        return (
-            f"tl.load(p{matrix.array} + {position}{mask and mask + ', 0.0'}).to({element_type(matrix.dtype)})"
-        )
+    # Matrix products
 
-    def _part(self, matrix: Matrix) -> _Span:
-        """This program's share of a product's depth."""
-        width = max(padded_depth(matrix.depth) // self.parts, 16)
+    def _zero_sums(self) -> None:
+        for number, product in enumerate(self.form.products):
+            shape = [self.sizes[self.owned], self._part(product.factor)[1]]
+            self.code.add(f"sum{number} = tl.zeros({shape}, tl.float32)")
+
+    def _add_products(self) -> None:
+        for number, (weight, factor, _) in enumerate(self.form.products):
+            weights = (
+                f"{self._padded(self._value(weight, self.tile), '0.0')}.to({element_type(factor.dtype)})"
+            )
+            factors, total = self._matrix(factor, self.swept, self._part(factor)), f"sum{number}"
+            self.code.add(
+                f"{total} = tl.dot({weights}, {factors}, {total}, input_precision='{self.precision}')"
+            )
+
+    def _store_sums(self) -> None:
+        for number, (_, factor, position) in enumerate(self.form.products):
+            scope, shape = self._matrix_scope(factor, self.owned, self._part(factor))
+            size = self.scores.batch * self.scores.extents[self.owned] * factor.depth
+            address = f"out{number} + split * {size} + {self._positions(position, self.owned, scope, shape)}"
+            value = f"sum{number}.to({element_type(self.spec.writes[number])})"
+            self.code.add(f"tl.store({address}, {value}, {scope.mask(self.owned, DEPTH)})")
+
+    def _dot(self, name: str, pair: Pair) -> str:
+        """A tile of products over the depth."""
+        if not self.spec.tiles.chunk:
+            owned, swept = (self._matrix(pair[axis], axis) for axis in (self.owned, self.swept))
+            return self.code.let(f"tl.dot({owned}, tl.trans({swept}), input_precision='{self.precision}')")
+        chunk = min(self.spec.tiles.chunk, padded(pair[ROW].depth))
+        hooks: dict[str, Hook] = {
+            "total": name,
+            "shape": str(list(self.sizes.values())),
+            "depth": pair[ROW].depth,
+            "chunk": chunk,
+            "precision": self.precision,
+            "owned": lambda: self._matrix(pair[self.owned], self.owned, ("offset", chunk)),
+            "swept": lambda: self._matrix(pair[self.swept], self.swept, ("offset", chunk)),
+        }
+        templates.CHUNKED_DOT.expand(self.code, hooks)
+        return name
+
+    # Tiles of matrices. A span is where a run of a head's depth starts, and its length.
+
+    def _part(self, matrix: Matrix) -> tuple[str, int]:
+        """The span of this program's share of a product."""
+        width = max(padded(matrix.depth) // self.spec.tiles.parts, MIN_TILE)
         return f"part * {width}", width
 
-    def _load_matrices(self, variable: int) -> None:
-        """Those along ROW or along KEY, unless each product loads its own."""
-        if self.chunk:
-            return
-        form, side = self.kernel.form, int(variable == KEY)
-        products = [form.product] if isinstance(form, Forward) else form.products
-        wanted = [(self.scores.query, self.scores.key)[side], *(self.upstream or ())[side : side + 1]]
-        wanted += [product.factor for product in products if variable == self.swept]
-        for matrix in dict.fromkeys(wanted):
-            self.code(f"{self._name(matrix, variable)} = {self._loaded(matrix, variable)}")
+    def _load_matrices(self, axis: int) -> None:
+        """Loads those along an axis, unless each product loads its own chunks. The swept axis starts a tile."""
+        if axis == self.swept:
+            self.tile = self.outer.inner()
+        if not self.spec.tiles.chunk:
+            for matrix in matrices_along(self.form, axis):
+                self.matrices[matrix, axis] = self.code.let(self._matrix(matrix, axis))
 
-    def _name(self, matrix: Matrix, variable: int) -> str:
-        return f"{_NAMES[variable]}_{self.matrices[matrix]}"
-
-    def _statistic(self, buffer: int) -> str:
-        return f"p{buffer} + batch * {self.scores.rows} + row"
-
-    def _load_statistics(self, form: Gradient) -> None:
-        mask = self._mask({ROW: "row"}, other=", 1.0")
-        for name, buffer in (("maximum", 0), ("total", 1), ("delta", form.delta)):
-            if buffer is not None:
-                self.code(f"{name} = tl.load({self._statistic(buffer)}{mask})")
-        if form.output and form.upstream:
-            gradient = (self._loaded if self.chunk else self._name)(form.upstream[0], ROW)
-            self.code(f"delta = tl.sum({self._loaded(form.output, ROW)} * {gradient}.to(tl.float32), 1)")
-            address = self._statistic(len(self.kernel.buffers) - 1)
-            self.code(f"tl.store({address}, delta{self._mask({ROW: 'row'})})")
-
-    def _store(self, result: Matrix, value: str, offset: str) -> None:
-        position, mask = self._matrix_place(result, self.owned, self._part(result))
-        address = f"p{self.kernel.operands + result.array} + {offset} + {position}"
-        self.code(f"tl.store({address}, {value}.to({element_type(result.dtype)}){mask})")
-
-    # Arithmetic
-
-    def _inside(self, value: str, outside: str) -> str:
-        if self.extents[self.swept] % self.sizes[self.swept] == 0:
-            return value
-        return f"tl.where({self._tile_names()[self.swept]} < {self.extents[self.swept]}, {value}, {outside})"
-
-    def _start_product(self, number: int, product: Product) -> None:
-        shape = [self.sizes[self.owned], self._part(product.factor)[1]]
-        self.code(f"sum{number} = tl.zeros({shape}, tl.float32)")
-
-    def _accumulate(self, number: int, product: Product) -> None:
-        self._evaluate([product.weight])
-        weight = f"{self._inside(f's{product.weight}', '0.0')}.to({element_type(product.factor.dtype)})"
-        factor = self._name(product.factor, self.swept)
-        if self.chunk:
-            factor = self._loaded(product.factor, self.swept, self._part(product.factor))
-        self.code(
-            f"sum{number} = tl.dot({weight}, {factor}, sum{number}, input_precision='{self.precision}')"
-        )
-
-    def _score(self, op: str) -> str:
-        pair = self.upstream if self.upstream and op == "upstream" else (self.scores.query, self.scores.key)
-        sides = list(zip(pair, (ROW, KEY)))[:: 1 if self.owned == ROW else -1]
-        if not self.chunk:
-            own, other = (self._name(*side) for side in sides)
-            return f"tl.dot({own}, tl.trans({other}), input_precision='{self.precision}')"
-        width = min(self.chunk, padded_depth(pair[0].depth))
-        self.code(f"{op} = tl.zeros([{self.sizes[self.owned]}, {self.sizes[self.swept]}], tl.float32)")
-        with self.code.block(f"for offset in range(0, {pair[0].depth} * one, {width}):"):
-            own, other = (self._loaded(*side, ("offset", width)) for side in sides)
-            self.code(f"{op} = tl.dot({own}, tl.trans({other}), {op}, input_precision='{self.precision}')")
-        return op
-
-    def _evaluate(self, roots: Iterable[int]) -> None:
-        for number in needed(self.scores.steps, roots, self.known):
-            self.code(f"s{number} = {self._expression(self.scores.steps[number])}")
-            self.known.add(number)
-
-    def _expression(self, step: Step) -> str:
-        op, dtype, args = step.op, step.dtype, [f"s{arg}" for arg in step.args]
-        by_row = "[:, None]" if self.owned == ROW else "[None, :]"
-        if op in ("score", "upstream"):
-            return self._score(op)
-        if op == "exponent":
-            is_forward = isinstance(self.kernel.form, Forward)
-            return "exponent" if is_forward else f"tl.exp2(({args[0]} - maximum{by_row}) * {LOG2_E})"
-        if op.startswith("row-"):
-            return {"row-maximum": "maximum", "row-sum": "total", "row-delta": "delta"}[op] + by_row
-        if op == "index":
-            return (
-                f"({self._position(step.attr, self._tile_names())} + tl.full([], 0, tl.int32)).to(tl.int32)"
+    def _matrix(self, matrix: Matrix, axis: int, span: tuple[str, int] | None = None) -> str:
+        """A tile that is zero past the ends of the matrix."""
+        if (matrix, axis) in self.matrices:
+            return self.matrices[matrix, axis]
+        scope, shape = self._matrix_scope(matrix, axis, span or ("0", padded(matrix.depth)))
+        node, mask = self.scores.nodes[matrix.element], scope.mask(axis, DEPTH)
+        if node.op == "load" and node.index and not node.needs():
+            tile = _load(
+                f"in{node.buffer} + {self._positions(node.index, axis, scope, shape)}", mask, other=0.0
             )
-        if op == "load":
-            buffer, access = step.attr
-            names = {v: name for v, name in self._tile_names().items() if v in access.variables}
-            value = f"tl.load(p{buffer} + {self._position(access, names)}{self._mask(names, other=', 0')})"
-            return value + (" != 0" if dtype is dtypes.PRED else ".to(tl.float32)" * dtype.is_float)
-        return scalar_expression(step, is_coarse=self.scores.query.dtype.bits == 16)
+        else:
+            tile = f"tl.broadcast_to({self._value(matrix.element, scope)}, {shape})"
+            tile = f"tl.where({mask}, {tile}, 0.0)" if mask else tile
+        return f"{tile}.to({element_type(matrix.dtype)})"
+
+    def _matrix_scope(self, matrix: Matrix, axis: int, span: tuple[str, int]) -> tuple[_Scope, list[int]]:
+        """The scope and the shape of a tile."""
+        scope, (start, width) = self._scope({axis: "[:, None]"}), span
+        scope.variables[DEPTH] = depth = f"({start} + tl.arange(0, {width}))[None, :]"
+        if matrix.depth != padded(matrix.depth) or matrix.depth < MIN_TILE * self.spec.tiles.parts:
+            scope.in_range[DEPTH] = f"({depth} < {matrix.depth})"
+        return scope, [self.sizes[axis], width]
+
+    def _positions(self, index: Index, axis: int, scope: _Scope, shape: list[int]) -> str:
+        """An index for each element of a tile, even if it is the same along one side."""
+        position = self._index(index, scope)
+        return position if {axis, DEPTH} <= index.variables else f"{position} + tl.zeros({shape}, tl.int32)"
+
+    # Nodes
+
+    def _scope(self, subscripts: dict[int, str]) -> _Scope:
+        extents, names = self.scores.extents, {a: _AXIS_NAMES[a] + text for a, text in subscripts.items()}
+        in_range = {a: f"({name} < {extents[a]})" for a, name in names.items() if extents[a] % self.sizes[a]}
+        return _Scope(names | {BATCH: "batch"}, in_range, {})
+
+    def _index(self, index: Index, scope: _Scope) -> str:
+        variables = {v: f"{scope.variables[v]}.to({self.index_type})" for v in index.variables}
+        loaded = {number: f"{scope.values[number]}.to({self.index_type})" for number in loaded_nodes(index)}
+        return f"({index_expression(index, variables, loaded)})"
+
+    def _value(self, number: int | None, scope: _Scope) -> str:
+        """The value of a node. One that the op lacks appears only in a branch that Triton drops."""
+        if number is None:
+            return "None"
+        self._evaluate([number], scope)
+        return scope.values[number]
+
+    def _evaluate(self, roots: list[int], scope: _Scope) -> None:
+        for number in reachable(self.scores.nodes, roots, stop=scope.values):
+            scope.values[number] = self._node(self.scores.nodes[number], scope)
+
+    def _node(self, node: Node, scope: _Scope) -> str:
+        code, args = self.code, [scope.values[arg] for arg in node.args]
+        by_row = "[:, None]" if self.owned == ROW else "[None, :]"
+        if pair := pairs_of(self.form).get(node.op):
+            return self._dot(node.op, pair)
+        if node.op in STATISTICS:
+            return code.let(_STATISTIC_NAMES[node.op] + by_row)
+        if node.op == "exponent" and isinstance(self.form, Forward):
+            return "exponent"
+        if node.op == "exponent":
+            return code.let(f"tl.exp2(({args[0]} - maximum{by_row}) * {_LOG2_E})")
+        if node.index is None:
+            return apply_node(code, node, args, coarse=self.scores.query.dtype.bits == 16)
+        position = self._index(node.index, scope)
+        if node.op == "index":
+            return code.let(f"({position} + tl.full([], 0, tl.int32)).to(tl.int32)")
+        loaded = _load(f"in{node.buffer} + {position}", scope.mask(*sorted(node.index.variables)), other=0)
+        return code.let(from_storage(loaded, node.dtype))
+
+
+def _load(address: str, mask: str | None, other: float) -> str:
+    return f"tl.load({address}, {mask}, {other})" if mask else f"tl.load({address})"

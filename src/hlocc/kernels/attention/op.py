@@ -4,110 +4,113 @@ The meaning takes no notice of `Scores.skip` and `Scores.mask`, which must chang
 split, the first part takes all of it.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, apply, constant, exp, full, iota, operands_of, pack, where
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.attention.access import Access
 from hlocc.kernels.attention.form import (
     BATCH,
     DEPTH,
     KEY,
+    OTHER_AXIS,
     ROW,
+    Form,
     Forward,
     Gradient,
     Matrix,
     Product,
-    Scores,
-    Step,
+    pairs_of,
 )
+from hlocc.loops.index import LOADED, QUOTIENT, Atom, Index
+from hlocc.loops.scalar import Node
 
 
-class _Scores:
-    """The steps of an attention op, as whole arrays that broadcast to [batch, rows, keys]."""
+class _Arrays:
+    """The nodes of an attention op, as whole arrays whose axes are the variables of `extents`."""
 
-    def __init__(self, inst: Instruction, scores: Scores) -> None:
+    def __init__(self, inst: Instruction, form: Form, extents: dict[int, int]) -> None:
+        self.inst, self.form, self.extents, self.dims = inst, form, extents, list(extents.values())
         self.operands = [x.flatten() for x in operands_of(inst)]
-        self.extents = {BATCH: scores.batch, ROW: scores.rows, KEY: scores.keys}
-        self.steps = scores.steps
-        self.given = {"score": self.matrix(scores.query, ROW) @ self.matrix(scores.key, KEY).mT}
+        self.given: dict[str, Array] = {}
         self._values: dict[int, Array] = {}
 
-    def _positions(self, access: Access, extents: dict[int, int]) -> Array:
-        dims, axes = list(extents.values()), list(extents)
-        total = full(dims, access.offset, dtypes.S64)
-        for variable, unit, size, stride in access.digits:
-            total += iota(dims, axes.index(variable), dtypes.S64) / unit % size * stride
-        return total
+    def along(self, axis: int, depth: int) -> "_Arrays":
+        """The arrays of [batch, rows or keys, depth]."""
+        return _Arrays(
+            self.inst, self.form, {BATCH: self.extents[BATCH], axis: self.extents[axis], DEPTH: depth}
+        )
 
-    def _matrix_positions(self, matrix: Matrix, side: int) -> Array:
-        extents = {BATCH: self.extents[BATCH], side: self.extents[side], DEPTH: matrix.depth}
-        return self._positions(matrix.access, extents)
+    def matrix(self, matrix: Matrix, axis: int) -> Array:
+        return self.along(axis, matrix.depth).value(matrix.element).astype(matrix.dtype).astype(dtypes.F32)
 
-    def matrix(self, matrix: Matrix, side: int) -> Array:
-        """As f32[batch, rows or keys, depth]."""
-        loaded = self.operands[matrix.array].take(self._matrix_positions(matrix, side))
-        return loaded.astype(matrix.dtype).astype(dtypes.F32)
-
-    def by_row(self, operand: int) -> Array:
-        return self.operands[operand].reshape([self.extents[BATCH], self.extents[ROW], 1])
-
-    def product(self, product: Product, summed: int) -> Array:
+    def product(self, product: Product) -> Array:
         weight = self.value(product.weight).astype(product.factor.dtype).astype(dtypes.F32)
-        return (weight if summed == KEY else weight.mT) @ self.matrix(product.factor, summed)
+        return (weight if self.form.swept == KEY else weight.mT) @ self.matrix(
+            product.factor, self.form.swept
+        )
 
-    def stored(self, values: Array, result: Matrix, side: int, shape: Shape) -> Array:
-        return values.placed(self._matrix_positions(result, side), shape)
+    def stored(self, values: Array, product: Product, shape: Shape) -> Array:
+        result = self.along(OTHER_AXIS[self.form.swept], product.factor.depth)
+        return values.placed(result.positions(product.position), shape)
+
+    def positions(self, index: Index) -> Array:
+        digits = (self._atom(atom) / unit % size * stride for atom, unit, size, stride in index.digits())
+        return sum(digits, full(self.dims, index.offset, dtypes.S64))
+
+    def _atom(self, atom: Atom) -> Array:
+        if atom.kind == QUOTIENT:
+            return self.positions(atom.inner) / atom.number
+        if atom.kind == LOADED:
+            return self.value(atom.number).astype(dtypes.S64)
+        return iota(self.dims, list(self.extents).index(atom.number), dtypes.S64)
 
     def value(self, number: int) -> Array:
         if number not in self._values:
-            value = self._computed(self.steps[number]).broadcast(list(self.extents.values()))
+            value = self._computed(self.form.scores.nodes[number]).broadcast(self.dims)
             self._values[number] = value.astype(dtypes.F32) if value.dtype.is_float else value
         return self._values[number]
 
-    def _computed(self, step: Step) -> Array:
-        args = [self.value(arg) for arg in step.args]
-        match step.op:
+    def _computed(self, node: Node) -> Array:
+        args, dtype = [self.value(arg) for arg in node.args], node.dtype
+        if node.index is not None:
+            positions = self.positions(node.index)
+            return (
+                self.operands[node.buffer].take(positions) if node.op == "load" else positions.astype(dtype)
+            )
+        match node.op:
             case "constant":
-                return constant(
-                    np.array(step.attr, f"u{step.dtype.itemsize}").view(step.dtype.numpy), step.dtype
-                )
-            case "index":
-                return self._positions(step.attr, self.extents).astype(step.dtype)
-            case "load":
-                return self.operands[step.attr[0]].take(self._positions(step.attr[1], self.extents))
+                return constant(np.array(node.bits, f"u{dtype.itemsize}").view(dtype.numpy), dtype)
             case "round" | "convert":
-                return args[0].astype(step.dtype)
+                return args[0].astype(dtype)
             case "compare":
-                return apply(ops.Compare(step.attr), *args)
+                return apply(ops.Compare(*node.comparison), *args)
             case "exponent":
-                return exp(args[0] - self.given["shift"])
-        return self.given[step.op] if step.op in self.given else apply(step.op, *args)
+                return exp(args[0] - self.given["row-maximum"])
+            case "score" | "upstream":
+                pair = pairs_of(self.form)[node.op]
+                return self.matrix(pair[ROW], ROW) @ self.matrix(pair[KEY], KEY).mT
+        return self.given[node.op] if node.op in self.given else apply(node.op, *args)
 
 
-def _require_in_bounds(
-    scores: Scores,
-    products: Sequence[Product],
-    others: Sequence[Matrix],
-    splits: int,
-    operands: ops.Shapes,
-    declared: Shape,
-) -> None:
-    matrices = [scores.query, scores.key, *others, *(product.factor for product in products)]
-    loads = [(matrix.array, matrix.access) for matrix in matrices]
-    for array, access in loads + [step.attr for step in scores.steps if step.op == "load"]:
-        require(array < len(operands) and access.highest < operands[array].size, "a load is out of bounds")
-    for product, result in zip(products, declared.elements):
-        fits = (product.result.access.highest + 1) * splits == result.size
-        require(fits and product.result.dtype is result.dtype, "a product does not fill its result")
+def _extent(index: Index) -> int:
+    """The size of the smallest array that holds every position."""
+    return 1 + index.offset + sum((digit.size - 1) * max(digit.stride, 0) for digit in index.digits())
 
 
-def _flops(scores: Scores, factors: Sequence[Matrix]) -> int:
+def _require_in_bounds(form: Form, operands: ops.Shapes, declared: Shape) -> None:
+    for node in form.scores.nodes:
+        if node.op == "load" and node.index:
+            fits = node.buffer < len(operands) and _extent(node.index) <= operands[node.buffer].size
+            require(fits, "a load is out of bounds")
+    for product, result in zip(form.products, declared.elements):
+        require(_extent(product.position) * form.splits == result.size, "a product does not fill its result")
+
+
+def _flops(form: Form) -> int:
     """Counts the masked tiles too."""
-    return 2 * scores.batch * scores.rows * scores.keys * sum(x.depth for x in (scores.query, *factors))
+    matrices = [*(pair[ROW] for pair in pairs_of(form).values()), *(p.factor for p in form.products)]
+    return 2 * form.scores.batch * form.scores.rows * form.scores.keys * sum(x.depth for x in matrices)
 
 
 @ops.define("attention", ops.ONE_OR_MORE)
@@ -119,23 +122,23 @@ class Attention(ops.InternalOp):
         return self.form.scores.query.dtype
 
     def flops(self, inst: Instruction) -> int:
-        return _flops(self.form.scores, [self.form.product.factor])
+        return _flops(self.form)
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         scores, splits = self.form.scores, self.form.splits
         statistics = [Shape(dtypes.F32, (splits, scores.batch, scores.rows))] * 2
         require(list(declared.elements[1:]) == statistics, "the statistics do not fit")
-        _require_in_bounds(scores, [self.form.product], [], splits, operands, declared)
+        _require_in_bounds(self.form, operands, declared)
         return declared
 
     def decompose(self, inst: Instruction) -> Instruction:
         form = self.form
-        scores = _Scores(inst, form.scores)
+        scores = _Arrays(inst, form, form.scores.extents)
         logit = scores.value(form.scores.logit)
         maximum = logit.reduce("maximum", -np.inf, -1, keepdims=True)
-        scores.given["shift"] = shift = where(maximum.eq(-np.inf), 0, maximum)
+        scores.given["row-maximum"] = shift = where(maximum.eq(-np.inf), 0, maximum)
         total = exp(logit - shift).sum(-1, keepdims=True)
-        output = scores.product(form.product, KEY)
+        output = scores.product(form.product)
         if form.normalized:
             output = output / total
         if form.guard is None:
@@ -147,9 +150,7 @@ class Attention(ops.InternalOp):
             x[None, ..., 0].pad([0, 0, 0], [form.splits - 1, 0, 0], idle)
             for x, idle in ((maximum, -np.inf), (total, 0))
         )
-        return pack(
-            [scores.stored(output, form.product.result, ROW, inst.shape.elements[0]), *statistics]
-        ).inst
+        return pack([scores.stored(output, form.product, inst.shape.elements[0]), *statistics]).inst
 
 
 @ops.define("attention-gradient", ops.ONE_OR_MORE)
@@ -161,39 +162,23 @@ class AttentionGradient(ops.InternalOp):
         return self.form.scores.query.dtype
 
     def flops(self, inst: Instruction) -> int:
-        form = self.form
-        return _flops(
-            form.scores, [*(form.upstream or ())[:1], *(product.factor for product in form.products)]
-        )
+        return _flops(self.form)
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         form, rows = self.form, self.form.scores.batch * self.form.scores.rows
         require([x.size for x in operands[:2]] == [rows] * 2, "expected a maximum and a sum for each row")
         deltas = [x.size for x in declared.elements[len(form.products) :]]
         require(deltas == ([rows] if form.output else []), "the deltas do not fit")
-        others = [matrix for matrix in (*(form.upstream or ()), form.output) if matrix]
-        _require_in_bounds(form.scores, form.products, others, form.splits, operands, declared)
+        _require_in_bounds(form, operands, declared)
         return declared
 
     def decompose(self, inst: Instruction) -> Instruction:
         form = self.form
-        scores, deltas = _Scores(inst, form.scores), []
-        scores.given |= {
-            "shift": scores.by_row(0),
-            "row-maximum": scores.by_row(0),
-            "row-sum": scores.by_row(1),
-        }
-        if form.delta is not None:
-            scores.given["row-delta"] = scores.by_row(form.delta)
-        if form.upstream:
-            gradient = scores.matrix(form.upstream[0], ROW)
-            scores.given["upstream"] = gradient @ scores.matrix(form.upstream[1], KEY).mT
-            if form.output:
-                deltas = [(scores.matrix(form.output, ROW) * gradient).sum(-1)]
-                scores.given["row-delta"] = deltas[0][..., None]
-        owned = ROW if form.summed == KEY else KEY
-        results = (
-            scores.stored(scores.product(product, form.summed), product.result, owned, shape)
-            for product, shape in zip(form.products, inst.shape.elements)
-        )
-        return pack([*results, *deltas]).inst
+        scores, deltas = _Arrays(inst, form, form.scores.extents), []
+        for op, operand in form.saved.items():
+            scores.given[op] = scores.operands[operand].reshape([form.scores.batch, form.scores.rows, 1])
+        if form.upstream and form.output:
+            deltas = [(scores.matrix(form.output, ROW) * scores.matrix(form.upstream[0], ROW)).sum(-1)]
+            scores.given["row-delta"] = deltas[0][..., None]
+        results = zip(form.products, inst.shape.elements)
+        return pack([*(scores.stored(scores.product(p), p, shape) for p, shape in results), *deltas]).inst

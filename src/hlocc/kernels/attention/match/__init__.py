@@ -8,7 +8,7 @@
 and `bounds` find the tiles that the mask rules out, and `building` makes the ops.
 """
 
-from hlocc.ir import Computation, Instruction, Module, build
+from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import post_order, users_of
 from hlocc.kernels.attention.match.building import Builder, successors_of
 from hlocc.kernels.attention.match.matching import match
@@ -40,7 +40,7 @@ def _fuse_in(computation: Computation, module: Module, context: Context) -> None
         try:
             found = match(region, order)
         except NotFusedError as reason:
-            if region.has_values() or dot.attrs["lhs_batch_dims"]:
+            if region.has_values() or dot.op_as(ops.Dot).lhs_batch_dims:
                 module.notes.append((dot.location, f"attention is not fused: {reason}"))
             continue
         matches.append(found)

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hlocc.ir import DType, dtypes
-from hlocc.kernels.attention.access import Access
-from hlocc.kernels.attention.form import FIRST_KEY, FIRST_ROW, KEY, LAST_KEY, LAST_ROW, ROW
+from hlocc.kernels.attention.form import KEY, ROW, TILE_ENDS
+from hlocc.kernels.attention.match import layout
 from hlocc.kernels.attention.match.terms import Term, Terms, computed_as, parts_of
+from hlocc.loops import index as ix
+from hlocc.loops.index import Index
 
-_ENDS = {ROW: (FIRST_ROW, LAST_ROW), KEY: (FIRST_KEY, LAST_KEY)}
 _MAX_INTEGER_BOUND = 2**31  # so that the product of two bounds fits in s64
 
 
@@ -34,15 +35,10 @@ class Truth(NamedTuple):
 
 
 class Bounds:
-    """`measure` may give the range of a score, or of a load that varies within a tile."""
+    """Finds the bounds of terms. `measure` may give the range of a score, or of a load that varies within a tile."""
 
-    def __init__(
-        self,
-        terms: Terms,
-        extents: dict[int, int],
-        measure: Callable[[Term], tuple[Term, Term]] | None = None,
-    ) -> None:
-        self._terms, self._extents, self._measure = terms, extents, measure
+    def __init__(self, terms: Terms, measure: Callable[[Term], tuple[Term, Term]] | None = None) -> None:
+        self._terms, self._measure = terms, measure
         self._true = terms.constant(True, dtypes.PRED)
         self._unknown = Truth(terms.constant(False, dtypes.PRED), self._true)
         self._intervals: dict[Term, Interval | None] = {}
@@ -80,10 +76,10 @@ class Bounds:
                     self.selected(condition, "and", *always_pair), self.selected(condition, "or", *ever_pair)
                 )
             return Truth(*(terms.make(term.op, dtypes.PRED, *pair) for pair in (always_pair, ever_pair)))
-        if term.op == "compare":
+        if term.direction:
             x, y = map(self.interval, term.args)
             if x and y:
-                always, ever = self._comparison(term.attr, x, y)
+                always, ever = self._comparison(term.direction, x, y)
                 holds = terms.conjunction(x.holds, y.holds)
                 ever = terms.make("or", dtypes.PRED, terms.negation(holds), ever)
                 return Truth(terms.conjunction(holds, always), ever)
@@ -107,9 +103,9 @@ class Bounds:
             return Interval(*self.truth(term), self._true)
         dtype = dtypes.S64 if term.dtype.is_integer else dtypes.F32
         if term.op == "index":
-            low, high = (make("index", dtypes.S32, attr=end) for end in self._ends(term.attr))
+            low, high = map(terms.index, _ends(term.index))
             return Interval(make("convert", dtype, low), make("convert", dtype, high), self._true)
-        if term.op == "constant":
+        if term.value is not None:
             value = terms.constant(term.value, dtype)
             is_bound = not isnan(term.value) if dtype.is_float else abs(term.value) <= _MAX_INTEGER_BOUND
             return Interval(value, value, self._true) if is_bound else None
@@ -176,25 +172,24 @@ class Bounds:
         highest = terms.constant(min(limits.max, _MAX_INTEGER_BOUND), dtypes.S64)
         return terms.conjunction(terms.compare("GE", low, lowest), terms.compare("LE", high, highest))
 
-    def _ends(self, index: Access) -> tuple[Access, Access]:
-        """Only a variable's leading digit grows with it. The others may take any value within a tile."""
-        low, high, spread = [], [], 0
-        for digit in index.digits:
-            if digit.variable not in _ENDS:
-                low.append(digit)
-                high.append(digit)
-            elif digit.unit * digit.size == self._extents[digit.variable]:
-                first, last = _ENDS[digit.variable]
-                low.append(digit._replace(variable=first))
-                high.append(digit._replace(variable=last))
-            else:
-                spread += (digit.size - 1) * digit.stride
-        return Access.of(low, index.offset), Access.of(high, index.offset + spread)
+
+def _ends(index: Index) -> tuple[Index, Index]:
+    """An index's bounds in a tile. Only a variable's leading digit grows with it: the others may take any value."""
+    low, high, spread = [], [], 0
+    for digit in index.digits():
+        if digit.atom.number not in TILE_ENDS:
+            low.append(digit)
+            high.append(digit)
+        elif digit.is_leading:
+            first, last = TILE_ENDS[digit.atom.number]
+            low.append(digit._replace(atom=digit.atom._replace(number=first)))
+            high.append(digit._replace(atom=digit.atom._replace(number=last)))
+        else:
+            spread += (digit.size - 1) * digit.stride
+    return ix.from_digits(low, index.offset), ix.from_digits(high, index.offset + spread)
 
 
 def _is_uniform(term: Term) -> bool:
     """Whether `term` is the same for a whole matrix, as a decoding position or a head's slope is."""
-    parts = parts_of([term])
-    places = [part.attr for part in parts if part.op == "index"]
-    places += [part.attr[1] for part in parts if part.op == "load"]
-    return not term.is_scored and not any(place.variables & {ROW, KEY} for place in places)
+    indices = [part.index for part in parts_of([term]) if part.op in ("index", "load")]
+    return not term.is_scored and not layout.variables_of(indices) & {ROW, KEY}

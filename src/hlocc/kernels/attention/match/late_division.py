@@ -8,42 +8,44 @@ from typing import Any
 
 import numpy as np
 
-from hlocc.ir import Instruction
+from hlocc.ir import Instruction, ops
 from hlocc.ir.match import splat_value
 from hlocc.ir.shape import other_axes
-from hlocc.kernels.attention import access
-from hlocc.kernels.attention.access import Access, Digit
+from hlocc.kernels.attention.match import layout
 from hlocc.kernels.attention.match.region import INNER, Region, Sink, keeps_elements, reduction_kind
 from hlocc.kernels.attention.match.softmax import ANALYTIC, SAMPLE, Softmax
-from hlocc.kernels.attention.match.terms import Term, parts_of
+from hlocc.kernels.attention.match.terms import Term, parts_with
+from hlocc.loops import index as ix
+from hlocc.loops.index import Index
 
 _SAMPLE_DEPTH = 3
-_FARTHEST = 24  # ops from the score matrix; anything beyond is taken as arbitrary
+_MAX_DISTANCE = 24  # ops from the score matrix; anything beyond is taken as arbitrary
 
 
 def link_to_output(
     region: Region, softmax: Softmax, forward: Sink, weight: Term, gradients: list[Term]
 ) -> None:
+    """Tells `softmax` the values that the gradient's inputs have when they come from the forward product."""
     assert region.upstream
     random = np.random.default_rng(1)
     values = random.standard_normal((SAMPLE[1], _SAMPLE_DEPTH))
-    known: dict[tuple[Instruction, Access], Any] = {}
+    known: dict[tuple[Instruction, Index], Any] = {}
 
-    def value(inst: Instruction, place: Access, distance: int = 0) -> Any:
+    def value(inst: Instruction, place: Index, distance: int = 0) -> Any:
         if (inst, place) not in known:
-            found = evaluate(inst, place, distance + 1) if distance < _FARTHEST else None
+            found = evaluate(inst, place, distance + 1) if distance < _MAX_DISTANCE else None
             depth = _SAMPLE_DEPTH if INNER in place.variables else 1
             known[inst, place] = random.random((SAMPLE[0], depth)) + 0.5 if found is None else found
         return known[inst, place]
 
-    def evaluate(inst: Instruction, place: Access, distance: int) -> Any:
+    def evaluate(inst: Instruction, place: Index, distance: int) -> Any:
         if not inst.dtype.is_float:
             return None
         if (constant := splat_value(inst)) is not None:
             return float(constant)
-        if inst in region.reductions and place == region.reduction_access(inst):
+        if inst in region.reductions and place == region.reduction_place(inst):
             return softmax.value(region.term(inst, place))
-        if (earlier := place if keeps_elements(inst) else access.of_operand(inst, place)) is not None:
+        if (earlier := place if keeps_elements(inst) else layout.in_operand(inst, place)) is not None:
             return value(inst.operands[0], earlier, distance)
         if inst.opcode in ANALYTIC and inst.operands[0].dtype.is_float:
             return ANALYTIC[inst.opcode](*(value(x, place, distance) for x in inst.operands))
@@ -54,20 +56,21 @@ def link_to_output(
 
     with np.errstate(all="ignore"):
         known[forward.dot, forward.result] = softmax.value(weight) @ values
-        upstream = value(region.upstream[0].array, region.upstream[0].access)
+        upstream = value(region.upstream[0].array, region.upstream[0].place)
         linked = {region.terms.real("upstream"): upstream * np.ones(_SAMPLE_DEPTH) @ values.T}
-        for part in parts_of(gradients):
-            if part.op == "load" and part.dtype.is_float and not part.attr[1].variables & region.keys:
-                linked[part] = value(*part.attr)
+        for load in parts_with("load", *gradients):
+            if load.dtype.is_float and not load.index.variables & region.keys:
+                linked[load] = value(region.terms.array_of(load), load.index)
     softmax.expect_no_gradient_of_maximum(linked)
 
 
-def _along_depth(reduce: Instruction, place: Access, depth: int) -> Access | None:
-    """The access of the operand, if the reduction is over a head's depth."""
-    source, at = reduce.operands[0], access.split(place, reduce.dims)
-    summed = [axis for axis in reduce.attrs["dimensions"] if source.dims[axis] > 1]
+def _along_depth(reduce: Instruction, place: Index, depth: int) -> Index | None:
+    """The position in the operand, if the reduction is over a head's depth."""
+    source, at = reduce.operands[0], ix.split_digits(place, reduce.dims)
+    axes = reduce.op_as(ops.Reduce).dimensions
+    summed = [axis for axis in axes if source.dims[axis] > 1]
     if at is None or INNER in place.variables or [source.dims[axis] for axis in summed] != [depth]:
         return None
-    coordinates = dict(zip(other_axes(source.shape.rank, reduce.attrs["dimensions"]), at))
-    coordinates[summed[0]] = Access((Digit(INNER, 1, depth, 1),))
-    return access.join([coordinates.get(axis, Access()) for axis in range(source.shape.rank)], source.dims)
+    coordinates = dict(zip(other_axes(source.shape.rank, axes), at))
+    coordinates[summed[0]] = ix.variable(INNER, depth)
+    return ix.join([coordinates.get(axis, ix.ZERO) for axis in range(source.shape.rank)], source.dims)

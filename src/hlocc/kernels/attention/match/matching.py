@@ -8,13 +8,15 @@ from hlocc.ir import Instruction
 from hlocc.kernels.attention.match.late_division import link_to_output
 from hlocc.kernels.attention.match.region import MATRIX_TYPES, Region, Sink, View, factors, is_transparent
 from hlocc.kernels.attention.match.softmax import Softmax, is_linear
-from hlocc.kernels.attention.match.terms import NotFusedError, Term, parts_of
+from hlocc.kernels.attention.match.terms import NotFusedError, Term, parts_with
 
-_FEWEST_KEYS = 8
-_DEEPEST_HEAD = 256
+_MIN_KEYS = 8
+_MAX_DEPTH = 256
 
 
 class Match(NamedTuple):
+    """An attention that can be fused, with the products of its gradient."""
+
     region: Region
     softmax: Softmax
     query: View
@@ -44,10 +46,8 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
     if forward:
         value, weight = forward.factor, softmax.resolved(forward.weight)
     elif region.upstream:
-        value, weight = (
-            region.upstream[1],
-            softmax.resolved(plain[0].weight) if plain else softmax.probability,
-        )
+        value = region.upstream[1]
+        weight = softmax.resolved(plain[0].weight) if plain else softmax.probability
     else:
         raise NotFusedError("no dot sums the weights over the keys")
     guarded, weight = weight, softmax.where_defined(weight)
@@ -63,7 +63,7 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
 
     statistics = {}
     for inst in region.reductions:
-        form = softmax.form_of(region.term(inst, region.reduction_access(inst)))
+        form = softmax.form_of(region.term(inst, region.reduction_place(inst)))
         if form in (softmax.maximum, softmax.total, softmax.safe_total):
             statistics[inst] = form
     guard = softmax.guard_of(guarded)
@@ -78,11 +78,11 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
 
 def _require_sizes(found: Match) -> None:
     region = found.region
-    if prod(region.dot.dims[axis] for axis in region.keys) < _FEWEST_KEYS:
-        raise NotFusedError(f"there are fewer than {_FEWEST_KEYS} keys, so the score matrix is small")
+    if prod(region.dot.dims[axis] for axis in region.keys) < _MIN_KEYS:
+        raise NotFusedError(f"there are fewer than {_MIN_KEYS} keys, so the score matrix is small")
     views = [found.query, found.value, *(region.upstream or ()), *(sink.factor for sink in found.gradients)]
-    if not all(0 < view.depth <= _DEEPEST_HEAD for view in views):
-        raise NotFusedError(f"a head is empty or deeper than {_DEEPEST_HEAD}")
+    if not all(0 < view.depth <= _MAX_DEPTH for view in views):
+        raise NotFusedError(f"a head is empty or deeper than {_MAX_DEPTH}")
 
 
 def _require_nothing_escapes(found: Match) -> None:
@@ -100,7 +100,7 @@ def _require_nothing_escapes(found: Match) -> None:
 
 def _require_no_cycle(found: Match, order: dict[Instruction, int]) -> None:
     def loaded(terms: Iterable[Term]) -> list[Instruction]:
-        return [part.attr[0] for part in parts_of(terms) if part.op == "load"]
+        return [found.region.terms.array_of(load) for load in parts_with("load", *terms)]
 
     def reaches(starts: list[Instruction], goals: list[Instruction]) -> bool:
         first, seen = min(order[goal] for goal in goals), set(starts)

@@ -17,25 +17,24 @@ from math import inf
 
 import numpy as np
 
-from hlocc.ir import Instruction, Shape, build, dtypes
-from hlocc.kernels.attention.access import Access
+from hlocc.ir import Instruction, dtypes
+from hlocc.ir.array import Array
 from hlocc.kernels.attention.form import MAX_SKIPPED_LOGIT
 from hlocc.kernels.attention.match.bounds import Bounds
-from hlocc.kernels.attention.match.terms import Term, Terms, parts_of
+from hlocc.kernels.attention.match.terms import Term, Terms, parts_with
+from hlocc.loops import index as ix
 
 _MAX_FLOAT = float(np.finfo(np.float32).max)
 _ROUNDING_MARGIN = 2  # covers the rounding of a score's products and sums
 
 
 class Skipping:
-    """`factors` are the arrays that hold the queries and the keys, whose heads are `depth` deep."""
+    """Bounds the logits of a tile. `factors` are the arrays of the queries and the keys, of that `depth`."""
 
-    def __init__(
-        self, terms: Terms, extents: dict[int, int], factors: tuple[Instruction, Instruction], depth: int
-    ) -> None:
+    def __init__(self, terms: Terms, factors: tuple[Instruction, Instruction], depth: int) -> None:
         self._terms, self._factors, self._depth = terms, factors, depth
         self._largest: Callable[[Instruction], Instruction] = cache(_largest_magnitude)
-        self._bounds, self._measured = Bounds(terms, extents), Bounds(terms, extents, self._measure)
+        self._bounds, self._measured = Bounds(terms), Bounds(terms, self._measure)
         self._unbounded = terms.constant(_MAX_FLOAT, dtypes.F32)
         self._highests: dict[tuple[Term, Bounds], Term] = {}
 
@@ -49,8 +48,8 @@ class Skipping:
 
     def idle_mask(self, logit: Term) -> tuple[Term, Term, Term] | None:
         """A select between scores and a constant, its scored argument, and when a whole tile takes that."""
-        for term in parts_of([logit]):
-            if term.op == "select" and any(arg.op == "constant" for arg in term.args[1:]):
+        for term in parts_with("select", logit):
+            if any(arg.op == "constant" for arg in term.args[1:]):
                 condition, first, second = term.args
                 always, ever = self._bounds.truth(condition)
                 kept, when = (first, always) if first.is_scored else (second, self._terms.negation(ever))
@@ -90,10 +89,10 @@ class Skipping:
         terms = self._terms
 
         def largest(array: Instruction) -> Term:
-            return terms.make("load", dtypes.F32, attr=(self._largest(array), Access()))
+            return terms.load(self._largest(array), ix.ZERO)
 
         if term.op == "load":
-            high = largest(term.attr[0])
+            high = largest(terms.array_of(term))
         else:
             product = terms.real("multiply", *map(largest, self._factors))
             high = terms.real("multiply", product, terms.constant(_ROUNDING_MARGIN * self._depth, dtypes.F32))
@@ -102,13 +101,9 @@ class Skipping:
 
 def _fills(term: Term) -> list[float]:
     """The magnitudes of the constants that may be a mask's fill. They only say where bounds are worth finding."""
-    constants = (part.value for part in parts_of([term]) if part.op == "constant" and part.dtype.is_float)
+    constants = (part.value or 0 for part in parts_with("constant", term) if part.dtype.is_float)
     return [abs(value) for value in constants if abs(value) >= -MAX_SKIPPED_LOGIT]
 
 
 def _largest_magnitude(array: Instruction) -> Instruction:
-    scalar = Shape(dtypes.F32)
-    magnitudes = build.make("abs", build.convert(array, dtypes.F32))
-    maximum = build.trace("maximum", [scalar] * 2, lambda x, y: build.make("maximum", x, y))
-    axes = tuple(range(array.shape.rank))
-    return build.make("reduce", magnitudes, build.full(scalar, 0), dimensions=axes, to_apply=maximum)
+    return abs(Array(array).astype(dtypes.F32)).reduce("maximum", 0, *range(array.shape.rank)).inst

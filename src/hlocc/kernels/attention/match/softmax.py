@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hlocc.ir import dtypes
-from hlocc.kernels.attention.match.terms import NotFusedError, Term, Terms, parts_of
+from hlocc.kernels.attention.match.terms import NotFusedError, Term, Terms, parts_of, parts_with
 
 _MAX_CONDITIONS = 7
 SAMPLE = (6, 2**_MAX_CONDITIONS)
@@ -38,6 +38,8 @@ ANALYTIC: dict[str, Callable[..., Any]] = {
 
 
 class Softmax:
+    """The softmax of `logit`, and a sample on which terms are compared with its parts."""
+
     def __init__(self, terms: Terms, logit: Term) -> None:
         self.terms, self.logit = terms, logit
         self.maximum, self.total = terms.real("row-maximum"), terms.real("row-sum")
@@ -63,8 +65,8 @@ class Softmax:
             self._values |= {logit: x, self.maximum: x.max(1, keepdims=True)}
             self._values[self.exponent] = np.exp(x - self._values[self.maximum])
             self._values[self.total] = self._values[self.exponent].sum(1, keepdims=True)
-        # As logsumexp and the kernels have it: 0, and not NaN, for a row that is all -inf.
-        self.safe_total = terms.make("row-sum", dtypes.F32, attr="safe")
+        # A second sum, as logsumexp and the kernels have it: 0, and not NaN, for a row that is all -inf.
+        self.safe_total = terms.make("row-sum", dtypes.F32, attr=1)
         self._values[self.safe_total] = np.nan_to_num(self._values[self.total])
         self._values[terms.real("upstream")] = self._random.standard_normal(SAMPLE)
         self._forms = [self.probability, self.exponent, self.total, self.safe_total, self.maximum]
@@ -127,19 +129,19 @@ class Softmax:
 
     def _tests_for_nan(self, term: Term) -> bool:
         """Of the softmax, which is NaN in all of a row or in none of it."""
-        if (term.op, term.attr) != ("compare", "NE") or term.args[0] is not term.args[1]:
+        if term.direction != "NE" or term.args[0] is not term.args[1]:
             return False
         return self._equal(_unrounded(term.args[0]), self.probability)
 
     def _tests_for_infinity(self, term: Term) -> bool:
         """Of the softmax, which is never infinite."""
-        if (term.op, term.attr) != ("compare", "EQ") or term.args[1].value not in (np.inf, -np.inf):
+        if term.direction != "EQ" or term.args[1].value not in (np.inf, -np.inf):
             return False
         tested = _unrounded(term.args[0])
         return self._equal(tested, self.probability) or self._replaces_nan(tested)
 
     def _is_zero_for_ties(self, term: Term) -> bool:
-        has_tie = any(part.op == "compare" and part.is_reduced for part in parts_of([term]))
+        has_tie = any(part.is_reduced for part in parts_with("compare", term))
         value = self.value(term) if has_tie and term.dtype.is_float else None
         return value is not None and bool((np.abs(value[:-1]) <= _TOLERANCE).all())
 
@@ -174,17 +176,13 @@ class Softmax:
             return ANALYTIC[term.op](*args)
         # Ops that are not analytic are allowed only where the usual spellings have them.
         ops = {arg.op for arg in term.args}
-        if term.op == "compare" and term.attr == "EQ" and self.logit in term.args and "max" in ops:
+        if term.direction == "EQ" and self.logit in term.args and "max" in ops:
             return np.equal(*args)
         if (term.op, *ops) == ("is-finite", "max"):
             return np.isfinite(*args)
         if term.op == "abs" and self._is_total(term.args[0]):
             return args[0]
-        if (
-            (term.op, term.attr) == ("compare", "GE")
-            and term.args[1].value == 0
-            and self._is_total(term.args[0])
-        ):
+        if term.direction == "GE" and term.args[1].value == 0 and self._is_total(term.args[0]):
             return args[0] >= 0  # from the derivative of abs
         return None
 

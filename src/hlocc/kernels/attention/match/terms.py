@@ -1,13 +1,14 @@
-"""Scalar expressions for one element of a score matrix. Equal expressions are the same object."""
+"""The scalar IR as the matcher walks it: a term is a node together with the terms of its arguments."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from hlocc.ir import DType, dtypes
+from hlocc.ir import DType, Instruction, dtypes
+from hlocc.loops.index import Index
+from hlocc.loops.scalar import Comparison, Node, Nodes
 
 
 class NotFusedError(Exception):
@@ -16,13 +17,30 @@ class NotFusedError(Exception):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
-    """An `ir.attention.Step`, or the `sum` or `max` of its argument over the keys."""
+    """A node of a `Terms`. Beside the ops of `form.py`, it may be the `sum` or `max` of its argument over the keys."""
 
-    op: str
-    dtype: DType
+    number: int
+    node: Node
     args: tuple["Term", ...]
-    attr: Any
     ops: frozenset[str]  # its own and those of all its parts
+
+    @property
+    def op(self) -> str:
+        return self.node.op
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def index(self) -> Index:
+        assert self.node.index is not None
+        return self.node.index
+
+    @property
+    def direction(self) -> str | None:
+        """Of a comparison; otherwise None."""
+        return self.node.comparison.direction if self.op == "compare" else None
 
     @property
     def is_scored(self) -> bool:
@@ -34,12 +52,12 @@ class Term:
         return "sum" in self.ops or "max" in self.ops
 
     @property
-    def value(self) -> Any:
+    def value(self) -> float | None:
         """Of a constant, as a Python number; otherwise None."""
         if self.op != "constant":
             return None
-        value = np.array(self.attr, f"u{self.dtype.itemsize}").view(self.dtype.numpy)
-        return float(value) if self.dtype.is_float else value.item()
+        value = np.array(self.node.bits, f"u{self.dtype.itemsize}").view(self.dtype.numpy)
+        return float(value) if self.dtype.is_float else int(value)
 
 
 def computed_as(dtype: DType) -> DType:
@@ -47,23 +65,42 @@ def computed_as(dtype: DType) -> DType:
 
 
 class Terms:
-    """Makes terms, in their simplest form."""
+    """Makes terms in their simplest form, so that equal expressions are the same object."""
 
     def __init__(self) -> None:
-        self._known: dict[Any, Term] = {}
+        self._nodes, self._terms = Nodes(), dict[int, Term]()
+        self._arrays: list[Instruction] = []  # what each buffer of a load is
 
-    def make(self, op: str, dtype: DType, *args: Term, attr: Any = None) -> Term:
-        key = (op, dtype, args, attr)
-        if key not in self._known:
-            ops = frozenset([op]).union(*(arg.ops for arg in args))
-            self._known[key] = self._simpler(op, dtype, args) or Term(op, dtype, args, attr, ops)
-        return self._known[key]
+    def _add(self, node: Node, args: tuple[Term, ...]) -> Term:
+        node = node._replace(args=tuple(arg.number for arg in args))
+        if (number := self._nodes.add(node)) not in self._terms:
+            ops = frozenset([node.op]).union(*(arg.ops for arg in args))
+            self._terms[number] = self._simpler(node.op, node.dtype, args) or Term(number, node, args, ops)
+        return self._terms[number]
+
+    def make(self, op: str, dtype: DType, *args: Term, attr: int | Comparison | None = None) -> Term:
+        return self._add(Node(op, dtype, attr=attr), args)
+
+    def changed(self, term: Term, *args: Term, index: Index | None = None) -> Term:
+        """`term` with other arguments, or at another index."""
+        return self._add(term.node._replace(index=index or term.node.index), args)
+
+    def index(self, index: Index) -> Term:
+        return self._add(Node("index", dtypes.S32, index=index), ())
+
+    def load(self, array: Instruction, index: Index) -> Term:
+        if array not in self._arrays:
+            self._arrays.append(array)
+        return self._add(Node("load", array.dtype, (), self._arrays.index(array), index), ())
+
+    def array_of(self, load: Term) -> Instruction:
+        return self._arrays[load.node.buffer]
 
     def real(self, op: str, *args: Term) -> Term:
         return self.make(op, dtypes.F32, *args)
 
     def compare(self, direction: str, x: Term, y: Term) -> Term:
-        return self.make("compare", dtypes.PRED, x, y, attr=direction)
+        return self.make("compare", dtypes.PRED, x, y, attr=Comparison(direction))
 
     def negation(self, condition: Term) -> Term:
         return self.make("not", dtypes.PRED, condition)
@@ -71,7 +108,7 @@ class Terms:
     def conjunction(self, *conditions: Term) -> Term:
         return reduce(lambda x, y: self.make("and", dtypes.PRED, x, y), dict.fromkeys(conditions))
 
-    def constant(self, value: Any, dtype: DType) -> Term:
+    def constant(self, value: object, dtype: DType) -> Term:
         with np.errstate(all="ignore"):
             array = np.asarray(value).astype(dtype.numpy).astype(computed_as(dtype).numpy).reshape(1)
         return self.make("constant", computed_as(dtype), attr=int(array.view(f"u{array.itemsize}")[0]))
@@ -82,9 +119,7 @@ class Terms:
 
         def visit(part: Term) -> Term:
             if part not in done:
-                done[part] = replacement(part) or self.make(
-                    part.op, part.dtype, *map(visit, part.args), attr=part.attr
-                )
+                done[part] = replacement(part) or self.changed(part, *map(visit, part.args))
             return done[part]
 
         return visit(term)
@@ -125,3 +160,7 @@ def parts_of(roots: Iterable[Term]) -> list[Term]:
     for root in roots:
         visit(root)
     return list(order)
+
+
+def parts_with(op: str, *roots: Term) -> list[Term]:
+    return [part for part in parts_of(roots) if part.op == op]

@@ -1,0 +1,119 @@
+"""Attention's tile sizes and splits. Every choice here changes only the speed."""
+
+from typing import NamedTuple
+
+from hlocc.intmath import ceil_div, next_power_of_two
+from hlocc.kernels.attention.form import BATCH, KEY, OTHER_AXIS, ROW, Form, Gradient, Matrix, matrices_along
+from hlocc.kernels.precision import has_matrix_unit
+from hlocc.targets import Target
+
+MIN_TILE = 16  # the side of the smallest matrix instruction
+MAX_TESTED_BLOCKS = 4096  # a program tests all its tiles for skipping at once
+MIN_SIDE_TO_BRANCH_ON_MASK = 512
+_TYPICAL_TILE = 64
+_MIN_KEYS_PER_SPLIT = 256
+_MIN_GRADIENT_SPLIT = 512
+_MAX_SPLITS = 64
+_MIN_CPU_ROWS_FOR_TALL_TILES = 4096
+
+
+class Tiles(NamedTuple):
+    """A program owns some rows and sweeps over the keys, or the other way round."""
+
+    owned: int
+    swept: int
+    warps: int = 1
+    stages: int = 1
+    # Where registers are scarce: scores are summed over this much depth at a time, from fresh loads,
+    chunk: int = 0
+    parts: int = 1  # and this many programs share the depth of the results
+
+
+def padded(size: int) -> int:
+    """The side of a Triton tile that holds `size` elements."""
+    return max(MIN_TILE, next_power_of_two(size))
+
+
+def forward_splits(extents: dict[int, int], target: Target) -> int:
+    """How many programs share the keys. Few rows, as in decoding, would leave most of a GPU idle."""
+    programs = extents[BATCH] * ceil_div(extents[ROW], _TYPICAL_TILE)
+    if not target.is_gpu or 2 * programs > target.compute_units:
+        return 1
+    wanted = 2 * target.compute_units // programs
+    return max(1, min(wanted, extents[KEY] // max(_MIN_KEYS_PER_SPLIT, extents[ROW]), _MAX_SPLITS))
+
+
+def gradient_splits(extents: dict[int, int], swept: int, target: Target) -> int:
+    """How many programs share a sum: for few queries with many keys, or few keys that many heads share."""
+    programs = extents[BATCH] * ceil_div(extents[OTHER_AXIS[swept]], _TYPICAL_TILE)
+    if not target.is_gpu or programs > target.compute_units:
+        return 1
+    wanted = 4 * target.compute_units // programs
+    return max(1, min(wanted, extents[swept] // _MIN_GRADIENT_SPLIT, _MAX_SPLITS))
+
+
+def cpu_tiles(form: Form) -> Tiles:
+    extents = form.scores.extents
+    is_tall = extents[BATCH] * extents[OTHER_AXIS[form.swept]] >= _MIN_CPU_ROWS_FOR_TALL_TILES
+    return Tiles(owned=128 if is_tall else 64, swept=min(extents[form.swept], 64))
+
+
+def gpu_tiles(form: Form, target: Target) -> Tiles:
+    """The largest tiles that fit the registers, shrunk to fit the problem, to fill the chip and to fit LDS."""
+    scores, matrices = form.scores, _matrices(form)
+    owned, swept = scores.extents[OTHER_AXIS[form.swept]], scores.extents[form.swept]
+    depth = max(padded(matrix.depth) for matrix in matrices)
+    head_bytes = depth * max(matrix.dtype.itemsize for matrix in matrices)
+    has_unit = all(has_matrix_unit(target, matrix.dtype, scores.exact) for matrix in matrices)
+    tiles = _largest_tiles(form, target, depth=depth, head_bytes=head_bytes, has_unit=has_unit)
+
+    height, width = min(tiles.owned, padded(owned)), min(tiles.swept, padded(swept))
+    while height > _TYPICAL_TILE and scores.batch * ceil_div(owned, height) < target.compute_units:
+        height //= 2
+    warps = min(tiles.warps, 4) if has_unit and height < tiles.owned else tiles.warps
+    tiles = tiles._replace(owned=height, swept=width, warps=warps)
+    while _lds_bytes(form, tiles, head_bytes) > target.lds_bytes and max(tiles.owned, tiles.swept) > MIN_TILE:
+        if tiles.stages > 2 or (tiles.stages == 2 and tiles.swept <= 32):
+            tiles = tiles._replace(stages=tiles.stages - 1)
+        elif tiles.swept >= tiles.owned or tiles.swept > 32:
+            tiles = tiles._replace(swept=tiles.swept // 2)
+        else:
+            tiles = tiles._replace(owned=tiles.owned // 2)
+    return tiles
+
+
+def _largest_tiles(form: Form, target: Target, *, depth: int, head_bytes: int, has_unit: bool) -> Tiles:
+    """What fits the registers. A gradient holds twice as many matrices."""
+    is_gradient, summed = isinstance(form, Gradient), depth * len(form.products)
+    parts = max(padded(summed) // 128, 1)
+    if not has_unit and target.vendor == "nvidia" and depth <= 128:
+        return (
+            Tiles(64, 64, warps=4, chunk=16) if depth <= 64 else Tiles(32, 32, warps=4, chunk=16, parts=parts)
+        )
+    if not has_unit:
+        return Tiles(32, 16, warps=8, chunk=16, parts=parts)
+    if target.vendor == "nvidia":
+        if head_bytes > 256:
+            return Tiles(32 if is_gradient else 64, 32, warps=4, stages=2)
+        if head_bytes <= 128:
+            return Tiles(64, 64, warps=4, stages=3)
+        return Tiles(64, 64, warps=4, stages=2) if is_gradient else Tiles(128, 64, warps=8, stages=3)
+    held = head_bytes * (2 if is_gradient else 1)
+    if target.matrix_unit == "mfma":
+        return Tiles(128, 64, warps=4) if held <= 128 else Tiles(64, 32 if held <= 512 else 16, warps=4)
+    if held <= 128:
+        return Tiles(64, 32, warps=4)
+    return Tiles(64, 32 if summed <= 64 or not is_gradient else 16, warps=4, chunk=32, parts=parts)
+
+
+def _matrices(form: Form) -> set[Matrix]:
+    return {*matrices_along(form, ROW), *matrices_along(form, KEY)}
+
+
+def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int) -> int:
+    """An upper estimate: the owned matrices, each stage's swept ones and masks, and a tile of weights."""
+    loads = (node for node in form.scores.nodes if node.op == "load")
+    masks = sum(load.dtype.itemsize for load in loads if load.index and {ROW, KEY} <= load.index.variables)
+    owned = tiles.owned * head_bytes * (2 if isinstance(form, Gradient) else 1)
+    swept = tiles.swept * (head_bytes * max(len(_matrices(form)) - 1, 2) + tiles.owned * masks)
+    return owned + tiles.stages * swept + 4 * tiles.owned * tiles.swept
