@@ -4,6 +4,8 @@ The meaning takes no notice of `Scores.skip` and `Scores.mask`, which must chang
 split, the first part takes all of it.
 """
 
+from typing import cast
+
 import numpy as np
 
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
@@ -84,7 +86,7 @@ class _Arrays:
             case "round" | "convert":
                 return args[0].astype(dtype)
             case "compare":
-                return apply(ops.Compare(*node.comparison), *args)
+                return apply(ops.Compare(cast(ops.Direction, node.comparison.direction)), *args)
             case "exponent":
                 return exp(args[0] - self.given["row-maximum"])
             case "score" | "upstream":
