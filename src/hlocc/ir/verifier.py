@@ -99,8 +99,13 @@ def _test_of(annotation: Any) -> Test:
     if origin is not None or annotation is Any:
         return lambda value: True
     if hasattr(annotation, "_fields"):
-        return _tuple_test(annotation, list(_field_tests(annotation).values()))
+        return lambda value: _record_test(annotation)(value)  # on first use, since a record may hold itself
     return lambda value: type(value) is annotation
+
+
+@cache
+def _record_test(record: type[tuple[Any, ...]]) -> Test:
+    return _tuple_test(record, list(_field_tests(record).values()))
 
 
 def _tuple_test(kind: type[tuple[Any, ...]], parts: list[Test]) -> Test:

@@ -1,7 +1,7 @@
 """The scalar IR: a list of nodes, each one operation on earlier ones."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from hlocc.ir import DType
 from hlocc.loops.index import LOADED, Atom, Index, loaded, replace_atoms, substitute
@@ -21,6 +21,9 @@ class Comparison(NamedTuple):
 class Reducer(NamedTuple):
     function: "Function"
     axis: int | None = None  # the variable of the kernel's domain that is reduced, once that is known
+
+
+Attribute = int | Comparison | Reducer | Literal["rounded", "summed"] | None
 
 
 class Node(NamedTuple):
@@ -43,7 +46,7 @@ class Node(NamedTuple):
     op: str
     dtype: DType
     args: tuple[int, ...] = ()
-    attr: Any = None
+    attr: Attribute = None
     index: Index | None = None  # type: ignore[assignment]
 
     def needs(self) -> tuple[int, ...]:
