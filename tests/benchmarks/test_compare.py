@@ -28,7 +28,8 @@ ENTRY main {
   cache = bf16[8,64] parameter(0)
   kernel = bf16[64,64] parameter(1)
   y = bf16[8,64] dot(cache, kernel), lhs_contracting_dims={1}, rhs_contracting_dims={0}
-  ROOT results = (bf16[8,64]) tuple(y)
+  z = bf16[8,64] negate(y)
+  ROOT results = (bf16[8,64], bf16[8,64]) tuple(y, z)
 }
 """)
     subprocess.run(
