@@ -138,7 +138,11 @@ def linear(indices: Sequence[Integer], strides: Sequence[Integer], dtype: DType)
 
     total: Integer = 0
     for index, stride in zip(indices, strides, strict=True):
-        total = apply("add", total, apply("mul", index, stride))
+        if isinstance(index, Value) and isinstance(stride, int) and stride == 1:
+            term: Integer = index.to(dtype)
+        else:
+            term = apply("mul", index, stride)
+        total = term if isinstance(total, int) and total == 0 else apply("add", total, term)
     return total
 
 

@@ -1,6 +1,6 @@
 """Indexed views of memory: global, a block's shared memory (LDS), or the stack."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hlocc.dsl import formats
@@ -45,8 +45,14 @@ class Ref:
 
     # Other views of the same memory
 
+    def _with(self, **changes: object) -> "Ref":
+        """`dataclasses.replace`, at a fraction of its cost."""
+        view = object.__new__(Ref)
+        vars(view).update(vars(self), **changes)
+        return view
+
     def strided(self, *strides: Integer) -> "Ref":
-        return replace(self, strides=strides)
+        return self._with(strides=strides)
 
     def shaped(self, *dims: int) -> "Ref":
         """A row-major array that starts where this view does."""
@@ -54,15 +60,15 @@ class Ref:
 
     def at(self, *indices: Integer) -> "Ref":
         """The view whose first element is this one's `[indices]`."""
-        return replace(self, pointer=self.address(indices))
+        return self._with(pointer=self.address(indices))
 
     def row(self, index: Integer) -> "Ref":
         """The view without its first axis, at an index along that."""
-        return replace(self, pointer=self.strided(self.strides[0]).address(index), strides=self.strides[1:])
+        return self._with(pointer=self.strided(self.strides[0]).address(index), strides=self.strides[1:])
 
     def column(self, index: Integer) -> "Ref":
         """The view without its last axis, at an index along that."""
-        return replace(self, pointer=self.strided(self.strides[-1]).address(index), strides=self.strides[:-1])
+        return self._with(pointer=self.strided(self.strides[-1]).address(index), strides=self.strides[:-1])
 
     @property
     def transposed(self) -> "Ref":
@@ -72,11 +78,11 @@ class Ref:
 
     def vectors(self, lanes: int, *, aligned: bool = False) -> "Ref":
         """The view whose element is the vector of neighbours in memory that starts at this view's element."""
-        return replace(self, lanes=lanes, is_aligned=aligned)
+        return self._with(lanes=lanes, is_aligned=aligned)
 
     def viewed_as(self, dtype: DType) -> "Ref":
         """The same bytes as elements of another type."""
-        return replace(self, dtype=dtype)
+        return self._with(dtype=dtype)
 
     @property
     def raw(self) -> "Ref":
@@ -85,16 +91,16 @@ class Ref:
 
     def indexed_by(self, dtype: DType) -> "Ref":
         """The view with offsets of this type. A GPU is faster with u32, where the array is small enough."""
-        return replace(self, index_type=dtype)
+        return self._with(index_type=dtype)
 
     def with_reused_loads(self, reused: bool = True) -> "Ref":
         """The view in which equal loads are one. No store may come between them."""
-        return replace(self, is_constant=reused)
+        return self._with(is_constant=reused)
 
     def unless(self, condition: Value, other: "Ref") -> "Ref":
         """This view, or where the condition holds, a like one that starts where `other` does."""
         name = self.writer.pure(f"select {condition}, {other.pointer}, {self.pointer}")
-        return replace(self, pointer=Pointer(name, self.pointer.space))
+        return self._with(pointer=Pointer(name, self.pointer.space))
 
     # Access
 

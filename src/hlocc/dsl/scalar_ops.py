@@ -64,7 +64,7 @@ def apply_function(function: Function, args: Sequence[Value]) -> list[Value]:
     values: list[Value] = []
     for node in function.nodes:
         if node.op == "argument":
-            values.append(args[node.attr])
+            values.append(args[node.position])
         else:
             source = function.nodes[node.args[0]].dtype if node.args else node.dtype
             values.append(apply_node(args[0].writer, node, [values[arg] for arg in node.args], source))
@@ -75,7 +75,7 @@ def apply_node(writer: Writer, node: Node, args: Sequence[Value], source: DType)
     """The value of a constant or an elementwise node. `source` is the element type of its first argument."""
     op, dtype = node.op, node.dtype
     if op == "constant":
-        return formats.from_bits(writer, node.attr, dtype)
+        return formats.from_bits(writer, node.bits, dtype)
     if op == "select":
         return _select(*args)
     if op == "round":
@@ -87,7 +87,7 @@ def apply_node(writer: Writer, node: Node, args: Sequence[Value], source: DType)
             formats.to_storage(args[0], source).bitcast(formats.storage_type(dtype)), dtype
         )
     if op == "compare":
-        return _compare(args[0], args[1], *node.attr)
+        return _compare(args[0], args[1], *node.comparison)
     if op == "is-finite":
         return abs(args[0]) < math.inf
     if not dtype.is_float:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NoReturn
 
 from hlocc.dsl.writer import Writer
@@ -20,6 +21,7 @@ _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _RIGHT_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "udiv": 1, "sdiv": 1, "or": 0, "shl": 0, "lshr": 0}
 
 
+@cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
     element = _ELEMENTS.get(dtype) or f"i{dtype.bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
@@ -40,7 +42,7 @@ class Value:
         return llvm_type(self.dtype, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{llvm_type(self.dtype, self.lanes)} {self.name}"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a kernel's value is unknown while it is built: use `when`, `select`, `&` or `|`")
@@ -78,6 +80,8 @@ class Value:
 
     def bitcast(self, dtype: DType) -> Value:
         """The same bits as another type. If its width differs, so does the number of lanes."""
+        if dtype is self.dtype:
+            return self
         lanes = self.lanes * self.dtype.bits // dtype.bits
         if llvm_type(dtype, lanes) == self.type:
             return self.to(dtype)
@@ -259,6 +263,12 @@ def constant(writer: Writer, number: int | float, dtype: DType) -> Value:
 
 def promote(*operands: Operand) -> list[Value]:
     """The operands as values of one type and one number of lanes. A narrow integer widens to a wider one."""
+    if len(operands) == 2:  # the usual cases, which decide how fast kernels are written
+        x, y = operands
+        if isinstance(x, Value) and not isinstance(y, Value):
+            return [x, x.like(y)]
+        if isinstance(x, Value) and isinstance(y, Value) and x.dtype is y.dtype and x.lanes == y.lanes:
+            return [x, y]
     values = [x for x in operands if isinstance(x, Value)]
     writer, dtype, lanes = values[0].writer, values[0].dtype, values[0].lanes
     for value in values[1:]:
