@@ -48,7 +48,7 @@ def _place(size: int, steps: int, kept: int, domain: Domain) -> Placement | None
 def assemble(
     stages: Sequence[Stage], bodies: Sequence[Body], domain: Domain, needed: Container[Tensor]
 ) -> Step:
-    """Values that the group makes stay in registers, and are stored only if they are `needed` outside."""
+    """The step of a group. Its own values stay in registers, and are stored only if they are `needed` outside."""
     made = {value: n for n, value in enumerate(value for stage in stages for value in stage.outputs)}
     reads = list(dict.fromkeys(value for stage in stages for value in stage.inputs if value not in made))
     writes = [value for value in made if value in needed]
@@ -71,7 +71,7 @@ def _kernel(
     buffers: tuple[Buffer, ...],
     kept: tuple[int, ...],
 ) -> tuple[FusedKernel, list[list[int]]]:
-    """In `wiring`, an input n >= 0 is a buffer, and ~n is the group's own value number n."""
+    """A group's kernel, and what each result may overwrite. In `wiring`, ~n is the group's own value n."""
     nodes, stores, levels = Nodes(), [], []
     forwarded: dict[tuple[int, Index | None], int] = {}
     first_output = 0

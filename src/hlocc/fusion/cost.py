@@ -4,24 +4,36 @@ from collections import Counter
 from math import prod
 from typing import NamedTuple
 
-from hlocc.ir import Computation, Instruction
+from hlocc.ir import Computation, Instruction, ops
 from hlocc.ir.graph import users_of
 from hlocc.loops.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
 from hlocc.passes.pairwise import MIN_REPEATS, pairwise_terms
 from hlocc.targets import Target
 
 REDUCTIONS = ("reduce", "reduce-window")
-_LONGEST_UNROLLED = {"reduce": 4, "reduce-window": 27}
-_LONGEST_PAIRWISE = 32
-_LONGEST_CHAIN = 8  # of updates in place
-_LARGEST_EXPRESSION = 96  # nodes; it also bounds the depth of recursion in `Elements`
 WIDEST_CONCATENATE = 16
+_MAX_UNROLLED = {"reduce": 4, "reduce-window": 27}  # steps
+_MAX_PAIRWISE_STEPS, _MAX_PAIRWISE_COST = 32, 256
+_MAX_CHAIN = 8  # of updates in place
+_MAX_EXPRESSION = 96  # nodes; it also bounds the depth of recursion in `Elements`
+_MAX_INLINE_PIECE = 4  # nodes of a piece of a large concatenate
+_MAX_FEW_REPEATS, _MAX_COUNTED_REPEATS = 4, 8
+_MIN_UNCACHED_BYTES = 1 << 20
+_MAX_STENCIL_COST = 2  # of a value that is computed again for each neighbour
 _MOVES = {"reshape", "broadcast", "transpose", "slice", "reverse", "constant", "iota", "bitcast-convert"}
+_TRANSCENDENTALS = (
+    "exponential",
+    "exponential-minus-one",
+    "log",
+    "log-plus-one",
+    "tanh",
+    "erf",
+    "exp2",
+    "log2",
+)
 _OP_COSTS = {
     **dict.fromkeys(("divide", "sqrt", "rsqrt", "gather"), 4),
-    **dict.fromkeys(
-        ("exponential", "exponential-minus-one", "log", "log-plus-one", "tanh", "erf", "exp2", "log2"), 12
-    ),
+    **dict.fromkeys(_TRANSCENDENTALS, 12),
     **dict.fromkeys(("sine", "cosine", "tan", "power", "atan2", "cbrt", "remainder"), 40),
 }
 
@@ -32,13 +44,16 @@ def op_cost(opcode: str) -> int:
 
 
 def is_unrolled(inst: Instruction) -> bool:
+    """Whether a reduction is short enough for straight-line code."""
     steps = prod(reduced_dims(inst))
-    if steps <= _LONGEST_UNROLLED[inst.opcode]:
+    if steps <= _MAX_UNROLLED[inst.opcode]:
         return True
     # Distances between pairs then fuse with the search for the least of them.
-    is_short = inst.opcode == "reduce" and steps <= _LONGEST_PAIRWISE and kept_minor_size(inst) >= MIN_REPEATS
+    is_short = (
+        inst.opcode == "reduce" and steps <= _MAX_PAIRWISE_STEPS and kept_minor_size(inst) >= MIN_REPEATS
+    )
     terms = pairwise_terms(inst) if is_short else None
-    return terms is not None and steps * sum(op_cost(x.opcode) for x in terms) <= 8 * _LONGEST_PAIRWISE
+    return terms is not None and steps * sum(op_cost(x.opcode) for x in terms) <= _MAX_PAIRWISE_COST
 
 
 def has_index_map(inst: Instruction) -> bool:
@@ -57,6 +72,7 @@ def behind_reshapes(inst: Instruction) -> Instruction:
 
 
 def _shifts(inst: Instruction) -> bool:
+    """Whether it is a slice of most of its operand, by which a stencil reads a neighbour."""
     return inst.opcode == "slice" and 2 * inst.shape.size > inst.operands[0].shape.size
 
 
@@ -65,8 +81,8 @@ def _places_read(inst: Instruction) -> dict[Instruction, int]:
     if inst.opcode in SCALAR_OPS:
         return dict.fromkeys(inst.operands, 1)
     operands = list(inst.operands)
-    if inst.opcode == "gather":
-        operands += operands[1:] * (len(inst.attrs["start_index_map"]) - 1)
+    if isinstance(inst.op, ops.Gather):
+        operands += operands[1:] * (len(inst.op.start_index_map) - 1)
     return {x: count if x.shape.size > 1 else 1 for x, count in Counter(operands).items()}
 
 
@@ -80,7 +96,7 @@ class _Expression(NamedTuple):
 
 
 class Storage:
-    """Decides for one computation. Grouping may later keep a stored value in registers after all."""
+    """The values of one computation that are stored. Grouping may later keep a stored value in registers after all."""
 
     def __init__(self, computation: Computation, target: Target, read_only: set[Instruction]) -> None:
         self.stored: set[Instruction] = set()
@@ -98,7 +114,7 @@ class Storage:
             self._store_if_cheaper(inst)
 
     def has_base_to_itself(self, inst: Instruction) -> bool:
-        """Then an update of a slice may share a kernel: whenever that runs, nothing needs the old value."""
+        """Whether nothing else needs the old value of an updated slice, so that the update may share a kernel."""
         base = inst.operands[0]
         return inst.opcode != "scatter" and base.opcode != "reshape" and self.users[base] == [inst]
 
@@ -117,7 +133,7 @@ class Storage:
                 self.stored.update(map(behind_reshapes, inst.operands))
 
     def _updates_in_place(self, inst: Instruction) -> bool:
-        """Otherwise the base would be copied first, and one pass that selects is cheaper."""
+        """Whether the slice is small and its base writable. Otherwise one pass that selects beats a copy."""
         base = behind_reshapes(inst.operands[0])
         small = 2 * inst.operands[1].shape.size <= inst.shape.size
         return small and base.opcode not in ("broadcast", "constant") and base not in self.read_only
@@ -128,9 +144,8 @@ class Storage:
         for inst in reversed(computation.instructions):
             count, repeats = 0.0, 1.0
             for user in self.users[inst]:
-                growth = (
-                    user.shape.leaves()[0].size / max(inst.shape.size, 1) if user.opcode in INDEX_MAPS else 1
-                )
+                size = user.shape.leaves()[0].size if user.opcode in INDEX_MAPS else None
+                growth = 1 if size is None else size / max(inst.shape.size, 1)
                 growth *= prod(reduced_dims(user)) if user.opcode == "reduce-window" else 1
                 through = uses[user] if user.opcode in _MOVES and user not in self.stored else (1, 1)
                 count += through[0] * min(growth, 1) if user.opcode == "slice" else through[0]
@@ -141,11 +156,13 @@ class Storage:
     def _store_if_cheaper(self, inst: Instruction) -> None:
         if inst.shape.is_tuple:
             return
-        if inst.opcode == "concatenate" and self._expression(inst).nodes > 2 * _LARGEST_EXPRESSION:
+        if inst.opcode == "concatenate" and self._expression(inst).nodes > 2 * _MAX_EXPRESSION:
             # Each element computes every piece and selects one, so pieces that are much work go apart.
             pieces = map(behind_reshapes, inst.operands)
-            self.stored.update([x for x in pieces if x not in self.stored and self._expressions[x].nodes > 4])
-        if inst in self.in_place or (inst in self.stored and not has_index_map(inst)):
+            self.stored.update(
+                [x for x in pieces if x not in self.stored and self._expressions[x].nodes > _MAX_INLINE_PIECE]
+            )
+        if inst in self.in_place:
             self._separate_from_base(inst)
         elif inst not in self.stored:
             expression = self._expression(inst)
@@ -155,14 +172,13 @@ class Storage:
                 self.stored.add(inst)
 
     def _separate_from_base(self, inst: Instruction) -> None:
-        """An update that reads the array it overwrites would race with itself, so it is stored first."""
-        if inst in self.in_place:
-            bases = [behind_reshapes(inst.operands[0])]
-            while bases[-1] in self.in_place and len(bases) < _LONGEST_CHAIN:  # they all share one buffer
-                bases.append(behind_reshapes(bases[-1].operands[0]))
-            for operand in map(behind_reshapes, inst.operands[1:]):
-                if operand not in self.stored and any(x in self._expressions[operand].reads for x in bases):
-                    self.stored.add(operand)
+        """Stores an update that reads the array that it overwrites, since it would race with itself."""
+        bases = [behind_reshapes(inst.operands[0])]
+        while bases[-1] in self.in_place and len(bases) < _MAX_CHAIN:  # they all share one buffer
+            bases.append(behind_reshapes(bases[-1].operands[0]))
+        for operand in map(behind_reshapes, inst.operands[1:]):
+            if operand not in self.stored and any(x in self._expressions[operand].reads for x in bases):
+                self.stored.add(operand)
 
     def _expression(self, inst: Instruction) -> _Expression:
         reads: dict[Instruction, int] = {}
@@ -181,34 +197,45 @@ class Storage:
         steps = prod(reduced_dims(inst)) if inst.opcode in REDUCTIONS else 1
         return _Expression(reads, cost * steps, max(nodes * steps, 1), is_shifted)
 
-    def _slices(self, inst: Instruction) -> int:
-        users = self.users[inst]
-        return sum(
-            self._slices(user) if user.opcode == "reshape" else user.opcode == "slice" for user in users
-        )
-
     def _worth_storing(self, inst: Instruction, expression: _Expression) -> bool:
-        if expression.nodes > _LARGEST_EXPRESSION:
+        """Whether computing a value again wherever it is read is too much code, arithmetic or traffic."""
+        # Each slice of a concatenate would hold the code of every piece.
+        copies = max(self._slices(inst), 1) if inst.opcode == "concatenate" else 1
+        if expression.nodes * copies > _MAX_EXPRESSION:
             return True
-        if inst.opcode == "concatenate" and expression.nodes * self._slices(inst) > _LARGEST_EXPRESSION:
-            return True  # each slice would hold the code of every piece
-        if inst.opcode == "transpose" and inst.attrs["dimensions"][-1] != inst.shape.rank - 1:
-            return self._uses[inst][1] >= MIN_REPEATS  # reading it in strides is done once
+        users, repeats = self._uses[inst]
+        if isinstance(inst.op, ops.Transpose) and inst.op.dimensions[-1] != inst.shape.rank - 1:
+            return repeats >= MIN_REPEATS  # then it is read in strides only once
         if inst.opcode in _MOVES or inst.shape.size == 0:
             return False
-        (users, repeats), size = self._uses[inst], inst.shape.nbytes
-        budget = 2 * inst.dtype.itemsize * self._ops_per_byte
+        return self._is_costly_to_repeat(inst, expression, repeats) or (
+            users > 1 and self._is_worth_sharing(inst, expression, users)
+        )
+
+    def _slices(self, inst: Instruction) -> int:
+        """How many slices are taken of a value, also through reshapes."""
+        direct = sum(user.opcode == "slice" for user in self.users[inst])
+        return direct + sum(self._slices(user) for user in self.users[inst] if user.opcode == "reshape")
+
+    def _round_trip(self, inst: Instruction) -> float:
+        """The operations that take as long as storing an element and loading it again."""
+        return 2 * inst.dtype.itemsize * self._ops_per_byte
+
+    def _is_costly_to_repeat(self, inst: Instruction, expression: _Expression, repeats: float) -> bool:
+        """Whether computing each element `repeats` times, as under a broadcast, outweighs storing it."""
         is_free = not expression.reads and expression.cost < _OP_COSTS["exponential"]
-        is_costly = not is_free and expression.cost * min(repeats - 1, 8) > budget / 2
         # Few repeats of a large array are cheaper to compute again than to send through memory.
-        if is_costly and (repeats > 4 or size < 1 << 20):
-            return True
-        if users <= 1:
+        if is_free or (repeats <= _MAX_FEW_REPEATS and inst.shape.nbytes >= _MIN_UNCACHED_BYTES):
             return False
-        is_slight = sum(expression.reads.values()) * users <= self._launch_bytes and expression.cost <= budget
-        if is_slight and all(user.opcode == "slice" and not _shifts(user) for user in self.users[inst]):
-            return False  # stored, it would be a launch of its own, since its users read it in another order
+        return expression.cost * min(repeats - 1, _MAX_COUNTED_REPEATS) > self._round_trip(inst) / 2
+
+    def _is_worth_sharing(self, inst: Instruction, expression: _Expression, users: float) -> bool:
+        """Whether several users do better to load a value than each to compute it."""
+        read, is_cheap = sum(expression.reads.values()), expression.cost <= self._round_trip(inst)
         shifts = sum(map(_shifts, self.users[inst]))
-        if (shifts > 1 and expression.cost > 2) or (shifts and expression.is_shifted):
+        is_cut_up = not shifts and all(user.opcode == "slice" for user in self.users[inst])
+        if is_cut_up and is_cheap and read * users <= self._launch_bytes:
+            return False  # stored, it would be a launch of its own, since its users read it in another order
+        if (shifts > 1 and expression.cost > _MAX_STENCIL_COST) or (shifts and expression.is_shifted):
             return True  # a stencil reads each element at several places, so sharing a kernel saves nothing
-        return sum(expression.reads.values()) * (users - 1) >= size * users or expression.cost > budget
+        return not is_cheap or read * (users - 1) >= inst.shape.nbytes * users

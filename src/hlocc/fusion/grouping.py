@@ -13,14 +13,14 @@ from hlocc.passes.split_reductions import MIN_TWO_WAY_COLUMNS
 from hlocc.plan.steps import Step, Tensor
 from hlocc.targets import Target
 
-_MOST_NODES = 1200
-_MOST_BUFFERS = 48
-_MOST_REDUCTIONS = 8
-_LONGEST_SEARCH = 128  # groups visited to rule out a cycle; past that, a merge is refused
+_MAX_NODES = 1200
+_MAX_BUFFERS = 48
+_MAX_REDUCTIONS = 8
+_MAX_SEARCH = 128  # groups visited to rule out a cycle; past that, a merge is refused
 _RECENT_READERS = 4
-_WIDEST_TWO_WAY = 8192  # columns whose sums fit in one block's registers
-_FEWEST_TWO_WAY_BATCHES = 128
-_LARGEST_CACHED = 1 << 18  # elements
+_MAX_TWO_WAY_COLUMNS = 8192  # columns whose sums fit in one block's registers
+_MIN_TWO_WAY_BATCHES = 128
+_MAX_CACHED_ELEMENTS = 1 << 18
 
 
 class _Form(NamedTuple):
@@ -48,7 +48,7 @@ class _Group:
 
 
 class Grouping:
-    """Takes stages and other steps in program order."""
+    """Groups stages into kernels. It takes them, and the steps that do not fuse, in program order."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -106,7 +106,7 @@ class Grouping:
         if body.record > 1:
             return _Form(body, (Axis(1, body.record),))
         # A GPU's threads write a wide record in scattered pieces, which only a cache forgives.
-        axes = short_axes(body, 4 if self._target.is_gpu and body.size > _LARGEST_CACHED else 16)
+        axes = short_axes(body, 4 if self._target.is_gpu and body.size > _MAX_CACHED_ELEMENTS else 16)
         return _Form(interleaved(body, axes) or body, axes)
 
     def _new_group(self, inputs: list[Tensor]) -> _Group:
@@ -194,8 +194,8 @@ class Grouping:
             levels.add(placement.level)
             reduced.add(placement.level if body.steps else None)
             for node in body.nodes:
-                if node.index is not None and node.op == "load" and stage.inputs[node.attr] in written:
-                    level, places = written[stage.inputs[node.attr]]
+                if node.index is not None and node.op == "load" and stage.inputs[node.buffer] in written:
+                    level, places = written[stage.inputs[node.buffer]]
                     # Sums over rows are complete only at the very end, too late for anything but their own kind.
                     if level == ROW and (placement.level != ROW or body.steps):
                         return False
@@ -207,19 +207,16 @@ class Grouping:
         if not levels <= reduced | {None}:
             return False
         if {ROW, COLUMN} <= reduced:
-            fewest = _FEWEST_TWO_WAY_BATCHES if self._target.is_gpu else 2
+            fewest = _MIN_TWO_WAY_BATCHES if self._target.is_gpu else 2
             narrowest = MIN_TWO_WAY_COLUMNS if self._target.is_gpu else 0
-            return domain[0] >= fewest and narrowest <= domain[2] <= _WIDEST_TWO_WAY
+            return domain[0] >= fewest and narrowest <= domain[2] <= _MAX_TWO_WAY_COLUMNS
         return True
 
     def _make_adjacent(self, first: _Group, second: _Group) -> bool:
         """Reorders groups so that the two can be one, unless a path through a third runs between them."""
-        below = _reach(first, second, lambda group: group.after, first.order, second.order)
-        above = (
-            None
-            if below is None
-            else _reach(second, first, lambda group: group.before, first.order, second.order)
-        )
+        window = range(first.order + 1, second.order)
+        below = _reach(first, second, lambda group: group.after, window)
+        above = None if below is None else _reach(second, first, lambda group: group.before, window)
         if below is None or above is None:
             return False
         # Ancestors take the lowest free places and descendants the highest, so that none passes a neighbour.
@@ -230,16 +227,16 @@ class Grouping:
 
 
 def _reach(
-    start: _Group, goal: _Group, neighbours: Callable[[_Group], Iterable[_Group]], low: int, high: int
+    start: _Group, goal: _Group, neighbours: Callable[[_Group], Iterable[_Group]], window: range
 ) -> list[_Group] | None:
     """The groups ordered between the two that `start` reaches; None if `goal` is reached through one of them."""
     found: dict[_Group, None] = {}
     pending = [group for group in neighbours(start) if group is not goal]
     while pending:
         group = pending.pop()
-        if group is goal or len(found) > _LONGEST_SEARCH:
+        if group is goal or len(found) > _MAX_SEARCH:
             return None
-        if low < group.order < high and group not in found:
+        if group.order in window and group not in found:
             found[group] = None
             pending.extend(neighbours(group))
     return sorted(found, key=lambda group: group.order)
@@ -249,7 +246,7 @@ def _small_enough(stages: list[Stage], bodies: list[Body]) -> bool:
     made = {value for stage in stages for value in stage.outputs}
     read = {value for stage in stages for value in stage.inputs} - made
     return (
-        sum(len(body.nodes) for body in bodies) <= _MOST_NODES
-        and max(len(read), len(made)) <= _MOST_BUFFERS
-        and sum(1 for stage in stages if stage.body.steps) <= _MOST_REDUCTIONS
+        sum(len(body.nodes) for body in bodies) <= _MAX_NODES
+        and max(len(read), len(made)) <= _MAX_BUFFERS
+        and sum(1 for stage in stages if stage.body.steps) <= _MAX_REDUCTIONS
     )

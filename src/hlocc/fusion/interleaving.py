@@ -6,7 +6,7 @@ wanted, the elements share the work that they have in common, and no index is di
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
+from itertools import product, takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -15,11 +15,11 @@ from hlocc.fusion.stages import OUTPUT, Body
 from hlocc.ir import dtypes
 from hlocc.loops import index as ix
 from hlocc.loops.index import LOADED, QUOTIENT, VARIABLE, Index
-from hlocc.loops.scalar import Node, Nodes, renumbered
+from hlocc.loops.scalar import Node, Nodes
 from hlocc.passes.split_reductions import MAX_INTERLEAVED
 
-_MOST_ELEMENTS = 16
-_MOST_NODES = 400
+_MAX_ELEMENTS = 16
+_MAX_NODES = 400
 
 
 class Axis(NamedTuple):
@@ -43,7 +43,7 @@ def short_axes(body: Body, widest_record: int) -> Axes:
         is_apart = all(a.stride % end == 0 or axis.stride % (a.stride * a.length) == 0 for a in chosen)
         if axis.length > 1 and body.size % end == 0 and is_apart:
             trial = tuple(sorted([*chosen, axis]))
-            fits = prod(a.length for a in trial) <= _MOST_ELEMENTS and _record(trial) <= widest_record
+            fits = prod(a.length for a in trial) <= _MAX_ELEMENTS and _record(trial) <= widest_record
             if fits and interleaved(body, trial):
                 chosen.append(axis)
     return tuple(sorted(chosen))
@@ -62,7 +62,7 @@ def _pieces(body: Body) -> Iterator[Axis]:
     for node in body.nodes:
         if node.op == "within" and node.index and (axis := _coordinate(node.index, body.size)):
             low = node.index.bounds()[0] if len(node.index.terms) == 1 else node.index.offset
-            tests.setdefault(axis, []).extend((low, node.attr))
+            tests.setdefault(axis, []).extend((low, node.limit))
     for (stride, length), edges in tests.items():
         part = gcd(length, *edges)
         if length // part <= max(MAX_INTERLEAVED, len(edges) // 2 + 1):
@@ -86,10 +86,8 @@ def _coordinate(index: Index, size: int) -> Axis | None:
 
 def _tiny_dims(body: Body) -> Iterator[Axis]:
     """The short dimensions that are innermost in the result, or in an array that is read."""
-    indices = [node.index for node in body.nodes if node.index is not None]
-    divisors = {
-        a.number for i in indices for a in i.atoms() if a.kind == QUOTIENT and a.inner.stride(OUTPUT) == 1
-    }
+    atoms = [atom for node in body.nodes if node.index for atom in node.index.atoms()]
+    divisors = {atom.number for atom in atoms if atom.kind == QUOTIENT and atom.inner.stride(OUTPUT) == 1}
     edges = [1]
     for divisor in sorted(divisors):
         if divisor % edges[-1] == 0 and body.size % divisor == 0:
@@ -97,24 +95,18 @@ def _tiny_dims(body: Body) -> Iterator[Axis]:
     if len(edges) == 1:
         return
     axes = [Axis(low, high // low) for low, high in zip(edges, [*edges[1:], body.size])]
-    for axis in axes:
-        if axis.length > MAX_INTERLEAVED:
-            break
-        yield axis
+    yield from takewhile(lambda axis: axis.length <= MAX_INTERLEAVED, axes)
     position = ix.weighted_sum((ix.variable(n, axis.length), axis.stride) for n, axis in enumerate(axes))
     for node in body.nodes:
         if node.op == "load" and node.index and body.size >= edges[1] > MAX_INTERLEAVED:
             index = ix.substitute(node.index, (position,))
-            gaps = {
-                abs(index.stride(0) or 0),
-                *(factor for atom, factor in index.terms if atom.kind == LOADED),
-            }
+            gaps = {abs(index.stride(0) or 0), *(f for atom, f in index.terms if atom.kind == LOADED)}
             for number, axis in enumerate(axes):
                 if index.stride(number) == 1 and axis.length in gaps and axis.length <= MAX_INTERLEAVED:
                     yield axis
 
 
-def positions(point: Index, axes: Axes) -> list[Index]:
+def _positions(point: Index, axes: Axes) -> list[Index]:
     """The row-major positions of the elements of one point, in rising order."""
     for stride, length in axes:
         point = point.plus(ix.quotient(point, stride), stride * (length - 1))
@@ -129,30 +121,26 @@ def interleaved(body: Body, axes: Axes) -> Body | None:
         return body
     size = body.size // prod(axis.length for axis in axes)
     nodes, stores = Nodes(), list[Store]()
-    for position in positions(ix.variable(OUTPUT, size), axes):
+    for position in _positions(ix.variable(OUTPUT, size), axes):
         new: list[int] = []
         for node in body.nodes:
-            index = node.index and ix.substitute(renumbered(node.index, new), (position,))
-            args = tuple([new[arg] for arg in node.args])
-            new.append(_folded(nodes, Node(node.op, node.dtype, args, node.attr, index)))
-        for store in body.stores:
-            index = ix.substitute(renumbered(store.index, new), (position,))
-            stores.append(store._replace(index=index, value=new[store.value]))
+            new.append(_folded(nodes, node.moved(new, (position,))))
+        stores += [store.moved(new, (position,)) for store in body.stores]
     result = Body(size, 0, 0, *without_dead_nodes(nodes.items, stores))
-    return result if len(result.nodes) <= max(_MOST_NODES, 2 * len(body.nodes)) else None
+    return result if len(result.nodes) <= max(_MAX_NODES, 2 * len(body.nodes)) else None
 
 
 def _folded(nodes: Nodes, node: Node) -> int:
     """Adds the node, with the range tests that its indices now decide taken out."""
-    if node.op == "within" and node.index and (holds := ix.is_within(node.index, node.attr)) is not None:
+    if node.op == "within" and node.index and (holds := ix.is_within(node.index, node.limit)) is not None:
         return nodes.add(Node("constant", dtypes.PRED, (), int(holds)))
-    known = [nodes.items[arg].attr if nodes.items[arg].op == "constant" else None for arg in node.args]
+    known = [nodes.items[arg].bits if nodes.items[arg].op == "constant" else None for arg in node.args]
     if node.op == "select" and known[0] is not None:
         return node.args[1 if known[0] else 2]
     if node.op == "load" and known and known[0] is not None:
         return nodes.add(node._replace(args=()) if known[0] else Node("constant", node.dtype, (), 0))
     if node.op == "and" and node.dtype is dtypes.PRED:
-        for own in range(2):
-            if known[own] is not None:
-                return node.args[1 - own if known[own] else own]
+        for holds_always, own, other in zip(known, node.args, reversed(node.args)):
+            if holds_always is not None:
+                return other if holds_always else own
     return nodes.add(node)

@@ -5,36 +5,36 @@ loops. Each lane keeps its part of the state in registers from the first step to
 """
 
 from collections.abc import Container, Iterator, Sequence
-from math import gcd, prod
-from typing import Any, NamedTuple
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hlocc.fusion.cost import REDUCTIONS, has_index_map, op_cost
 from hlocc.fusion.kernel import COLUMN, ROW, Buffer, FusedKernel, Store
 from hlocc.interpreter import evaluate
-from hlocc.ir import Instruction, Shape, build, dtypes
+from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.graph import post_order, users_of
 from hlocc.ir.match import combiner_opcode, splat_value
-from hlocc.ir.ops import ELEMENTWISE
 from hlocc.loops import index as ix
 from hlocc.loops.elements import Coordinates, Elements, Guard, reduced_dims
 from hlocc.loops.index import Index
 from hlocc.targets import Target
 
-_MOST_FIELDS = 48  # scalars of state in one lane
-_MOST_NODES = 1000  # one kernel compiles on one core
-_MOST_BUFFERS = 64
-_MOST_COST = 2500
-_MOST_SERIAL_COST = 500  # with lanes too few to fill a vector
-_DEEPEST_RECURSION = 64
-_MOST_COUNTED = 1 << 16  # steps whose indices are worked out while compiling
-_MOST_TRIPS = 1 << 30  # a kernel counts them in 32 bits
+_MAX_FIELDS = 48  # scalars of state in one lane
+_MAX_NODES = 1000  # one kernel compiles on one core
+_MAX_BUFFERS = 64
+_MAX_COST = 2500
+_MAX_SERIAL_COST = 500  # with lanes too few to fill a vector
+_MAX_RECURSION = 64
+_MAX_COUNTED = 1 << 16  # steps whose indices are worked out while compiling
+_MAX_TRIPS = 1 << 30  # a kernel counts them in 32 bits
 _TRIPS_AT_A_TIME = 1 << 14  # the host sees Ctrl-C only between kernels
 
 
 class LaneLoop(NamedTuple):
-    """Without a trip count the kernel takes a limited number of steps, and must be run until the loop ends."""
+    """A loop as one kernel. Without a trip count, that takes some steps and must be run until the loop ends."""
 
     kernel: FusedKernel
     reads: list[Instruction]  # given operands, and constants of the loop
@@ -45,34 +45,35 @@ class LaneLoop(NamedTuple):
 
 
 class _Unfit(Exception):
-    pass
+    """The loop does not fall into these lanes."""
 
 
 class _TooDeep(Exception):
-    """Its arguments are an element that must be computed first."""
+    """Unwinds a long chain. Its arguments are an element that must be computed first."""
 
 
 def as_lane_loop(
     loop: Instruction, operands: Sequence[Instruction], used: Container[int], target: Target
 ) -> LaneLoop | None:
-    condition, body, trips = (loop.attrs[key] for key in ("condition", "body", "trip_count"))
-    instructions = body.instructions + (condition.instructions if trips is None else [])
-    if loop.has_side_effect() or (trips or 0) > _MOST_TRIPS or len(instructions) > 2 * _MOST_NODES:
+    op = loop.op_as(ops.Loop)
+    body = op.body
+    instructions = body.instructions + (op.condition.instructions if op.trip_count is None else [])
+    if loop.has_side_effect() or (op.trip_count or 0) > _MAX_TRIPS or len(instructions) > 2 * _MAX_NODES:
         return None
     if not all(map(_is_plain, instructions)):
         return None
     changing = [n for n, (old, new) in enumerate(zip(body.parameters, body.results)) if old is not new]
-    updates = _slice_updates(loop, changing)
+    updates = _slice_updates(op, changing)
     carried = [n for n in changing if n not in updates]
     shapes = [body.parameters[n].dims for n in carried] + [u[0].operands[1].dims for u in updates.values()]
     for lanes in _candidates(shapes):
         try:
-            found = _Lanes(loop, operands, lanes, carried).build(updates, used)
+            found = _Lanes(op, operands, lanes, carried).build(updates, used)
         except _Unfit:
             continue
         cost = sum(op_cost(node.op) for node in found.kernel.nodes)
         is_serial = prod(lanes.dims) < (target.wave_size if target.is_gpu else 4)
-        return found if cost <= (_MOST_SERIAL_COST if is_serial else _MOST_COST) else None
+        return found if cost <= (_MAX_SERIAL_COST if is_serial else _MAX_COST) else None
     return None
 
 
@@ -83,9 +84,9 @@ def _is_plain(inst: Instruction) -> bool:
     return inst.opcode in others or has_index_map(inst)
 
 
-def _slice_updates(loop: Instruction, changing: list[int]) -> dict[int, list[Instruction]]:
+def _slice_updates(loop: ops.Loop, changing: list[int]) -> dict[int, list[Instruction]]:
     """The state that is written in slices and never read, as the outputs of a scan are, with its updates."""
-    condition, body = loop.attrs["condition"], loop.attrs["body"]
+    condition, body = loop.condition, loop.body
     users, tests = users_of(body), users_of(condition)
     found = {}
     for number in changing:
@@ -120,7 +121,7 @@ def _candidates(shapes: list[tuple[int, ...]]) -> Iterator[_LaneDims]:
     runs = [(first, end) for first in range(len(dims)) for end in range(first + 1, len(dims) + 1)]
     options = [_LaneDims(dims[first:end], first > 0) for first, end in runs] + [_LaneDims((), False)]
     for lanes in sorted(dict.fromkeys(options), key=lambda lanes: -prod(lanes.dims)):
-        if sum(prod(s) // prod(s[a] for a in lanes.axes(s)) for s in shapes) <= _MOST_FIELDS:
+        if sum(prod(s) // prod(s[a] for a in lanes.axes(s)) for s in shapes) <= _MAX_FIELDS:
             yield lanes
 
 
@@ -128,9 +129,9 @@ class _Lanes(Elements):
     """Builds what one lane computes, and gives up at the first read of another lane's state."""
 
     def __init__(
-        self, loop: Instruction, operands: Sequence[Instruction], lanes: _LaneDims, carried: list[int]
+        self, loop: ops.Loop, operands: Sequence[Instruction], lanes: _LaneDims, carried: list[int]
     ) -> None:
-        self.condition, self.body, self.trips = (loop.attrs[k] for k in ("condition", "body", "trip_count"))
+        self.condition, self.body, self.trips = loop.condition, loop.body, loop.trip_count
         parts = self.condition, self.body
         self.members = {inst for part in parts for inst in part.instructions}
         super().__init__({*operands, *filter(_is_table, self.members)})
@@ -139,46 +140,47 @@ class _Lanes(Elements):
         self.numbers = {p: number for c in parts for number, p in enumerate(c.parameters)}
         self.fields: dict[int, list[int]] = {}
         for number in carried:
-            dtype, is_own = operands[number].dtype, bool(lanes.axes(operands[number].dims))
+            x = operands[number]
+            index = self.lane if lanes.axes(x.dims) else None
             self.fields[number] = [
-                self.node("state", dtype, attr=(number, field), index=self.lane if is_own else None)
-                for field in range(len(self._places(operands[number].dims)))
+                self.node("state", x.dtype, attr=len(self.nodes.items), index=index)
+                for _ in self._places(x.dims)
             ]
 
     def _places(self, dims: tuple[int, ...]) -> list[Coordinates]:
         """The elements of an array that are this lane's."""
         axes = self.lanes.axes(dims)
-        own, others = (
-            ix.split(self.lane, dims[axes.start : axes.stop]),
-            dims[: axes.start] + dims[axes.stop :],
-        )
+        own = ix.split(self.lane, dims[axes.start : axes.stop])
+        others = dims[: axes.start] + dims[axes.stop :]
         fields = (ix.split(Index((), field), others) for field in range(prod(others)))
         return [(*field[: axes.start], *own, *field[axes.start :]) for field in fields]
 
     def at(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
-        if len(self.nodes.items) > _MOST_NODES:
+        if len(self.nodes.items) > _MAX_NODES:
             raise _Unfit
         if (number := self.numbers.get(inst)) is not None:
             if number in self.fields:
                 return self._state(number, coordinates)
             inst = self.operands[number]
         if _is_table(inst) and not (place := ix.join(coordinates, inst.dims)).terms:
-            return self.constant(np.take(inst.attrs["literal"].array, place.offset, mode="clip"), inst.dtype)
+            return self.constant(
+                np.take(inst.op_as(ops.Constant).literal.array, place.offset, mode="clip"), inst.dtype
+            )
         return super().at(inst, coordinates, guard)
 
     def compute(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
         reduction = inst.operands[0] if inst.opcode == "get-tuple-element" else inst
-        if reduction.opcode in REDUCTIONS and prod(reduced_dims(reduction)) > _MOST_FIELDS:
+        if reduction.opcode in REDUCTIONS and prod(reduced_dims(reduction)) > _MAX_FIELDS:
             raise _Unfit
-        if self.depth >= _DEEPEST_RECURSION and inst in self.members:
+        if self.depth >= _MAX_RECURSION and inst in self.members:
             raise _TooDeep(inst, coordinates, guard)
         self.depth += 1
-        if reduction is inst:
+        if not isinstance(inst.op, ops.GetTupleElement):
             value = super().compute(inst, coordinates, guard)
         elif reduction.opcode == "barrier":  # a lane's values are in registers, so there is no memory to save
-            value = self.rounded(self.at(reduction.operands[inst.attrs["index"]], coordinates, guard))
+            value = self.rounded(self.at(reduction.operands[inst.op.index], coordinates, guard))
         else:
-            value = self.unrolled(reduction, coordinates, guard)[inst.attrs["index"]]
+            value = self.unrolled(reduction, coordinates, guard)[inst.op.index]
         self.depth -= 1
         return value
 
@@ -201,10 +203,8 @@ class _Lanes(Elements):
         if any(dims[axis] > 1 and at[axis] != mine for axis, mine in zip(axes, own)):
             raise _Unfit
         which = ix.join((*at[: axes.start], *at[axes.stop :]), dims[: axes.start] + dims[axes.stop :])
-        (low, high), step = which.bounds(), gcd(*(factor for _, factor in which.terms)) or 1
-        possible = [
-            n for n in range(max(low, 0), min(high + 1, len(fields))) if (n - which.offset) % step == 0
-        ]
+        (low, high), step = which.bounds(), which.step or 1
+        possible = [n for n in range(len(fields)) if low <= n <= high and (n - which.offset) % step == 0]
         value = fields[possible[0] if possible else 0]
         for field in possible[1:]:
             is_it = self.node("within", dtypes.PRED, attr=1, index=which.plus(-field))
@@ -220,18 +220,13 @@ class _Lanes(Elements):
         starts = [self._deep(self.operands[n], at) for n in self.fields for at in places[n]]
         args = (*state, *starts, *map(self.rounded, after), *test)
         loop = self.node("loop", dtypes.TUPLE, *args, attr=_TRIPS_AT_A_TIME if test else self.trips)
-        finals = [
-            Store(
-                n,
-                ix.join(at, self.operands[n].dims),
-                self.node("result", self.operands[n].dtype, loop, attr=state.index(field)),
-            )
-            for n in self.fields
-            for at, field in zip(places[n], self.fields[n])
-            if n in used
-        ]
+        finals = []
+        for n in (n for n in self.fields if n in used):
+            for at, field in zip(places[n], self.fields[n]):
+                result = self.node("result", self.operands[n].dtype, loop, attr=state.index(field))
+                finals.append(Store(n, ix.join(at, self.operands[n].dims), result))
         reads, writes = list(self.inputs), sorted({store.buffer for store in slices + finals})
-        if not writes or len(reads) + len(writes) > _MOST_BUFFERS:
+        if not writes or len(reads) + len(writes) > _MAX_BUFFERS:
             raise _Unfit
         kernel = FusedKernel(
             (1, 1, prod(self.lanes.dims)),
@@ -263,28 +258,27 @@ class _Lanes(Elements):
         """Whether the steps write every slice, as those of a scan do."""
         whole, part = chain[0].dims, chain[0].operands[1].dims
         axes = [axis for axis, size in enumerate(whole) if part[axis] != size]
-        if self.trips is None or self.trips > _MOST_COUNTED or len(axes) != 1 or part[axes[0]] != 1:
+        if self.trips is None or self.trips > _MAX_COUNTED or len(axes) != 1 or part[axes[0]] != 1:
             return False
-        places = [self._in_each_step(update.operands[2 + axes[0]]) for update in chain]
-        if any(place is None for place in places):
-            return False
-        return len(np.unique(np.clip(np.concatenate(places), 0, whole[axes[0]] - 1))) == whole[axes[0]]
+        places = [self._in_each_step(update.operands[2 + axes[0]], self.trips) for update in chain]
+        known = [np.clip(place, 0, whole[axes[0]] - 1) for place in places if place is not None]
+        return len(known) == len(places) and len(np.unique(known)) == whole[axes[0]]
 
-    def _in_each_step(self, scalar: Instruction) -> Any:
+    def _in_each_step(self, scalar: Instruction, trips: int) -> NDArray[np.integer] | None:
         """The values of a scalar that depends on the loop's counters alone, or else None."""
-        values: dict[Instruction, Any] = {}
+        values: dict[Instruction, NDArray[np.integer]] = {}
         for inst in post_order([scalar]):
-            shape = Shape(inst.dtype, (self.trips,))
+            shape = Shape(inst.dtype, (trips,))
             if inst.dims or not (inst.dtype.is_integer or inst.dtype is dtypes.PRED):
                 return None
-            if inst.opcode == "constant":
-                values[inst] = np.broadcast_to(inst.attrs["literal"].array, shape.dims)
-            elif inst.opcode in ELEMENTWISE:
+            if isinstance(inst.op, ops.Constant):
+                values[inst] = np.broadcast_to(inst.op.literal.array, shape.dims)
+            elif inst.op.is_elementwise:
                 operands = [build.parameter(0, Shape(x.dtype, shape.dims)) for x in inst.operands]
                 step = Instruction(inst.op, shape, operands)
                 values[inst] = evaluate(step, [values[x] for x in inst.operands])
             elif (counter := self._counter(inst)) is not None:
-                values[inst] = (counter[0] + counter[1] * np.arange(self.trips)).astype(inst.dtype.numpy)
+                values[inst] = (counter[0] + counter[1] * np.arange(trips)).astype(inst.dtype.numpy)
             else:
                 return None
         return values[scalar]
@@ -293,11 +287,8 @@ class _Lanes(Elements):
         """The start and step of state that only has constants added to it."""
         if inst not in self.numbers or inst.dtype not in (dtypes.S32, dtypes.S64):
             return None
-        start, value, step = (
-            splat_value(self.operands[self.numbers[inst]]),
-            self.body.results[self.numbers[inst]],
-            0,
-        )
+        number = self.numbers[inst]
+        start, value, step = splat_value(self.operands[number]), self.body.results[number], 0
         while value.opcode == "add" and (added := splat_value(value.operands[1])) is not None:
             value, step = value.operands[0], step + int(added)
         return (int(start), step) if value is inst and start is not None and abs(step) < 1 << 31 else None
@@ -318,12 +309,12 @@ class _Lanes(Elements):
 
 def _keeps_any(inst: Instruction) -> bool:
     """Whether it holds a true element just if its operand does, as each part of a split `any` does."""
-    if inst.opcode not in ("reduce", "pad"):
-        return inst.opcode == "reshape"
-    if inst.opcode == "reduce" and combiner_opcode(inst.attrs["to_apply"]) != "or":
-        return False
-    cuts = inst.opcode == "pad" and min(inst.attrs["low"] + inst.attrs["high"], default=0) < 0
-    return not cuts and inst.operands[0].dtype is dtypes.PRED and splat_value(inst.operands[1]) == 0
+    match inst.op:
+        case ops.Reduce(to_apply=combiner) if combiner_opcode(combiner) == "or":
+            return inst.operands[0].dtype is dtypes.PRED and splat_value(inst.operands[1]) == 0
+        case ops.Pad(low, high) if min(low + high, default=0) >= 0:
+            return inst.dtype is dtypes.PRED and splat_value(inst.operands[1]) == 0
+    return inst.opcode == "reshape"
 
 
 def _is_table(inst: Instruction) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hlocc.fusion.cost import REDUCTIONS, is_unrolled
 from hlocc.fusion.kernel import Store
-from hlocc.ir import Instruction, build, dtypes
+from hlocc.ir import Instruction, build, dtypes, ops
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.shape import other_axes
 from hlocc.loops import index as ix
@@ -20,16 +20,16 @@ from hlocc.loops.elements import (
 )
 from hlocc.loops.index import Index
 from hlocc.loops.precision import as_term
-from hlocc.loops.scalar import Comparison, Function, Node, Reducer
+from hlocc.loops.scalar import Comparison, Node, Reducer
 from hlocc.passes.split_reductions import MAX_INTERLEAVED
 from hlocc.plan.steps import Tensor
 
 OUTPUT, STEP = range(2)  # a stage's variables: the flat position of a result, and the step of its reduction
-_FEWEST_COLUMNS = 8
+_MIN_COLUMNS = 8
 
 
 class Body(NamedTuple):
-    """Loads number the stage's inputs, and stores its outputs."""
+    """The scalar code of a stage. Loads number the stage's inputs, and stores its outputs."""
 
     size: int
     steps: int  # 0 without a reduction
@@ -55,6 +55,7 @@ class Stage:
 
 
 def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
+    """The body of the stage that computes an instruction."""
     steps, columns, record = 0, 0, 1
     if inst.opcode == "scatter":
         size, stores = _scatter(e, inst)
@@ -70,11 +71,8 @@ def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
     else:
         result = inst.shape.leaves()[0]
         size, flat = result.size, ix.variable(OUTPUT, result.size)
-        values = (
-            e.unrolled(inst, ix.split(flat, result.dims), None)
-            if inst.shape.is_tuple
-            else [e.compute(inst, ix.split(flat, result.dims))]
-        )
+        at = ix.split(flat, result.dims)
+        values = e.unrolled(inst, at, None) if inst.shape.is_tuple else [e.compute(inst, at)]
         stores = [Store(number, flat, value) for number, value in enumerate(values)]
     return Body(size, steps, columns, tuple(e.nodes.items), tuple(stores), record)
 
@@ -82,11 +80,11 @@ def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
 def _orientation(inst: Instruction) -> tuple[int, int]:
     """Body.columns, and how many neighbouring results one row computes together, as the x, y, z of a point."""
     minor = kept_minor_size(inst)
-    if inst.opcode == "reduce-window" and minor <= MAX_INTERLEAVED:
+    if isinstance(inst.op, ops.ReduceWindow) and minor <= MAX_INTERLEAVED:
         # Windows that overlap much are best read as their results lie, one offset at a time.
-        sizes = zip(inst.shape.leaves()[0].dims, inst.attrs["window"])
+        sizes = zip(inst.shape.leaves()[0].dims, inst.op.window)
         count, window = next((n, w) for n, w in reversed(list(sizes)) if w.size > 1)
-        if count * minor >= _FEWEST_COLUMNS and window.stride <= 2:
+        if count * minor >= _MIN_COLUMNS and window.stride <= 2:
             return count * minor, 1
     return (minor, 1) if minor > MAX_INTERLEAVED else (0, minor)
 
@@ -94,22 +92,20 @@ def _orientation(inst: Instruction) -> tuple[int, int]:
 def _reads_across_results(e: Elements, inst: Instruction, size: int) -> bool:
     """Whether what looks like a row lies in memory as a column, behind a transpose."""
     width = inst.shape.leaves()[0].dims[-1] if size > 1 else 1
-    if width < _FEWEST_COLUMNS:
+    if width < _MIN_COLUMNS:
         return False
-    at = (
-        ix.variable(OUTPUT, width).plus(ix.variable(STEP + 1, size // width), width),
-        ix.variable(STEP, prod(reduced_dims(inst))),
-    )
+    output = ix.variable(OUTPUT, width).plus(ix.variable(STEP + 1, size // width), width)
+    at = output, ix.variable(STEP, prod(reduced_dims(inst)))
     inputs, votes = list(e.inputs), 0
     for node in e.nodes.items:
         if node.op == "load" and node.index is not None and (stride := node.index.stride(STEP)):
-            is_across = ix.substitute(node.index, at).stride(OUTPUT) == 1 and abs(stride) >= _FEWEST_COLUMNS
-            votes += inputs[node.attr].shape.nbytes * (1 if is_across else -1)
+            is_across = ix.substitute(node.index, at).stride(OUTPUT) == 1 and abs(stride) >= _MIN_COLUMNS
+            votes += inputs[node.buffer].shape.nbytes * (1 if is_across else -1)
     return votes > 0
 
 
 def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[Store]:
-    results, combiner = inst.shape.leaves(), inst.attrs["to_apply"]
+    results, combiner = inst.shape.leaves(), inst.op_as(ops.Reduction).to_apply
     values = e.reduced_inputs(inst, ix.split(flat, results[0].dims), ix.variable(STEP, steps), None)
     inits = [e.element(init, ix.ZERO) for init in inst.operands[len(results) :]]
     opcode = combiner_opcode(combiner)
@@ -139,27 +135,26 @@ def _update_slice(e: Elements, inst: Instruction) -> tuple[int, list[Store]]:
 
 
 def _scatter(e: Elements, inst: Instruction) -> tuple[int, list[Store]]:
-    """Of one operand; `expand` rewrites the rest. As in XLA, a window that is partly outside is dropped whole."""
-    (x, indices, update), attrs = inst.operands, inst.attrs
+    """The updates of one operand. As in XLA, a window that is partly outside is dropped whole."""
+    (x, indices, update), op = inst.operands, inst.op_as(ops.Scatter)
     flat = ix.variable(OUTPUT, update.shape.size)
-    at, window_axes = ix.split(flat, update.dims), attrs["update_window_dims"]
+    at, window_axes = ix.split(flat, update.dims), op.update_window_dims
     batch = [at[axis] for axis in other_axes(len(at), window_axes)]
-    paired, vector_axis = attrs["input_batching_dims"], attrs["index_vector_dim"]
-    place = paired_coordinates(paired, attrs["scatter_indices_batching_dims"], vector_axis, batch)
-    kept = dict(zip(other_axes(x.shape.rank, attrs["inserted_window_dims"], paired), window_axes))
+    paired, vector_axis = op.input_batching_dims, op.index_vector_dim
+    place = paired_coordinates(paired, op.scatter_indices_batching_dims, vector_axis, batch)
+    kept = dict(zip(other_axes(x.shape.rank, op.inserted_window_dims, paired), window_axes))
     place.update((axis, at[window_axis]) for axis, window_axis in kept.items())
     guard: Guard = None
-    for entry, axis in enumerate(attrs["scatter_dims_to_operand_dims"]):
+    for entry, axis in enumerate(op.scatter_dims_to_operand_dims):
         start = e.index_component(indices, batch, vector_axis, entry, None)
         highest = x.dims[axis] - (update.dims[kept[axis]] if axis in kept else 1)
         place[axis] = place.get(axis, ix.ZERO).plus(e.clamped(start, highest))
         guard = e.both(guard, _at_most(e, start, highest))
     target = ix.join([place.get(axis, ix.ZERO) for axis in range(x.shape.rank)], x.dims)
-    combiner: Function | None = scalar_function(attrs["to_apply"])
-    if attrs["to_apply"].root is attrs["to_apply"].parameters[1]:
-        combiner = None
+    overwrites = op.to_apply.root is op.to_apply.parameters[1]
+    combiner = None if overwrites else scalar_function(op.to_apply)
     value = e.converted(e.element(update, flat), inst.dtype)
-    return update.shape.size, [Store(0, target, value, guard, combiner, not attrs["unique_indices"])]
+    return update.shape.size, [Store(0, target, value, guard, combiner, not op.unique_indices)]
 
 
 def _at_most(e: Elements, start: int, highest: int) -> int:

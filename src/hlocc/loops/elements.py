@@ -1,28 +1,27 @@
 """The index maps: the scalar nodes that give one element of an instruction."""
 
 from collections.abc import Callable, Container, Sequence
-from itertools import accumulate, product
+from itertools import accumulate
 from math import prod
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from hlocc.ir import Computation, DType, Instruction, dtypes
+from hlocc.ir import Computation, DType, Instruction, dtypes, ops
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import combiner_opcode
-from hlocc.ir.ops import OPS
 from hlocc.ir.shape import other_axes
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
 from hlocc.loops.precision import arithmetic, rounded
-from hlocc.loops.scalar import Comparison, Function, Node, Nodes
+from hlocc.loops.scalar import Attribute, Comparison, Function, Node, Nodes
 from hlocc.passes.rounding import is_marked_rounded
 
 Guard = int | None  # a pred node. Where it is false the element may be out of range, and is not used
 Coordinates = Sequence[Index]
 
 # What LLVM's own instructions and the math libraries give. `expand` rewrites the other elementwise ops.
-SCALAR_OPS = {opcode for opcode, cls in OPS.items() if cls.is_elementwise and cls.is_core}
+SCALAR_OPS = {opcode for opcode, cls in ops.OPS.items() if cls.is_elementwise and cls.is_core}
 
 
 class Elements:
@@ -32,13 +31,15 @@ class Elements:
         self.nodes = Nodes()
         self.inputs: dict[Instruction, int] = {}
         self.stored = stored
-        self.computed: dict[Any, Instruction] = {}  # for reports: an op of each kind and source line
+        self.computed: dict[object, Instruction] = {}  # for reports: an op of each kind and source line
         self._known: dict[tuple[Instruction, tuple[Index, ...], Guard], int] = {}
 
-    def node(self, op: str, dtype: DType, *args: int, attr: Any = None, index: Index | None = None) -> int:
+    def node(
+        self, op: str, dtype: DType, *args: int, attr: Attribute = None, index: Index | None = None
+    ) -> int:
         return self.nodes.add(Node(op, dtype, args, attr, index))
 
-    def constant(self, value: Any, dtype: DType) -> int:
+    def constant(self, value: ArrayLike, dtype: DType) -> int:
         bits = np.asarray(value, dtype.numpy).reshape(1).view(f"u{dtype.numpy.itemsize}")
         return self.node("constant", dtype, attr=int(bits[0]))
 
@@ -59,10 +60,8 @@ class Elements:
         if number is None:
             if inst in self.stored and not is_generated(inst):
                 buffer = self.inputs.setdefault(inst, len(self.inputs))
-                args = () if guard is None else (guard,)
-                number = self.nodes.add(
-                    Node("load", inst.dtype, args, buffer, ix.join(coordinates, inst.dims))
-                )
+                args, index = () if guard is None else (guard,), ix.join(coordinates, inst.dims)
+                number = self.node("load", inst.dtype, *args, attr=buffer, index=index)
             else:
                 number = self.compute(inst, coordinates, guard)
             self._known[key] = number
@@ -73,16 +72,13 @@ class Elements:
         if inst.opcode in SCALAR_OPS:
             self.computed.setdefault((inst.opcode, inst.location), inst)
             return self._scalar(inst, [self.at(operand, coordinates, guard) for operand in inst.operands])
-        if inst.opcode == "constant":
-            return self.constant(inst.attrs["literal"].array, inst.dtype)
+        if isinstance(inst.op, ops.Constant):
+            return self.constant(inst.op.literal.array, inst.dtype)
         return INDEX_MAPS[inst.opcode](self, inst, coordinates, guard)
 
     def _scalar(self, inst: Instruction, args: list[int]) -> int:
-        attr = (
-            Comparison(inst.attrs["direction"], inst.attrs["total_order"])
-            if inst.opcode == "compare"
-            else None
-        )
+        op = inst.op
+        attr = Comparison(op.direction, op.total_order) if isinstance(op, ops.Compare) else None
         if inst.opcode in ("compare", "reinterpret", "is-finite"):
             args = [self.rounded(arg) for arg in args]
         node = Node(inst.opcode, inst.dtype, tuple(args), attr)
@@ -116,6 +112,7 @@ class Elements:
     def choose(
         self, holds: Guard, guard: Guard, inside: Callable[[Guard], int], outside: Callable[[], int]
     ) -> int:
+        """One value where a test `holds` and another elsewhere. Only those that can be chosen are built."""
         if holds is None:
             return inside(guard)
         if self.nodes.items[holds].op == "constant":
@@ -127,8 +124,8 @@ class Elements:
         """The value of an integer node of any type, moved into [0, highest]."""
         node = self.nodes.items[start]
         if node.op == "constant":
-            negative = node.dtype.kind == "signed" and node.attr >> node.dtype.bits - 1
-            return Index((), 0 if negative else min(node.attr, highest))
+            negative = node.dtype.kind == "signed" and node.bits >> node.dtype.bits - 1
+            return Index((), 0 if negative else min(node.bits, highest))
         highest = min(highest, node.dtype.integer_range[1])
         if node.dtype.kind == "signed":
             start = self.node("maximum", node.dtype, start, self.constant(0, node.dtype))
@@ -138,8 +135,7 @@ class Elements:
         """A coordinate in [0, size), as a node if it is large. A chain of divisions then grows linearly."""
         if not coordinate.is_large():
             return coordinate
-        dtype = dtypes.S32 if size < 2**31 else dtypes.S64
-        return ix.loaded(self.node("index", dtype, index=coordinate), size - 1)
+        return ix.loaded(self.node("index", _index_type(size), index=coordinate), size - 1)
 
     def window_start(
         self, starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]
@@ -153,13 +149,13 @@ class Elements:
         vector = [Index((), entry)] if axis < indices.shape.rank else []
         return self.at(indices, [*batch[:axis], *vector, *batch[axis:]], guard)
 
-    def spread(
+    def padded(
         self,
         x: Instruction,
         positions: Coordinates,
         gaps: Sequence[int],
         guard: Guard,
-        padding: Callable[[], int],
+        padding: Instruction,
     ) -> int:
         """An element of `x` with its elements `gaps` apart, and padding between and around them."""
         holds, coordinates = None, []
@@ -167,33 +163,36 @@ class Elements:
             coordinates.append(ix.quotient(position, gap))
             holds = self.both(holds, self.within(coordinates[-1], size))
             holds = self.both(holds, self.within(ix.remainder(position, gap), 1))
-        return self.choose(holds, guard, lambda inner: self.at(x, coordinates, inner), padding)
+        return self.choose(
+            holds, guard, lambda inner: self.at(x, coordinates, inner), lambda: self.element(padding, ix.ZERO)
+        )
 
     def reduced_inputs(self, inst: Instruction, output: Coordinates, step: Index, guard: Guard) -> list[int]:
         """What a reduce or reduce-window combines into the result at `output`, at its step number `step`."""
         count = len(inst.operands) // 2
         arrays, inits = inst.operands[:count], inst.operands[count:]
         offsets = ix.split(step, reduced_dims(inst))
-        if inst.opcode == "reduce":
-            axes = sorted(inst.attrs["dimensions"])
+        if isinstance(inst.op, ops.Reduce):
+            axes = sorted(inst.op.dimensions)
             place = dict(zip(axes, offsets)) | dict(zip(other_axes(arrays[0].shape.rank, axes), output))
             return [self.at(x, [place[axis] for axis in sorted(place)], guard) for x in arrays]
-        window = inst.attrs["window"]
+        window = inst.op_as(ops.ReduceWindow).window
         positions = [
             o.times(w.stride).plus(k, w.window_dilation).plus(-w.low)
             for o, k, w in zip(output, offsets, window)
         ]
         gaps = [w.base_dilation for w in window]
-        values = [self.element(init, ix.ZERO) for init in inits]
-        return [self.spread(x, positions, gaps, guard, value.__int__) for x, value in zip(arrays, values)]
+        for init in inits:  # ahead of the loads that they stand in for
+            self.element(init, ix.ZERO)
+        return [self.padded(x, positions, gaps, guard, init) for x, init in zip(arrays, inits)]
 
     def unrolled(self, inst: Instruction, output: Coordinates, guard: Guard) -> list[int]:
         """The results of a short reduction, combined one step after another."""
         totals = [self.element(init, ix.ZERO) for init in inst.operands[len(inst.operands) // 2 :]]
-        for step, _ in enumerate(product(*map(range, reduced_dims(inst)))):
+        for step in range(prod(reduced_dims(inst))):
             values = self.reduced_inputs(inst, output, Index((), step), guard)
             values = [self.converted(v, self.nodes.items[t].dtype) for v, t in zip(values, totals)]
-            totals = self.apply(inst.attrs["to_apply"], totals + values)
+            totals = self.apply(inst.op_as(ops.Reduction).to_apply, totals + values)
         return [self.rounded(total) for total in totals]
 
 
@@ -212,22 +211,25 @@ def is_generated(inst: Instruction) -> bool:
 
 
 def reduced_dims(inst: Instruction) -> tuple[int, ...]:
-    if inst.opcode == "reduce":
-        return tuple(inst.operands[0].dims[axis] for axis in sorted(inst.attrs["dimensions"]))
-    return tuple(w.size for w in inst.attrs["window"])
+    """The extent of what a reduce or reduce-window combines into one result."""
+    if isinstance(inst.op, ops.Reduce):
+        return tuple(inst.operands[0].dims[axis] for axis in sorted(inst.op.dimensions))
+    return tuple(w.size for w in inst.op_as(ops.ReduceWindow).window)
 
 
 def kept_minor_size(inst: Instruction) -> int:
     """The number of results between one step of a reduction and the next, in its operand."""
-    dims = inst.operands[0].dims
-    if inst.opcode == "reduce":
-        axes = [axis for axis in inst.attrs["dimensions"] if dims[axis] > 1]
+    if isinstance(inst.op, ops.Reduce):
+        dims = inst.operands[0].dims
+        axes = [axis for axis in inst.op.dimensions if dims[axis] > 1]
     else:
-        axes, dims = (
-            [a for a, w in enumerate(inst.attrs["window"]) if w.size > 1],
-            inst.shape.leaves()[0].dims,
-        )
+        dims = inst.shape.leaves()[0].dims
+        axes = [axis for axis, size in enumerate(reduced_dims(inst)) if size > 1]
     return prod(dims[max(axes, default=-1) + 1 :])
+
+
+def _index_type(size: int) -> DType:
+    return dtypes.S32 if size < 2**31 else dtypes.S64
 
 
 def scalar_function(computation: Computation) -> Function:
@@ -238,11 +240,9 @@ def scalar_function(computation: Computation) -> Function:
 
 
 def _iota(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    axis = inst.attrs["iota_dimension"]
-    dtype = dtypes.S32 if inst.dims[axis] < 2**31 else dtypes.S64
-    position = (
-        e.node("index", dtype, index=at[axis]) if at[axis].terms else e.constant(at[axis].offset, dtype)
-    )
+    axis = inst.op_as(ops.Iota).iota_dimension
+    index, dtype = at[axis], _index_type(inst.dims[axis])
+    position = e.node("index", dtype, index=index) if index.terms else e.constant(index.offset, dtype)
     return e.converted(position, inst.dtype)
 
 
@@ -260,43 +260,36 @@ def _reshape(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> i
     return e.at(x, list(map(e.compact, coordinates, x.dims)), guard)
 
 
-def _broadcast(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    return e.at(inst.operands[0], [at[axis] for axis in inst.attrs["dimensions"]], guard)
-
-
-def _transpose(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    place = dict(zip(inst.attrs["dimensions"], at))
-    return e.at(inst.operands[0], [place[axis] for axis in range(len(at))], guard)
-
-
-def _reverse(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    axes = inst.attrs["dimensions"]
-    flipped = [i.times(-1).plus(inst.dims[axis] - 1) if axis in axes else i for axis, i in enumerate(at)]
-    return e.at(inst.operands[0], flipped, guard)
-
-
-def _slice(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    steps = zip(at, inst.attrs["starts"], inst.attrs["strides"])
-    return e.at(inst.operands[0], [i.times(stride).plus(start) for i, start, stride in steps], guard)
+def _layout(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
+    match inst.op:
+        case ops.Broadcast(axes):
+            at = [at[axis] for axis in axes]
+        case ops.Transpose(order):
+            at = [at[order.index(axis)] for axis in range(len(at))]
+        case ops.Reverse(axes):
+            at = [i.times(-1).plus(inst.dims[axis] - 1) if axis in axes else i for axis, i in enumerate(at)]
+        case ops.Slice(starts=starts, strides=strides):
+            at = [i.times(stride).plus(start) for i, start, stride in zip(at, starts, strides)]
+    return e.at(inst.operands[0], at, guard)
 
 
 def _pad(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    positions = [i.plus(-low) for i, low in zip(at, inst.attrs["low"])]
-    gaps = [interior + 1 for interior in inst.attrs["interior"]]
-    return e.spread(inst.operands[0], positions, gaps, guard, lambda: e.element(inst.operands[1], ix.ZERO))
+    (x, padding), op = inst.operands, inst.op_as(ops.Pad)
+    positions = [i.plus(-low) for i, low in zip(at, op.low)]
+    return e.padded(x, positions, [interior + 1 for interior in op.interior], guard, padding)
 
 
 def _concatenate(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    axis, value = inst.attrs["dimension"], None
+    axis, value = inst.op_as(ops.Concatenate).dimension, None
     for x, start in zip(inst.operands, accumulate((x.dims[axis] for x in inst.operands), initial=0)):
         position = at[axis].plus(-start)
         holds = e.within(position, x.dims[axis])
         if holds is None or e.nodes.items[holds].op != "constant":
             inner = guard if x.dims[axis] == 1 else e.both(guard, holds)  # one layer is never out of range
             piece = e.at(x, [*at[:axis], position, *at[axis + 1 :]], inner)
-            value = (
-                piece if value is None or holds is None else e.node("select", inst.dtype, holds, piece, value)
-            )
+            if value is not None and holds is not None:
+                piece = e.node("select", inst.dtype, holds, piece, value)
+            value = piece
     return e.constant(0, inst.dtype) if value is None else value
 
 
@@ -318,19 +311,19 @@ def paired_coordinates(
     axes: Sequence[int], index_axes: Sequence[int], vector_axis: int, batch: Coordinates
 ) -> dict[int, Index]:
     """The operand's coordinates along the batching dimensions of a gather or scatter."""
-    return {axis: batch[other - (other > vector_axis)] for axis, other in zip(axes, index_axes)}
+    return {axis: batch[other - 1 if other > vector_axis else other] for axis, other in zip(axes, index_axes)}
 
 
 def _gather(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    (x, indices), attrs = inst.operands, inst.attrs
-    batch = [at[axis] for axis in other_axes(len(at), attrs["offset_dims"])]
-    paired, vector_axis = attrs["operand_batching_dims"], attrs["index_vector_dim"]
-    place = paired_coordinates(paired, attrs["start_indices_batching_dims"], vector_axis, batch)
-    kept = other_axes(x.shape.rank, attrs["collapsed_slice_dims"], paired)
-    place.update(zip(kept, (at[axis] for axis in attrs["offset_dims"])))
-    for entry, axis in enumerate(attrs["start_index_map"]):
+    (x, indices), op = inst.operands, inst.op_as(ops.Gather)
+    batch = [at[axis] for axis in other_axes(len(at), op.offset_dims)]
+    paired, vector_axis = op.operand_batching_dims, op.index_vector_dim
+    place = paired_coordinates(paired, op.start_indices_batching_dims, vector_axis, batch)
+    kept = other_axes(x.shape.rank, op.collapsed_slice_dims, paired)
+    place.update(zip(kept, (at[axis] for axis in op.offset_dims)))
+    for entry, axis in enumerate(op.start_index_map):
         start = e.index_component(indices, batch, vector_axis, entry, guard)
-        highest = x.dims[axis] - max(attrs["slice_sizes"][axis], 1)
+        highest = x.dims[axis] - max(op.slice_sizes[axis], 1)
         place[axis] = place.get(axis, ix.ZERO).plus(e.clamped(start, highest))
     return e.at(x, [place.get(axis, ix.ZERO) for axis in range(x.shape.rank)], guard)
 
@@ -343,16 +336,12 @@ def _bitcast_convert(e: Elements, inst: Instruction, at: Coordinates, guard: Gua
 INDEX_MAPS: dict[str, Callable[[Elements, Instruction, Coordinates, Guard], int]] = {
     "iota": _iota,
     "reshape": _reshape,
-    "broadcast": _broadcast,
-    "transpose": _transpose,
-    "reverse": _reverse,
-    "slice": _slice,
+    **dict.fromkeys(("broadcast", "transpose", "reverse", "slice"), _layout),
     "pad": _pad,
     "concatenate": _concatenate,
     "dynamic-slice": _dynamic_slice,
     "dynamic-update-slice": _dynamic_update_slice,
     "gather": _gather,
     "bitcast-convert": _bitcast_convert,
-    "reduce": lambda e, inst, at, guard: e.unrolled(inst, at, guard)[0],
-    "reduce-window": lambda e, inst, at, guard: e.unrolled(inst, at, guard)[0],
+    **dict.fromkeys(("reduce", "reduce-window"), lambda e, inst, at, guard: e.unrolled(inst, at, guard)[0]),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from math import gcd, prod
 
 from hlocc.dsl import Integer, KernelBuilder, Value, iota, minimum
@@ -88,6 +89,7 @@ class Frame:
         return gcd(MAX_ALIGNMENT, self.buffers[buffer].dtype.itemsize * gcd(index.offset, index.step))
 
 
+@lru_cache(maxsize=1 << 12)
 def in_lane(index: Index, lane: int) -> Index:
     """The index in one lane of a vector."""
 
