@@ -1,12 +1,14 @@
-"""The named passes, in the order that they run."""
+"""Every pass, in the order that they run: those on HLO, and then those on the plan."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from hlocc import config
 from hlocc.errors import InvalidProgramError, UsageError
 from hlocc.fusion.planner import fuse
 from hlocc.ir import Module
+from hlocc.ir.printer import print_module
 from hlocc.ir.verifier import verify
 from hlocc.kernels import all_families
 from hlocc.kernels.attention.match import fuse_attention
@@ -28,13 +30,29 @@ from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
 from hlocc.plan import calls
 from hlocc.plan.builder import Lowering
+from hlocc.plan.printer import print_plan
 from hlocc.plan.steps import Plan
+from hlocc.plan.verifier import InvalidPlanError, verify_plan
+from hlocc.schedule.batching import batch_launches
+from hlocc.schedule.bufferize import bufferize
+from hlocc.schedule.heap import assign_buffers
+from hlocc.schedule.horizontal import fuse_horizontally
+from hlocc.schedule.order import schedule
+from hlocc.schedule.pacing import pace_loops
+from hlocc.schedule.persistent import form_persistent_kernels
 from hlocc.timings import phase
 
 
 class Pass(NamedTuple):
     run: Callable[[Module, Context], None]
     optional: bool
+
+
+class PlanPass(NamedTuple):
+    run: Callable[[Plan, Context], None]
+    optional: bool
+    gpu_only: bool = False
+    implied_off_by: tuple[str, ...] = ()  # the passes that take this one with them when they are turned off
 
 
 def _expand(module: Module, context: Context) -> None:
@@ -70,11 +88,38 @@ PIPELINE = (
     *("attention", "convolution", "dce", "matmul", "combine-collectives", "dce"),
     *("split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
-OPTIONAL_PASSES = [name for name, entry in PASSES.items() if entry.optional]
+
+# `fuse` makes the plan, and these follow.
+PLAN_PASSES = {
+    "batch-launches": PlanPass(lambda plan, _: batch_launches(plan), optional=True),
+    # Before persistent kernels, which must not hold a wait.
+    "pace-loops": PlanPass(lambda plan, _: pace_loops(plan), optional=True, gpu_only=True),
+    "schedule": PlanPass(lambda plan, _: schedule(plan), optional=False),
+    "bufferize": PlanPass(lambda plan, _: bufferize(plan), optional=False),
+    # These two see the copies, and no dependence that comes only from reusing scratch memory.
+    "persistent-kernels": PlanPass(
+        lambda plan, context: form_persistent_kernels(plan, context.target),
+        optional=True,
+        gpu_only=True,
+        implied_off_by=("loops",),
+    ),
+    "horizontal-fusion": PlanPass(lambda plan, _: fuse_horizontally(plan), optional=True, gpu_only=True),
+    "assign-buffers": PlanPass(lambda plan, _: assign_buffers(plan), optional=False),
+}
+
+# Parts of a required pass that can be turned off by name, with that pass.
+OPTIONAL_PARTS = {"epilogues": "matmul", "grouping": "fuse", "interleaving": "fuse", "loop-kernels": "fuse"}
+OPTIONAL_PASSES = [
+    *(name for name, entry in PASSES.items() if entry.optional),
+    *OPTIONAL_PARTS,
+    *(name for name, entry in PLAN_PASSES.items() if entry.optional),
+]
 
 
 def require_known_passes(names: Sequence[str]) -> None:
     for name in names:
+        if name == "fuse" or name in PLAN_PASSES or name in OPTIONAL_PARTS:
+            raise UsageError(f"{name} cannot be listed, since a list holds only whole passes on HLO")
         if name not in PASSES:
             raise UsageError(f"there is no pass {name!r}; the passes are {', '.join(PASSES)}")
 
@@ -86,14 +131,14 @@ def checked_pipeline(names: Sequence[str]) -> tuple[str, ...]:
     if [name for name in names if name in required] != required or names[0] != required[0]:
         raise UsageError(
             f"a pipeline must start with {required[0]}, and hold {','.join(required)} once each, in that order; "
-            f"the optional passes are {', '.join(OPTIONAL_PASSES)}"
+            f"the optional passes are {', '.join(name for name in PASSES if name not in required)}"
         )
     if "prologue-epilogue" in names[:-1]:
         raise UsageError("prologue-epilogue can only be the last pass of a pipeline")
     return tuple(names)
 
 
-def optimize(module: Module, context: Context) -> Module:
+def optimize(module: Module, context: Context, dumps: Dumps | None = None) -> Module:
     """Returns a copy of `module` that holds only core ops."""
     options = context.options
     for name in options.disable_passes:
@@ -102,16 +147,17 @@ def optimize(module: Module, context: Context) -> Module:
                 f"cannot disable the pass {name!r}; the optional passes are {', '.join(OPTIONAL_PASSES)}"
             )
     result = Module(module.name, module.entry, module.donations, module.replicas, module.partitions)
-    dumps = Dumps(result)
+    dumps, text = dumps or Dumps(module.name), partial(print_module, result, locations=True)
+    dumps.write("before_optimizations", text)
     pipeline = options.pipeline or PIPELINE
     for number, name in enumerate(pipeline):
         if name not in options.disable_passes:
             with phase(f"passes/{name}"):
                 PASSES[name].run(result, context)
-            dumps.after_pass(result, number, name)
+            dumps.after_pass(number, name, text)
             if config.VERIFY_PASSES.get():
                 _verify_after(name, result, core={"collectives", "expand"} <= set(pipeline[: number + 1]))
-    dumps.finish(result)
+    dumps.write("after_optimizations", text)
     return result
 
 
@@ -120,9 +166,28 @@ def lowerings() -> dict[str, Lowering]:
     return calls.LOWERINGS | dict(all_families().lowerings)
 
 
-def plan_module(module: Module, context: Context) -> Plan:
-    """Returns the steps that compute an optimized module."""
-    return fuse(module, context, lowerings())
+def plan_module(module: Module, context: Context, dumps: Dumps | None = None) -> Plan:
+    """Returns the steps that compute an optimized module, in order and with their memory."""
+    dumps = dumps or Dumps(module.name)
+    first = len(context.options.pipeline or PIPELINE)
+    with phase("plan/fuse"):
+        plan = fuse(module, context, lowerings())
+    _after_plan_pass(plan, first, "fuse", dumps)
+    for number, (name, entry) in enumerate(PLAN_PASSES.items(), first + 1):
+        if context.enables(name, *entry.implied_off_by) and (context.target.is_gpu or not entry.gpu_only):
+            with phase(f"plan/{name}"):
+                entry.run(plan, context)
+            _after_plan_pass(plan, number, name, dumps)
+    return plan
+
+
+def _after_plan_pass(plan: Plan, number: int, name: str, dumps: Dumps) -> None:
+    dumps.after_pass(number, name, partial(print_plan, plan))
+    if config.VERIFY_PASSES.get():
+        try:
+            verify_plan(plan)
+        except InvalidPlanError as error:
+            raise AssertionError(f"the pass {name} left an invalid plan: {error}") from error
 
 
 def _verify_after(name: str, module: Module, core: bool) -> None:

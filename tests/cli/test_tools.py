@@ -11,7 +11,7 @@ from hlocc.frontend import parse
 
 
 def test_emit_writes_each_stage_for_each_target(hlocc, examples):
-    stages = [f"--emit={stage}" for stage in ("hlo", "llvm", "asm", "binary", "buffers", "c")]
+    stages = [f"--emit={stage}" for stage in ("hlo", "plan", "llvm", "asm", "binary", "buffers", "c")]
     hlocc(
         "compile",
         examples / "softmax.hlo",

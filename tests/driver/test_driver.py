@@ -47,7 +47,7 @@ def test_a_stage_runs_once_and_only_when_wanted():
         [step] = compilation.plan.steps
     with timings.recording() as late:
         [thunk] = compilation.program.thunks
-    assert "fusion" in early and list(late) == ["buffers", "kernels"]
+    assert "plan/fuse" in early and list(late) == ["thunks", "kernels"]
     assert [origin.instruction for origin in thunk.origins] == step.origins
 
 

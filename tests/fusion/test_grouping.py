@@ -11,9 +11,9 @@ from hlocc.codegen.emit import emit
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.pipeline import optimize, plan_module
+from hlocc.plan.composite import CompositeKernel
 from hlocc.program import thunks
-from hlocc.schedule.buffers import assign
-from hlocc.schedule.resident_spec import ResidentLoop
+from hlocc.schedule.emit_thunks import emit_thunks
 from hlocc.targets import parse_target
 
 TARGET = parse_target("gfx942")
@@ -21,7 +21,7 @@ TARGET = parse_target("gfx942")
 
 def assigned(text):
     context = Context(TARGET, Options(libraries=False))
-    return assign(plan_module(optimize(frontend.parse(text), context), context), {})
+    return emit_thunks(plan_module(optimize(frontend.parse(text), context), context))
 
 
 def planned(function, *shapes):
@@ -56,7 +56,7 @@ def test_more_layers_make_no_more_kernels():
             return (x**2).sum()
 
         gradient = jax.grad(loss, range(2 * count + 1))
-        return len(planned(gradient, (512, 256), *[(256,), (256, 256)] * count).descriptions)
+        return len(planned(gradient, (512, 256), *[(256,), (256, 256)] * count).specs)
 
     assert layers(40) <= layers(4)
 
@@ -69,7 +69,7 @@ def test_a_stencil_loop_copies_no_state():
 
 def test_a_loop_over_small_state_is_one_kernel():
     program = planned(lambda x: lax.while_loop(lambda v: v.sum() < 9, lambda v: v * 2 + v[::-1], x), (100,))
-    assert [type(description) for description in program.descriptions] == [ResidentLoop]
+    assert [type(spec) for spec in program.specs] == [CompositeKernel]
 
 
 def test_an_ensemble_of_odes_is_one_kernel():
@@ -96,7 +96,7 @@ def test_boundary_conditions_copy_no_grid():
 
 @pytest.mark.parametrize(("rows", "is_wide"), [(1 << 14, False), (1 << 16, True)])
 def test_indices_are_64_bits_wide_only_where_needed(rows, is_wide):
-    (kernel,) = planned(lambda x, bias: x + bias, (rows, 40000), (40000,)).descriptions
+    (kernel,) = planned(lambda x, bias: x + bias, (rows, 40000), (40000,)).specs
     assert ("udiv i64" in emit(kernel, "kernel", TARGET).text) == is_wide
 
 

@@ -14,10 +14,10 @@ from hlocc.interpreter import interpret
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.pipeline import optimize, plan_module
+from hlocc.plan.composite import CompositeKernel, Repeat
 from hlocc.program import thunks as t
 from hlocc.schedule import pacing
-from hlocc.schedule.buffers import assign
-from hlocc.schedule.resident_spec import ResidentLoop
+from hlocc.schedule.emit_thunks import emit_thunks
 from hlocc.targets import parse_target
 
 PLANNED_TARGETS = ["cpu", "gfx942"]
@@ -34,7 +34,7 @@ def optimized(function, *args, target="cpu"):
 
 
 def planned(function, *args, target="cpu"):
-    return assign(plan_module(*optimized(function, *args, target=target)), {})
+    return emit_thunks(plan_module(*optimized(function, *args, target=target)))
 
 
 # Optimization barriers
@@ -146,7 +146,7 @@ def chained(step, length):
 @pytest.mark.parametrize("name", CHAINS)
 def test_code_grows_with_the_length_of_a_chain(name):
     x = np.random.default_rng(0).permutation(210).astype(np.int32).reshape(6, 35)
-    kernels = planned(chained(CHAINS[name], 24), x).descriptions
+    kernels = planned(chained(CHAINS[name], 24), x).specs
     nodes = [node for kernel in kernels for node in kernel.nodes]
     assert len(nodes) + sum(len(list(node.index.atoms())) for node in nodes if node.index) < 24 * 400
     # The oracle takes one step at a time, since XLA's own compile time explodes on some of these.
@@ -205,7 +205,9 @@ def test_a_guarded_write_touches_only_its_rows(guard, write, is_batched):
         if isinstance(step, t.CopyThunk):
             assert step.source.size < args[0].nbytes
         elif isinstance(step, t.KernelThunk):
-            assert np.prod(program.descriptions[step.kernel].domain) < args[0].size
+            spec = program.specs[step.kernel]
+            kernels = spec.kernels if isinstance(spec, CompositeKernel) else [spec]
+            assert all(np.prod(kernel.domain) < args[0].size for kernel in kernels)
     if write is write_thrice or guard == "where":
         assert_matches_xla(function, *args)
 
@@ -217,15 +219,15 @@ def long_loop(trips, mixes=False):
     return lambda x: lax.fori_loop(0, trips, lambda i, c: jnp.sin(c[::-1] if mixes else c) + 1, x)
 
 
-def longest_run(description):
+def longest_run(spec):
     """The most steps that one launch takes."""
-    if isinstance(description, ResidentLoop):
-        return longest_run(description.loop)
-    if isinstance(description, FusedKernel):
-        return max((node.attr for node in description.nodes if node.op == "loop"), default=1)
-    if hasattr(description, "trip_count"):
-        return description.trip_count * max(map(longest_run, description.body))
-    return longest_run(description.kernel) if hasattr(description, "kernel") else 1
+    if not isinstance(spec, CompositeKernel):
+        return spec.max_trips if isinstance(spec, FusedKernel) else 1
+    return trips(spec.root) * max(map(longest_run, spec.kernels))
+
+
+def trips(tree):
+    return tree.trip_count * max(map(trips, tree.body.members)) if isinstance(tree, Repeat) else 1
 
 
 @pytest.mark.parametrize("target", PLANNED_TARGETS)
@@ -239,8 +241,9 @@ def longest_run(description):
 )
 def test_the_host_regains_control_in_a_long_loop(function, target):
     program = planned(function, floats(128), target=target)
-    assert max(map(longest_run, program.descriptions)) <= 10**6
-    assert any(map(pacing.is_wait, t.walk(program.thunks))) == (target != "cpu")
+    assert max(map(longest_run, program.specs)) <= 10**6
+    waits = [x for x in t.walk(program.thunks) if isinstance(x, t.ConditionalThunk) and x.branches == ((),)]
+    assert bool(waits) == (target != "cpu")
 
 
 @pytest.mark.parametrize("mixes", [False, True])
@@ -271,7 +274,7 @@ def test_branches_share_their_operands_and_kernels():
 
     module, _ = optimized(function, np.int32(0), floats(8))
     assert max(len(computation.parameters) for computation in module.computations()) <= 2
-    assert len(planned(function, np.int32(0), floats(8)).descriptions) <= 5
+    assert len(planned(function, np.int32(0), floats(8)).specs) <= 5
     assert_matches_xla(lambda x: lax.map(lambda n: function(n, x), jnp.arange(-1, 52)), normal(8))
 
 

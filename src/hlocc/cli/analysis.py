@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hlocc.cli.console import counted, listed
 from hlocc.driver import Compilation
 from hlocc.ir import Instruction
-from hlocc.plan.steps import Loop, Plan, Step, Switch
+from hlocc.plan.steps import Launch, LibraryCall, Plan, Step
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
 from hlocc.targets import parse_target
@@ -29,7 +29,7 @@ class Analysis:
         self.stored = {value.origin for step in self.steps.values() for value in step.inputs() + step.writes}
 
     def step(self, thunk: t.Thunk) -> Step | None:
-        """The step of the plan that a thunk runs. None for a copy, or a launch that merges several steps."""
+        """The step of the plan that a thunk runs. None for a copy, or a persistent kernel."""
         step = self.steps.get(_origins(thunk))
         return step if step and len(step.reads) + len(step.writes) == len(t.slices_of(thunk)) else None
 
@@ -53,15 +53,13 @@ def _origins(thunk: t.Thunk) -> tuple[Instruction, ...]:
     return tuple(origin.instruction for origin in getattr(thunk, "origins", ()) if origin.instruction)
 
 
-def _steps(plan: Plan) -> Iterator[Step]:
-    for step in plan.steps:
-        if isinstance(step.work, Loop):
-            yield from _steps(step.work.condition)
-            yield from _steps(step.work.body)
-        elif isinstance(step.work, Switch):
-            for branch in step.work.branches:
-                yield from _steps(branch)
-        else:
+def _steps(entry: Plan) -> Iterator[Step]:
+    """The launches and library calls, with those that a persistent kernel holds in place of it."""
+    for step in (step for plan in entry.walk() for step in plan.steps):
+        if isinstance(step.work, Launch) and (loop := step.work.loop):
+            yield from _steps(loop.condition)
+            yield from _steps(loop.body)
+        elif step.origins and isinstance(step.work, Launch | LibraryCall):
             yield step
 
 

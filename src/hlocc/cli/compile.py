@@ -11,6 +11,7 @@ from hlocc.cli.console import counted, remark, table
 from hlocc.cli.request import Request, choose_target, option, require_writable, write_file
 from hlocc.errors import UsageError
 from hlocc.ir.printer import print_module
+from hlocc.plan.printer import print_plan
 from hlocc.program import artifact
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
@@ -19,6 +20,7 @@ from hlocc.targets import Target
 
 class Emit(enum.StrEnum):
     HLO = "hlo"
+    PLAN = "plan"
     LLVM = "llvm"
     ASM = "asm"
     BINARY = "binary"
@@ -83,10 +85,13 @@ def _stages(request: Request, target: Target, wanted: set[Emit], name: str) -> d
     if Emit.C in wanted:
         files |= aot.files(request.compile(target), name)
     has_listings = bool(wanted & {Emit.LLVM, Emit.ASM})
-    compilation = request.compilation(target, has_listings) if has_listings or Emit.HLO in wanted else None
+    needs_stages = has_listings or wanted & {Emit.HLO, Emit.PLAN}
+    compilation = request.compilation(target, has_listings) if needs_stages else None
     if compilation and Emit.HLO in wanted:
         files[f"{name}.hlo"] = print_module(compilation.optimized, locations=True)
-    if wanted <= {Emit.C, Emit.HLO}:
+    if compilation and Emit.PLAN in wanted:
+        files[f"{name}.plan"] = print_plan(compilation.plan)
+    if wanted <= {Emit.C, Emit.HLO, Emit.PLAN}:
         return files
     program = compilation.program if compilation else request.compile(target)
     if Emit.BUFFERS in wanted:

@@ -13,7 +13,7 @@ from hlocc.cli.request import Request, choose_target, option, require_writable, 
 from hlocc.driver import Compilation
 from hlocc.errors import UsageError
 from hlocc.ir.printer import print_module
-from hlocc.pipeline import PASSES, PIPELINE, require_known_passes
+from hlocc.pipeline import OPTIONAL_PARTS, PASSES, PIPELINE, PLAN_PASSES, require_known_passes
 
 
 def opt(
@@ -36,7 +36,10 @@ def opt(
 ) -> None:
     """Run passes on a program, and print it as HLO."""
     if list_passes:
-        rows = [(name, "optional" if entry.optional else "required") for name, entry in PASSES.items()]
+        rows = [(name, _kind(entry.optional)) for name, entry in PASSES.items()]
+        rows += [("fuse", "required, and makes the plan")]
+        rows += [(name, f"{_kind(entry.optional)}, on the plan") for name, entry in PLAN_PASSES.items()]
+        rows += [(name, f"optional part of {whole}") for name, whole in OPTIONAL_PARTS.items()]
         say(f"{table(['pass', 'kind'], rows)}\n\nThe pipeline: {','.join(PIPELINE)}")
         return
     if file is None:
@@ -64,6 +67,10 @@ def opt(
         write_file(output, text)
     else:
         print(text, end="")
+
+
+def _kind(optional: bool) -> str:
+    return "optional" if optional else "required"
 
 
 def _with_prerequisites(passes: list[str]) -> tuple[str, ...]:

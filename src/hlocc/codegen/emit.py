@@ -6,8 +6,6 @@ from typing import Any
 from hlocc.targets import Target
 
 _EMITTERS = {
-    "schedule.bundle_spec": "schedule.emit_bundle",
-    "schedule.resident_spec": "schedule.emit_resident",
     "kernels.matmul.steps": "kernels.matmul.emit",
 }
 

@@ -13,6 +13,7 @@ from hlocc.errors import DeviceError, Error, ToolchainError
 from hlocc.ir import Computation, Module
 from hlocc.options import Options
 from hlocc.passes.context import Context, DeviceQueries
+from hlocc.passes.dumps import Dumps
 from hlocc.pipeline import optimize, plan_module
 from hlocc.plan.steps import Plan
 from hlocc.program import thunks as t
@@ -20,7 +21,7 @@ from hlocc.program.kernel import CompiledKernel
 from hlocc.runtime import autotune, devices, libraries
 from hlocc.runtime.device import Device
 from hlocc.runtime.loaded import LoadedProgram
-from hlocc.schedule.buffers import Assignment, assign
+from hlocc.schedule.emit_thunks import Assignment, emit_thunks
 from hlocc.targets import Target
 from hlocc.timings import phase
 
@@ -60,39 +61,40 @@ class Compilation:
         local = LocalDevice(target, options)
         self.answers = local.answers
         self.context = Context(target, options, device or local)
+        self._dumps = Dumps(module.name)
 
     @functools.cached_property
     def optimized(self) -> Module:
         """A copy of the module after the HLO passes."""
         with _stage("passes"):
-            return optimize(self.module, self.context)
+            return optimize(self.module, self.context, self._dumps)
 
     @functools.cached_property
     def plan(self) -> Plan:
-        """The kernels and library calls, with the values that they read and write."""
+        """The kernels and library calls, in order, with the memory that they read and write."""
         optimized = self.optimized
-        with _stage("fusion"):
-            return plan_module(optimized, self.context)
+        with _stage("plan"):
+            return plan_module(optimized, self.context, self._dumps)
 
     @functools.cached_property
     def assignment(self) -> Assignment:
-        """The plan in order, as thunks on places in memory."""
+        """The plan as thunks."""
         plan = self.plan
-        with _stage("buffers"):
-            return assign(plan, self.module.donations)
+        with _stage("thunks"):
+            return emit_thunks(plan)
 
     @functools.cached_property
     def kernels(self) -> list[CompiledKernel]:
         """The machine code of each kernel that the thunks launch."""
         self._start_workers()
-        descriptions = self.assignment.descriptions
+        specs = self.assignment.specs
         try:
             with _stage("kernels"):
-                return toolchain.compile_kernels(descriptions, self.target, listings=self._listings)
+                return toolchain.compile_kernels(specs, self.target, listings=self._listings)
         except Error as error:
             failed = getattr(error, "description", None)
             for thunk in t.walk(self.assignment.thunks):
-                if isinstance(thunk, t.KernelThunk) and descriptions[thunk.kernel] == failed:
+                if isinstance(thunk, t.KernelThunk) and specs[thunk.kernel] == failed:
                     raise type(error)(f"{error}\nThe kernel computes {t.describe(thunk.origins)}") from error
             raise
 
@@ -152,7 +154,7 @@ class LocalDevice:
             rival.optimized = rival.module  # a candidate holds only core ops already
         work = [
             (
-                rival.assignment.descriptions,
+                rival.assignment.specs,
                 [getattr(thunk, "config", None) for thunk in rival.assignment.thunks],
             )
             for rival in rivals
@@ -163,9 +165,7 @@ class LocalDevice:
     def _load(self, rivals: list[Compilation], device: Device) -> Iterator[autotune.Candidate | None]:
         """Each rival, ready to run on the same arguments. None stands for one that does not compile."""
         with contextlib.suppress(ToolchainError):  # one batch keeps every worker busy, and fills the cache
-            toolchain.compile_kernels(
-                [d for rival in rivals for d in rival.assignment.descriptions], self._target
-            )
+            toolchain.compile_kernels([d for rival in rivals for d in rival.assignment.specs], self._target)
         shapes = [parameter.shape for parameter in rivals[0].module.entry.parameters]
         arguments = [device.put(values) for values in autotune.exact_operands(shapes)]
         for rival in rivals:

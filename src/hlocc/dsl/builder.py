@@ -28,6 +28,10 @@ BLOCK = 256  # the threads of a GPU's block, unless a kernel has a reason for an
 _CPU_TASK_WORK = 1 << 14  # elements that are worth handing to another thread
 
 
+class BlockSizeError(Exception):
+    """A kernel cannot be a subroutine, since it needs another block size than its caller's."""
+
+
 class Subroutine(NamedTuple):
     """A kernel that another calls, once for each of its `blocks`."""
 
@@ -119,7 +123,8 @@ class KernelBuilder(ControlFlow):
     def grid(self, blocks: int, threads: int = BLOCK) -> Iterator[Value]:
         """Runs the body in each block, and gives the block's number: a u32 on a GPU, a u64 on the CPU."""
         if isinstance(self._abi, GpuAbi):
-            assert self.required_threads in (None, threads)
+            if self.required_threads not in (None, threads):
+                raise BlockSizeError(f"a subroutine has {self.required_threads} threads, not {threads}")
             self.blocks, self.threads = blocks, threads
             yield self._abi.block_id("x")
             return

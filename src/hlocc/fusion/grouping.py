@@ -50,8 +50,8 @@ class _Group:
 class Grouping:
     """Groups stages into kernels. It takes them, and the steps that do not fuse, in program order."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, interleaves: bool) -> None:
+        self._target, self._interleaves = target, interleaves
         self._groups: dict[_Group, None] = {}
         self._home: dict[Stage, _Group] = {}
         self._position: dict[Stage, int] = {}
@@ -105,6 +105,8 @@ class Grouping:
     def _own_form(self, body: Body) -> _Form:
         if body.record > 1:
             return _Form(body, (Axis(1, body.record),))
+        if not self._interleaves:
+            return _Form(body)
         # A GPU's threads write a wide record in scattered pieces, which only a cache forgives.
         axes = short_axes(body, 4 if self._target.is_gpu and body.size > _MAX_CACHED_ELEMENTS else 16)
         return _Form(interleaved(body, axes) or body, axes)

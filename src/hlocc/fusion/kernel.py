@@ -58,7 +58,6 @@ class FusedKernel(LlvmKernel):
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
     levels: tuple[int | None, ...]  # for each store, the variable that it lacks, if any
-    copies: int = 1  # independent runs in one launch; run c's buffer b is argument b * copies + c
     aliased: tuple[int, ...] = ()  # the buffers that share memory with another one
 
     def __hash__(self) -> int:
@@ -76,7 +75,6 @@ class FusedKernel(LlvmKernel):
     def build(self, k: KernelBuilder) -> None:
         from hlocc.fusion import emit  # which imports this module
 
-        k.copies = self.copies
         emit.build(k, self)
 
     @property
@@ -117,9 +115,7 @@ class FusedKernel(LlvmKernel):
 
     def with_aliases(self, shared: list[bool]) -> "FusedKernel":
         """The kernel for a launch in which the `shared` arguments are the same memory as another."""
-        return replace(
-            self, aliased=tuple(sorted({n // self.copies for n, flag in enumerate(shared) if flag}))
-        )
+        return replace(self, aliased=tuple(n for n, is_shared in enumerate(shared) if is_shared))
 
 
 def needs_of(stores: Iterable[Store]) -> list[int]:

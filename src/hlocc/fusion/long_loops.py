@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hlocc.fusion.cost import op_cost
 from hlocc.fusion.lane_loops import as_lane_loop
+from hlocc.intmath import ceil_div
 from hlocc.ir import Computation, Instruction, build, ops
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import through_tuple
@@ -38,7 +39,7 @@ def _in_runs(loop: Instruction, target: Target) -> Instruction | None:
         return None
     most = max(int(_MAX_KERNEL_SECONDS / step_seconds), _MIN_TRIPS)
     # A last, shorter run would be one more kernel to compile.
-    counts = range(-(-trips // most), 2 * trips // most + 1)
+    counts = range(ceil_div(trips, most), 2 * trips // most + 1)
     length = next((trips // count for count in counts[:_MIN_TRIPS] if trips % count == 0), most)
     run = _repeated(loop, list(loop.operands), body, length)
     if trips <= most or not as_lane_loop(run, run.operands, range(len(run.operands)), target):

@@ -7,7 +7,7 @@ barrier the constant is loaded, and they are one.
 from collections import Counter
 from collections.abc import Sequence
 
-from hlocc.ir import Computation, Instruction, build
+from hlocc.ir import Computation, Instruction, Literal, build, ops
 from hlocc.ir.graph import post_order
 
 _MIN_BRANCHES = 12  # no more than a group of `passes.switch_trees` usually has
@@ -16,9 +16,9 @@ _MIN_BRANCHES = 12  # no more than a group of `passes.switch_trees` usually has
 def load_differing_constants(branches: Sequence[Computation]) -> None:
     if len(branches) < _MIN_BRANCHES:
         return
-    counts = Counter(literal for b in branches for literal in {x.attrs["literal"] for x in _scalars(b)})
+    counts = Counter(literal for b in branches for literal in set(_scalars(b).values()))
     for branch in branches:
-        differing = [x for x in _scalars(branch) if 2 * counts[x.attrs["literal"]] < len(branches)]
+        differing = [x for x, literal in _scalars(branch).items() if 2 * counts[literal] < len(branches)]
         loaded = {x: build.element(build.make("barrier", x), 0) for x in differing}
         for inst in branch.instructions:
             if inst.opcode not in ("barrier", "tuple"):
@@ -26,5 +26,5 @@ def load_differing_constants(branches: Sequence[Computation]) -> None:
         branch.instructions = post_order(branch.instructions)
 
 
-def _scalars(branch: Computation) -> list[Instruction]:
-    return [inst for inst in branch.instructions if inst.opcode == "constant" and not inst.dims]
+def _scalars(branch: Computation) -> dict[Instruction, Literal]:
+    return {x: x.op.literal for x in branch.instructions if isinstance(x.op, ops.Constant) and not x.dims}

@@ -32,3 +32,7 @@ class Context(NamedTuple):
     target: Target
     options: Options
     device: DeviceQueries = Offline()
+
+    def enables(self, *passes: str) -> bool:
+        """Whether the user has turned none of these passes off."""
+        return not any(name in self.options.disable_passes for name in passes)

@@ -1,1 +1,1 @@
-"""The plan: the steps that compute a module, before they have an order or memory."""
+"""The plan: the IR of steps on tensors, between HLO and thunks."""

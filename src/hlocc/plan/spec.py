@@ -6,7 +6,7 @@ class's name and its `repr` are its cache key.
 
 from abc import ABC, abstractmethod
 from enum import Enum
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 from hlocc.dsl import KernelBuilder, LlvmSource, TritonSource
 from hlocc.targets import Target
@@ -34,6 +34,10 @@ class LlvmKernel(ABC):
     @abstractmethod
     def build(self, k: KernelBuilder) -> None:
         """Declares the kernel's arguments, which are its step's reads and then its writes, and writes its body."""
+
+    def with_aliases(self, shared: list[bool]) -> Self:
+        """The variant for a launch that writes over what it reads. `shared` marks the arguments concerned."""
+        return self
 
     def emit(self, name: str, target: Target) -> LlvmSource:
         k = KernelBuilder(target)

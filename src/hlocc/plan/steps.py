@@ -1,11 +1,33 @@
-"""What fusion hands on: steps that read and write values, not yet ordered or given memory."""
+"""The plan's data: steps that read and write tensors.
 
-from collections.abc import Callable
+One step writes each tensor. Until `schedule`, the order of a plan's steps is only a preference. From `bufferize`
+on, each tensor lies in a buffer and every copy is a step. `assign-buffers` gives the buffers their offsets.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from hlocc.ir import Instruction, Literal, Shape
 from hlocc.passes.context import Context
+from hlocc.plan.spec import KernelSpec
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that one tensor after another occupies: an argument of the program, a constant, or scratch."""
+
+    size: int
+    argument: int | None = None  # among the program's parameters, then its results
+    literal: Literal | None = None
+    offset: int | None = None  # in the scratch allocation
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.argument is None and self.literal is None
+
+
+NOWHERE = Buffer(0)  # of a tensor before `bufferize`
 
 
 @dataclass(eq=False)
@@ -16,46 +38,65 @@ class Tensor:
     origin: Instruction  # for reports
     literal: Literal | None = None
     outlives_run: bool = False  # then steps write it, and `literal` is only what it starts as
+    buffer: Buffer = NOWHERE
 
 
-class Launch(NamedTuple):
-    """Runs the kernel that `description` compiles to. Its arguments are the step's reads, then its writes."""
+@dataclass(frozen=True)
+class Launch:
+    """Runs a kernel. Its arguments are the step's reads, then its writes."""
 
-    description: Any
+    spec: KernelSpec
+    loop: "Loop | None" = None  # what a persistent kernel runs, for reports
 
 
-class LibraryCall(NamedTuple):
+@dataclass(frozen=True)
+class LibraryCall:
     """Runs the runtime's handler of this name. `config` is plain JSON data."""
 
     name: str
     config: dict[str, Any]
 
 
-class Loop(NamedTuple):
+@dataclass(frozen=True)
+class Loop:
+    """The body's donated parameters are the step's bases, and the others its reads. The condition has the same."""
+
     condition: "Plan"
     body: "Plan"
-    trip_count: int | None
+    trip_count: int | None  # if it is known, the condition does not run
 
 
-class Switch(NamedTuple):
+@dataclass(frozen=True)
+class Switch:
+    """The first read picks a branch. Its donated parameters are the step's bases, and the others its other reads."""
+
     branches: list["Plan"]
-    # For each parameter of the branches, the result whose memory it starts in, or None if it is only read.
-    updated: list[int | None]
 
 
-class Barrier(NamedTuple):
+class Barrier:
     """Runs nothing. The steps that come `after` it wait for all that it reads."""
+
+
+class Copy:
+    """Copies the step's one read to its one write."""
+
+
+class Wait:
+    """Makes the host wait for the device, by fetching the step's one read."""
+
+
+Work = Launch | LibraryCall | Loop | Switch | Barrier | Copy | Wait
 
 
 @dataclass(eq=False)
 class Step:
-    work: Launch | LibraryCall | Loop | Switch | Barrier
+    work: Work
     reads: list[Tensor]
     writes: list[Tensor]
     origins: list[Instruction]
-    # Written values that start as a copy of another, and take its memory if nothing else needs it.
+    # Written tensors that start as a copy of another, and take its memory if nothing else needs it.
     bases: dict[Tensor, Tensor] = field(default_factory=dict)
-    # For a written value, the read values that may share its memory: each element is read before it is written.
+    # For a written tensor, the read ones that may share its memory: each element is read before it is written.
     overwrites: dict[Tensor, list[Tensor]] = field(default_factory=dict)
     has_side_effect: bool = False
     after: list["Step"] = field(default_factory=list)  # the barriers that it waits for
@@ -64,16 +105,33 @@ class Step:
     def inputs(self) -> list[Tensor]:
         return [*self.reads, *self.bases.values()]
 
+    @property
+    def arguments(self) -> list[Tensor]:
+        return self.reads + self.writes
+
+    @property
+    def plans(self) -> list["Plan"]:
+        """Those that a loop or a switch runs."""
+        if isinstance(self.work, Loop):
+            return [self.work.condition, self.work.body] if self.work.trip_count is None else [self.work.body]
+        return self.work.branches if isinstance(self.work, Switch) else []
+
 
 @dataclass(eq=False)
 class Plan:
-    """One computation. `steps` is in program order, which the schedule keeps where it is free to."""
+    """One computation."""
 
     parameters: list[Tensor]
     steps: list[Step]
     results: list[Tensor]
-    allows_resident_loops: bool = False
-    allows_bundles: bool = False
+    donations: dict[int, int] = field(default_factory=dict)  # a parameter starts in the memory of a result
+
+    def walk(self) -> Iterator["Plan"]:
+        """The plans inside this one, innermost first, and then itself."""
+        for step in self.steps:
+            for inner in step.plans:
+                yield from inner.walk()
+        yield self
 
 
 # The steps of an op that does not fuse, given the values of its operands and of its results.

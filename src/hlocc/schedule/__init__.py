@@ -1,1 +1,1 @@
-"""From a plan to thunks: merging launches, ordering steps and assigning buffers."""
+"""The passes that order a plan, merge its launches and give it memory."""

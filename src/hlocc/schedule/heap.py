@@ -1,43 +1,67 @@
-"""Gives offsets in one allocation to blocks of known lifetime."""
+"""Buffer assignment: packs the scratch buffers into one allocation, by lifetime.
 
-from collections.abc import Callable, Sequence
+Steps get times in one sequence, those inside loops and branches too. Whatever a loop uses from outside is live
+for the whole loop, so the scratch memory is packed once, for the whole program.
+"""
+
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from hlocc.program.thunks import ALIGNMENT, SCRATCH, Slice
+from hlocc.intmath import round_up
+from hlocc.plan.steps import Buffer, Plan, Step, Tensor
+from hlocc.program.thunks import ALIGNMENT
 
 
-@dataclass(eq=False)
-class Block:
-    """Memory that one value after another occupies, from step `first` to step `last`."""
-
-    size: int
-    first: int = 0
-    last: int = 0
-    allocation: int = SCRATCH
-    offset: int = 0
-
-    def slice(self) -> Slice:
-        return Slice(self.allocation, self.offset, self.size)
+@dataclass
+class Lifetime:
+    first: int
+    last: int
+    tenant: Tensor  # the first one, for reports
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def assign_buffers(plan: Plan) -> None:
+    for buffer, offset in pack(scratch_lifetimes(plan.steps)).items():
+        buffer.offset = offset
 
 
-def pack(blocks: Sequence[Block], lingering: Callable[[Block], int]) -> int:
-    """Places the largest first, each in the lowest gap that is free for its whole life and for as many steps
-    as it lingers. Returns the total."""
-    ordered = sorted(blocks, key=lambda block: (-block.size, block.first))
+def scratch_lifetimes(steps: list[Step]) -> dict[Buffer, Lifetime]:
+    found: dict[Buffer, Lifetime] = {}
+    clock = itertools.count(1)
+
+    def use(values: list[Tensor]) -> None:
+        time = next(clock)
+        for value in values:
+            if value.buffer.is_scratch and value.buffer.size:
+                found.setdefault(value.buffer, Lifetime(time, time, value)).last = time
+
+    def visit(step: Step) -> None:
+        use(step.arguments)
+        for plan in step.plans:
+            for inner in plan.steps:
+                visit(inner)
+            use(plan.results + step.arguments)
+
+    for step in steps:
+        visit(step)
+    return found
+
+
+def pack(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, int]:
+    """The offsets: the largest buffer first, each in the lowest gap that is free for its whole life."""
+    ordered = sorted(lifetimes, key=lambda buffer: (-buffer.size, lifetimes[buffer].first))
     firsts, lasts, starts, ends = (np.zeros(len(ordered), np.int64) for _ in range(4))
-    for count, block in enumerate(ordered):
-        size, last = aligned(block.size), block.last + lingering(block)
-        busy = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= block.first))
+    for count, buffer in enumerate(ordered):
+        size, life = round_up(buffer.size, ALIGNMENT), lifetimes[buffer]
+        busy = np.flatnonzero((firsts[:count] <= life.last) & (lasts[:count] >= life.first))
         busy = busy[np.argsort(starts[busy], kind="stable")]
         free_from = np.concatenate(([0], np.maximum.accumulate(ends[busy])))
         gaps = np.flatnonzero(starts[busy] - free_from[:-1] >= size)
-        block.offset = int(free_from[gaps[0] if len(gaps) else -1])
-        firsts[count], lasts[count] = block.first, last
-        starts[count], ends[count] = block.offset, block.offset + size
-    return int(ends.max(initial=0))
+        starts[count] = free_from[gaps[0] if len(gaps) else -1]
+        firsts[count], lasts[count], ends[count] = life.first, life.last, starts[count] + size
+    return dict(zip(ordered, starts.tolist()))
+
+
+def packed_size(offsets: dict[Buffer, int]) -> int:
+    return round_up(max((offset + buffer.size for buffer, offset in offsets.items()), default=0), ALIGNMENT)

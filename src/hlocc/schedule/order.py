@@ -2,14 +2,21 @@
 
 import heapq
 
+from hlocc.plan.barriers import dissolve_barriers
 from hlocc.plan.steps import Plan, Step, Tensor
 
 
-def schedule(plan: Plan, replaces: dict[Tensor, Tensor]) -> list[Step]:
-    """Keeps program order, but a step that frees memory goes first, and one that overwrites waits for readers.
+def schedule(entry: Plan) -> None:
+    for plan in entry.walk():
+        dissolve_barriers(plan)
+        plan.steps = _ordered(plan)
 
-    `replaces` gives, for a result, the parameter whose memory it should take.
-    """
+
+def _ordered(plan: Plan) -> list[Step]:
+    """Keeps program order, but a step that frees memory goes first, and one that overwrites waits for readers."""
+    replaces = {
+        plan.results[result]: plan.parameters[parameter] for parameter, result in plan.donations.items()
+    }
     position = {step: number for number, step in enumerate(plan.steps)}
     writer = {value: step for step in plan.steps for value in step.writes}
     readers: dict[Tensor, set[Step]] = {}

@@ -1,67 +1,84 @@
-"""Makes the host wait for the GPU now and then in a long counted loop, so that it sees Ctrl-C.
+"""Makes the host wait for the GPU now and then in a long loop, so that it sees Ctrl-C.
 
 Otherwise the host would queue all of the loop, or launch it as one kernel, and then block until its end.
 """
 
-from collections.abc import Sequence
+import functools
 from dataclasses import replace
-from math import prod
 
-from hlocc.fusion.cost import op_cost
-from hlocc.fusion.kernel import FusedKernel
-from hlocc.fusion.long_loops import lane_seconds
-from hlocc.program import thunks as t
+import numpy as np
+
+from hlocc.ir import Literal
+from hlocc.plan.steps import Loop, Plan, Step, Switch, Tensor, Wait
+from hlocc.schedule.cost import seconds
 
 _MAX_UNPACED_SECONDS = 0.25
 _SECONDS_BETWEEN_WAITS = 0.05
-_LAUNCH_SECONDS = 1e-6  # the least that a step takes, even inside a resident loop
-_ASSUMED_TRIPS = 16  # of a loop without a trip count
 
 
-def paced(thunks: Sequence[t.Thunk], descriptions: Sequence[object]) -> tuple[t.Thunk, ...]:
-    result: list[t.Thunk] = []
-    for thunk in thunks:
-        thunk = t.with_nested(thunk, lambda inner: paced(inner, descriptions))
-        is_long = isinstance(thunk, t.WhileThunk) and _seconds(thunk, descriptions) > _MAX_UNPACED_SECONDS
-        result += _with_waits(thunk, descriptions) if is_long else [thunk]
-    return tuple(result)
+def pace_loops(entry: Plan) -> None:
+    for plan in entry.walk():
+        plan.steps = [paced for step in plan.steps for paced in _paced(step)]
 
 
-def is_wait(thunk: t.Thunk) -> bool:
-    """A wait is a conditional with nothing to choose: to read its selector, the host waits for the device."""
-    return isinstance(thunk, t.ConditionalThunk) and thunk.branches == ((),)
-
-
-def _with_waits(loop: t.Thunk, descriptions: Sequence[object]) -> list[t.Thunk]:
-    assert isinstance(loop, t.WhileThunk)
-    inside = list(t.walk(loop.condition + loop.body))
-    if any(map(is_wait, inside)):
-        return [loop]
-    place = next(place for thunk in inside for place in t.slices_of(thunk) if place.size)
-    wait = t.ConditionalThunk(place._replace(size=1), ((),))
-    if loop.trip_count is None:
-        return [replace(loop, body=(*loop.body, wait))]
-    length = max(int(loop.trip_count * _SECONDS_BETWEEN_WAITS / _seconds(loop, descriptions)), 1)
+def _paced(step: Step) -> list[Step]:
+    loop = step.work
+    if not isinstance(loop, Loop) or seconds(step) <= _MAX_UNPACED_SECONDS or _waits(step):
+        return [step]
+    byte = Literal(np.zeros((), np.uint8))
+    wait = Step(Wait(), [Tensor(byte.shape, step.origins[-1], byte)], [], [], has_side_effect=True)
+    length = int((loop.trip_count or 0) * _SECONDS_BETWEEN_WAITS / seconds(step))
+    if loop.trip_count is None or length <= 1:
+        loop.body.steps.append(wait)
+        return [step]
     runs, rest = divmod(loop.trip_count, length)
-    one_run = loop.body if length == 1 else (replace(loop, trip_count=length),)
-    repeated = replace(loop, body=(*one_run, wait), trip_count=runs)
-    return [repeated, replace(loop, trip_count=rest)] if rest else [repeated]
+
+    def repeated(
+        body: Plan, trips: int, reads: list[Tensor], starts: list[Tensor], ends: list[Tensor]
+    ) -> Step:
+        work = replace(loop, body=body, trip_count=trips)
+        return replace(step, work=work, reads=reads, writes=ends, bases=dict(zip(ends, starts)))
+
+    state, carried = _fresh(loop.body.parameters), loop.body.donations
+    after = [replace(value) if n in carried else value for n, value in enumerate(state)]
+    fixed = [value for n, value in enumerate(state) if n not in carried]
+    run = repeated(loop.body, length, fixed, [state[n] for n in carried], [after[n] for n in carried])
+    between = _fresh(step.writes) if rest else step.writes
+    steps = [
+        repeated(Plan(state, [run, wait], after, carried), runs, step.reads, [*step.bases.values()], between)
+    ]
+    return [*steps, repeated(_cloned(loop.body), rest, step.reads, between, step.writes)] if rest else steps
 
 
-def _seconds(thunk: t.Thunk, descriptions: Sequence[object]) -> float:
-    def total(thunks: Sequence[t.Thunk]) -> float:
-        return sum(_seconds(inner, descriptions) for inner in thunks)
+def _waits(step: Step) -> bool:
+    return isinstance(step.work, Wait) or any(_waits(inner) for plan in step.plans for inner in plan.steps)
 
-    if isinstance(thunk, t.ConditionalThunk):
-        return max(map(total, thunk.branches))
-    if isinstance(thunk, t.WhileThunk):
-        trips = _ASSUMED_TRIPS if thunk.trip_count is None else thunk.trip_count
-        return trips * total(thunk.condition + thunk.body)
-    if not any(place.size for place in t.slices_of(thunk)):
-        return 0
-    kernel = descriptions[thunk.kernel] if isinstance(thunk, t.KernelThunk) else None
-    if not isinstance(kernel, FusedKernel):
-        return _LAUNCH_SECONDS
-    trips = prod(node.attr for node in kernel.nodes if node.op == "loop")
-    ops = trips * sum(op_cost(node.op) for node in kernel.nodes)
-    return max(lane_seconds(ops, prod(kernel.domain) * kernel.copies, is_gpu=True), _LAUNCH_SECONDS)
+
+def _fresh(values: list[Tensor]) -> list[Tensor]:
+    return [replace(value) for value in values]
+
+
+def _cloned(plan: Plan) -> Plan:
+    """An equal plan with tensors of its own."""
+
+    @functools.cache
+    def own(value: Tensor) -> Tensor:
+        return replace(value)
+
+    def cloned(step: Step) -> Step:
+        work = step.work
+        if isinstance(work, Loop):
+            work = replace(work, condition=_cloned(work.condition), body=_cloned(work.body))
+        elif isinstance(work, Switch):
+            work = Switch([_cloned(branch) for branch in work.branches])
+        return replace(
+            step,
+            work=work,
+            reads=[*map(own, step.reads)],
+            writes=[*map(own, step.writes)],
+            bases={own(value): own(base) for value, base in step.bases.items()},
+            overwrites={own(value): [*map(own, safe)] for value, safe in step.overwrites.items()},
+        )
+
+    steps = [cloned(step) for step in plan.steps]
+    return Plan([*map(own, plan.parameters)], steps, [*map(own, plan.results)], plan.donations)

@@ -48,7 +48,7 @@ class Cholesky(LlvmKernel):
     def build(self, k: KernelBuilder) -> None:
         n = self.size
         source, result = (x.shaped(self.batch, n, n) for x in k.arguments([self.dtype], [self.dtype]))
-        threads = k.target.wave_size if n <= _MAX_SIZE_FOR_ONE_WAVE else BLOCK
+        threads = k.required_threads or (k.target.wave_size if n <= _MAX_SIZE_FOR_ONE_WAVE else BLOCK)
         with k.items(self.batch, work=n**3, team=threads, threads=threads) as number:
             upper, is_definite = _factor(k, source.row(number).transposed, n)
             with k.strided(n * n) as place:

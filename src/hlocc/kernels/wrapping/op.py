@@ -76,9 +76,7 @@ def lower_wrapped(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> 
     for step in inner.steps:
         if used := {n: formulas[x] for n, x in enumerate([*step.reads, *step.writes]) if x in formulas}:
             assert isinstance(step.work, Launch)
-            step.work = Launch(
-                WrappedKernel(step.work.description, tuple((n, f) for n, (f, _) in used.items()))
-            )
+            step.work = Launch(WrappedKernel(step.work.spec, tuple((n, f) for n, (f, _) in used.items())))
             step.reads = [x for _, xs in used.values() for x in xs] + [
                 x for x in step.reads if x not in formulas
             ]

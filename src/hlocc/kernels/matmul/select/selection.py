@@ -131,6 +131,8 @@ class _Selector:
         """Those worth fusing, the longest first. One that only widens the result would write more bytes."""
         chosen, narrowest = [], dot.dtype.itemsize
         for epilogue in find_epilogues(dot, self.graph):
+            if epilogue.function and not self.context.enables("epilogues"):
+                continue
             output = epilogue.outputs[0]
             if output.dtype.is_float or epilogue.function is None:
                 narrowest = min(narrowest, output.dtype.itemsize)

@@ -1,0 +1,78 @@
+"""Estimates of a GPU step's time, which decide what shares a launch and when the host waits."""
+
+import functools
+import math
+from math import prod
+
+from hlocc.dsl import BLOCK, KernelBuilder
+from hlocc.dsl.builder import BlockSizeError
+from hlocc.fusion.cost import op_cost
+from hlocc.fusion.kernel import FusedKernel
+from hlocc.fusion.long_loops import lane_seconds
+from hlocc.plan.composite import CompositeKernel
+from hlocc.plan.spec import KernelSpec, LlvmKernel
+from hlocc.plan.steps import Launch, Loop, Plan, Step
+from hlocc.targets import Target
+
+# What one block does in about the time that a launch takes.
+_ELEMENTS_PER_LAUNCH = 1 << 12
+_OPERATIONS_PER_LAUNCH = 1 << 17
+_COPIES_PER_LAUNCH = 8
+_MAX_LAUNCHES_WORTH = 16  # a larger kernel is not even built to learn its grid
+
+_MIN_STEP_SECONDS = 1e-6  # even inside a persistent kernel
+_UNFUSED_STEP_SECONDS = 5e-6
+_ASSUMED_TRIPS = 16  # of a loop without a trip count
+
+
+def launches_worth(step: Step, spec: LlvmKernel, target: Target) -> float:
+    """The time, in launches, that a step loses if one block runs all of it. Infinite if one cannot."""
+    kernel, copies = _runs(spec)
+    if isinstance(kernel, FusedKernel):
+        elements = prod(kernel.domain) * copies
+        operations = elements * sum(op_cost(node.op) for node in kernel.nodes if node.op != "load")
+        # A loop inside is no slower there, while the block's threads cover its lanes at once.
+        trips = kernel.max_trips if elements > BLOCK else 1
+        return max(trips * _work(elements, operations), copies / _COPIES_PER_LAUNCH)
+    elements = max(value.shape.size for value in step.arguments)
+    work = _work(elements, sum(inst.op.flops(inst) for inst in step.origins))
+    if work > _MAX_LAUNCHES_WORTH or not (blocks := _blocks_as_subroutine(spec, target)):
+        return math.inf
+    return 0 if blocks == 1 else max(work, blocks - 1)
+
+
+def seconds(step: Step) -> float:
+    work = step.work
+    if isinstance(work, Loop):
+        trips = _ASSUMED_TRIPS if work.trip_count is None else work.trip_count
+        return trips * sum(map(_plan_seconds, step.plans))
+    if step.plans:
+        return max(map(_plan_seconds, step.plans))
+    if not isinstance(work, Launch):
+        return _MIN_STEP_SECONDS
+    kernel, copies = _runs(work.spec)
+    if not isinstance(kernel, FusedKernel):
+        return _UNFUSED_STEP_SECONDS
+    operations = kernel.max_trips * sum(op_cost(node.op) for node in kernel.nodes)
+    return max(lane_seconds(operations, prod(kernel.domain) * copies, is_gpu=True), _MIN_STEP_SECONDS)
+
+
+def _plan_seconds(plan: Plan) -> float:
+    return max(sum(map(seconds, plan.steps)), _MIN_STEP_SECONDS)
+
+
+def _work(elements: int, operations: float) -> float:
+    return max(elements / _ELEMENTS_PER_LAUNCH, operations / _OPERATIONS_PER_LAUNCH)
+
+
+def _runs(spec: KernelSpec) -> tuple[KernelSpec, int]:
+    """The kernel that a launch runs, and how many copies of it."""
+    return (spec.kernels[0], spec.copies) if isinstance(spec, CompositeKernel) and spec.copies else (spec, 1)
+
+
+@functools.lru_cache(maxsize=1 << 8)
+def _blocks_as_subroutine(spec: LlvmKernel, target: Target) -> int | None:
+    try:
+        return KernelBuilder(target).subroutine(spec.build).blocks
+    except BlockSizeError:
+        return None
