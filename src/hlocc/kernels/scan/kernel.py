@@ -197,8 +197,10 @@ class _Chunk:
             self._view(result, position, run)[0] = self._oriented(value, run)
 
     def _view(self, row: Ref, position: Value, run: int) -> Ref:
-        first = self.chunks.rows.length - run - position if self.chunks.reverse else position
-        return row.at(first).vectors(run * self.lanes, aligned=self.k.target.is_gpu)
+        rows = self.chunks.rows
+        first = rows.length - run - position if self.chunks.reverse else position
+        aligned = rows.length % run == 0 and rows.inner % self.lanes == 0
+        return row.at(first).vectors(run * self.lanes, aligned=aligned)
 
     def _oriented(self, value: Value, run: int) -> Value:
         return value[::-1] if run > 1 and self.chunks.reverse else value

@@ -80,9 +80,9 @@ class SelectBest(LlvmKernel):
                         above.value -= 1
                     keys[above.value + 1], positions[above.value + 1] = key, position
 
-        rest = length & -_CPU_LANES
+        rest, aligned = length & -_CPU_LANES, self.rows.length % _CPU_LANES == self.chunk % _CPU_LANES == 0
         with k.range(0, rest, _CPU_LANES) as first:
-            is_better = self.key.encode([values.vectors(_CPU_LANES)[first]]) < keys[last]
+            is_better = self.key.encode([values.vectors(_CPU_LANES, aligned=aligned)[first]]) < keys[last]
             with k.when(any_lane(is_better) | (first < self.count)):
                 insert_each(first, first + _CPU_LANES)
         insert_each(rest, length)
