@@ -1,6 +1,6 @@
 """Arguments that are not in memory: a prologue computes each element on load, and an epilogue changes it on store."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -8,14 +8,14 @@ from typing import NamedTuple
 from hlocc.dsl.builder import KernelBuilder
 from hlocc.dsl.control import ControlFlow
 from hlocc.dsl.formats import from_storage, register_type, to_storage
-from hlocc.dsl.functions import any_lane, iota, linear
+from hlocc.dsl.functions import iota, linear
 from hlocc.dsl.ref import Indices, Pointer, Ref
 from hlocc.dsl.scalar_ops import apply_node
 from hlocc.dsl.value import Operand, Value, constant, map_lanes
 from hlocc.ir import DType, Shape
-from hlocc.ir.dtypes import U32, U64
+from hlocc.ir.dtypes import PRED, U32, U64
 from hlocc.loops import index as ix
-from hlocc.loops.scalar import Function, loaded_nodes
+from hlocc.loops.scalar import Function
 
 _VECTOR, _LANE = range(2)  # the variables into which a position is split
 
@@ -93,16 +93,17 @@ class _ComputedRef(Ref):
         split = (
             ix.variable(_VECTOR, (shape.size - lanes) // step + 1).times(step).plus(ix.variable(_LANE, lanes))
         )
-        variables = {_VECTOR: position.to(dtype) // step, _LANE: iota(zero, lanes)}
+        vector, each_lane = position.to(dtype) // step, iota(zero, lanes)
         values: list[Value] = []
 
-        def value_of(index: ix.Index) -> Value:
+        def value_of(index: ix.Index, lane: Value) -> Value:
             total = zero + index.offset
             for atom, factor in index.terms:
                 if atom.kind == ix.QUOTIENT:
-                    total += value_of(atom.inner) // atom.number * factor
+                    term = value_of(atom.inner, lane) // atom.number
                 else:
-                    total += (values if atom.kind == ix.LOADED else variables)[atom.number].to(dtype) * factor
+                    term = values[atom.number] if atom.kind == ix.LOADED else (vector, lane)[atom.number]
+                total += term.to(dtype) * factor
             return total
 
         for node in function.nodes:
@@ -110,30 +111,34 @@ class _ComputedRef(Ref):
                 source = function.nodes[node.args[0]].dtype if node.args else node.dtype
                 values.append(apply_node(self.writer, node, [values[arg] for arg in node.args], source))
             elif node.op == "index":
-                values.append(value_of(ix.substitute(node.index, (split,))).to(node.dtype))
+                values.append(value_of(ix.substitute(node.index, (split,)), each_lane).to(node.dtype))
             elif stored is not None and node.buffer == 0:
                 values.append(from_storage(stored, node.dtype))
             else:
                 index = ix.substitute(node.index, (split,))
-                is_static = all(values[n].lanes == 1 for n in loaded_nodes(index))
-                values.append(_gather(self.sources[node.buffer - 1], index, value_of(index), is_static))
+                values.append(_gather(self.sources[node.buffer - 1], index, each_lane, value_of))
         return values[function.results[0]].splat(lanes)
 
 
-def _gather(array: Ref, index: ix.Index, offsets: Value, is_static: bool) -> Value:
-    """The elements at the offsets, by one load wherever those are neighbours or all the same.
-
-    `is_static` says that lanes differ by the index's lane variable alone, and not by values that it loads.
-    """
-    lanes, lane = offsets.lanes, ix.variable(_LANE, offsets.lanes)
-    if lanes == 1 or (is_static and index.stride(_LANE) == 1):
-        return array.vectors(lanes, aligned=ix.remainder(index, lanes) == lane)[offsets[0]]
-    run = lanes if lane.terms[0] in index.terms else 1
-    k = ControlFlow(array.writer)
+def _gather(
+    array: Ref, index: ix.Index, each_lane: Value, value_of: Callable[[ix.Index, Value], Value]
+) -> Value:
+    """The element at an index in each lane, by one load wherever those are neighbours or all the same."""
+    k, lanes, lane = ControlFlow(array.writer), each_lane.lanes, ix.variable(_LANE, each_lane.lanes)
+    first_lane, last_lane = (k.constant(n, each_lane.dtype) for n in (0, lanes - 1))
+    first, stride = value_of(index, first_lane), sum(f for atom, f in index.terms if (atom, 1) in lane.terms)
+    if first.lanes > 1 or stride not in (0, 1):
+        return map_lanes(array.load, value_of(index, each_lane))
+    run = lanes if stride == 1 else 1
+    if index.stride(_LANE) is not None:
+        return array.vectors(run, aligned=ix.remainder(index, run) == ix.variable(_LANE, run))[first]
+    # A quotient that is the same in the first and the last lane is so in all, if those within it are.
+    crosses_row = k.constant(False, PRED)
+    for quotient in (ix.Index(((atom, 1),)) for atom in index.atoms() if atom.kind == ix.QUOTIENT):
+        crosses_row |= value_of(quotient, first_lane) != value_of(quotient, last_lane)
     result = k.var(k.undefined(register_type(array.dtype), lanes))
-    is_scattered = any_lane(offsets != iota(offsets[0], run))
-    with k.when(~is_scattered):
-        result.value = array.vectors(run)[offsets[0]]
-    with k.when(is_scattered):
-        result.value = map_lanes(array.load, offsets)
+    with k.when(~crosses_row):
+        result.value = array.vectors(run)[first]
+    with k.when(crosses_row):
+        result.value = map_lanes(array.load, value_of(index, each_lane))
     return result.value
