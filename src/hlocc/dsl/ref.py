@@ -47,7 +47,7 @@ class Ref:
 
     def _with(self, **changes: object) -> "Ref":
         """`dataclasses.replace`, at a fraction of its cost."""
-        view = object.__new__(Ref)
+        view = object.__new__(type(self))
         vars(view).update(vars(self), **changes)
         return view
 
