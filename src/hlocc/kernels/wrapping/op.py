@@ -75,7 +75,7 @@ def lower_wrapped(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> 
     assert written == inner.results, "the lowering of a wrappable op must write the builder's results"
     for step in inner.steps:
         if used := {n: formulas[x] for n, x in enumerate([*step.reads, *step.writes]) if x in formulas}:
-            assert isinstance(step.work, Launch)
+            assert isinstance(step.work, Launch) and isinstance(step.work.spec, LlvmKernel)
             step.work = Launch(WrappedKernel(step.work.spec, tuple((n, f) for n, (f, _) in used.items())))
             step.reads = [x for _, xs in used.values() for x in xs] + [
                 x for x in step.reads if x not in formulas
