@@ -34,7 +34,7 @@ def preload(target: Target) -> None:
     backend.get_codegen_implementation(backend.parse_options({}))
     backend.get_module_map()
     backend.hash()  # asks ptxas for its version, or loads AMD's code generator
-    for emitter in ("matmul.emit", "attention.emit", "convolution.implicit_gemm"):
+    for emitter in ("matmul.emit", "attention.gpu", "convolution.implicit_gemm"):
         with contextlib.suppress(ImportError):
             importlib.import_module(f"hlocc.kernels.{emitter}")
 
