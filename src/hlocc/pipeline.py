@@ -11,7 +11,7 @@ from hlocc.ir import Module
 from hlocc.ir.printer import print_module
 from hlocc.ir.verifier import verify
 from hlocc.kernels import all_families
-from hlocc.kernels.attention.match import fuse_attention
+from hlocc.kernels.attention.match import barriers_on_scores, fuse_attention
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.matmul.select import select_matmuls
 from hlocc.kernels.wrapping.match import wrap_kernels
@@ -70,7 +70,7 @@ PASSES = {
     "matmul": Pass(select_matmuls, optional=False),
     "combine-collectives": Pass(combine_collectives, optional=True),
     "simplify": Pass(lambda module, _: simplify(module), optional=True),
-    "barriers": Pass(lambda module, _: narrow_barriers(module), optional=True),
+    "barriers": Pass(lambda module, _: narrow_barriers(module, barriers_on_scores), optional=True),
     "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
     "loops": Pass(optimize_loops, optional=True),
     "split-reductions": Pass(split_reductions, optional=True),

@@ -7,11 +7,11 @@ A product can then still fold the transpose into its loads, and attention can st
 keeps an attention's scores goes altogether: fused, attention stores none, which saves more than recomputing does.
 """
 
+from collections.abc import Callable
+
 from hlocc.ir import Computation, Instruction, Module, build, ops
-from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.rewrite import rewrite
-from hlocc.kernels.attention.match.region import Region
 from hlocc.passes.cleanup import cse, through_tuple
 
 _WHOLE_VIEWS = ops.LAYOUT - {"slice"}
@@ -19,30 +19,16 @@ _VIEWS = ops.LAYOUT | {"dynamic-slice"}
 _MASK_OPS = _WHOLE_VIEWS | {"select", "convert"}
 
 
-def narrow_barriers(module: Module) -> None:
+def narrow_barriers(module: Module, find_needless: Callable[[Computation], set[Instruction]]) -> None:
+    """Narrows each barrier, and removes those that `find_needless` gives."""
     any_dropped = False
     for computation in module.computations():
         if any(inst.opcode == "barrier" for inst in computation.instructions):
-            dropped = _barriers_on_scores(computation)
+            dropped = find_needless(computation)
             _narrow_in(computation, _lasting_parameters(computation, module), dropped)
             any_dropped |= bool(dropped)
     if any_dropped:
         cse(module)
-
-
-def _barriers_on_scores(computation: Computation) -> set[Instruction]:
-    users = users_of(computation)
-    regions = (
-        Region(inst, users)
-        for inst in computation.instructions
-        if inst.opcode == "dot" and all(inst.shape.size > x.shape.size > 0 for x in inst.operands)
-    )
-    return {
-        user
-        for region in regions
-        for user in region.consumers
-        if user.opcode == "barrier" and region.has_softmax() and region.has_values()
-    }
 
 
 def _lasting_parameters(computation: Computation, module: Module) -> set[Instruction]:

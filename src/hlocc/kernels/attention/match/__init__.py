@@ -23,6 +23,22 @@ def fuse_attention(module: Module, context: Context) -> None:
             _fuse_in(computation, module, context)
 
 
+def barriers_on_scores(computation: Computation) -> set[Instruction]:
+    """The barriers that keep an attention's scores, which its fused kernels do not store."""
+    users = users_of(computation)
+    regions = (
+        Region(inst, users)
+        for inst in computation.instructions
+        if inst.opcode == "dot" and all(inst.shape.size > x.shape.size > 0 for x in inst.operands)
+    )
+    return {
+        user
+        for region in regions
+        for user in region.consumers
+        if user.opcode == "barrier" and region.has_softmax() and region.has_values()
+    }
+
+
 def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
     users = users_of(computation)
     users[computation.root].append(build.pack([computation.root]))
