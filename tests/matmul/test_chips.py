@@ -35,7 +35,7 @@ def cases():
 def check(function, args, expected, chip, name, monkeypatch):
     # Makes the largest tile that fits win.
     monkeypatch.setattr(
-        tiling, "_cost", lambda problem, plan, target: (plan.splits, -plan.rows * plan.columns)
+        tiling, "_cost", lambda problem, plan, target: (plan.split_k, -plan.rows * plan.columns)
     )
     target = parse_target(chip)
     with jax.enable_x64():

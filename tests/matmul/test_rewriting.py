@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hlocc.interpreter import evaluate, interpret
-from hlocc.ir import Computation, Module, Shape, build, dtypes
+from hlocc.ir import Computation, Module, Shape, build, dtypes, ops
 from hlocc.kernels.matmul.select import select_matmuls
 from hlocc.options import Options
 from hlocc.passes.context import Context
@@ -22,7 +22,7 @@ def places(view, *sizes):
 
 
 def evaluate_matmul(inst, operands):
-    (p,), epilogue = inst.attrs["problems"], inst.attrs["epilogue"]
+    (p,), epilogue = inst.op.problems, inst.op.epilogue
     lhs, rhs, *extras = (np.ravel(x) for x in operands)
     values = [lhs[places(p.lhs, *p.batch, p.m, p.k)] @ rhs[places(p.rhs, *p.batch, p.k, p.n)]]
     values += [x[places(view, *p.batch, p.m, p.n)] for x, view in zip(extras, p.extras)]
@@ -30,7 +30,7 @@ def evaluate_matmul(inst, operands):
         known = dict(zip(epilogue.parameters, values))
         for scalar in epilogue.instructions:
             if scalar.opcode == "constant":
-                known[scalar] = scalar.attrs["literal"].array
+                known[scalar] = scalar.op.literal.array
             elif scalar.opcode not in ("parameter", "tuple"):
                 function = np.tanh if scalar.opcode == "tanh" else getattr(np, scalar.opcode)
                 known[scalar] = function(*(known[x] for x in scalar.operands))
@@ -62,7 +62,7 @@ def random_program(rng):
 
     def dot():
         axes = {"lhs_contracting_dims": summed(), "rhs_contracting_dims": summed()}
-        return build.make("dot", pick(), pick(), shape=SQUARE, **axes)
+        return build.make(ops.Dot(**axes), pick(), pick(), shape=SQUARE)
 
     def row():
         first = build.reshape(build.slice_(pick(), (3, 0), (4, SIDE)), (SIDE,))
@@ -99,7 +99,9 @@ def test_random_programs(target, libraries):
         expected = interpret(module, arguments)
         select_matmuls(module, context)
         assert all(inst.opcode != "dot" for inst in module.entry.instructions)
-        epilogues += sum(bool(inst.attrs.get("epilogue")) for inst in module.entry.instructions)
+        epilogues += sum(
+            inst.opcode == "matmul" and bool(inst.op.epilogue) for inst in module.entry.instructions
+        )
         for ours, theirs in zip(run(module, arguments), expected):
             assert np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs)
     assert epilogues > 50 or target == "cpu"
@@ -113,9 +115,9 @@ def test_odd_sizes_are_padded_to_whole_loads(lhs_summed, rhs_summed):
     arguments = [x if lhs_summed else x.T, y.T if rhs_summed else y]
     parameters = [build.parameter(n, Shape(dtypes.F32, a.shape)) for n, a in enumerate(arguments)]
     axes = {"lhs_contracting_dims": (lhs_summed,), "rhs_contracting_dims": (rhs_summed,)}
-    dot = build.make("dot", *parameters, shape=Shape(dtypes.F32, (257, 263)), **axes)
+    dot = build.make(ops.Dot(**axes), *parameters, shape=Shape(dtypes.F32, (257, 263)))
     module = Module("odd", Computation.of("main", parameters, dot))
     select_matmuls(module, Context(parse_target("gfx942"), Options(libraries=False)))
-    (p,) = next(inst for inst in module.entry.instructions if inst.opcode == "matmul").attrs["problems"]
+    (p,) = next(inst for inst in module.entry.instructions if inst.opcode == "matmul").op.problems
     assert all(max(view.strides()) % 4 == 0 for view in (p.lhs, p.rhs, p.result))
     np.testing.assert_allclose(run(module, arguments), x @ y, atol=1e-3)

@@ -1,7 +1,5 @@
 """What becomes of a dot: which copies vanish, what fuses, and which method runs it."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,6 +7,7 @@ from jax import lax
 from quantized import QUANTIZED
 
 from hlocc.frontend import parse
+from hlocc.kernels.matmul.plans import BlasLt, MatrixUnit, Simt
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.pipeline import optimize, plan_module
@@ -20,10 +19,10 @@ def array(*shape, dtype=jnp.bfloat16):
 
 
 def lowered(function, *args, target="gfx942", libraries=False):
-    """The attributes of each matmul, and the number of steps in all."""
+    """The op of each matmul, and the number of steps in all."""
     context = Context(parse_target(target), Options(libraries=libraries))
     module = optimize(parse(jax.jit(function).lower(*args).as_text()), context)
-    matmuls = [inst.attrs for inst in module.entry.instructions if inst.opcode == "matmul"]
+    matmuls = [inst.op for inst in module.entry.instructions if inst.opcode == "matmul"]
     return matmuls, len(plan_module(module, context).steps)
 
 
@@ -44,7 +43,7 @@ def test_a_layer_is_two_steps(libraries):
     args = array(4096, 512), array(512, 1024), array(1024), array(1024, 512)
     matmuls, steps = lowered(layer, *args, target="sm_90", libraries=libraries)
     assert steps == 2
-    assert {matmul["method"] for matmul in matmuls} == {"blas_lt" if libraries else "matrix-unit"}
+    assert {type(matmul.plan) for matmul in matmuls} == {BlasLt if libraries else MatrixUnit}
 
 
 @pytest.mark.parametrize(
@@ -57,7 +56,7 @@ def test_only_gelu_becomes_the_librarys_gelu(cube, half, fused):
 
     square = array(256, 256, dtype=jnp.float32)
     (matmul,), _ = lowered(function, square, square, target="sm_90", libraries=True)
-    assert json.loads(matmul["plan"])["activation"] == fused
+    assert matmul.plan.activation == fused
 
 
 @pytest.mark.parametrize("precision, tf32", [("default", True), ("highest", False)])
@@ -68,14 +67,14 @@ def test_highest_precision_never_uses_tf32(precision, tf32):
     square = array(256, 256, dtype=jnp.float32)
     (call,), _ = lowered(function, square, square, target="sm_90", libraries=True)
     (kernel,), _ = lowered(function, square, square, target="sm_90")
-    assert json.loads(call["plan"])["tf32"] == tf32
-    assert kernel["method"] == ("matrix-unit" if tf32 else "lanes")
+    assert call.plan.tf32 == tf32
+    assert isinstance(kernel.plan, MatrixUnit if tf32 else Simt)
 
 
 def test_skinny_products_of_one_operand_merge():
     weights = [array(1024, n) for n in (1024, 256, 256)]
     (matmul,), _ = lowered(lambda x, ws: [x @ w for w in ws], array(4, 1024), weights)
-    assert [problem.n for problem in matmul["problems"]] == [1024, 256, 256]
+    assert [problem.n for problem in matmul.problems] == [1024, 256, 256]
 
 
 @pytest.mark.parametrize("dtype, name", [(jnp.int8, "s8"), (jnp.float8_e4m3fn, "f8e4m3fn")])
@@ -83,7 +82,7 @@ def test_skinny_products_of_one_operand_merge():
 def test_narrow_weights_are_read_as_they_are(rows, dtype, name):
     args = array(rows, 512), array(512, 512, dtype=dtype)
     (matmul,), _ = lowered(lambda x, w: x @ w.astype(x.dtype), *args, target="sm_90")
-    assert matmul["problems"][0].rhs.dtype.name == name
+    assert matmul.problems[0].rhs.dtype.name == name
 
 
 @pytest.mark.parametrize("form", QUANTIZED)
@@ -92,8 +91,8 @@ def test_quantized_weights_are_read_as_they_are(rows, form):
     function, (weights, *scales) = QUANTIZED[form]
     args = array(rows, 160), array(*weights, dtype=jnp.int8), *(array(*shape) for shape in scales)
     (matmul,), _ = lowered(function, *args, target="sm_90", libraries=True)
-    (problem,) = matmul["problems"]
-    assert (problem.lhs, problem.rhs)[problem.quantized].dtype.name == "s8"
+    (problem,) = matmul.problems
+    assert problem.view(problem.quantized).dtype.name == "s8"
     assert len(problem.scales) == len(scales)
 
 
@@ -101,18 +100,18 @@ def test_quantized_weights_are_read_as_they_are(rows, form):
 def test_the_library_gets_a_long_sum_in_parts(terms):
     tall = array(terms, 40, dtype=jnp.float32)
     matmuls, _ = lowered(lambda x: x.T @ x, tall, target="sm_90", libraries=True)
-    calls = [json.loads(matmul["plan"]) for matmul in matmuls]
-    assert sum(call["batches"] * call["k"] for call in calls) == terms
-    assert max(call["k"] for call in calls) <= 8192
+    calls = [matmul.plan for matmul in matmuls]
+    assert sum(call.batches * call.k for call in calls) == terms
+    assert max(call.k for call in calls) <= 8192
 
 
 @pytest.mark.parametrize("rows", [2, 32])
 def test_a_layer_of_stacked_weights_is_not_copied(rows):
     args = array(rows, 512), array(6, 512, 512), array(dtype=jnp.int32)
     (matmul,), _ = lowered(lambda x, w, layer: x @ w[layer], *args)
-    assert [start[1:] for start in matmul["problems"][0].starts] == [(5, 512 * 512)]
+    assert [start[1:] for start in matmul.problems[0].rhs.starts] == [(5, 512 * 512)]
 
 
 def test_a_long_sum_with_a_small_result_is_split():
     (matmul,), _ = lowered(lambda x, y: x.T @ y, array(65536, 128), array(65536, 128))
-    assert matmul["plan"].splits >= 16
+    assert matmul.plan.split_k >= 16

@@ -5,9 +5,7 @@ from typing import Any
 
 from hlocc.targets import Target
 
-_EMITTERS = {
-    "kernels.matmul.steps": "kernels.matmul.emit",
-}
+_EMITTERS = {}
 
 
 def emit(spec: Any, name: str, target: Target) -> Any:

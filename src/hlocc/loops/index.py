@@ -106,6 +106,11 @@ class Index(NamedTuple):
                 found = factor
         return found
 
+    def strides(self, count: int) -> tuple[int, ...] | None:
+        """The factors of the first `count` variables, or None if it depends on anything else."""
+        factors = {atom.number: f for atom, f in self.terms if atom.kind == VARIABLE and atom.number < count}
+        return tuple(factors.get(n, 0) for n in range(count)) if len(factors) == len(self.terms) else None
+
 
 ZERO = Index()
 

@@ -1,7 +1,45 @@
-"""What the pipeline takes from this family."""
+"""What the pipeline takes from this family: the step of a `matmul`, which is a kernel or a library call."""
 
-from hlocc.codegen.emit import from_step_makers
+from hlocc.ir import Instruction, dtypes
 from hlocc.kernels import Family
-from hlocc.kernels.matmul.steps import STEP_MAKERS
+from hlocc.kernels.matmul.cpu.launch import cpu_kernel
+from hlocc.kernels.matmul.gpu.gemv import GemvKernel
+from hlocc.kernels.matmul.gpu.matrix_unit import MatrixUnitGemm
+from hlocc.kernels.matmul.gpu.simt import SimtGemm
+from hlocc.kernels.matmul.op import Matmul
+from hlocc.kernels.matmul.plans import LIBRARY, BlasLt, CpuGemmPlan, CpuGemvPlan, Gemv, MatrixUnit, Simt
+from hlocc.kernels.matmul.problem import name_operands
+from hlocc.loops.elements import scalar_function
+from hlocc.plan.builder import StepBuilder
+from hlocc.plan.steps import Tensor
 
-FAMILY = Family(lowerings=from_step_makers(STEP_MAKERS))
+
+def lower_matmul(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    op = inst.op_as(Matmul)
+    p, result = op.problems[0], b.results[0]
+    epilogue, dequantize = (scalar_function(f) if f else None for f in (op.epilogue, op.dequantize))
+    match plan := op.plan:
+        case MatrixUnit():
+            types = tuple(shape.dtype for shape in inst.shape.elements)
+            step = b.launch(MatrixUnitGemm(p, plan, types, epilogue, dequantize), operands, b.results)
+        case Simt():
+            step = b.launch(SimtGemm(p, plan), operands, b.results)
+        case Gemv():
+            step = b.launch(GemvKernel(op.problems, plan, dequantize), operands, b.results)
+        case CpuGemmPlan() | CpuGemvPlan():
+            spec, table = cpu_kernel(p.split(plan.split_k), is_gemv=isinstance(plan, CpuGemvPlan))
+            step = b.launch(spec, [*operands, b.constant(table)], b.results)
+        case BlasLt():
+            workspace = b.scratch(dtypes.U8, plan.workspace_bytes)
+            step = b.call(LIBRARY, plan.config(), operands, [*b.results, workspace])
+    # The result may take the place of an input with its own layout, so that `c += a @ b` needs no copy.
+    accumulators = [
+        extra
+        for extra, view in zip(name_operands(op.problems, operands).extras, p.extras)
+        if view == p.result and extra.shape.nbytes == result.shape.nbytes and operands.count(extra) == 1
+    ]
+    step.overwrites = {result: accumulators}
+    return b.results
+
+
+FAMILY = Family(lowerings={"matmul": lower_matmul})

@@ -1,25 +1,42 @@
-"""The `matmul` op: a batched matrix product that reads and writes its arrays through strides.
+"""A batched matrix product, described by how it reads and writes its arrays."""
 
-Its operands are the left matrix, the right matrices, their `starts`, the epilogue's inputs and the `scales`.
-Only their element types and row-major order matter, not their shapes. It returns a tuple: the product with each
-right matrix, or else the results of `epilogue`, a scalar computation of the product and the other inputs.
-`dequantize`, if there is one, computes an element of one factor from what is stored there and from its scales.
-"""
-
-from math import prod
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from math import gcd, prod
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from hlocc.ir import DType, dtypes
 
+T = TypeVar("T")
+Side = Literal["lhs", "rhs"]
+SIDES: tuple[Side, Side] = ("lhs", "rhs")
+OTHER_SIDE: dict[Side, Side] = {"lhs": "rhs", "rhs": "lhs"}
+K_AXIS: dict[Side, int] = {"lhs": -1, "rhs": -2}
+VECTOR_BYTES = 16  # of a GPU's widest load
+_MAX_32_BIT_SPAN = 2**31 - 2**24  # leaves room for the tiles that overhang an edge
+
+
+class Start(NamedTuple):
+    """An index of a dynamic slice. It is clamped to [0, highest], and moves a view by `stride` for each step."""
+
+    dtype: DType
+    highest: int
+    stride: int
+
 
 class View(NamedTuple):
-    """Element (b..., i, j) of a batch of matrices is at `offset + sum(b * batch) + i * row + j * column`."""
+    """Where a batch of matrices lies: (b..., i, j) is at `offset + sum(b * batch) + i * row + j * column`.
+
+    A view is all that a kernel knows of an operand. So a cast folds into its `dtype`; transposes, reshapes,
+    slices and broadcasts into its strides; and a dynamic slice into its `starts`.
+    """
 
     dtype: DType
     batch: tuple[int, ...]
     row: int
     column: int
     offset: int = 0
+    starts: tuple[Start, ...] = ()
 
     def transposed(self) -> "View":
         return self._replace(row=self.column, column=self.row)
@@ -27,9 +44,14 @@ class View(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         return (*self.batch, self.row, self.column)
 
+    def span(self, dims: Sequence[int]) -> int:
+        """One more than the highest position of an element."""
+        moved = sum(start.highest * start.stride for start in self.starts)
+        return 1 + self.offset + moved + sum((size - 1) * step for size, step in zip(dims, self.strides()))
+
 
 class Scale(NamedTuple):
-    """It lies as its factor does, but has one element for each `group` of terms."""
+    """An array that dequantizes an operand. It has the operand's axes, with one element for a `group` along K."""
 
     view: View
     group: int
@@ -45,13 +67,11 @@ class Problem(NamedTuple):
     lhs: View
     rhs: View
     result: View
-    factor_type: DType  # both factors are converted to it
-    exact: bool  # f32 factors may not be shortened to TF32
+    operand_type: DType  # both operands are converted to it
+    exact: bool  # f32 operands may not be shortened to TF32
     extras: tuple[View, ...] = ()  # the epilogue's other inputs, seen as m x n
-    # For each index that moves the right factor, as a dynamic slice does: its type, highest value and stride.
-    starts: tuple[tuple[DType, int, int], ...] = ()
     scales: tuple[Scale, ...] = ()
-    quantized: int | None = None  # the side, 0 or 1, of the factor that `dequantize` computes
+    quantized: Side | None = None  # the operand that the scales belong to
 
     @property
     def batches(self) -> int:
@@ -59,10 +79,26 @@ class Problem(NamedTuple):
 
     @property
     def sum_type(self) -> DType:
-        return sum_type(self.factor_type)
+        return sum_type(self.operand_type)
+
+    @property
+    def result_dims(self) -> tuple[int, ...]:
+        return (*self.batch, self.m, self.n)
+
+    @property
+    def result_size(self) -> int:
+        return prod(self.result_dims)
+
+    def view(self, side: Side) -> View:
+        return self.lhs if side == "lhs" else self.rhs
+
+    def dims(self, side: Side, group: int = 1) -> tuple[int, ...]:
+        """The sizes of an operand, or of its scale for groups of this length."""
+        k = self.k // group
+        return (*self.batch, self.m, k) if side == "lhs" else (*self.batch, k, self.n)
 
     def transposed(self) -> "Problem":
-        """The same work with the factors exchanged: C' = B'A'."""
+        """The same work with the operands exchanged: C' = B'A'."""
         return self._replace(
             m=self.n,
             n=self.m,
@@ -71,46 +107,63 @@ class Problem(NamedTuple):
             result=self.result.transposed(),
             extras=tuple(view.transposed() for view in self.extras),
             scales=tuple(Scale(view.transposed(), group) for view, group in self.scales),
-            quantized=None if self.quantized is None else 1 - self.quantized,
+            quantized=OTHER_SIDE[self.quantized] if self.quantized else None,
         )
 
     def split(self, parts: int) -> "Problem":
-        """Equal parts of the sum, as one more batch axis."""
+        """Split-K into equal parts, as one more batch axis."""
         k = self.k // parts
-        steps = (k * self.lhs.column, k * self.rhs.row, self.batches * self.m * self.n)
+        steps = (k * self.lhs.column, k * self.rhs.row, self.result_size)
         views = (self.lhs, self.rhs, self.result._replace(dtype=self.sum_type))
         lhs, rhs, result = (view._replace(batch=(step, *view.batch)) for view, step in zip(views, steps))
         return self._replace(batch=(parts, *self.batch), k=k, lhs=lhs, rhs=rhs, result=result)
 
-    def span(self) -> int:
-        """More than any index into any of the arrays."""
-        shapes = [(self.lhs, self.m, self.k), (self.rhs, self.k, self.n)]
-        shapes += [(view, *shapes[self.quantized or 0][1:]) for view, _ in self.scales]
-        shapes += [(view, self.m, self.n) for view in (self.result, *self.extras)]
-        moved = sum(highest * stride for _, highest, stride in self.starts)
-        return (
-            1
-            + moved
-            + max(
-                view.offset
-                + sum((size - 1) * step for size, step in zip((*self.batch, *sizes), view.strides()))
-                for view, *sizes in shapes
-            )
-        )
+    def needs_64_bit_indices(self, split_k: int) -> bool:
+        spans = [self.view(side).span(self.dims(side)) for side in SIDES]
+        spans += [view.span(self.result_dims) for view in (self.result, *self.extras)]
+        if self.quantized:
+            spans += [view.span(self.dims(self.quantized, group)) for view, group in self.scales]
+        return max(spans) * split_k >= _MAX_32_BIT_SPAN
+
+    def vector_length(self, side: Side, limit: int) -> int:
+        """How many neighbours in memory of an operand one aligned load can always take."""
+        view, (*_, rows, columns) = self.view(side), self.dims(side)
+        if 1 not in (view.row, view.column):
+            return 1
+        extent, pitch = (columns, view.row) if view.column == 1 else (rows, view.column)
+        moves = (view.offset, *view.batch, *(start.stride for start in view.starts))
+        return gcd(limit, VECTOR_BYTES // view.dtype.itemsize, extent, pitch, *moves)
 
 
-def sum_type(factor_type: DType) -> DType:
-    if factor_type.is_integer:
+def sum_type(operand_type: DType) -> DType:
+    if operand_type.is_integer:
         return dtypes.S32
-    return dtypes.F64 if factor_type is dtypes.F64 else dtypes.F32
+    return dtypes.F64 if operand_type is dtypes.F64 else dtypes.F32
 
 
-class Tiling(NamedTuple):
-    """A GPU block computes `rows` x `columns` of the result, `depth` terms at a step."""
+class Operands(NamedTuple, Generic[T]):
+    """Something for each array that problems with one left operand read, in the order of the op's operands."""
 
-    rows: int
-    columns: int
-    depth: int
-    waves: int
-    stages: int = 1
-    splits: int = 1  # parts of the sum, each written to its own copy of the result
+    lhs: T
+    rhs: Sequence[T]  # one for each problem
+    lhs_starts: Sequence[T]
+    rhs_starts: Sequence[T]  # all right operands share them
+    extras: Sequence[T]
+    scales: Sequence[T]
+
+    def flat(self) -> list[T]:
+        return [self.lhs, *self.rhs, *self.lhs_starts, *self.rhs_starts, *self.extras, *self.scales]
+
+
+def name_operands(problems: Sequence[Problem], values: Iterable[T]) -> Operands[T]:
+    """Undoes `Operands.flat`."""
+    p, rest = problems[0], iter(values)
+    groups = (problems, p.lhs.starts, p.rhs.starts, p.extras, p.scales)
+    return Operands(next(rest), *(list(islice(rest, len(group))) for group in groups))
+
+
+def operand_types(problems: Sequence[Problem]) -> list[DType]:
+    p = problems[0]
+    rhs, scales = [each.rhs for each in problems], [scale.view for scale in p.scales]
+    parts = Operands[View | Start](p.lhs, rhs, p.lhs.starts, p.rhs.starts, p.extras, scales)
+    return [part.dtype for part in parts.flat()]

@@ -1,200 +1,183 @@
-"""A few rows times large matrices on a GPU, at the speed of memory.
+"""The GEMV: a few rows times large matrices on a GPU, at the speed of memory.
 
-Each element of a right factor is loaded once, 16 bytes to a lane and a step ahead of its use. A lane keeps
-sums for all rows of its columns; lanes that share columns add theirs up at the end.
+A block takes a strip of columns of one right operand. It loads each element once, 16 bytes to a thread and a
+step ahead of its use. A thread keeps sums for all rows of its columns, and those that share columns add theirs
+up at the end.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate, product
 from math import gcd
+from operator import add
 
-from hlocc.codegen import types
-from hlocc.codegen.scalar_ops import apply_function
-from hlocc.codegen.writer import Operand, Reg
-from hlocc.dsl.source import LlvmSource
-from hlocc.kernels.matmul.cpu.microkernel import multiply_add
-from hlocc.kernels.matmul.gpu.arrays import Array, MatmulWriter
-from hlocc.kernels.matmul.select.tiling import lane_share, vector_length
-from hlocc.kernels.matmul.steps import StreamingMatmul
-from hlocc.targets import Target
+from hlocc.dsl import Integer, KernelBuilder, Ref, Value, apply_function, fma, minimum, select, unravel
+from hlocc.intmath import ceil_div, log2
+from hlocc.kernels.matmul.gpu import views
+from hlocc.kernels.matmul.plans import Gemv
+from hlocc.kernels.matmul.problem import VECTOR_BYTES, Problem, name_operands, operand_types
+from hlocc.loops.scalar import Function
+from hlocc.plan.spec import LlvmKernel
 
-
-def emit_streaming_matmul(kernel: StreamingMatmul, name: str, target: Target) -> LlvmSource:
-    emitter = _Emitter(MatmulWriter(target), kernel)
-    emitter.store(emitter.multiply())
-    return emitter.w.source(name, (emitter.blocks, 1, 1), emitter.lanes)
+MAX_VECTOR_LENGTH = 8
 
 
-class _Emitter:
-    def __init__(self, w: MatmulWriter, kernel: StreamingMatmul) -> None:
-        problems, tiling, self.dequantize = kernel
-        self.w, self.problem, self.tiling = w, problems[0], tiling
-        w.choose_index_type(problems, tiling.splits)
-        self.lanes, self.columns = tiling.waves * w.target.wave_size, lane_share(problems)[1]
-        self.across = tiling.columns // self.columns
-        self.along = self.lanes // self.across
-        self.terms = tiling.depth // self.along
-        p = self.problem
-        self.left_run = gcd(vector_length(p, 0, 8), self.terms) if p.lhs.column == 1 else 1
-        self.by_rows = self.problem.rhs.column == 1
-        # Neighbouring lanes read neighbouring memory.
-        self.thread = w.index(w.thread_id())
-        if self.by_rows:
-            self.term_lane, self.column_lane = w.digits(self.thread, [self.across])
-        else:
-            self.column_lane, self.term_lane = w.digits(self.thread, [self.along])
-        self._locate_block(kernel)
+@dataclass(frozen=True)
+class GemvKernel(LlvmKernel):
+    problems: tuple[Problem, ...]
+    tiling: Gemv
+    dequantize: Function | None = None
 
-    def _locate_block(self, kernel: StreamingMatmul) -> None:
-        w, problems, count = self.w, kernel.problems, len(kernel.problems)
-        first_scale = 1 + count + len(self.problem.starts)
-        reads = first_scale + len(self.problem.scales)
-        pointers = w.arguments(reads + count, reads)
-        indices = [w.clamped(x, *start[:2]) for x, start in zip(pointers[1 + count :], self.problem.starts)]
-        starts = list(accumulate((-(-p.n // self.tiling.columns) for p in problems), initial=0))
-        self.blocks = starts[-1] * self.problem.batches * self.tiling.splits
-        self.split, *batch, strip = w.digits(w.index(w.block_id()), [*self.problem.batch, starts[-1]])
-        self.lhs = Array.of(w, pointers[0], self.problem.lhs, batch)
-        self.scales = [
-            Array.of(w, x, view, batch) for x, (view, _) in zip(pointers[first_scale:], self.problem.scales)
-        ]
+    def build(self, k: KernelBuilder) -> None:
+        p, t = self.problems[0], self.tiling
+        strips = sum(ceil_div(each.n, t.columns) for each in self.problems)
+        with k.grid(t.split_k * p.batches * strips, t.warps * k.target.wave_size) as block:
+            block = block.to(views.index_type(self.problems, t.split_k))
+            split, *batch, strip = unravel(block, *p.batch, strips)
+            thread = _Thread(k, self, _Strip(k, self, split, batch, strip))
+            first = split * t.k_per_split(p.k)
+            begin, end = first + thread.k_number * thread.depth, minimum(first + t.k_per_split(p.k), p.k)
 
-        def own(values: Sequence[Operand]) -> Reg:
-            """The value for the right factor that this block reads."""
-            chosen, *others = (value if isinstance(value, Reg) else w.index(value) for value in values)
-            for start, other in zip(starts[1:], others):
-                chosen = w.select(w.binary("icmp uge", strip, start), other, chosen)
+            sums = k.vars([k.constant(0, p.sum_type)] * (p.m * t.thread_columns))
+            inside = minimum(begin, p.k - thread.depth)
+            b, a = k.vars(thread.fetch_rhs(inside)), k.vars(thread.fetch_lhs(inside))
+            with k.range(begin, end, t.depth) as at:
+                ahead = select(at + t.depth < end, at + t.depth, at)
+                next_b, next_a = thread.fetch_rhs(ahead), thread.fetch_lhs(ahead)
+                sums.values = thread.multiply(at, a.values, b.values, sums.values)
+                b.values, a.values = next_b, next_a
+            thread.reduce_and_store(sums.values)
+
+
+class _Strip:
+    """The matrices of the problem that a block works on, and its first column in them."""
+
+    def __init__(
+        self, k: KernelBuilder, spec: GemvKernel, split: Value, batch: Sequence[Value], number: Value
+    ) -> None:
+        problems, width = spec.problems, spec.tiling.columns
+        reads = operand_types(problems)
+        refs = [x.indexed_by(number.dtype) for x in k.arguments(reads, [p.result.dtype for p in problems])]
+        arrays, results = name_operands(problems, refs), refs[len(reads) :]
+        firsts = list(accumulate((ceil_div(p.n, width) for p in problems[:-1]), initial=0))
+        has_reached = [number >= first for first in firsts[1:]]
+
+        def own(values: Sequence[Integer]) -> Value:
+            chosen = k.constant(values[0], number.dtype)
+            for condition, value in zip(has_reached, values[1:]):
+                chosen = select(condition, value, chosen)
             return chosen
 
-        def own_array(arrays: list[Array]) -> Array:
-            rows, columns = own([x.row for x in arrays]), own([x.column for x in arrays])
-            return Array(own([x.start for x in arrays]), arrays[0].dtype, rows, columns)
+        def own_matrix(matrices: Sequence[Ref]) -> Ref:
+            chosen = matrices[0]
+            for condition, matrix in zip(has_reached, matrices[1:]):
+                chosen = chosen.unless(condition, matrix)
+            return chosen.strided(*map(own, zip(*(matrix.strides for matrix in matrices))))
 
-        self.rhs = own_array(
-            [
-                Array.of(w, pointer, p.rhs, batch, *((x, start[2]) for x, start in zip(indices, p.starts)))
-                for pointer, p in zip(pointers[1:], problems)
-            ]
-        )
-        self.result = own_array(
-            [
-                Array.of(w, pointer, p.result, batch, (self.split, p.batches * p.m * p.n))
-                for pointer, p in zip(pointers[reads:], problems)
-            ]
-        )
-        self.n = own([p.n for p in problems])
-        self.first_column = w.binary("mul", w.binary("sub", strip, own(starts[:-1])), self.tiling.columns)
-
-    def own_columns(self) -> list[Reg]:
-        """A lane's columns. Past the last it takes the last again."""
-        w = self.w
-        first = w.sum_of((self.first_column, 1), (self.column_lane, self.columns))
-        if self.by_rows:
-            first = w.intrinsic("smin", first, w.binary("sub", self.n, self.columns))
-            return [w.binary("add", first, n) for n in range(self.columns)]
-        last = w.binary("sub", self.n, 1)
-        return [w.intrinsic("smin", w.binary("add", first, n), last) for n in range(self.columns)]
-
-    def fetch_right(self, term: Reg) -> list[Reg]:
-        w, columns = self.w, self.own_columns()
-        if self.by_rows:
-            return [
-                self.rhs.fetch(w, w.binary("add", term, n), columns[0], self.columns)
-                for n in range(self.terms)
-            ]
-        return [self.rhs.fetch(w, term, column, self.terms) for column in columns]
-
-    def scales_at(self, term: Reg) -> list[list[Reg]]:
-        """Each scale's value for each of the lane's columns."""
-        w, found = self.w, []
-        for array, (view, group) in zip(self.scales, self.problem.scales):
-            row = w.binary("udiv", term, group) if view.row else 0
-            run = 1
-            if self.by_rows and view.column == 1:
-                run = gcd(self.columns, 16 // view.dtype.itemsize, view.offset, view.row, *view.batch)
-            pieces = [array.fetch(w, row, column, run) for column in self.own_columns()[::run]]
-            found.append([value for raw in pieces for value in array.unpack(w, raw, self.problem.sum_type)])
-        return found
-
-    def fetch_left(self, term: Reg) -> list[Reg]:
-        places = [self.w.binary("add", term, n) for n in range(0, self.terms, self.left_run)]
-        return [
-            self.lhs.fetch(self.w, row, at, self.left_run) for row in range(self.problem.m) for at in places
+        self.lhs = views.matrix(arrays.lhs, problems[0].lhs, batch, arrays.lhs_starts)
+        self.scales = [
+            views.matrix(x, view, batch) for x, (view, _) in zip(arrays.scales, problems[0].scales)
         ]
+        self.rhs = own_matrix(
+            [views.matrix(x, p.rhs, batch, arrays.rhs_starts) for x, p in zip(arrays.rhs, problems)]
+        )
+        self.result = own_matrix([views.result_matrix(x, p, batch, split) for x, p in zip(results, problems)])
+        self.n = own([p.n for p in problems])
+        self.first_column = (number - own(firsts)) * width
 
-    def add_products(self, term: Reg, sums: list[Reg], fetched: list[Reg]) -> list[Reg]:
-        w, p = self.w, self.problem
-        pieces = p.m * self.terms // self.left_run
-        left = [value for raw in fetched[:pieces] for value in self.lhs.unpack(w, raw, p.sum_type)]
-        right = [self.rhs.unpack(w, raw, p.sum_type) for raw in fetched[pieces:]]
-        scales = self.scales_at(term)
-        for n, values in enumerate(right if self.by_rows else zip(*right)):
-            if self.dequantize:
-                values = [apply_function(w, self.dequantize, args)[0] for args in zip(values, *scales)]
-            products = [(x, y) for x in left[n :: self.terms] for y in values]
-            sums = [multiply_add(w, x, y, total) for (x, y), total in zip(products, sums)]
+
+class _Thread:
+    """At each step a thread takes `depth` x `width` elements of the right operand."""
+
+    def __init__(self, k: KernelBuilder, spec: GemvKernel, strip: _Strip) -> None:
+        self.k, self.spec, self.strip = k, spec, strip
+        self.p = p = spec.problems[0]
+        self.width = spec.tiling.thread_columns
+        self.across = spec.tiling.columns // self.width  # threads
+        self.along = k.threads // self.across
+        self.depth = spec.tiling.depth // self.along
+        self.lhs_run = gcd(p.vector_length("lhs", MAX_VECTOR_LENGTH), self.depth) if p.lhs.column == 1 else 1
+        # Neighbouring threads read neighbouring memory. Past the last column they take the last again.
+        self.is_row_major = p.rhs.column == 1
+        if self.is_row_major:
+            self.k_number, self.column_number = divmod(k.thread, self.across)
+            first = minimum(strip.first_column + self.column_number * self.width, strip.n - self.width)
+            self.columns = [first + n for n in range(self.width)]
+        else:
+            self.column_number, self.k_number = divmod(k.thread, self.along)
+            first = strip.first_column + self.column_number * self.width
+            self.columns = [minimum(first + n, strip.n - 1) for n in range(self.width)]
+
+    def fetch_lhs(self, at: Value) -> list[Value]:
+        places = product(range(self.p.m), range(0, self.depth, self.lhs_run))
+        return [views.fetch(self.strip.lhs.at(0, at), row, n, self.lhs_run) for row, n in places]
+
+    def fetch_rhs(self, at: Value) -> list[Value]:
+        if self.is_row_major:
+            return [
+                views.fetch(self.strip.rhs, at + n, self.columns[0], self.width) for n in range(self.depth)
+            ]
+        return [views.fetch(self.strip.rhs, at, column, self.depth) for column in self.columns]
+
+    def _scales(self, at: Value) -> list[list[Value]]:
+        """Each scale's value for each of the thread's columns."""
+        scales = []
+        for matrix, (view, group) in zip(self.strip.scales, self.p.scales):
+            run = 1
+            if self.is_row_major and view.column == 1:
+                run = gcd(self.width, VECTOR_BYTES // view.dtype.itemsize, view.offset, view.row, *view.batch)
+            fetched = [views.fetch(matrix, at // group, column, run) for column in self.columns[::run]]
+            scales.append([x for bits in fetched for x in views.unpack(bits, view.dtype, self.p.sum_type)])
+        return scales
+
+    def multiply(self, at: Value, a: list[Value], b: list[Value], sums: list[Value]) -> list[Value]:
+        """Adds the product of the pieces that were fetched at this offset along K."""
+        p, dequantize = self.p, self.spec.dequantize
+        lhs = [x for bits in a for x in views.unpack(bits, p.lhs.dtype, p.sum_type)]
+        rhs = [views.unpack(bits, p.rhs.dtype, p.sum_type) for bits in b]
+        scales = self._scales(at)
+        for n, row in enumerate(rhs if self.is_row_major else map(list, zip(*rhs))):
+            if dequantize:
+                row = [apply_function(dequantize, args)[0] for args in zip(row, *scales)]
+            sums = [fma(x, y, total) for (x, y), total in zip(product(lhs[n :: self.depth], row), sums)]
         return sums
 
-    def multiply(self) -> list[Reg]:
-        w, p, depth = self.w, self.problem, self.tiling.depth
-        share = -(-p.k // (depth * self.tiling.splits)) * depth
-        begin = w.sum_of((self.split, share), (self.term_lane, self.terms))
-        end = w.intrinsic("smin", w.sum_of((self.split, share), (1, share)), p.k)
-        zeros = [w.zero(p.sum_type)] * (p.m * self.columns)
-
-        def fetch(term: Reg) -> list[Reg]:
-            right = self.fetch_right(term)
-            return self.fetch_left(term) + right
-
-        if self.tiling.stages == 1:
-            return w.loop(
-                begin, end, lambda term, sums: self.add_products(term, sums, fetch(term)), zeros, depth
-            )
-
-        def step(term: Reg, state: list[Reg]) -> list[Reg]:
-            following = w.binary("add", term, depth)
-            ahead = fetch(w.select(w.binary("icmp slt", following, end), following, term))
-            return self.add_products(term, state[: len(zeros)], state[len(zeros) :]) + ahead
-
-        first = fetch(w.intrinsic("smin", begin, p.k - self.terms))
-        return w.loop(begin, end, step, zeros + first, depth)[: len(zeros)]
-
-    def store(self, sums: list[Reg]) -> None:
-        """Lanes of a wave that share columns fold their sums by halves: each keeps one half and sends the other."""
-        w, p, width, wave = self.w, self.problem, self.tiling.columns, self.w.target.wave_size
-        element, itemsize = types.register_type(p.sum_type), p.sum_type.itemsize
-        lowest = self.across if self.by_rows else 1
-        masks = [1 << n for n in range(6) if lowest <= 1 << n < min(lowest * self.along, wave)]
-        first = w.index(0)  # the number of the first sum that this lane still holds
-        for mask in masks:
-            if len(sums) % 2:
-                sums = [w.add(total, w.shuffle_xor(total, mask)) for total in sums]
-                continue
-            half, upper = len(sums) // 2, w.binary("icmp ne", w.binary("and", self.thread, mask), 0)
-            sums = [
-                w.add(w.select(upper, high, low), w.shuffle_xor(w.select(upper, low, high), mask))
-                for low, high in zip(sums, sums[half:])
-            ]
-            first = w.select(upper, w.binary("add", first, half), first)
-        parts, size = self.along >> len(masks), p.m * width
-        shared = w.shared_array(element, parts * size)
-        part = w.binary("lshr", self.term_lane, len(masks))
+    def reduce_and_store(self, sums: list[Value]) -> None:
+        """Adds up the threads that share columns: within a wave by shuffles, and across waves through LDS."""
+        k, rows, columns = self.k, self.p.m, self.spec.tiling.columns
+        spacing = self.across if self.is_row_major else 1
+        masks = [
+            1 << bit for bit in range(log2(spacing), log2(min(spacing * self.along, k.target.wave_size)))
+        ]
+        first, sums = _reduce_scatter(k, sums, masks)
+        parts = self.along >> len(masks)
+        partials = k.shared(self.p.sum_type, parts * rows * columns).shaped(parts, rows, columns)
         for number, total in enumerate(sums):
-            row, column = w.digits(w.binary("add", first, number), [self.columns])
-            place = w.sum_of((part, size), (row, width), (self.column_lane, self.columns), (column, 1))
-            w.store(total, w.address(shared, element, place), itemsize)
-        w.barrier()
+            row, column = divmod(first + number, self.width)
+            partials[self.k_number >> len(masks), row, self.column_number * self.width + column] = total
+        k.barrier()
+        with k.strided(rows * columns) as place:
+            total = reduce(add, (partials.shaped(parts, rows * columns)[n, place] for n in range(parts)))
+            row, column = divmod(place, columns)
+            with k.when(self.strip.first_column + column < self.strip.n):
+                views.store(self.strip.result, row, self.strip.first_column + column, total)
 
-        def store_one(place: Reg, _: list[Reg]) -> None:
-            total, *others = (
-                w.load(w.address(shared, element, w.binary("add", place, n * size)), element, 0, itemsize)
-                for n in range(parts)
-            )
-            for other in others:
-                total = w.add(total, other)
-            row, column = w.digits(place, [width])
-            column = w.binary("add", column, self.first_column)
-            with w.when(w.binary("icmp slt", column, self.n)):
-                self.result.store(w, row, column, total)
 
-        w.loop(self.thread, size, store_one, step=self.lanes)
+def _reduce_scatter(k: KernelBuilder, sums: list[Value], masks: list[int]) -> tuple[Value, list[Value]]:
+    """Adds up the lanes that differ by `masks`. Gives the sums that this lane is left with, and the first's number.
+
+    In each round a lane keeps one half of its sums and sends the other, which halves the shuffles.
+    """
+    first = k.constant(0)
+    for mask in masks:
+        if len(sums) % 2:
+            sums = [total + k.shuffle(total, k.lane ^ mask) for total in sums]
+            continue
+        half, is_upper = len(sums) // 2, k.thread & mask != 0
+        sums = [
+            select(is_upper, high, low) + k.shuffle(select(is_upper, low, high), k.lane ^ mask)
+            for low, high in zip(sums, sums[half:])
+        ]
+        first = select(is_upper, first + half, first)
+    return first, sums

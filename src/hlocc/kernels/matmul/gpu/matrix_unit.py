@@ -1,217 +1,258 @@
-"""The matrix product for GPUs with matrix units, as a Triton kernel.
+"""The GEMM for GPUs with matrix units, as a Triton kernel.
 
 Sizes and strides are arguments. Only which of them are 0 or 1, and their alignment, shape the text, so
 many problems share one binary.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from math import gcd
+from typing import NamedTuple
 
-from hlocc.codegen import triton_text as text
-from hlocc.dsl.source import TritonSource
-from hlocc.ir import DType, dtypes
-from hlocc.kernels.matmul.problem import View
-from hlocc.kernels.matmul.steps import MatrixUnitMatmul
+from hlocc.dsl import TritonSource, triton
+from hlocc.dsl.triton import Code, Hook, Template, element_type
+from hlocc.intmath import ceil_div
+from hlocc.ir import DType
+from hlocc.ir.dtypes import BF16, F8E5M2, F16, F32
+from hlocc.kernels.matmul.plans import MatrixUnit
+from hlocc.kernels.matmul.problem import Problem, Side, View, name_operands, operand_types
+from hlocc.kernels.precision import dot_precision
+from hlocc.loops.scalar import Function
+from hlocc.plan.spec import TritonKernel
 from hlocc.targets import Target
 
-_BAND_TILES = 8  # blocks go down a band of this many rows of tiles first, so that both factors stay in cache
+_BAND = 8  # rows of tiles
+_HINTED_ALIGNMENT = 16  # Triton is told of arguments that are a multiple of this
+
+_GEMM = Template("""
+    M, N, K = $M, $N, $K
+    down, across = (M + ($rows - 1)) // $rows, (N + ($columns - 1)) // $columns
+    tile = tl.program_id(0).to($index_type)
+    outer = tile // (down * across)
+    if $has_outer:
+        tile = tile % (down * across)
+    split = $unravel_batch(outer)
+
+    # Blocks go down a band of rows of tiles first, so that both operands stay in cache.
+    top = tile // ($band * across) * $band
+    height = tl.minimum(down - top, $band)
+    tile = tile % ($band * across)
+    i = (top + tile % height) * $rows + tl.arange(0, $rows)
+    j = tile // height * $columns + tl.arange(0, $columns)
+    l = tl.arange(0, $depth)
+    i_inside, j_inside = i < M, j < N
+
+    a = $lhs_pointers(i, l)
+    b = $rhs_pointers(l, j)
+    begin = 0
+    if $is_split:
+        begin = split * $k_per_split
+        a += begin * $lhs_k_stride
+        b += begin * $rhs_k_stride
+        K = tl.minimum(K - begin, $k_per_split)
+
+    total = tl.zeros(($rows, $columns), $sum_type)
+    for step in range((K + ($depth - 1)) // $depth):
+        start, l_inside = begin + step * $depth, l < K - step * $depth
+        x = $load_lhs(a, i, i_inside, start, l_inside)
+        y = $load_rhs(b, j, j_inside, start, l_inside)
+        total = tl.dot(x, y, total, $dot_options)
+        a += $depth * $lhs_k_stride
+        b += $depth * $rhs_k_stride
+    $store(total, split, i, i_inside, j, j_inside)
+""")
 
 
-def emit_triton_matmul(kernel: MatrixUnitMatmul, target: Target) -> TritonSource:
-    problem, tiling = kernel.problem, kernel.tiling
-    writer = _Writer(kernel)
-    writer.locate_block()
-    writer.multiply("tf32" if target.vendor == "nvidia" and not problem.exact else "ieee")
-    writer.finish()
-    groups = {
-        "start": [dtype for dtype, _, _ in problem.starts],
-        "x": [view.dtype for view in problem.extras],
-        "s": [scale.view.dtype for scale in problem.scales],
-        "y": list(kernel.output_types),
-    }
-    pointers = {"a": problem.lhs.dtype, "b": problem.rhs.dtype}
-    pointers |= {f"{stem}{n}": dtype for stem, group in groups.items() for n, dtype in enumerate(group)}
-    header = f"def kernel({', '.join([*pointers, *writer.scalars])}):"
-    tiles = -(-problem.m // tiling.rows) * -(-problem.n // tiling.columns)
-    return TritonSource(
-        text.jit("\n    ".join([header, *writer.lines]) + "\n"),
-        tuple(map(text.pointer_type, pointers.values())),
-        tuple(writer.scalars.values()),
-        {},
-        (tiles * problem.batches * tiling.splits, 1, 1),
-        tiling.waves,
-        tiling.stages,
-        (("enable_fp_fusion", False),),  # the epilogue names its FMAs
-    )
+@dataclass(frozen=True)
+class MatrixUnitGemm(TritonKernel):
+    problem: Problem
+    tiling: MatrixUnit
+    result_types: tuple[DType, ...]
+    epilogue: Function | None = None
+    dequantize: Function | None = None
+
+    def emit(self, name: str, target: Target) -> TritonSource:
+        p, t, hooks = self.problem, self.tiling, _Hooks(self)
+        _GEMM.expand(hooks.code, hooks.table(target))
+        return TritonSource(
+            function=hooks.code.kernel("matmul", [*hooks.pointers, *hooks.scalars]),
+            pointer_types=tuple(map(triton.pointer_type, hooks.pointers.values())),
+            scalars=tuple(hooks.scalars.values()),
+            constants={},
+            grid=(t.split_k * p.batches * ceil_div(p.m, t.rows) * ceil_div(p.n, t.columns), 1, 1),
+            warps=t.warps,
+            stages=t.stages,
+            backend_options=(("enable_fp_fusion", False),),  # the epilogue names its FMAs
+        )
 
 
-def _all(masks: list[str]) -> str:
-    return " & ".join(masks) or "None"
+class _Axis(NamedTuple):
+    """The indices of a tile along one axis, and which of them exist, unless all do."""
+
+    indices: str
+    inside: str | None = None
 
 
-class _Writer:
-    def __init__(self, kernel: MatrixUnitMatmul) -> None:
-        self.kernel, self.problem, self.tiling = kernel, kernel.problem, kernel.tiling
-        self.lines: list[str] = []
+def _mask(rows: str | None, columns: str | None) -> str:
+    masks = (rows and f"{rows}[:, None]", columns and f"{columns}[None, :]")
+    return " & ".join(filter(None, masks)) or "None"
+
+
+class _Hooks:
+    """The generated parts of the kernel, and the arguments that they need."""
+
+    def __init__(self, spec: MatrixUnitGemm) -> None:
+        self.spec, self.p, self.tiling, self.code = spec, spec.problem, spec.tiling, Code()
+        reads = {f"in{n}": dtype for n, dtype in enumerate(operand_types([self.p]))}
+        self.results = {f"out{n}": dtype for n, dtype in enumerate(spec.result_types)}
+        self.pointers, self.arrays = reads | self.results, name_operands([self.p], reads)
         self.scalars: dict[str, int] = {}
-        self.row_masks = ["(i[:, None] < M)"] if self.problem.m % self.tiling.rows else []
-        self.column_masks = ["(j[None, :] < N)"] if self.problem.n % self.tiling.columns else []
-        self.is_wide = self.problem.span() * self.tiling.splits >= 2**31 - 2**24
+        self.batch: list[str] = []
+        self.is_wide = self.p.needs_64_bit_indices(self.tiling.split_k)
 
-    def count(self, name: str, value: int) -> str:
+    def table(self, target: Target) -> dict[str, Hook]:
+        p, t, arrays = self.p, self.tiling, self.arrays
+        options = f"out_dtype={element_type(p.sum_type)}"
+        if p.operand_type is F32:
+            options += f", input_precision='{dot_precision(target, p.exact)}'"
+        if p.operand_type.is_narrow:  # by default Hopper sums fp8 products with fewer bits than f32 has
+            options += f", max_num_imprecise_acc={t.depth}"
+        return {
+            **{name: self._aligned(name.lower(), size) for name, size in zip("MNK", (p.m, p.n, p.k))},
+            **{"rows": t.rows, "columns": t.columns, "depth": t.depth, "band": _BAND},
+            "index_type": "tl.int64" if self.is_wide else "tl.int32",
+            "sum_type": element_type(p.sum_type),
+            "dot_options": options,
+            "has_outer": bool(p.batch) or t.split_k > 1,
+            "is_split": t.split_k > 1,
+            "k_per_split": self._aligned("k_per_split", t.k_per_split(p.k)) if t.split_k > 1 else 0,
+            "unravel_batch": self._unravel_batch,
+            "lhs_pointers": partial(self._operand_pointers, arrays.lhs, p.lhs, arrays.lhs_starts),
+            "rhs_pointers": partial(self._operand_pointers, arrays.rhs[0], p.rhs, arrays.rhs_starts),
+            "lhs_k_stride": partial(self._stride, f"{arrays.lhs}_column", p.lhs.column),
+            "rhs_k_stride": partial(self._stride, f"{arrays.rhs[0]}_row", p.rhs.row),
+            "load_lhs": partial(self._load_operand, "lhs"),
+            "load_rhs": partial(self._load_operand, "rhs"),
+            "store": self._store,
+        }
+
+    # Scalar arguments
+
+    def _count(self, name: str, value: int) -> str:
         """An argument whose alignment does not matter. It is odd when passed, so that it never gets a hint."""
         self.scalars[name] = 2 * value + 1
         return f"({name} >> 1)"
 
-    def aligned(self, name: str, value: int) -> str:
+    def _aligned(self, name: str, value: int) -> str:
         """An argument that Triton knows to be a multiple of 2, 4, 8 or 16 if it is one."""
-        factor = gcd(value, 16)
-        self.scalars[name] = value if factor == 16 else value // factor
+        factor = gcd(value, _HINTED_ALIGNMENT) % _HINTED_ALIGNMENT or 1
+        self.scalars[name] = value // factor
         argument = f"{name}.to(tl.int64)" if self.is_wide else name
-        return argument if factor in (1, 16) else f"({argument} * {factor})"
+        return argument if factor == 1 else f"({argument} * {factor})"
 
-    def times(self, index: str, name: str, stride: int) -> list[str]:
-        if stride == 0:
-            return []
-        return [index if stride == 1 else f"{index} * {self.aligned(name, stride)}"]
+    def _stride(self, name: str, value: int) -> str:
+        return str(value) if value in (0, 1) else self._aligned(name, value)
 
-    def pointers(self, name: str, view: View, rows: str, columns: str, whole: bool = False) -> str:
-        """The addresses of a tile. An axis along which nothing changes keeps size 1."""
-        terms = [name]
-        if view.offset:
-            terms.append(self.aligned(f"{name}_offset", view.offset))
-        for axis, stride in enumerate(view.batch):
-            terms.append(f"batch{axis} * {self.aligned(f'{name}_batch{axis}', stride)}")
-        steps = self.times(f"{rows}[:, None]", f"{name}_row", view.row)
-        steps += self.times(f"{columns}[None, :]", f"{name}_column", view.column)
-        if whole:
-            steps.append(f"0 * ({rows}[:, None] + {columns}[None, :])")
-        return f"{' + '.join(terms)} + ({' + '.join(steps) or 'tl.zeros((1, 1), tl.int32)'})"
+    # Addresses
 
-    def locate_block(self) -> None:
-        p, t = self.problem, self.tiling
-        self.lines += [
-            f"M = {self.aligned('m', p.m)}",
-            f"N = {self.aligned('n', p.n)}",
-            f"K = {self.aligned('k', p.k)}",
-            f"down = (M + {t.rows - 1}) // {t.rows}",
-            f"across = (N + {t.columns - 1}) // {t.columns}",
-            "block = tl.program_id(0)" + ".to(tl.int64)" * self.is_wide,
+    def _unravel_batch(self, position: str) -> str:
+        """Takes the batch's coordinates from a row-major position, and gives what is left of it."""
+        for axis, size in reversed(list(enumerate(self.p.batch))):
+            extent = self._count(f"batch{axis}", size)
+            self.batch.insert(0, self.code.let(f"{position} % {extent}"))
+            position = self.code.let(f"{position} // {extent}")
+        return position
+
+    def _offsets(self, array: str, view: View, rows: str, columns: str, *, whole: bool = False) -> str:
+        """The positions of a tile. Unless it must be `whole`, an axis along which nothing changes has size 1."""
+        origin = [self._aligned(f"{array}_offset", view.offset)] if view.offset else []
+        for axis, (index, stride) in enumerate(zip(self.batch, view.batch)):
+            origin.append(f"{index} * {self._aligned(f'{array}_batch{axis}', stride)}")
+        axes = ((f"{rows}[:, None]", "row", view.row), (f"{columns}[None, :]", "column", view.column))
+        steps = [
+            f"{at} * {self._stride(f'{array}_{name}', step)}" for at, name, step in axes if step or whole
         ]
-        if p.batch or t.splits > 1:
-            self.lines += ["outer = block // (down * across)", "block = block % (down * across)"]
-        for axis, size in reversed(list(enumerate(p.batch))):
-            extent = self.count(f"size{axis}", size)
-            self.lines += [f"batch{axis} = outer % {extent}", f"outer = outer // {extent}"]
-        self.lines += [
-            f"top = block // ({_BAND_TILES} * across) * {_BAND_TILES}",
-            f"band = tl.minimum(down - top, {_BAND_TILES})",
-            f"block = block % ({_BAND_TILES} * across)",
-            f"i = (top + block % band) * {t.rows} + tl.arange(0, {t.rows})",
-            f"j = block // band * {t.columns} + tl.arange(0, {t.columns})",
-            f"l = tl.arange(0, {t.depth})",
-        ]
+        return " + ".join([*origin, f"({' + '.join(steps) or 'tl.zeros((1, 1), tl.int32)'})"])
 
-    def multiply(self, precision: str) -> None:
-        p, t = self.problem, self.tiling
-        self.lines += [
-            f"a = {self.pointers('a', p.lhs, 'i', 'l', whole=True)}",
-            f"b = {self.pointers('b', p.rhs, 'l', 'j', whole=True)}",
-        ]
-        for number, (_, highest, stride) in enumerate(p.starts):
-            start = f"tl.maximum(tl.load(start{number}).to(tl.int64), 0)"
-            start = f"tl.minimum({start}, {self.count(f'highest{number}', highest)})"
-            self.lines.append(f"b += {start} * {self.aligned(f'b_moved{number}', stride)}")
-        a_step = "".join(self.times("1", "a_column", p.lhs.column)) or "0"
-        b_step = "".join(self.times("1", "b_row", p.rhs.row)) or "0"
-        first_term = "0"
-        if t.splits > 1:
-            share = self.aligned("share", -(-p.k // (t.splits * t.depth)) * t.depth)
-            first_term = f"outer * {share}"
-            self.lines += [
-                f"a += outer * {share} * {a_step}",
-                f"b += outer * {share} * {b_step}",
-                f"K = tl.minimum(K - outer * {share}, {share})",
-            ]
-        a_masks, b_masks = list(self.row_masks), list(self.column_masks)
-        if p.k % t.depth:
-            a_masks.append(f"(l[None, :] < K - step * {t.depth})")
-            b_masks.append(f"(l[:, None] < K - step * {t.depth})")
-        total = text.element_type(p.sum_type)
-        options = f", input_precision='{precision}'" if p.factor_type is dtypes.F32 else ""
-        if p.factor_type.is_narrow:  # by default Hopper sums fp8 products with fewer bits than f32 has
-            options = f", max_num_imprecise_acc={t.depth}"
-        body = []
-        for side, (name, masks, view) in enumerate((("left", a_masks, p.lhs), ("right", b_masks, p.rhs))):
-            if side == p.quantized:
-                wide = dtypes.BF16 if view.dtype.is_float else dtypes.F32
-                body.append(f"{name} = {self.factor('ab'[side], masks, view, wide)}.to(tl.float32)")
-                body += self.dequantized(name, f"{first_term} + step * {t.depth}", masks)
-            else:
-                body.append(f"{name} = {self.factor('ab'[side], masks, view, p.factor_type)}")
-        body += [
-            f"total = tl.dot(left, right, total, out_dtype={total}{options})",
-            f"a += {t.depth} * {a_step}",
-            f"b += {t.depth} * {b_step}",
-        ]
-        self.lines += [
-            f"total = tl.zeros(({t.rows}, {t.columns}), {total})",
-            f"for step in range((K + {t.depth - 1}) // {t.depth}):",
-            *(f"    {line}" for line in body),
-        ]
+    def _operand_pointers(
+        self, array: str, view: View, starts: Sequence[str], rows: str, columns: str
+    ) -> str:
+        pointers = f"{array} + {self._offsets(array, view, rows, columns, whole=True)}"
+        for index, start in zip(starts, view.starts):
+            highest = self._count(f"{index}_highest", start.highest)
+            clamped = f"tl.minimum(tl.maximum(tl.load({index}).to(tl.int64), 0), {highest})"
+            pointers += f" + {clamped} * {self._aligned(f'{index}_stride', start.stride)}"
+        return pointers
 
-    def dequantized(self, name: str, first_term: str, masks: list[str]) -> list[str]:
-        p, depth, lines, arguments = self.problem, self.tiling.depth, [], [name]
-        free_masks = self.column_masks if p.quantized else self.row_masks
-        for number, (view, group) in enumerate(p.scales):
-            along, across = (view.row, view.column) if p.quantized else (view.column, view.row)
-            # A step within one group loads a single line of scales.
-            terms = "tl.arange(0, 1)" if group % depth == 0 or not along else "l"
-            last = self.count(f"s{number}_last", p.k // group - 1)
-            size = self.count(f"s{number}_group", group)
-            lines.append(f"group{number} = tl.minimum(({first_term} + {terms}) // {size}, {last})")
-            place = (f"group{number}", "j") if p.quantized else ("i", f"group{number}")
-            loaded = (
-                f"tl.load({self.pointers(f's{number}', view, *place)}, {_all(free_masks * bool(across))})"
-            )
-            arguments.append(f"{loaded}.to(tl.float32)")
-        assert self.kernel.dequantize
-        statements, (result,) = text.function_lines(self.kernel.dequantize, arguments, "w")
-        if p.k % depth:  # the padding must stay zero
-            result = f"tl.where({masks[-1]}, {result}, 0.0)"
-        return [*lines, *statements, f"{name} = {result}.to({text.element_type(p.factor_type)})"]
+    # Loads and stores
 
-    def factor(self, pointer: str, masks: list[str], view: View, wanted: DType) -> str:
-        padding = 0.0 if view.dtype.is_float else 0
-        loaded = f"tl.load({pointer}, {_all(masks)}, {padding if masks else None})"
-        if view.dtype is dtypes.F8E5M2 and wanted is not view.dtype:
-            # It is the upper byte of an f16. Triton's own conversion makes infinity and NaN finite.
-            loaded = f"({loaded}.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)"
-        return loaded if view.dtype is wanted else f"{loaded}.to({text.element_type(wanted)})"
+    def _load_operand(
+        self, side: Side, pointers: str, free: str, inside: str, start: str, k_inside: str
+    ) -> str:
+        """A tile of an operand, in the type that is multiplied, with zeros past the edges."""
+        p, t, stored = self.p, self.tiling, self.p.view(side).dtype
+        is_ragged = p.m % t.rows if side == "lhs" else p.n % t.columns
+        free_axis = _Axis(free, inside if is_ragged else None)
+        k_mask = k_inside if p.k % t.depth else None
 
-    def finish(self) -> None:
-        p, results = self.problem, ["total"]
-        inside = _all(self.row_masks + self.column_masks)
-        if self.kernel.epilogue:
-            product_type = self.kernel.epilogue.nodes[0].dtype
-            product = f"total.to({text.register_type(product_type)})"
-            arguments = [text.rounded(product, product_type) if product_type is dtypes.F16 else product]
-            arguments += [self.extra(f"x{number}", view) for number, view in enumerate(p.extras)]
-            lines, results = text.function_lines(self.kernel.epilogue, arguments)
-            self.lines += lines
-        place = self.pointers("y0", p.result, "i", "j").removeprefix("y0 + ")
-        if self.tiling.splits > 1:
-            place += f" + outer * {self.aligned('part', p.batches * p.m * p.n)}"
-        self.lines.append(f"place = {place} + 0 * (i[:, None] + j[None, :])")
-        for number, (result, dtype) in enumerate(zip(results, self.kernel.output_types)):
-            self.lines.append(
-                f"tl.store(y{number} + place, {result}.to({text.element_type(dtype)}), {inside})"
-            )
+        def mask(free_mask: str | None) -> str:
+            return _mask(free_mask, k_mask) if side == "lhs" else _mask(k_mask, free_mask)
 
-    def extra(self, name: str, view: View) -> str:
-        masks = self.row_masks * bool(view.row) + self.column_masks * bool(view.column)
-        loaded = f"tl.load({self.pointers(name, view, 'i', 'j')}, {_all(masks)})"
-        return (
-            f"({loaded} != 0)"
-            if view.dtype is dtypes.PRED
-            else f"{loaded}.to({text.register_type(view.dtype)})"
+        padding = 0.0 if stored.is_float else 0
+        tile = f"tl.load({pointers}, {mask(free_axis.inside)}, {padding if is_ragged or k_mask else None})"
+        if side != p.quantized or self.spec.dequantize is None:
+            return _converted(tile, stored, p.operand_type)
+        weights = self.code.let(
+            _converted(tile, stored, BF16 if stored.is_float else F32) + ".to(tl.float32)"
         )
+        scales = self._load_scales(side, free_axis, start)
+        [tile] = triton.apply_function(self.code, self.spec.dequantize, [weights, *scales])
+        if k_mask:  # the padding must stay zero
+            tile = f"tl.where({mask(None)}, {tile}, 0.0)"
+        return f"{tile}.to({element_type(p.operand_type)})"
+
+    def _load_scales(self, side: Side, free: _Axis, start: str) -> list[str]:
+        scales, depth = [], self.tiling.depth
+        for array, (view, group) in zip(self.arrays.scales, self.p.scales):
+            k_stride = view.column if side == "lhs" else view.row
+            lines = 1 if group % depth == 0 or not k_stride else depth  # one, if a step stays within a group
+            last, size = (
+                self._count(f"{array}_last", self.p.k // group - 1),
+                self._count(f"{array}_group", group),
+            )
+            groups = _Axis(self.code.let(f"tl.minimum(({start} + tl.arange(0, {lines})) // {size}, {last})"))
+            rows, columns = (free, groups) if side == "lhs" else (groups, free)
+            scales.append(self._load(array, view, rows, columns) + ".to(tl.float32)")
+        return scales
+
+    def _load(self, array: str, view: View, rows: _Axis, columns: _Axis) -> str:
+        mask = _mask(rows.inside if view.row else None, columns.inside if view.column else None)
+        return f"tl.load({array} + {self._offsets(array, view, rows.indices, columns.indices)}, {mask})"
+
+    def _store(self, total: str, split: str, i: str, i_inside: str, j: str, j_inside: str) -> None:
+        """Applies the epilogue, and stores its results."""
+        p, t, values = self.p, self.tiling, [total]
+        rows = _Axis(i, i_inside if p.m % t.rows else None)
+        columns = _Axis(j, j_inside if p.n % t.columns else None)
+        if epilogue := self.spec.epilogue:
+            dtype = epilogue.nodes[0].dtype
+            product = f"{total}.to({triton.register_type(dtype)})"
+            args = [triton.rounded(product, dtype) if dtype is F16 else product]
+            for array, view in zip(self.arrays.extras, p.extras):
+                args.append(triton.from_storage(self._load(array, view, rows, columns), view.dtype))
+            values = triton.apply_function(self.code, epilogue, args)
+        offsets = self._offsets("out", p.result, i, j, whole=True)
+        if t.split_k > 1:
+            offsets += f" + {split} * {self._aligned('out_size', p.result_size)}"
+        place, mask = self.code.let(offsets), _mask(rows.inside, columns.inside)
+        for value, (array, dtype) in zip(values, self.results.items()):
+            self.code.add(f"tl.store({array} + {place}, {value}.to({element_type(dtype)}), {mask})")
+
+
+def _converted(tile: str, stored: DType, dtype: DType) -> str:
+    if stored is dtype:
+        return tile
+    if stored is F8E5M2:  # the upper byte of an f16. Triton's own conversion makes infinity and NaN finite
+        tile = f"({tile}.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)"
+    return f"{tile}.to({element_type(dtype)})"

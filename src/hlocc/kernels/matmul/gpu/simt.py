@@ -1,109 +1,101 @@
-"""The matrix product on a GPU by plain multiply-adds, for types and chips without a matrix unit.
+"""The SIMT GEMM: a matrix product by plain multiply-adds, for types and chips without a matrix unit.
 
-A block of 16 x 16 lanes passes slabs of both factors through LDS, loading the next while it multiplies one.
+A block of 16 x 16 threads passes slabs of both operands through LDS, fetching the next while it multiplies one.
 """
 
-from hlocc.codegen import types
-from hlocc.codegen.writer import Reg
-from hlocc.dsl.source import LlvmSource
+from dataclasses import dataclass
+from itertools import product
+
+from hlocc.dsl import KernelBuilder, Ref, Value, fma, minimum, select, unravel
+from hlocc.intmath import ceil_div
 from hlocc.ir import DType
-from hlocc.kernels.matmul.cpu.microkernel import multiply_add
-from hlocc.kernels.matmul.gpu.arrays import Array, MatmulWriter
-from hlocc.kernels.matmul.steps import LaneMatmul
-from hlocc.targets import Target
+from hlocc.kernels.matmul.gpu import views
+from hlocc.kernels.matmul.plans import Simt
+from hlocc.kernels.matmul.problem import VECTOR_BYTES, Problem, name_operands, operand_types
+from hlocc.plan.spec import LlvmKernel
 
 _SIDE = 16
-_LANES = _SIDE * _SIDE
+THREADS = _SIDE * _SIDE
+_UNROLL = 2
+
+
+@dataclass(frozen=True)
+class SimtGemm(LlvmKernel):
+    problem: Problem
+    tiling: Simt
+
+    def build(self, k: KernelBuilder) -> None:
+        p, t = self.problem, self.tiling
+        index_type = views.index_type([p], t.split_k)
+        *reads, result = (x.indexed_by(index_type) for x in k.arguments(operand_types([p]), [p.result.dtype]))
+        arrays = name_operands([p], reads)
+        down, across = ceil_div(p.m, t.rows), ceil_div(p.n, t.columns)
+        with k.grid(t.split_k * p.batches * down * across, THREADS) as block:
+            split, *batch, tile_row, tile_column = unravel(block.to(index_type), *p.batch, down, across)
+            begin = split * t.k_per_split(p.k)
+            end = minimum(begin + t.k_per_split(p.k), p.k)
+            lhs = views.matrix(arrays.lhs, p.lhs, batch, arrays.lhs_starts)
+            rhs = views.matrix(arrays.rhs[0], p.rhs, batch, arrays.rhs_starts)
+            thread_row, thread_column = divmod(k.thread, _SIDE)
+            a = _Slab(k, lhs, tile_row * t.rows, p.m, t.rows, t.depth, p.sum_type)
+            b = _Slab(k, rhs.transposed, tile_column * t.columns, p.n, t.columns, t.depth, p.sum_type)
+
+            sums = k.vars([k.constant(0, p.sum_type)] * (t.rows * t.columns // THREADS))
+            next_a, next_b = k.vars(a.fetch(begin, end)), k.vars(b.fetch(begin, end))
+            with k.range(begin, end, t.depth) as start:
+                k.barrier()
+                a.stage(next_a.values, start, end)
+                b.stage(next_b.values, start, end)
+                k.barrier()
+                next_a.values, next_b.values = a.fetch(start + t.depth, end), b.fetch(start + t.depth, end)
+                with k.range(0, t.depth, _UNROLL) as first:
+                    for n in range(_UNROLL):
+                        ys, xs = b.read(first + n, thread_column), a.read(first + n, thread_row)
+                        sums.values = [
+                            fma(x, y, total) for (x, y), total in zip(product(xs, ys), sums.values)
+                        ]
+
+            result, totals = views.result_matrix(result, p, batch, split), iter(sums.values)
+            for i in (a.first + line for line in a.own_lines(thread_row)):
+                with k.when(p.m % t.rows == 0 or i < p.m):
+                    for j in (b.first + line for line in b.own_lines(thread_column)):
+                        with k.when(p.n % t.columns == 0 or j < p.n):
+                            views.store(result, i, j, next(totals))
 
 
 class _Slab:
-    """`depth` terms of `width` lines of one factor, in LDS. `source` has a row for each line."""
+    """`width` lines of an operand by `depth` of K, in LDS. `source` has a row for each of its `lines`."""
 
     def __init__(
-        self, w: MatmulWriter, source: Array, first: Reg, lines: int, width: int, depth: int, dtype: DType
+        self, k: KernelBuilder, source: Ref, first: Value, lines: int, width: int, depth: int, dtype: DType
     ) -> None:
-        self.w, self.source, self.first, self.lines, self.dtype = w, source, first, lines, dtype
-        self.element = types.register_type(dtype)
-        self.run = min(width // _SIDE, 16 // dtype.itemsize)  # neighbouring lines of one lane
-        self.runs = width // _SIDE // self.run
-        self.pitch = width + self.run  # so that the terms of a line fall in different banks
-        self.shared = w.shared_array(self.element, depth * self.pitch)
-        numbers = [w.binary("add", w.index(w.thread_id()), n) for n in range(0, width * depth, _LANES)]
-        self.places = [
-            w.digits(n, [depth]) if source.column == 1 else w.digits(n, [width])[::-1] for n in numbers
-        ]
+        self.source, self.first, self.lines, self.width = source, first, lines, width
+        self.run = min(width // _SIDE, VECTOR_BYTES // dtype.itemsize)  # neighbouring lines of one thread
+        pitch = width + self.run  # so that the elements of a line fall in different banks
+        self.shared = k.shared(dtype, depth * pitch).strided(1, pitch)
+        # Each thread copies some (line, offset along K), such that neighbours read neighbouring memory.
+        numbers = [k.thread + n for n in range(0, width * depth, THREADS)]
+        is_k_contiguous = source.strides[-1] == 1
+        self.copied = [divmod(n, depth) if is_k_contiguous else (n % width, n // width) for n in numbers]
 
-    def fetch(self, start: Reg, end: Reg) -> list[Reg]:
-        """Past the last line or term this reads the last again."""
-        w = self.w
+    def fetch(self, start: Value, end: Value) -> list[Value]:
+        """This thread's share of the slab that begins at `start`. Past an edge it reads the last element again."""
         return [
-            self.source.fetch(
-                w,
-                w.intrinsic("smin", w.binary("add", self.first, line), self.lines - 1),
-                w.intrinsic("smin", w.binary("add", start, term), w.binary("sub", end, 1)),
-            )
-            for line, term in self.places
+            views.fetch(self.source, minimum(self.first + line, self.lines - 1), minimum(start + at, end - 1))
+            for line, at in self.copied
         ]
 
-    def fill(self, fetched: list[Reg], start: Reg, end: Reg) -> None:
-        w = self.w
-        for raw, (line, term) in zip(fetched, self.places):
-            inside = w.binary("icmp slt", w.binary("add", start, term), end)
-            value = w.select(inside, self.source.unpack(w, raw, self.dtype)[0], w.zero(self.dtype))
-            w.store(value, self.address(term, line), self.dtype.itemsize)
+    def stage(self, fetched: list[Value], start: Value, end: Value) -> None:
+        """Writes what was fetched to LDS, with zeros past the end of K."""
+        for bits, (line, at) in zip(fetched, self.copied):
+            [value] = views.unpack(bits, self.source.dtype, self.shared.dtype)
+            self.shared[line, at] = select(start + at < end, value, 0)
 
-    def address(self, term: Reg, line: Reg) -> Reg:
-        return self.w.address(self.shared, self.element, self.w.sum_of((term, self.pitch), (line, 1)))
+    def own_lines(self, thread: Value) -> list[Value]:
+        runs = range(0, self.width, self.run * _SIDE)
+        return [thread * self.run + (run + n) for run in runs for n in range(self.run)]
 
-    def own_lines(self, lane: Reg) -> list[Reg]:
-        offsets = [run * self.run * _SIDE + n for run in range(self.runs) for n in range(self.run)]
-        return [self.w.sum_of((lane, self.run), (offset, 1)) for offset in offsets]
-
-    def read(self, term: Reg, lane: Reg) -> list[Reg]:
-        w, alignment = self.w, self.run * self.dtype.itemsize
-        starts = self.own_lines(lane)[:: self.run]
-        runs = [w.load(self.address(term, line), self.element, self.run, alignment) for line in starts]
-        return [w.lane(run, n) for run in runs for n in range(self.run)]
-
-
-def emit_lane_matmul(kernel: LaneMatmul, name: str, target: Target) -> LlvmSource:
-    (p, t), w = kernel, MatmulWriter(target)
-    w.choose_index_type([p], t.splits)
-    lhs, rhs, result = w.arguments(3, 2)
-    down, across = -(-p.m // t.rows), -(-p.n // t.columns)
-    split, *batch, tile_row, tile_column = w.digits(w.index(w.block_id()), [*p.batch, down, across])
-    top, edge = w.binary("mul", tile_row, t.rows), w.binary("mul", tile_column, t.columns)
-    row_lane, column_lane = w.digits(w.index(w.thread_id()), [_SIDE])
-    left = _Slab(w, Array.of(w, lhs, p.lhs, batch), top, p.m, t.rows, t.depth, p.sum_type)
-    right = _Slab(w, Array.of(w, rhs, p.rhs.transposed(), batch), edge, p.n, t.columns, t.depth, p.sum_type)
-    share = -(-p.k // (t.depth * t.splits)) * t.depth
-    begin = w.sum_of((split, share))
-    end = w.intrinsic("smin", w.binary("add", begin, share), p.k)
-    count = t.rows * t.columns // _LANES
-
-    def add_term(term: Reg, sums: list[Reg]) -> list[Reg]:
-        values = right.read(term, column_lane)
-        products = [(x, y) for x in left.read(term, row_lane) for y in values]
-        return [multiply_add(w, x, y, total) for (x, y), total in zip(products, sums)]
-
-    def add_terms(term: Reg, sums: list[Reg]) -> list[Reg]:
-        return add_term(w.binary("add", term, 1), add_term(term, sums))
-
-    def add_slab(start: Reg, state: list[Reg]) -> list[Reg]:
-        w.barrier()
-        left.fill(state[count:], start, end)
-        right.fill(state[count + len(left.places) :], start, end)
-        w.barrier()
-        following = w.binary("add", start, t.depth)
-        ahead = left.fetch(following, end) + right.fetch(following, end)
-        return w.loop(0, w.index(t.depth), add_terms, state[:count], step=2) + ahead
-
-    state = [w.zero(p.sum_type)] * count + left.fetch(begin, end) + right.fetch(begin, end)
-    sums = iter(w.loop(begin, end, add_slab, state, step=t.depth))
-    output = Array.of(w, result, p.result, batch, (split, p.batches * p.m * p.n))
-    for i in [w.binary("add", top, line) for line in left.own_lines(row_lane)]:
-        with w.when(w.binary("icmp slt", i, p.m) if p.m % t.rows else None):
-            for j in [w.binary("add", edge, line) for line in right.own_lines(column_lane)]:
-                with w.when(w.binary("icmp slt", j, p.n) if p.n % t.columns else None):
-                    output.store(w, i, j, next(sums))
-    return w.source(name, (t.splits * p.batches * down * across, 1, 1), _LANES)
+    def read(self, at: Value, thread: Value) -> list[Value]:
+        """The elements of a thread's own lines, at one offset along K."""
+        runs = self.shared.vectors(self.run, aligned=True)
+        return [value for line in self.own_lines(thread)[:: self.run] for value in runs[line, at]]

@@ -1,30 +1,33 @@
-"""Finds the arithmetic that turns quantized weights into a factor, so that a kernel can do it as it loads them.
+"""Finds the arithmetic that turns quantized weights into an operand, so that a kernel can do it as it loads them.
 
 In `x @ ((q.astype(bf16) - zero) * scale)`, `zero` and `scale` may change with the column and with each group
-of terms.
+along K.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
 from hlocc.ir.match import splat_value
+from hlocc.kernels.matmul.problem import K_AXIS, Side
 from hlocc.kernels.matmul.select.graph import Graph
-from hlocc.kernels.matmul.select.layouts import MOVES, Layout, Placed
-from hlocc.kernels.matmul.select.widening import widened_from
+from hlocc.kernels.matmul.select.operands import earlier
+from hlocc.kernels.matmul.select.placement import Placed
+from hlocc.loops import index as ix
 
 _FLOATS = (dtypes.BF16, dtypes.F16, dtypes.F32)
 _ARITHMETIC = ("add", "subtract", "multiply", "convert")
-_MOST_OPS = 8
-_MOST_SCALES = 2
-_GRAIN = 16  # a group is a multiple of so many terms, so that no vector of weights lies across two
+_MAX_OPS = 8
+_MAX_SCALES = 2
+_GRAIN = 16  # a group is a multiple of this, so that no vector of weights lies across two
 
 
 class Dequantization(NamedTuple):
     """`function` takes a weight, widened to a float, and its `scales`."""
 
-    side: int
+    side: Side
     weights: Placed
-    scales: tuple[Placed, ...]  # along the terms, each has one element for a group
+    scales: tuple[Placed, ...]  # along K, each has one element for a group
     groups: tuple[int, ...]
     function: Computation
 
@@ -34,27 +37,27 @@ class _NoMatch(Exception):
 
 
 def find_dequantization(
-    factor: Placed, side: int, graph: Graph, types: tuple[DType, ...]
+    operand: Placed, side: Side, graph: Graph, types: Sequence[DType]
 ) -> Dequantization | None:
-    """`types` are those that the kernel can load."""
+    """How an operand is computed from 8-bit weights of one of the `types`, if it is."""
     finder = _Finder(side, graph, [dtype for dtype in types if dtype.itemsize == 1])
     try:
-        root = finder.scalar(factor)
+        root = finder.scalar(operand)
     except _NoMatch:
         return None
-    if len(finder.weights) != 1 or len(finder.scales) > _MOST_SCALES or not finder.ops:
+    if len(finder.weights) != 1 or len(finder.scales) > _MAX_SCALES or not finder.ops:
         return None
     ((weights, first),) = finder.weights.items()
     function = Computation.of("dequantize", [first, *finder.scales.values()], root)
-    scales, groups = (tuple(key[part] for key in finder.scales) for part in range(2))
+    scales, groups = tuple(scale for scale, _ in finder.scales), tuple(group for _, group in finder.scales)
     return Dequantization(side, weights, scales, groups, function)
 
 
 class _Finder:
-    def __init__(self, side: int, graph: Graph, types: list[DType]) -> None:
-        self._terms_axis, self._graph, self._types = -2 if side else -1, graph, types
+    def __init__(self, side: Side, graph: Graph, types: list[DType]) -> None:
+        self._side, self._graph, self._types = side, graph, types
         self.weights: dict[Placed, Instruction] = {}
-        self.scales: dict[tuple, Instruction] = {}
+        self.scales: dict[tuple[Placed, int], Instruction] = {}
         self.ops = 0
 
     def scalar(self, placed: Placed) -> Instruction:
@@ -67,38 +70,35 @@ class _Finder:
             if self.weights and self.weights.get(weights, array).dtype is not array.dtype:
                 raise _NoMatch
             return self.weights.setdefault(weights, build.parameter(0, Shape(array.dtype)))
-        if array.opcode in MOVES and (earlier := placed.layout.before(array)):
-            return self.scalar(Placed(array.operands[0], earlier))
+        if source := placed.before():
+            return self.scalar(source)
         if scale := self._scale(placed):
             return self.scales.setdefault(scale, build.parameter(len(self.scales) + 1, Shape(array.dtype)))
         self.ops += 1
-        if array.opcode not in _ARITHMETIC or array in self._graph.stored or self.ops > _MOST_OPS:
+        if array.opcode not in _ARITHMETIC or array in self._graph.stored or self.ops > _MAX_OPS:
             raise _NoMatch
-        args = [self.scalar(Placed(x, placed.layout)) for x in array.operands]
+        args = [self.scalar(placed.within(x)) for x in array.operands]
         return Instruction(array.op, Shape(array.dtype), args)
 
     def _narrow(self, placed: Placed) -> Placed | None:
         """The whole matrix of narrow numbers that `placed` is made from, by conversions and moves alone."""
-        (array, layout), found = placed, None
-        while array not in self._graph.stored:
-            narrower = widened_from(array)
-            earlier = layout if narrower else layout.before(array) if array.opcode in MOVES else None
-            if earlier is None or (array.opcode == "slice" and not self._graph.is_kept(array.operands[0])):
-                break
-            array, layout = narrower or array.operands[0], earlier
-            if array.dtype in self._types and layout.is_matrix():
-                found = Placed(array, layout)
-        is_whole = all(stride for runs in layout.axes[-2:] for _, stride in runs)
-        return found if is_whole else None
+        found = None
+        while source := earlier(placed, self._graph):
+            placed = source
+            if placed.array.dtype in self._types and placed.is_matrix():
+                found = placed
+        return found if placed.is_full() else None
 
     def _scale(self, placed: Placed) -> tuple[Placed, int] | None:
-        axes = list(placed.layout.axes)
-        runs = axes[self._terms_axis]
-        if not runs or runs[-1][1]:
+        """The matrix with one element for each group along K, and the length of a group."""
+        rank = len(placed.dims)
+        axis = rank + K_AXIS[self._side]
+        k, at = placed.dims[axis], [ix.variable(n, size) for n, size in enumerate(placed.dims)]
+        group = min((atom.number for atom in placed.index.atoms() if atom.inner == at[axis]), default=k)
+        if k % group or (group < k and group % _GRAIN):
             return None
-        group, axes[self._terms_axis] = runs[-1][0], runs[:-1]
-        layout = Layout(tuple(axes), placed.layout.offset)
-        is_constant = len(runs) == 1
-        if layout.strides() is None or not (is_constant or group % _GRAIN == 0):
-            return None
-        return Placed(placed.array, layout), group
+        # K becomes the number of a group and, as one more variable, a place within it, which must cancel.
+        at[axis] = ix.variable(axis, k // group).times(group).plus(ix.variable(rank, group))
+        dims = (*placed.dims[:axis], k // group, *placed.dims[axis + 1 :])
+        scale = Placed(placed.array, dims, ix.substitute(placed.index, tuple(at)))
+        return None if scale.strides() is None else (scale, group)

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from hlocc.ir import Computation, Instruction
 from hlocc.ir.graph import users_of
 from hlocc.ir.ops import ELEMENTWISE
-from hlocc.kernels.matmul.select.layouts import MOVES
+from hlocc.kernels.matmul.select.placement import MOVES
 
 _IN_MEMORY = ("parameter", "constant", "get-tuple-element", "dot")
 
@@ -37,7 +37,7 @@ class Graph:
         )
 
     def ends_in_dots(self, value: Instruction, apart_from: Container[Instruction] = ()) -> bool:
-        """Whether all that is made of `value`, element by element, only becomes factors of dots."""
+        """Whether all that is made of `value`, element by element, only becomes operands of dots."""
         seen, pending = set[Instruction](), [value]
         while pending:
             inst = pending.pop()

@@ -4,57 +4,66 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
-from hlocc.ir.shape import other_axes
+from hlocc.ir.shape import row_major_strides
 from hlocc.kernels.matmul.op import Matmul
-from hlocc.kernels.matmul.problem import Problem, Scale, Tiling
+from hlocc.kernels.matmul.plans import CpuGemmPlan, CpuGemvPlan, Plan
+from hlocc.kernels.matmul.problem import Operands, Problem, Scale, Side, Start
 from hlocc.kernels.matmul.select.dequantization import Dequantization
 from hlocc.kernels.matmul.select.epilogue import Epilogue
-from hlocc.kernels.matmul.select.factors import Sizes, make_problem
-from hlocc.kernels.matmul.select.layouts import Placed
+from hlocc.kernels.matmul.select.graph import Graph
+from hlocc.kernels.matmul.select.operands import dot_axes, make_problem
+from hlocc.kernels.matmul.select.placement import Placed
+from hlocc.loops import index as ix
+from hlocc.loops.moves import coordinates
+
+_START_TYPES = (dtypes.S32, dtypes.U32, dtypes.S64)
 
 
-def dot_as_reduce(inst: Instruction) -> Instruction:
+def dot_as_reduce(dot: Instruction) -> Instruction:
     """Any dot, as a sum over the broadcast product of its operands."""
-    attrs, factors = inst.attrs, []
-    dtype = dtypes.F32 if inst.dtype in (dtypes.BF16, dtypes.F16) else inst.dtype
-    batch, free = len(attrs["lhs_batch_dims"]), len(attrs["lhs_batch_dims"])
-    dims = (*inst.dims, *(inst.operands[0].dims[axis] for axis in attrs["lhs_contracting_dims"]))
-    summed = range(inst.shape.rank, len(dims))
-    for side, x in zip(("lhs", "rhs"), inst.operands):
-        place = dict(zip(attrs[f"{side}_batch_dims"], range(batch)))
-        place.update(zip(attrs[f"{side}_contracting_dims"], summed))
-        for axis in other_axes(x.shape.rank, list(place)):
-            place[axis], free = free, free + 1
-        axes = [place[axis] for axis in range(x.shape.rank)]
-        factors.append(build.broadcast(build.convert(x, dtype), dims, axes))
-    return build.convert(build.sum_over(build.make("multiply", *factors), summed), inst.dtype)
+    dtype = dtypes.F32 if dot.dtype in (dtypes.BF16, dtypes.F16) else dot.dtype
+    left, right = dot_axes(dot)
+    dims = (*dot.dims, *(dot.operands[0].dims[axis] for axis in left.summed))
+    batch, summed = range(len(left.batch)), range(dot.shape.rank, len(dims))
+    first_column = len(batch) + len(left.free)
+    free = (range(len(batch), first_column), range(first_column, dot.shape.rank))
+    operands = []
+    for x, axes, own in zip(dot.operands, (left, right), free):
+        place = dict(zip((*axes.batch, *axes.free, *axes.summed), (*batch, *own, *summed)))
+        operands.append(build.broadcast(build.convert(x, dtype), dims, [place[a] for a in sorted(place)]))
+    return build.convert(build.sum_over(build.make("multiply", *operands), summed), dot.dtype)
+
+
+class Source(NamedTuple):
+    """The array that an operand is read from, and the indices that its view's `starts` stand for."""
+
+    array: Instruction
+    starts: tuple[Instruction, ...] = ()
 
 
 class Product(NamedTuple):
-    """A dot with its factors found and its epilogue chosen."""
+    """A dot with its operands found and its epilogue chosen."""
 
     dot: Instruction
     problem: Problem
-    lhs: Instruction
-    rhs: Instruction
+    lhs: Source
+    rhs: Source
     epilogue: Epilogue
-    starts: tuple[Instruction, ...] = ()  # of the dynamic slice that the right factor is
     dequantization: Dequantization | None = None
 
     @staticmethod
     def of(
         dot: Instruction,
-        factors: list[Placed],
+        operands: dict[Side, Placed],
         dtype: DType,
         epilogue: Epilogue,
         dequantization: Dequantization | None = None,
     ) -> "Product":
-        """The factors are exchanged if that makes the rows of the result contiguous."""
-        factors, scales = list(factors), dequantization.scales if dequantization else ()
+        """The product, with the operands exchanged if that makes the rows of the result contiguous."""
         if dequantization:
-            factors[dequantization.side] = dequantization.weights
-        arrays = [*factors, Placed(epilogue.outputs[0], epilogue.layout), *epilogue.inputs, *scales]
-        problem = make_problem(Sizes.of(dot), arrays, dtype, dot.attrs["precision"] != "default")
+            operands = operands | {dequantization.side: dequantization.weights}
+        lhs, rhs, scales = operands["lhs"], operands["rhs"], dequantization.scales if dequantization else ()
+        problem = make_problem(dot, [lhs, rhs, epilogue.result, *epilogue.inputs, *scales], dtype)
         if dequantization:
             count = len(epilogue.inputs)
             problem = problem._replace(
@@ -62,50 +71,75 @@ class Product(NamedTuple):
                 scales=tuple(map(Scale, problem.extras[count:], dequantization.groups)),
                 quantized=dequantization.side,
             )
-        product = Product(dot, problem, factors[0].array, factors[1].array, epilogue, (), dequantization)
+        product = Product(dot, problem, Source(lhs.array), Source(rhs.array), epilogue, dequantization)
         return product if problem.result.column == 1 else product.transposed()
 
     def transposed(self) -> "Product":
         return self._replace(problem=self.problem.transposed(), lhs=self.rhs, rhs=self.lhs)
 
+    def through_dynamic_slice(self, graph: Graph) -> "Product":
+        """The product that reads a dynamically sliced right operand in place, as one layer of stacked weights."""
+        window, p = self.rhs.array, self.problem
+        if window.opcode != "dynamic-slice" or window not in graph.users or window in graph.stored:
+            return self
+        (whole, *indices), dims = window.operands, p.dims("rhs")
+        terms = ((ix.variable(axis, dims[axis]), stride) for axis, stride in enumerate(p.rhs.strides()))
+        at = coordinates(ix.weighted_sum(terms).plus(p.rhs.offset), window.dims)
+        placed = Placed(whole, dims, ix.join(at, whole.dims))
+        if not (
+            placed.is_matrix() and graph.is_kept(whole) and all(x.dtype in _START_TYPES for x in indices)
+        ):
+            return self
+        *batch, row, column = placed.strides() or ()
+        moving = [axis for axis, size in enumerate(window.dims) if size < whole.dims[axis]]
+        steps = row_major_strides(whole.dims)
+        starts = tuple(Start(indices[a].dtype, whole.dims[a] - window.dims[a], steps[a]) for a in moving)
+        view = p.rhs._replace(
+            batch=tuple(batch), row=row, column=column, offset=placed.index.offset, starts=starts
+        )
+        return self._replace(
+            problem=p._replace(rhs=view), rhs=Source(whole, tuple(indices[a] for a in moving))
+        )
+
 
 class Choice(NamedTuple):
-    """One way to compute products that share their left factor."""
+    """One way to compute products that share their left operand."""
 
     products: tuple[Product, ...]
-    method: str
-    plan: Tiling | str | int
-    library_splits: int = 1
+    plan: Plan
 
     def operands(self) -> list[Instruction]:
         first = self.products[0]
-        scales = first.dequantization.scales if first.dequantization else ()
-        extras = [placed.array for placed in (*first.epilogue.inputs, *scales)]
-        return [first.lhs, *(product.rhs for product in self.products), *first.starts, *extras]
+        return Operands(
+            lhs=first.lhs.array,
+            rhs=[product.rhs.array for product in self.products],
+            lhs_starts=first.lhs.starts,
+            rhs_starts=first.rhs.starts,
+            extras=[placed.array for placed in first.epilogue.inputs],
+            scales=[placed.array for placed in first.dequantization.scales] if first.dequantization else [],
+        ).flat()
 
     def outputs(self) -> list[Instruction]:
         return [output for product in self.products for output in product.epilogue.outputs]
 
     def build(self, operands: Sequence[Instruction]) -> list[Instruction]:
-        """What replaces the `outputs`. Adding the parts of a split sum is left to fusion."""
-        first, outputs = self.products[0], self.outputs()
-        splits = self.plan.splits if isinstance(self.plan, Tiling) else self.library_splits
-        splits = self.plan if isinstance(self.plan, int) else splits
+        """What replaces the `outputs`. Adding the parts of split-K is left to fusion."""
+        first, outputs, split_k = self.products[0], self.outputs(), self.plan.split_k
         shapes = [output.shape for output in outputs]
-        if splits > 1 or isinstance(self.plan, int) or outputs[0].dtype.is_integer:
-            shapes = [Shape(first.problem.sum_type, (splits, *shape.dims)) for shape in shapes]
+        if split_k > 1 or isinstance(self.plan, CpuGemmPlan | CpuGemvPlan) or outputs[0].dtype.is_integer:
+            shapes = [Shape(first.problem.sum_type, (split_k, *shape.dims)) for shape in shapes]
         problems = tuple(
             product.problem._replace(result=product.problem.result._replace(dtype=shape.dtype))
             for product, shape in zip(self.products, shapes)
         )
         dequantize = first.dequantization.function if first.dequantization else None
-        op = Matmul(problems, self.method, self.plan, first.epilogue.function, dequantize)
+        op = Matmul(problems, self.plan, first.epilogue.function, dequantize)
         matmul = build.make(op, *operands, shape=Shape.tuple_of(shapes))
         matmul.name, matmul.location = first.dot.name, first.dot.location
-        totals = [build.sum_over(x, [0]) if splits > 1 else x for x in build.unpack(matmul)]
+        totals = [build.sum_over(x, [0]) if split_k > 1 else x for x in build.unpack(matmul)]
         return [build.convert(build.reshape(x, out.dims), out.dtype) for x, out in zip(totals, outputs)]
 
     def alone(self) -> Computation:
-        """As a program of its own, for timing."""
+        """The choice as a program of its own, for timing."""
         shapes = [operand.shape for operand in self.operands()]
         return build.trace("matmul", shapes, lambda *parameters: build.pack(self.build(parameters)))

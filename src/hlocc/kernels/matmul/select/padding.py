@@ -1,64 +1,64 @@
-"""Rounds off the odd sizes of large products, since a matrix unit is fed at full speed only by 16-byte loads,
-and a library splits a sum well only into equal parts."""
+"""Rounds off the odd sizes of large products.
 
-from hlocc.ir import Instruction, Shape, build
-from hlocc.ir.shape import other_axes
-from hlocc.kernels.matmul.problem import sum_type
-from hlocc.kernels.matmul.select.factors import Sizes, factor_type
+A matrix unit is fed at full speed only by 16-byte loads, and a library's split-K needs equal parts.
+"""
 
-_SHORTEST_SIDE = 128  # from here on, copying the operands costs little beside multiplying them
-_LONG_SUM, _SMALL_RESULT = 1 << 16, 1 << 18
+from hlocc.intmath import log2, round_down
+from hlocc.ir import Instruction, Shape, build, ops
+from hlocc.kernels.matmul.problem import VECTOR_BYTES, sum_type
+from hlocc.kernels.matmul.select.operands import Sizes, dot_axes, operand_type
+from hlocc.kernels.matmul.select.policy import MAX_GEMV_ROWS
+
+_MIN_PADDED_SIDE = 128  # from here on, copying the operands costs little beside multiplying them
+_MIN_PADDED_VECTORS = 8  # along one dimension
+_LONG_K, _SMALL_RESULT = 1 << 16, 1 << 18
+_TAIL_SHARE = 64  # a tail is shorter than this fraction of K
 
 
 def padded_dot(dot: Instruction) -> Instruction | None:
     """The dot of operands whose last dimensions are filled up with zeros, cut back to size."""
-    dtype = factor_type(dot) if dot.opcode == "dot" else None
-    if dtype is None or dtype.itemsize > 4 or min(Sizes.of(dot)[1:]) < _SHORTEST_SIDE:
+    dtype = operand_type(dot) if dot.opcode == "dot" else None
+    if dtype is None or dtype.itemsize > 4 or min(Sizes.of(dot)[1:]) < _MIN_PADDED_SIDE:
         return None
-    multiple = 16 // dtype.itemsize
-    batch, summed = (
-        [dot.attrs[f"{side}_{kind}_dims"] for side in ("lhs", "rhs")] for kind in ("batch", "contracting")
-    )
-    free = [other_axes(x.shape.rank, batch[side], summed[side]) for side, x in enumerate(dot.operands)]
-    added = [[0] * x.shape.rank for x in dot.operands]
-    for side, x in enumerate(dot.operands):
-        last = x.shape.rank - 1
-        for axis in {last, free[1][-1]} if side else {last}:  # the second becomes the result's last
-            missing = -x.dims[axis] % multiple if x.dims[axis] >= 8 * multiple else 0
-            if axis in summed[side]:
-                added[side][axis] = added[1 - side][summed[1 - side][summed[side].index(axis)]] = missing
-            elif axis in free[side]:
-                added[side][axis] = missing
-    if not any(map(any, added)):
+    (lhs, rhs), (left, right), multiple = dot.operands, dot_axes(dot), VECTOR_BYTES // dtype.itemsize
+
+    def missing(x: Instruction, axes: set[int]) -> dict[int, int]:
+        return {a: -x.dims[a] % multiple for a in axes if x.dims[a] >= _MIN_PADDED_VECTORS * multiple}
+
+    lhs_added = missing(lhs, {lhs.shape.rank - 1} - set(left.batch))
+    # The right operand's last free axis becomes the result's last.
+    rhs_added = missing(rhs, {rhs.shape.rank - 1, right.free[-1]} - set(right.batch))
+    for a, b in zip(left.summed, right.summed):
+        lhs_added[a] = rhs_added[b] = lhs_added.get(a) or rhs_added.get(b, 0)
+    if not any((*lhs_added.values(), *rhs_added.values())):
         return None
-    lhs, rhs = map(_padded, dot.operands, added)
-    dims = [*(lhs.dims[axis] for axis in (*batch[0], *free[0])), *(rhs.dims[axis] for axis in free[1])]
-    whole = build.make("dot", lhs, rhs, shape=Shape(dot.dtype, tuple(dims)), **dot.attrs)
-    return whole if whole.dims == dot.dims else build.slice_(whole, [0] * len(dims), dot.dims)
+    lhs, rhs = _padded(lhs, lhs_added), _padded(rhs, rhs_added)
+    dims = (*(lhs.dims[axis] for axis in (*left.batch, *left.free)), *(rhs.dims[axis] for axis in right.free))
+    whole = build.make(dot.op, lhs, rhs, shape=Shape(dot.dtype, dims))
+    return whole if dims == dot.dims else build.slice_(whole, [0] * len(dims), dot.dims)
+
+
+def _padded(x: Instruction, added: dict[int, int]) -> Instruction:
+    none, high = (0,) * x.shape.rank, tuple(added.get(axis, 0) for axis in range(x.shape.rank))
+    pad = ops.Pad(low=none, high=high, interior=none)
+    return build.make(pad, x, build.full(Shape(x.dtype), 0)) if any(high) else x
 
 
 def without_ragged_tail(dot: Instruction) -> Instruction | None:
-    """A long sum with a small result, as one that can be split evenly plus its last few terms."""
-    if dot.opcode != "dot" or not dot.dtype.is_float or len(dot.attrs["lhs_contracting_dims"]) != 1:
+    """A dot with a long K and a small result, as one whose K can be split evenly plus a short one."""
+    if not (isinstance(dot.op, ops.Dot) and dot.dtype.is_float and len(dot.op.lhs_contracting_dims) == 1):
         return None
     batch, m, n, k = Sizes.of(dot)
-    if batch or k < _LONG_SUM or k % 32 == 0 or min(m, n) <= 8 or m * n > _SMALL_RESULT:
+    if batch or k < _LONG_K or k % 32 == 0 or min(m, n) <= MAX_GEMV_ROWS or m * n > _SMALL_RESULT:
         return None
-    whole, dtype = k - k % (1 << k.bit_length() - 7), sum_type(dot.dtype)
 
     def over(start: int, limit: int) -> Instruction:
         pieces = []
-        for x, side in zip(dot.operands, ("lhs", "rhs")):
-            starts, limits, (axis,) = [0] * x.shape.rank, list(x.dims), dot.attrs[f"{side}_contracting_dims"]
+        for x, axes in zip(dot.operands, dot_axes(dot)):
+            starts, limits, (axis,) = [0] * x.shape.rank, list(x.dims), axes.summed
             starts[axis], limits[axis] = start, limit
             pieces.append(build.slice_(x, starts, limits))
-        return build.make("dot", *pieces, shape=Shape(dtype, dot.dims), **dot.attrs)
+        return build.make(dot.op, *pieces, shape=Shape(sum_type(dot.dtype), dot.dims))
 
-    return build.convert(build.make("add", over(0, whole), over(whole, k)), dot.dtype)
-
-
-def _padded(x: Instruction, added: list[int]) -> Instruction:
-    if not any(added):
-        return x
-    none = (0,) * len(added)
-    return build.make("pad", x, build.full(Shape(x.dtype), 0), low=none, high=tuple(added), interior=none)
+    even = round_down(k, 1 << log2(k // _TAIL_SHARE))
+    return build.convert(build.make("add", over(0, even), over(even, k)), dot.dtype)

@@ -1,131 +1,109 @@
 """Picks a method for each dot, and replaces the dot and its epilogue."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
-from math import prod
-from typing import Any
 
-from hlocc.ir import DType, Instruction, Module, dtypes
+from hlocc.ir import DType, Instruction, Module, dtypes, ops
 from hlocc.ir.rewrite import rewrite
-from hlocc.kernels.matmul.problem import sum_type
-from hlocc.kernels.matmul.select import tiling
+from hlocc.kernels.matmul.problem import OTHER_SIDE, SIDES, Side, sum_type
+from hlocc.kernels.matmul.select import policy, tiling
 from hlocc.kernels.matmul.select.dequantization import Dequantization, find_dequantization
-from hlocc.kernels.matmul.select.dynamic_slices import through_dynamic_slice
 from hlocc.kernels.matmul.select.epilogue import Epilogue, find_epilogues
-from hlocc.kernels.matmul.select.factors import Loading, Sizes, factor_type, find_factor
 from hlocc.kernels.matmul.select.graph import Graph
-from hlocc.kernels.matmul.select.layouts import Placed
-from hlocc.kernels.matmul.select.library_choice import Library
+from hlocc.kernels.matmul.select.library import BlasSelector
 from hlocc.kernels.matmul.select.lowering import Choice, Product, dot_as_reduce
+from hlocc.kernels.matmul.select.operands import Sizes, find_operands, is_exact, operand_type
 from hlocc.kernels.matmul.select.padding import padded_dot, without_ragged_tail
+from hlocc.kernels.matmul.select.placement import Placed
 from hlocc.kernels.matmul.select.prepacking import prepack_weights
-from hlocc.kernels.matmul.select.widening import FP8, WIDER, narrowest_type
+from hlocc.kernels.matmul.select.widening import FP8, narrowest_type, widening_to
+from hlocc.kernels.precision import has_matrix_unit, uses_tf32
 from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
 from hlocc.passes.rounding import mark_rounded_values
 
-_MOST_MERGED = 4
-_MOST_TIMED = 10
-_FEWEST_STREAMED = 1 << 14  # elements of the large factor
-_THIN = 128  # with so few rows, a kernel reads each element of the other factor once
-# Each epilogue is one more Triton kernel to compile. Among many dots, only a large result repays that.
-_MANY_DOTS, _FEWEST_FUSED_AMONG_MANY = 12, 1 << 19
-_SHORT_SUM, _LONG_SUM = 12, 4096
-_LARGE_RESULT = 1 << 20  # elements
-_LIGHT_EPILOGUE = 8  # instructions
-_DECODED_IN_LOADS = (dtypes.F8E4M3FN, dtypes.F8E5M2)  # by the kernels that are not Triton's
+_LLVM_FP8 = (dtypes.F8E4M3FN, dtypes.F8E5M2)  # those that the kernels in the kernel language can widen
 
 
 def select_matmuls(module: Module, context: Context) -> None:
     mark_rounded_values(module)  # before epilogues copy instructions
     if not context.target.is_gpu:
         prepack_weights(module, context.target)
-    library = Library(context)
-    bodies = {x.attrs["body"] for c in module.computations() for x in c.instructions if x.opcode == "loop"}
+    library = BlasSelector(context) if context.options.libraries else None
+    bodies = {x.op.body for c in module.computations() for x in c.instructions if isinstance(x.op, ops.Loop)}
     for computation in module.computations():
         if not any(inst.opcode == "dot" for inst in computation.instructions):
             continue
         if context.target.matrix_unit:
             rewrite(computation, padded_dot)
-        if context.target.is_gpu and context.options.libraries:
+        if context.target.is_gpu and library:
             rewrite(computation, without_ragged_tail)
         selector = _Selector(Graph(computation), context, library, is_in_loop=computation in bodies)
-        for inst in computation.instructions:
-            if inst.opcode == "dot":
-                selector.lower(inst)
-        selector.merge_streams()
+        for dot in selector.dots:
+            selector.lower(dot)
+        selector.merge_gemvs()
         rewrite(computation, selector.replacements.get)
     dce(module)  # a dot whose epilogue was replaced is left behind
 
 
-def _widening_to(dtype: DType, fp8: tuple[DType, ...]) -> tuple[DType, ...]:
-    return (*(t for t, wider in WIDER.items() if dtype in wider and (t in fp8 or t not in FP8)), dtype)
-
-
 class _Selector:
-    def __init__(self, graph: Graph, context: Context, library: Library, is_in_loop: bool) -> None:
+    def __init__(
+        self, graph: Graph, context: Context, library: BlasSelector | None, is_in_loop: bool
+    ) -> None:
         self.graph, self.context, self.target = graph, context, context.target
+        self.dots = [inst for inst in graph.position if inst.opcode == "dot"]
         self.replacements: dict[Instruction, Instruction] = {}
         self._library, self._is_in_loop = library, is_in_loop
-        self._has_many_dots = sum(inst.opcode == "dot" for inst in graph.users) > _MANY_DOTS
-        self._streams: dict[Any, list[Product]] = {}
+        self._gemvs: dict[Hashable, list[Product]] = {}
+        self._unit_fp8 = tuple(t for t in FP8 if t.name in self.target.matrix_types)
+        # On chips with WMMA, Triton would turn a NaN into a number as it widens fp8.
+        self._triton_fp8 = () if self.target.matrix_unit == "wmma" else self._unit_fp8
 
     def lower(self, dot: Instruction) -> None:
-        sizes, dtype = Sizes.of(dot), factor_type(dot)
-        few, many = sorted((sizes.m, sizes.n))
-        is_large = prod(sizes.batch) * many * sizes.k >= _FEWEST_STREAMED and min(many, sizes.k) >= 32
-        is_tiny = few * many < 64 or (many < 16 and sizes.k < _LONG_SUM) or sizes.k <= 4
-        # Writing the result then takes longer than the arithmetic, and as a reduction it can fuse away.
-        is_shallow = self.target.is_gpu and dtype is dtypes.F32 and sizes.k <= _SHORT_SUM and few >= 16
-        if dtype is None or not dot.shape.size or (is_shallow and few * many >= _LARGE_RESULT):
+        sizes, dtype = Sizes.of(dot), operand_type(dot)
+        if dtype is None or not dot.shape.size:
             self.replacements[dot] = dot_as_reduce(dot)
-        elif is_large and few <= self._most_streamed_rows(dtype):
-            (self._stream if self.target.is_gpu else self._stream_on_cpu)(dot, dtype)
-        elif few == 1 or is_tiny:
+        elif policy.is_gemv(sizes, dtype, self.target):
+            (self._gemv if self.target.is_gpu else self._cpu_gemv)(dot, dtype)
+        elif policy.prefers_reduction(sizes, dtype, self.target):
             self.replacements[dot] = dot_as_reduce(dot)
         elif self.target.is_gpu:
-            self._choose(self._gpu_choices(dot, dtype))
+            self._choose(self._gemm_choices(dot, dtype))
         else:
-            self._pack(self._plain(dot, dtype))
-
-    def _most_streamed_rows(self, dtype: DType) -> int:
-        """With more, the multiply-adds for a narrow element take longer than reading it."""
-        is_narrow = dtype.itemsize <= 2 and tiling.has_matrix_unit(self.target, dtype, exact=True)
-        return tiling.MOST_STREAMED_ROWS // (2 if is_narrow else 1)
+            self._cpu_gemm(self._plain(dot, dtype))
 
     def _choose(self, choices: Iterator[Choice]) -> None:
         """Takes the first, or with autotuning the fastest of those that replace the same values."""
         first = next(choices)
         if self.context.options.autotune:
             alike = (c for c in choices if (c.operands(), c.outputs()) == (first.operands(), first.outputs()))
-            field = [first, *islice(alike, _MOST_TIMED - 1)]
+            field = [first, *islice(alike, policy.MAX_TIMED_CHOICES - 1)]
             first = field[self.context.device.fastest([choice.alone() for choice in field])]
         self._apply(first)
 
     def _apply(self, choice: Choice) -> None:
         self.replacements.update(zip(choice.outputs(), choice.build(choice.operands())))
         for product in choice.products:
-            self.graph.take(product.dot, product.epilogue.outputs, (x for x, _ in product.epilogue.inputs))
+            self.graph.take(product.dot, product.epilogue.outputs, (x.array for x in product.epilogue.inputs))
 
-    def _factors(self, dot: Instruction, loading: Loading) -> list[Placed]:
-        return [find_factor(dot, side, self.graph, loading) for side in range(2)]
+    # What a kernel does as it loads and stores
 
     def _plain(self, dot: Instruction, dtype: DType) -> Product:
-        """For the kernels that widen factors as they load them, and do no arithmetic after the product."""
-        factors = self._factors(dot, Loading(_widening_to(sum_type(dtype), _DECODED_IN_LOADS)))
-        return Product.of(dot, factors, sum_type(dtype), self._moves_after(dot))
+        """The product for the kernels that widen operands as they load them, and do no arithmetic after it."""
+        operands = find_operands(dot, self.graph, widening_to(sum_type(dtype), _LLVM_FP8))
+        return Product.of(dot, operands, sum_type(dtype), self._moves_after(dot))
 
     def _moves_after(self, dot: Instruction) -> Epilogue:
         return [epilogue for epilogue in find_epilogues(dot, self.graph) if epilogue.function is None][-1]
 
     def _dequantization(
-        self, dot: Instruction, factors: list[Placed], types: tuple[DType, ...]
+        self, dot: Instruction, operands: dict[Side, Placed], types: Sequence[DType]
     ) -> Dequantization | None:
-        """Of the larger factor, if the kernel reads each of its elements once."""
-        _, m, n, _ = Sizes.of(dot)
-        if min(m, n) > _THIN or dot.dtype is dtypes.F64:
+        """That of the larger operand, if the kernel reads each of its elements once."""
+        sizes = Sizes.of(dot)
+        if min(sizes.m, sizes.n) > policy.MAX_THIN_ROWS or dot.dtype is dtypes.F64:
             return None
-        return find_dequantization(factors[m <= n], int(m <= n), self.graph, types)
+        return find_dequantization(operands[sizes.larger_side], sizes.larger_side, self.graph, types)
 
     def _epilogues(self, dot: Instruction) -> list[Epilogue]:
         """Those worth fusing, the longest first. One that only widens the result would write more bytes."""
@@ -140,96 +118,96 @@ class _Selector:
                     chosen.append(epilogue)
         return chosen[::-1]
 
-    def _gpu_choices(self, dot: Instruction, dtype: DType) -> Iterator[Choice]:
-        dtype, factors = self._matrix_factors(dot, dtype)
-        has_unit = tiling.has_matrix_unit(self.target, dtype, dot.attrs["precision"] != "default")
+    # GEMM
+
+    def _gemm_choices(self, dot: Instruction, dtype: DType) -> Iterator[Choice]:
+        dtype, operands = self._matrix_unit_operands(dot, dtype)
+        has_unit = has_matrix_unit(self.target, dtype, is_exact(dot))
         decoded = (
-            self._dequantization(dot, factors, _widening_to(dtype, self._widened_fp8())) if has_unit else None
+            self._dequantization(dot, operands, widening_to(dtype, self._triton_fp8)) if has_unit else None
         )
-        products = [Product.of(dot, factors, dtype, epilogue, decoded) for epilogue in self._epilogues(dot)]
-        if has_unit and products[0].problem.m <= _THIN:
-            products = [through_dynamic_slice(product, self.graph) for product in products]
-        if call := self._library.choice(products, self._is_in_loop):
+        products = [Product.of(dot, operands, dtype, epilogue, decoded) for epilogue in self._epilogues(dot)]
+        if has_unit and products[0].problem.m <= policy.MAX_THIN_ROWS:
+            products = [product.through_dynamic_slice(self.graph) for product in products]
+        bare = next(product for product in products if product.epilogue.function is None)
+        fused, avoids_library = (
+            products[0],
+            policy.prefers_generated(bare.problem, self.target, is_in_loop=self._is_in_loop),
+        )
+        if self._library and not avoids_library and (call := self._library.choice(products)):
             yield call
-            products = products[products.index(call.products[0]) :]
+            [fused] = call.products
         if not has_unit:
             plain = self._plain(dot, dtype)
-            yield from (Choice((plain,), "lanes", t) for t in tiling.lane_tilings(plain.problem, self.target))
+            yield from (Choice((plain,), plan) for plan in tiling.simt_tilings(plain.problem, self.target))
             return
-        fused, bare = products[0], next(p for p in products if p.epilogue.function is None)
-        if self._has_many_dots and prod(dot.dims) < _FEWEST_FUSED_AMONG_MANY:
+        if not policy.repays_epilogue(fused.problem, len(self.dots)):
             fused = bare
-        length = len(fused.epilogue.function.instructions) if fused.epilogue.function else 0
-        is_heavy = fused.epilogue.matrices() > 0 or length > _LIGHT_EPILOGUE
-        # After a long sum the epilogue's time matters little, and Hopper has the registers for a simple one.
-        if self.target.family == "hopper" and fused.problem.k >= _LONG_SUM:
-            is_heavy = (
-                fused.epilogue.matrices() + (length > _LIGHT_EPILOGUE) + len(fused.epilogue.outputs) > 2
-            )
+        is_heavy = policy.is_heavy(fused.epilogue, fused.problem, self.target)
         for plan in tiling.matrix_unit_tilings(fused.problem, self.target, is_heavy):
-            yield Choice((fused if plan.splits == 1 else bare,), "matrix-unit", plan)
+            yield Choice((fused if plan.split_k == 1 else bare,), plan)
 
-    def _matrix_factors(self, dot: Instruction, dtype: DType) -> tuple[DType, list[Placed]]:
-        """Converting a factor slows the matrix unit, so it is done in front unless each element is read once."""
-        fp8 = tuple(t for t in FP8 if t.name in self.target.matrix_types)
-        is_thin = min(Sizes.of(dot)[1:3]) <= _THIN
-        # NVIDIA's matrix units read only 16-bit factors in either orientation.
-        turns = self.target.vendor == "nvidia" and not is_thin
-        left, right = map(narrowest_type, dot.operands)
-        if left is right and left in fp8 and dtype is not dtypes.F64:
-            factors = self._factors(dot, Loading((left, dtype), turns))
-            if all(x.dtype is left for x, _ in factors):
-                return left, factors
-        is_tf32 = dtype is dtypes.F32 and dot.attrs["precision"] == "default"
-        fp8 = self._widened_fp8()
-        turns &= dtype is dtypes.S8 or (is_tf32 and not self.context.options.libraries)
-        return dtype, self._factors(dot, Loading(_widening_to(dtype, fp8) if is_thin else (dtype,), turns))
+    def _matrix_unit_operands(self, dot: Instruction, dtype: DType) -> tuple[DType, dict[Side, Placed]]:
+        """The type to multiply in, and the operands.
 
-    def _widened_fp8(self) -> tuple[DType, ...]:
-        """Those that Triton may widen. On chips with WMMA it would turn a NaN into a number."""
-        return tuple(
-            t for t in FP8 if t.name in self.target.matrix_types and self.target.matrix_unit != "wmma"
+        Converting slows the matrix unit, so it is done in front unless each element is read once.
+        """
+        sizes, (left, right) = Sizes.of(dot), map(narrowest_type, dot.operands)
+        is_thin = min(sizes.m, sizes.n) <= policy.MAX_THIN_ROWS
+        # NVIDIA's matrix units read only 16-bit operands in either orientation.
+        k_contiguous = SIDES if self.target.vendor == "nvidia" and not is_thin else ()
+        if left is right and left in self._unit_fp8 and dtype is not dtypes.F64:
+            operands = find_operands(dot, self.graph, (left, dtype), k_contiguous)
+            if all(placed.array.dtype is left for placed in operands.values()):
+                return left, operands
+        needs_order = dtype is dtypes.S8 or (
+            uses_tf32(self.target, dtype, is_exact(dot)) and not self._library
         )
+        types = widening_to(dtype, self._triton_fp8) if is_thin else (dtype,)
+        return dtype, find_operands(dot, self.graph, types, k_contiguous if needs_order else ())
 
-    def _pack(self, product: Product) -> None:
-        self._apply(Choice((product,), "packed", tiling.cpu_splits(product.problem)))
+    def _cpu_gemm(self, product: Product) -> None:
+        self._apply(Choice((product,), tiling.cpu_gemm_plan(product.problem)))
 
-    def _is_in_memory(self, x: Instruction) -> bool:
-        """Otherwise a reduction is better for one row: it computes the matrix as it goes, and never stores it."""
-        return x in self.graph.users and self.graph.is_kept(x)
+    # GEMV
 
-    def _stream_on_cpu(self, dot: Instruction, dtype: DType) -> None:
+    def _is_reduction_better(self, product: Product) -> bool:
+        """Whether one row meets a matrix that a reduction can compute as it goes, and never store."""
+        matrix = product.rhs.array
+        return product.problem.m == 1 and not (matrix in self.graph.users and self.graph.is_kept(matrix))
+
+    def _cpu_gemv(self, dot: Instruction, dtype: DType) -> None:
         product = self._plain(dot, dtype)
         p = product.problem
-        if p.m < p.n and p.rhs.column == 1 and (p.m > 1 or self._is_in_memory(product.rhs)):
-            self._apply(Choice((product,), "streaming", tiling.cpu_streaming_splits(p)))
+        if p.m < p.n and p.rhs.column == 1 and not self._is_reduction_better(product):
+            self._apply(Choice((product,), tiling.cpu_gemv_plan(p)))
         elif p.m == 1:
             self.replacements[dot] = dot_as_reduce(dot)
         else:
-            self._pack(product)
+            self._cpu_gemm(product)
 
-    def _stream(self, dot: Instruction, dtype: DType) -> None:
-        types, (_, m, n, _) = _widening_to(sum_type(dtype), _DECODED_IN_LOADS), Sizes.of(dot)
-        # Every block reads the few rows, so they must lie along the terms.
-        factors = [find_factor(dot, side, self.graph, Loading(types, side != (m <= n))) for side in range(2)]
-        decoded = self._dequantization(dot, factors, types)
-        product = Product.of(dot, factors, sum_type(dtype), self._moves_after(dot), decoded)
+    def _gemv(self, dot: Instruction, dtype: DType) -> None:
+        types = widening_to(sum_type(dtype), _LLVM_FP8)
+        # Every block reads the few rows, so they must lie along K.
+        operands = find_operands(dot, self.graph, types, k_contiguous=[OTHER_SIDE[Sizes.of(dot).larger_side]])
+        decoded = self._dequantization(dot, operands, types)
+        product = Product.of(dot, operands, sum_type(dtype), self._moves_after(dot), decoded)
         product = product.transposed() if product.problem.m > product.problem.n else product
-        product = through_dynamic_slice(product, self.graph)
-        p, weights = product.problem, product.rhs
-        if p.m == 1 and not self._is_in_memory(weights):
+        product = product.through_dynamic_slice(self.graph)
+        if self._is_reduction_better(product):
             self.replacements[dot] = dot_as_reduce(dot)
             return
         self.graph.take(dot, product.epilogue.outputs, [])
         # Weights that no other work produces can all be read in one launch.
-        alike = p.batch, p.m, p.k, p.lhs, p.rhs.dtype, p.rhs.column == 1, [start[:2] for start in p.starts]
-        key = product.lhs, product.starts, dot.dtype, repr(alike)
+        p, (weights, starts) = product.problem, product.rhs
+        shared = (product.lhs, starts, dot.dtype, p.batch, p.m, p.k, p.lhs)
+        alike = (p.rhs.dtype, p.rhs.column == 1, tuple(start.highest for start in p.rhs.starts))
         can_merge = weights.opcode in ("parameter", "constant") and not decoded
-        self._streams.setdefault(key if can_merge else dot, []).append(product)
+        self._gemvs.setdefault((shared, alike) if can_merge else dot, []).append(product)
 
-    def merge_streams(self) -> None:
-        for products in self._streams.values():
-            for start in range(0, len(products), _MOST_MERGED):
-                group = tuple(products[start : start + _MOST_MERGED])
-                plans = tiling.streaming_tilings([product.problem for product in group], self.target)
-                self._choose(Choice(group, "streaming", plan) for plan in plans)
+    def merge_gemvs(self) -> None:
+        for products in self._gemvs.values():
+            for start in range(0, len(products), policy.MAX_MERGED_GEMVS):
+                group = tuple(products[start : start + policy.MAX_MERGED_GEMVS])
+                plans = tiling.gemv_tilings([product.problem for product in group], self.target)
+                self._choose(Choice(group, plan) for plan in plans)

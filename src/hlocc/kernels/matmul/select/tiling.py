@@ -1,211 +1,192 @@
 """Divides a product among the blocks of a GPU or the cores of a CPU."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from math import gcd, prod
+from typing import NamedTuple
 
-from hlocc.ir import DType, dtypes
-from hlocc.kernels.matmul.problem import Problem, Tiling
+from hlocc.intmath import ceil_div, next_power_of_two
+from hlocc.ir import dtypes
+from hlocc.kernels.matmul.gpu import gemv, simt
+from hlocc.kernels.matmul.plans import CpuGemmPlan, CpuGemvPlan, Gemv, MatrixUnit, Simt, Tiling
+from hlocc.kernels.matmul.problem import SIDES, VECTOR_BYTES, Problem
+from hlocc.kernels.matmul.select.policy import MAX_THIN_ROWS
 from hlocc.targets import Target
 
-MOST_STREAMED_ROWS = 8
-_MOST_FUSED_SPLITS = 4  # so few parts are summed by the kernel that uses them, at no further launch
-_MOST_PARTIAL_SUM_BYTES = 16 << 10
-_LANES_TO_HIDE_LATENCY = 400  # on one compute unit
 
-# Rows, columns and waves, the largest first. A lane holds at most 128 sums, or 64 on AMD's chips.
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int = 4
+
+
+# The largest first. A thread holds at most 128 sums, or 64 on AMD's chips.
+_SMALL_TILES = (_Tile(64, 64), _Tile(64, 16), _Tile(16, 64))
 _TILES = {
-    "mma": ((128, 256, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 16, 4), (16, 64, 4)),
-    "mfma": ((256, 128, 8), (128, 128, 4), (64, 64, 4), (64, 16, 4), (16, 64, 4)),
-    "wmma": ((128, 128, 8), (128, 64, 8), (64, 64, 4), (64, 16, 4), (16, 64, 4)),
+    "mma": (_Tile(128, 256, warps=8), _Tile(128, 128, warps=8), _Tile(64, 128), *_SMALL_TILES),
+    "mfma": (_Tile(256, 128, warps=8), _Tile(128, 128), *_SMALL_TILES),
+    "wmma": (_Tile(128, 128, warps=8), _Tile(128, 64, warps=8), *_SMALL_TILES),
 }
-_LARGEST_FOR_ONE_WAVE = 32  # rows and columns
-_MOST_THIN_ROWS, _FEWEST_THIN_WEIGHTS = 128, 1 << 23
-_SHORTEST_LIBRARY_PART = 512
-# The cost model counts multiply-adds of one compute unit.
-_LOAD_COST = 32  # of an element of a factor
-_BLOCK_TERMS = 256  # starting and finishing a block takes as long as this many terms of its sums
+_MIN_TILE_SIDE, _MAX_ONE_WARP_SIDE = 16, 32
+_MIN_THIN_COLUMNS, _MIN_THIN_WEIGHTS = 1024, 1 << 23
+_MIN_STEPS_PER_SPLIT = 4
+_MIN_LIBRARY_K_PER_SPLIT = 512
+_MAX_FUSED_SPLITS = 4  # so few parts are summed by the kernel that uses them, at no further launch
+_MAX_PARTIAL_SUM_BYTES = 16 << 10
+_THREADS_TO_HIDE_LATENCY = 400  # on one compute unit
+# The GEMM's cost model counts multiply-adds of one compute unit.
+_LOAD_COST = 32  # of an element of an operand
+_BLOCK_OVERHEAD_K = 256  # starting and finishing a block takes as long as this much of K
 _LAUNCH_COST = 1e7
 _PARTIAL_SUM_COST = 12  # of writing one and reading it back
 
 
-def has_matrix_unit(target: Target, dtype: DType, exact: bool) -> bool:
-    shortened = dtype is dtypes.F32 and not exact and "tf32" in target.matrix_types
-    return shortened or dtype.name in target.matrix_types
+def _blocks(p: Problem, rows: int, columns: int) -> int:
+    return p.batches * ceil_div(p.m, rows) * ceil_div(p.n, columns)
 
 
-def _blocks(problem: Problem, rows: int, columns: int) -> int:
-    return problem.batches * -(-problem.m // rows) * -(-problem.n // columns)
+def _fills(steps: int, split_k: int) -> bool:
+    """Whether the last part of split-K is not empty."""
+    return ceil_div(steps, split_k) * (split_k - 1) < steps
 
 
-def _fills(steps: int, splits: int) -> bool:
-    """Whether the last part of a split sum is not empty."""
-    return -(-steps // splits) * (splits - 1) < steps
-
-
-def _splits(problem: Problem, depth: int) -> Iterator[int]:
-    """Each part is at least four steps long."""
-    steps = -(-problem.k // depth)
+def _split_ks(p: Problem, depth: int) -> Iterator[int]:
+    steps = ceil_div(p.k, depth)
     yield 1
-    for splits in (2, 3, 4, 6, 8, 16, 32, 64, 128):
-        if steps >= 4 * splits and _fills(steps, splits):
-            yield splits
+    yield from (
+        n for n in (2, 3, 4, 6, 8, 16, 32, 64, 128) if steps >= _MIN_STEPS_PER_SPLIT * n and _fills(steps, n)
+    )
 
 
-def _cost(problem: Problem, tiling: Tiling, target: Target) -> float:
-    rows, columns, splits = tiling.rows, tiling.columns, tiling.splits
-    rounds = -(-_blocks(problem, rows, columns) * splits // target.compute_units)
-    term = (rows * columns + _LOAD_COST * (rows + columns)) * problem.factor_type.itemsize / 2
-    cost = rounds * term * (problem.k / splits + _BLOCK_TERMS)
-    partial_sums = splits * problem.batches * problem.m * problem.n
-    return cost if splits == 1 else cost + _LAUNCH_COST + _PARTIAL_SUM_COST * partial_sums
+def _cost(p: Problem, t: Tiling, target: Target) -> float:
+    rounds = ceil_div(_blocks(p, t.rows, t.columns) * t.split_k, target.compute_units)
+    per_k = (t.rows * t.columns + _LOAD_COST * (t.rows + t.columns)) * p.operand_type.itemsize / 2
+    cost = rounds * per_k * (p.k / t.split_k + _BLOCK_OVERHEAD_K)
+    return cost if t.split_k == 1 else cost + _LAUNCH_COST + _PARTIAL_SUM_COST * t.split_k * p.result_size
 
 
-def _most_sums(problem: Problem, target: Target, is_heavy: bool) -> int:
-    """In one block, such that nothing spills."""
-    itemsize = problem.factor_type.itemsize
-    # Unaligned factors pass through registers, each element with an address of its own.
-    if itemsize == 8 or any(vector_length(problem, side, 16) * itemsize < 16 for side in range(2)):
+def _max_sums(p: Problem, target: Target, is_heavy: bool) -> int:
+    """How many sums a block can hold without spilling."""
+    itemsize = p.operand_type.itemsize
+    # Unaligned operands pass through registers, each element with an address of its own.
+    if itemsize == 8 or any(p.vector_length(side, VECTOR_BYTES) * itemsize < VECTOR_BYTES for side in SIDES):
         return 1 << 12
-    matrices = sum(bool(view.row and view.column) for view in problem.extras)
+    matrices = sum(bool(view.row and view.column) for view in p.extras)
     if matrices > 1 and target.vendor == "amd" and target.registers <= 256:
         return 1 << 13
-    converts = problem.quantized is not None or not (
-        problem.lhs.dtype is problem.rhs.dtype is problem.factor_type
-    )
+    converts = p.quantized or not (p.lhs.dtype is p.rhs.dtype is p.operand_type)
     return 1 << 14 if is_heavy or converts or (itemsize == 1 and target.vendor == "nvidia") else 1 << 15
 
 
 def _covering(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return max(_MIN_TILE_SIDE, next_power_of_two(size))
 
 
-def matrix_unit_tilings(problem: Problem, target: Target, is_heavy: bool = False) -> list[Tiling]:
+def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> list[MatrixUnit]:
     """All that fit the chip, the best first. A heavy epilogue needs registers beside those of the sums."""
-    itemsize, most_sums, tilings = problem.factor_type.itemsize, _most_sums(problem, target, is_heavy), []
-    depth = max((64 if target.matrix_unit == "wmma" else 128) // itemsize, 16)
+    itemsize, max_sums, tilings = p.operand_type.itemsize, _max_sums(p, target, is_heavy), []
+    depth = max((64 if target.matrix_unit == "wmma" else 128) // itemsize, _MIN_TILE_SIDE)
     tiles = list(_TILES[target.matrix_unit])
-    if (side := _covering(max(problem.m, problem.n))) <= _LARGEST_FOR_ONE_WAVE:
-        tiles, depth = [(side, side, 1)], max(min(depth, _covering(problem.k)), 32 // itemsize)
-    for rows, columns, waves in tiles:
+    if (side := _covering(max(p.m, p.n))) <= _MAX_ONE_WARP_SIDE:
+        tiles, depth = [_Tile(side, side, warps=1)], max(min(depth, _covering(p.k)), 32 // itemsize)
+    for rows, columns, warps in tiles:
         stage_bytes = (rows + columns) * depth * itemsize
         if target.vendor == "nvidia":
             # Two blocks on a compute unit hide each other's epilogues.
-            share = target.lds_bytes // (1 if rows * columns > 1 << 14 else 2)
-            stages = max(min(share // stage_bytes, 4), 3) if rows * columns < 1 << 14 else 3
-            fits = stages * stage_bytes <= target.lds_bytes
+            stages = 4 if rows * columns < 1 << 14 and 2 * 4 * stage_bytes <= target.lds_bytes else 3
+            buffers = stages
         else:
-            stages, fits = 2, stage_bytes * (3 if target.family == "cdna4" else 1) <= target.lds_bytes
-        if fits and rows * columns <= most_sums:
-            tilings += [Tiling(rows, columns, depth, waves, stages, s) for s in _splits(problem, depth)]
-    tilings.sort(key=lambda tiling: _cost(problem, tiling, target))
-    return [*_thin_tiling(problem, target, depth, most_sums), *tilings]
+            stages, buffers = 2, 3 if target.family == "cdna4" else 1
+        if buffers * stage_bytes <= target.lds_bytes and rows * columns <= max_sums:
+            tiling = MatrixUnit(rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
+            tilings += [replace(tiling, split_k=n) for n in _split_ks(p, depth)]
+    return [*_thin_tilings(p, target, depth, max_sums), *sorted(tilings, key=lambda t: _cost(p, t, target))]
 
 
-def _thin_tiling(problem: Problem, target: Target, depth: int, most_sums: int) -> list[Tiling]:
-    """Few rows times large weights wait for memory, so they need many blocks with many loads in flight."""
-    few, many = sorted((problem.m, problem.n))
-    sides, itemsize = (_covering(few), 64), problem.factor_type.itemsize
+def _thin_tilings(p: Problem, target: Target, depth: int, max_sums: int) -> Iterator[MatrixUnit]:
+    """For few rows times large weights, which wait for memory: many blocks with many loads in flight."""
+    few, many = sorted((p.m, p.n))
+    sides, itemsize = (_covering(few), 64), p.operand_type.itemsize
     if (
-        few > _MOST_THIN_ROWS
-        or many < 1024
-        or many * problem.k < _FEWEST_THIN_WEIGHTS
-        or prod(sides) > most_sums
+        few > MAX_THIN_ROWS
+        or many < _MIN_THIN_COLUMNS
+        or many * p.k < _MIN_THIN_WEIGHTS
+        or prod(sides) > max_sums
     ):
-        return []
-    rows, columns = sides if problem.m <= problem.n else sides[::-1]
-    converts = min(problem.lhs.dtype.itemsize, problem.rhs.dtype.itemsize) < itemsize
-    wanted = (4 if converts else 2) * target.compute_units // _blocks(problem, rows, columns)
-    splits = max(n for n in _splits(problem, depth) if n <= max(min(wanted, 8), 1))
+        return
+    rows, columns = sides if p.m <= p.n else sides[::-1]
+    converts = min(p.lhs.dtype.itemsize, p.rhs.dtype.itemsize) < itemsize
+    wanted = (4 if converts else 2) * target.compute_units // _blocks(p, rows, columns)
+    split_k = max(n for n in _split_ks(p, depth) if n <= max(min(wanted, 8), 1))
     stages = 2
     if target.vendor == "nvidia":
         stages = 3 if converts else min(5, target.lds_bytes // (sum(sides) * depth * itemsize))
-    return [Tiling(rows, columns, depth, 4, stages, splits)]
+    yield MatrixUnit(rows=rows, columns=columns, depth=depth, warps=4, stages=stages, split_k=split_k)
 
 
-def library_splits(problem: Problem, target: Target) -> int:
-    """cuBLASLt splits a long sum late or never, above all in f32, so it gets equal parts as a batch."""
-    tiles = _blocks(problem, 128, 128)
-    most_tiles = target.compute_units // (2 if problem.factor_type.itemsize > 2 else 8)
-    if problem.batch or tiles > most_tiles:
+def simt_tilings(p: Problem, target: Target) -> list[Simt]:
+    sides, warps = (64, 32) if p.sum_type is dtypes.F64 else (128, 64, 32), simt.THREADS // target.wave_size
+    tilings = (
+        Simt(rows=side, columns=side, depth=8 if side == 128 else 16, warps=warps, split_k=split_k)
+        for side, split_k in product(sides, _split_ks(p, depth=16))
+    )
+    return sorted(tilings, key=lambda t: _cost(p, t, target))
+
+
+def library_split_k(p: Problem, target: Target) -> int:
+    """Into how many equal parts to cut K for the library. cuBLASLt splits late or never, above all in f32."""
+    tiles = _blocks(p, rows=128, columns=128)
+    if p.batch or tiles > target.compute_units // (2 if p.operand_type.itemsize > 2 else 8):
         return 1
-    wanted = min(2 * target.compute_units // tiles, problem.k // _SHORTEST_LIBRARY_PART)
-    grain = 8 if 1 in (problem.lhs.column, problem.rhs.row) else 1  # each part must start aligned
+    wanted = min(2 * target.compute_units // tiles, p.k // _MIN_LIBRARY_K_PER_SPLIT)
+    grain = 8 if 1 in (p.lhs.column, p.rhs.row) else 1  # each part must start aligned
     choices = sorted(range(max(wanted // 3, 4), 2 * wanted), key=lambda parts: abs(parts - wanted))
-    return next((parts for parts in choices if wanted >= 4 and problem.k % (parts * grain) == 0), 1)
+    return next((parts for parts in choices if wanted >= 4 and p.k % (parts * grain) == 0), 1)
 
 
-def cpu_tile_vectors(target: Target) -> int:
-    """The width of the CPU's tile of sums."""
-    return 4 if target.registers >= 32 else 2
+def cpu_gemm_plan(p: Problem) -> CpuGemmPlan:
+    """The plan, with split-K if the result is too small to occupy several cores."""
+    wanted = 16 // _blocks(p, rows=144, columns=64)
+    return CpuGemmPlan(split_k=next((n for n in range(wanted, 3, -1) if p.k % n == 0 and p.k >= 512 * n), 1))
 
 
-def cpu_splits(problem: Problem) -> int:
-    """A result too small to occupy several cores is summed in equal parts."""
-    wanted = 16 // _blocks(problem, 144, 64)
-    return next((n for n in range(wanted, 3, -1) if problem.k % n == 0 and problem.k >= 512 * n), 1)
+def cpu_gemv_plan(p: Problem) -> CpuGemvPlan:
+    """The plan. Cores read faster from long stretches of memory, so they share K before the columns."""
+    splits = (n for n in (_MAX_FUSED_SPLITS, 2) if p.k % n == 0 and p.k >= 64 * n and p.batches < 4)
+    return CpuGemvPlan(split_k=next(splits, 1))
 
 
-def cpu_streaming_splits(problem: Problem) -> int:
-    """Cores read faster from long stretches of memory, so they share the terms before the columns."""
-    if problem.batches >= 4:
-        return 1
-    return next((n for n in (_MOST_FUSED_SPLITS, 2) if problem.k % n == 0 and problem.k >= 64 * n), 1)
+def _gemv_cost(problems: Sequence[Problem], t: Gemv, target: Target) -> float:
+    """The time, in bytes that one compute unit could have read."""
+    p, threads = problems[0], t.warps * target.wave_size
+    rounds = ceil_div(
+        t.split_k * sum(_blocks(each, t.rows, t.columns) for each in problems), target.compute_units
+    )
+    run_bytes = (t.columns if p.rhs.column == 1 else min(t.depth, p.k)) * p.rhs.dtype.itemsize
+    # Short runs waste part of each burst of memory, and few threads cannot hide its latency.
+    waste = (1 + 16 / run_bytes) * max(1, _THREADS_TO_HIDE_LATENCY / (rounds * threads))
+    reading = t.k_per_split(p.k) * t.columns * p.rhs.dtype.itemsize * waste
+    adding = 512 * t.split_k if t.split_k <= _MAX_FUSED_SPLITS else 65536
+    return rounds * (reading + 24 * threads) + adding
 
 
-def lane_tilings(problem: Problem, target: Target) -> list[Tiling]:
-    """For plain multiply-adds, on 16 x 16 lanes."""
-    sides = (64, 32) if problem.sum_type is dtypes.F64 else (128, 64, 32)
-    waves = 256 // target.wave_size
-    tilings = [Tiling(s, s, 8 if s == 128 else 16, waves, 1, n) for s in sides for n in _splits(problem, 16)]
-    return sorted(tilings, key=lambda tiling: _cost(problem, tiling, target))
-
-
-def vector_length(problem: Problem, side: int, most: int) -> int:
-    """How many neighbours in memory of the left or right factor can always be loaded together."""
-    view, rows, columns = ((problem.lhs, problem.m, problem.k), (problem.rhs, problem.k, problem.n))[side]
-    if 1 not in (view.row, view.column):
-        return 1
-    extent, pitch = (columns, view.row) if view.column == 1 else (rows, view.column)
-    moves = [stride for _, _, stride in problem.starts] if side else []
-    return gcd(most, 16 // view.dtype.itemsize, extent, pitch, view.offset, *view.batch, *moves)
-
-
-def lane_share(problems: Sequence[Problem]) -> tuple[int, int]:
-    """The terms and columns of the right factor that a lane of a streaming kernel takes at each step."""
-    length = min(vector_length(problem, 1, 8) for problem in problems)
-    terms = 8 if problems[0].m * problems[0].sum_type.itemsize <= 16 else 4
-    return (gcd(problems[0].k, terms), length) if problems[0].rhs.column == 1 else (length, 4)
-
-
-def _partial_sum_bytes(problem: Problem, tiling: Tiling, across: int, target: Target) -> int:
-    """What the waves of a streaming block exchange through LDS."""
-    lanes = tiling.waves * target.wave_size
-    parts = lanes // max(across, target.wave_size) if problem.rhs.column == 1 else 1
-    return parts * tiling.rows * tiling.columns * problem.sum_type.itemsize
-
-
-def _streaming_cost(problems: Sequence[Problem], tiling: Tiling, target: Target) -> float:
-    """In bytes that one compute unit could have read."""
-    first, lanes = problems[0], tiling.waves * target.wave_size
-    itemsize, steps = first.rhs.dtype.itemsize, -(-first.k // (tiling.depth * tiling.splits))
-    blocks = tiling.splits * sum(_blocks(problem, tiling.rows, tiling.columns) for problem in problems)
-    rounds = -(-blocks // target.compute_units)
-    run_bytes = (tiling.columns if first.rhs.column == 1 else min(tiling.depth, first.k)) * itemsize
-    # Short runs waste part of each burst of memory, and few lanes cannot hide its latency.
-    waste = (1 + 16 / run_bytes) * max(1, _LANES_TO_HIDE_LATENCY / (rounds * lanes))
-    reading = steps * tiling.depth * tiling.columns * itemsize * waste
-    adding = 512 * tiling.splits if tiling.splits <= _MOST_FUSED_SPLITS else 65536
-    return rounds * (reading + 24 * lanes) + adding
-
-
-def streaming_tilings(problems: Sequence[Problem], target: Target) -> list[Tiling]:
-    """For a few rows times large matrices, the best first. A block reads a strip of the right factor once."""
-    first, (terms, columns), tilings = problems[0], lane_share(problems), []
-    fits_512_lanes = first.m * first.sum_type.itemsize <= 16
-    for lanes, across in product((256, 512) if fits_512_lanes else (256,), (1 << n for n in range(9))):
-        tiling = Tiling(first.m, across * columns, lanes // across * terms, lanes // target.wave_size, 2)
-        if _partial_sum_bytes(first, tiling, across, target) <= _MOST_PARTIAL_SUM_BYTES:
-            steps = -(-first.k // tiling.depth)
-            tilings += [tiling._replace(splits=n) for n in (1, 2, 4, 16, 64, 256) if _fills(steps, n)]
-    return sorted(tilings, key=lambda tiling: _streaming_cost(problems, tiling, target))
+def gemv_tilings(problems: Sequence[Problem], target: Target) -> list[Gemv]:
+    """All that fit the chip, the best first."""
+    p, tilings = problems[0], []
+    column_bytes = p.m * p.sum_type.itemsize  # of sums
+    is_row_major, has_few_sums = p.rhs.column == 1, column_bytes <= 16
+    length = min(each.vector_length("rhs", gemv.MAX_VECTOR_LENGTH) for each in problems)
+    thread_depth, width = (gcd(p.k, 8 if has_few_sums else 4), length) if is_row_major else (length, 4)
+    for threads, across in product((256, 512) if has_few_sums else (256,), (1 << n for n in range(9))):
+        columns, depth, warps = across * width, threads // across * thread_depth, threads // target.wave_size
+        partials_in_lds = threads // max(across, target.wave_size) if is_row_major else 1
+        if partials_in_lds * columns * column_bytes <= _MAX_PARTIAL_SUM_BYTES:
+            tilings += [
+                Gemv(
+                    rows=p.m, columns=columns, depth=depth, warps=warps, thread_columns=width, split_k=split_k
+                )
+                for split_k in (1, 2, 4, 16, 64, 256)
+                if _fills(ceil_div(p.k, depth), split_k)
+            ]
+    return sorted(tilings, key=lambda t: _gemv_cost(problems, t, target))

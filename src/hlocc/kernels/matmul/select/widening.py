@@ -6,7 +6,7 @@ from hlocc.interpreter import evaluate
 from hlocc.ir import DType, Instruction, Shape, dtypes
 from hlocc.ir.match import splat_value
 from hlocc.ir.ops import ELEMENTWISE
-from hlocc.kernels.matmul.select.layouts import MOVES
+from hlocc.kernels.matmul.select.placement import MOVES
 
 FLOATS = (dtypes.BF16, dtypes.F16, dtypes.F32, dtypes.F64)
 FP8 = (dtypes.F8E4M3FN, dtypes.F8E5M2, dtypes.F8E4M3FNUZ, dtypes.F8E5M2FNUZ)
@@ -18,7 +18,12 @@ WIDER = {
     dtypes.F16: (dtypes.F32, dtypes.F64),
     dtypes.F32: (dtypes.F64,),
 }
-_LONGEST_DECODING = 32  # instructions
+_MAX_DECODING = 64  # instructions
+
+
+def widening_to(dtype: DType, fp8: tuple[DType, ...]) -> tuple[DType, ...]:
+    """The types that a kernel can widen to `dtype` if it decodes these 8-bit floats, and last `dtype` itself."""
+    return (*(t for t, wider in WIDER.items() if dtype in wider and (t in fp8 or t not in FP8)), dtype)
 
 
 def widened_from(x: Instruction) -> Instruction | None:
@@ -36,14 +41,14 @@ def narrowest_type(x: Instruction) -> DType:
 
 
 def _decoded_from(x: Instruction) -> Instruction | None:
-    """An 8-bit float's conversion is integer arithmetic by now. Running it on all 256 codes identifies it."""
+    """The 8-bit floats that `x` converts. That is integer arithmetic by now, so it is run on all 256 codes."""
     seen, pending, sources = {x}, [x], []
     while pending:
         inst = pending.pop()
         if inst.dtype in FP8:
             sources.append(inst)
         elif splat_value(inst) is None:
-            if inst.opcode not in ELEMENTWISE or len(seen) > 2 * _LONGEST_DECODING:
+            if inst.opcode not in ELEMENTWISE or len(seen) > _MAX_DECODING:
                 return None
             pending += [operand for operand in dict.fromkeys(inst.operands) if operand not in seen]
             seen.update(inst.operands)
