@@ -4,12 +4,11 @@ One step writes each tensor. Until `schedule`, the order of a plan's steps is on
 on, each tensor lies in a buffer and every copy is a step. `assign-buffers` gives the buffers their offsets.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from hlocc.ir import Instruction, Literal, Shape
-from hlocc.passes.context import Context
 from hlocc.plan.spec import KernelSpec
 
 
@@ -132,7 +131,3 @@ class Plan:
             for inner in step.plans:
                 yield from inner.walk()
         yield self
-
-
-# The steps of an op that does not fuse, given the values of its operands and of its results.
-StepMaker = Callable[[Instruction, list[Tensor], list[Tensor], Context], list[Step]]
