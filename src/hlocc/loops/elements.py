@@ -13,6 +13,7 @@ from hlocc.ir.match import combiner_opcode
 from hlocc.ir.shape import other_axes
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
+from hlocc.loops.moves import operand_coordinates
 from hlocc.loops.precision import arithmetic, rounded
 from hlocc.loops.scalar import Attribute, Comparison, Function, Node, Nodes
 from hlocc.passes.rounding import is_marked_rounded
@@ -261,16 +262,7 @@ def _reshape(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> i
 
 
 def _layout(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    match inst.op:
-        case ops.Broadcast(axes):
-            at = [at[axis] for axis in axes]
-        case ops.Transpose(order):
-            at = [at[order.index(axis)] for axis in range(len(at))]
-        case ops.Reverse(axes):
-            at = [i.times(-1).plus(inst.dims[axis] - 1) if axis in axes else i for axis, i in enumerate(at)]
-        case ops.Slice(starts=starts, strides=strides):
-            at = [i.times(stride).plus(start) for i, start, stride in zip(at, starts, strides)]
-    return e.at(inst.operands[0], at, guard)
+    return e.at(inst.operands[0], operand_coordinates(inst, at), guard)
 
 
 def _pad(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
