@@ -92,12 +92,21 @@ def repeated_cholesky(a, v):
     return lax.fori_loop(0, 9, step, a[:8, :8])
 
 
+def power_iteration(a, v):
+    def step(state):
+        w = jnp.dot(state[1], matrix, precision="highest")[:, ::-1]
+        return state[0] + jnp.abs(w).max(), w / jnp.abs(w).max()
+
+    matrix = jnp.abs(jnp.tile(a, (8, 8)))
+    return lax.while_loop(lambda state: state[0] < 50, step, (0.0, jnp.abs(jnp.tile(v, (1, 8)))))
+
+
 def repeated_sort(a, v):
     return lax.fori_loop(0, 9, lambda _, v: jnp.sort(v * v[::-1]) + a.ravel(), a.ravel())
 
 
 @pytest.mark.parametrize("target", GPUS)
-@pytest.mark.parametrize("function", [repeated_solve, repeated_cholesky, repeated_sort])
+@pytest.mark.parametrize("function", [repeated_solve, repeated_cholesky, repeated_sort, power_iteration])
 def test_a_persistent_kernel_holds_kernels_that_are_not_fused(function, target):
     args = X[0, :16, :16], Y[0, 0, :16]
     plan = planned(function, *args)
