@@ -42,11 +42,15 @@ class GemvKernel(LlvmKernel):
             sums = k.vars([k.constant(0, p.sum_type)] * (p.m * t.thread_columns))
             inside = minimum(begin, p.k - thread.depth)
             b, a = k.vars(thread.fetch_rhs(inside)), k.vars(thread.fetch_lhs(inside))
-            with k.range(begin, end, t.depth) as at:
-                ahead = select(at + t.depth < end, at + t.depth, at)
-                next_b, next_a = thread.fetch_rhs(ahead), thread.fetch_lhs(ahead)
-                sums.values = thread.multiply(at, a.values, b.values, sums.values)
-                b.values, a.values = next_b, next_a
+            if t.k_per_split(p.k) == t.depth:  # one step, with nothing to fetch ahead
+                with k.when(begin < end):
+                    sums.values = thread.multiply(begin, a.values, b.values, sums.values)
+            else:
+                with k.range(begin, end, t.depth) as at:
+                    ahead = select(at + t.depth < end, at + t.depth, at)
+                    next_b, next_a = thread.fetch_rhs(ahead), thread.fetch_lhs(ahead)
+                    sums.values = thread.multiply(at, a.values, b.values, sums.values)
+                    b.values, a.values = next_b, next_a
             thread.reduce_and_store(sums.values)
 
 
