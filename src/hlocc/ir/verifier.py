@@ -1,4 +1,4 @@
-"""Checks instructions against the declarations of their ops. `docs/ir.md` lists the invariants."""
+"""Checks instructions against the declarations of their ops. `docs/internals/ir.md` lists the invariants."""
 
 import typing
 from collections.abc import Callable
