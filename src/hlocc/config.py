@@ -1,4 +1,4 @@
-"""Every environment variable that hlocc reads. docs/reference/settings.md describes them, and a test keeps the two alike.
+"""Every environment variable that hlocc reads. A test keeps docs/reference/settings.md in step with this.
 
 A setting is read each time that it is needed, so a program may change it after importing hlocc.
 """
