@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hlocc.dsl.source import LlvmSource, TritonSource
-from hlocc.plan.spec import Backend, TritonKernel
+from hlocc.plan.spec import TritonKernel
 from hlocc.toolchain.binaries import job_folder
 
 
@@ -16,7 +16,7 @@ class Text:
     body: str
     declarations: str = ""
     library_functions: tuple[str, ...] = ()
-    backend = Backend.LLVM
+    backend = "llvm"
 
     def emit(self, name, target):
         convention = {"amd": "protected amdgpu_kernel", "nvidia": "ptx_kernel", "cpu": ""}[target.vendor]
@@ -44,7 +44,7 @@ class Gated:
     log: str
     gate: str
     value: int = 0
-    backend = Backend.LLVM
+    backend = "llvm"
 
     def emit(self, name, target):
         job_folder()

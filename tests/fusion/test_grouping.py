@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 from hlocc import frontend
-from hlocc.codegen.emit import emit
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.pipeline import optimize, plan_module
@@ -97,7 +96,7 @@ def test_boundary_conditions_copy_no_grid():
 @pytest.mark.parametrize(("rows", "is_wide"), [(1 << 14, False), (1 << 16, True)])
 def test_indices_are_64_bits_wide_only_where_needed(rows, is_wide):
     (kernel,) = planned(lambda x, bias: x + bias, (rows, 40000), (40000,)).specs
-    assert ("udiv i64" in emit(kernel, "kernel", TARGET).text) == is_wide
+    assert ("udiv i64" in kernel.emit("kernel", TARGET).text) == is_wide
 
 
 @pytest.mark.parametrize("length", [5000, pytest.param(50000, marks=pytest.mark.slow)])

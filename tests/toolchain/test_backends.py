@@ -113,7 +113,7 @@ def test_an_undefined_symbol_is_an_error():
 
 
 @pytest.mark.parametrize(
-    ("description", "cause"),
+    ("spec", "cause"),
     [
         (Text("not llvm"), "rejects"),
         (replace(library_call("llvm.sin.f64", "double"), library_functions=()), "process ended"),
@@ -123,10 +123,10 @@ def test_an_undefined_symbol_is_an_error():
         ),
     ],
 )
-def test_a_failure_of_llvm_names_the_kernel_and_spares_the_pool(description, cause):
+def test_a_failure_of_llvm_names_the_kernel_and_spares_the_pool(spec, cause):
     with pytest.raises(hlocc.Error, match=f"(?s)kernel text_.*{cause}") as failure:
-        compile_kernels([store(1), description, store(2)], parse_target("gfx942"))
-    assert failure.value.description == description
+        compile_kernels([store(1), spec, store(2)], parse_target("gfx942"))
+    assert failure.value.spec == spec
     assert build(store(3), "gfx942").binary
 
 

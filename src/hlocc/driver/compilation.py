@@ -92,7 +92,7 @@ class Compilation:
             with _stage("kernels"):
                 return toolchain.compile_kernels(specs, self.target, listings=self._listings)
         except Error as error:
-            failed = getattr(error, "description", None)
+            failed = getattr(error, "spec", None)
             for thunk in t.walk(self.assignment.thunks):
                 if isinstance(thunk, t.KernelThunk) and specs[thunk.kernel] == failed:
                     raise type(error)(f"{error}\nThe kernel computes {t.describe(thunk.origins)}") from error

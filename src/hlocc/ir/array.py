@@ -209,8 +209,8 @@ class Array:
         )
 
 
-def make(op: ops.Op | str, *operands: Array, shape: Shape = build.UNDECLARED, **attrs: Any) -> Array:
-    return Array(build.make(op, *(x.inst for x in operands), shape=shape, **attrs))
+def make(op: ops.Op | str, *operands: Array, shape: Shape = build.UNDECLARED) -> Array:
+    return Array(build.make(op, *(x.inst for x in operands), shape=shape))
 
 
 def trace(name: str, shapes: Sequence[Shape], function: Callable[..., Array]) -> Computation:

@@ -13,13 +13,13 @@ from hlocc.ir.shape import Shape
 UNDECLARED = Shape(dtypes.TOKEN)
 
 
-def make(op: ops.Op | str, *operands: Instruction, shape: Shape = UNDECLARED, **attrs: Any) -> Instruction:
+def make(op: ops.Op | str, *operands: Instruction, shape: Shape = UNDECLARED) -> Instruction:
     """Applies an op, and infers its shape. One without attributes may be given by its opcode.
 
     `shape` is for ops that declare a type or sizes of their own, such as `convert` and `reshape`.
     """
     if isinstance(op, str):
-        op = ops.OPS[op](**attrs) if attrs else ops.plain(op)
+        op = ops.plain(op)
     return Instruction(op, op.infer([x.shape for x in operands], shape), operands)
 
 

@@ -73,11 +73,6 @@ class Instruction:
         self.location = location
 
     @property
-    def attrs(self) -> dict[str, Any]:
-        """The attributes by name, for code that does not read `op` yet."""
-        return vars(self.op)
-
-    @property
     def dtype(self) -> DType:
         return self.shape.dtype
 

@@ -5,18 +5,13 @@ class's name and its `repr` are its cache key.
 """
 
 from abc import ABC, abstractmethod
-from enum import Enum
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Literal, Protocol, Self
 
 from hlocc.dsl import KernelBuilder, LlvmSource, TritonSource
 from hlocc.targets import Target
 
-
-class Backend(Enum):
-    """The compiler that takes a kernel's source, which decides the kind of worker that builds it."""
-
-    LLVM = "llvm"
-    TRITON = "triton"
+# The compiler that takes a kernel's source, which decides the kind of worker that builds it.
+Backend = Literal["llvm", "triton"]
 
 
 class KernelSpec(Protocol):
@@ -29,7 +24,7 @@ class KernelSpec(Protocol):
 class LlvmKernel(ABC):
     """The spec of a kernel that is written in the kernel language."""
 
-    backend: ClassVar[Backend] = Backend.LLVM
+    backend: ClassVar[Backend] = "llvm"
 
     @abstractmethod
     def build(self, k: KernelBuilder) -> None:
@@ -48,7 +43,7 @@ class LlvmKernel(ABC):
 class TritonKernel(ABC):
     """The spec of a kernel for a GPU's matrix units."""
 
-    backend: ClassVar[Backend] = Backend.TRITON
+    backend: ClassVar[Backend] = "triton"
 
     @abstractmethod
     def emit(self, name: str, target: Target) -> TritonSource: ...

@@ -1,4 +1,4 @@
-"""Compiles kernel descriptions: from the cache where it can, and on the worker pool where it cannot."""
+"""Compiles kernel specs: from the cache where it can, and on the worker pool where it cannot."""
 
 import dataclasses
 import json
@@ -6,10 +6,9 @@ import logging
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hlocc import config
-from hlocc.codegen.emit import needs_triton
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 from hlocc.toolchain import jobs
@@ -19,6 +18,9 @@ from hlocc.toolchain.pool import POOL, Kind
 from hlocc.toolchain.progress import Progress
 from hlocc.toolchain.scheduler import Job, Scheduler
 from hlocc.toolchain.tools import find_tools, fingerprint
+
+if TYPE_CHECKING:
+    from hlocc.plan.spec import KernelSpec
 
 _log = logging.getLogger("hlocc.cache")
 
@@ -35,14 +37,14 @@ def start_workers(target: Target, *, matrix_kernels: bool = False) -> None:
 
 
 def compile_kernels(
-    descriptions: Sequence[Any], target: Target, *, listings: bool = False
+    specs: Sequence["KernelSpec"], target: Target, *, listings: bool = False
 ) -> list[CompiledKernel]:
-    """One kernel for each description. With `listings`, each also has its LLVM IR and assembly.
+    """One kernel for each spec. With `listings`, each also has its LLVM IR and assembly.
 
-    An error about one kernel has that kernel's description as its `description`.
+    An error about one kernel has that kernel's spec as its `spec`.
     """
-    batch = _Batch(Setting(target, find_tools(target), listings, _keep_folder() if descriptions else None))
-    keys = [batch.request(description) for description in descriptions]
+    batch = _Batch(Setting(target, find_tools(target), listings, _keep_folder() if specs else None))
+    keys = [batch.request(spec) for spec in specs]
     progress = Progress(f"Compiling kernels for {target.name}", len(keys))
     try:
         batch.scheduler.run(lambda: progress.update(sum(map(batch.is_done, keys))))
@@ -70,14 +72,14 @@ class _Batch:
         self.scheduler = Scheduler(setting, self._cache, self._lookup, self._finish)
         self.hits = self.compiled = 0
 
-    def request(self, description: Any) -> str:
-        kind, text = type(description), repr(description)
+    def request(self, spec: "KernelSpec") -> str:
+        kind, text = type(spec), repr(spec)
         digest = cache_key(kind.__name__, text)  # not its module, so that moving a file renames no kernel
         name = f"{kind.__name__.strip('_').lower()}_{digest[:16]}"
-        triton = needs_triton(description, self._setting.target)
+        triton = spec.backend == "triton"
         rank = (_EMIT_TRITON if triton else _COMPILE_LLVM, -len(text))
         workers = Kind(triton, self._setting.tools.llvm_options)
-        job = Job(rank, cache_key(self._scope, digest), name, jobs.build_kernel, description, workers)
+        job = Job(rank, cache_key(self._scope, digest), name, jobs.build_kernel, spec, workers)
         self._need(job)
         return job.key
 
@@ -88,7 +90,7 @@ class _Batch:
         )
         if not self._lookup(job):
             POOL.start(workers, self._setting.target, self._setting.tools)
-            job.description = make_text()
+            job.spec = make_text()
             self._need(job)
         return job.key
 
@@ -132,9 +134,7 @@ class _Batch:
         self._results[job.key] = result
         if isinstance(result, TritonLaunch):
             key, kind = self._variant_key(result), job.kind._replace(triton=True)
-            self._need(
-                Job((_COMPILE_TRITON, job.rank[1]), key, job.name, jobs.build_variant, job.description, kind)
-            )
+            self._need(Job((_COMPILE_TRITON, job.rank[1]), key, job.name, jobs.build_variant, job.spec, kind))
 
 
 def _encode(result: Result) -> bytes:

@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 import os
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hlocc.codegen.emit import emit
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 from hlocc.toolchain.tools import Tools
+
+if TYPE_CHECKING:
+    from hlocc.plan.spec import KernelSpec
 
 
 class Setting(NamedTuple):
@@ -38,15 +40,16 @@ def preload(triton: bool, target: Target, tools: Tools) -> None:
     with contextlib.suppress(Exception):
         if triton:
             importlib.import_module("hlocc.toolchain.triton_backend").preload(target)
+            importlib.import_module("hlocc.kernels").all_families()
         else:
             importlib.import_module("hlocc.fusion.emit")
             importlib.import_module("hlocc.toolchain.llvm_backend").preload(target, tools)
 
 
-def build_kernel(description: Any, name: str, setting: Setting) -> CompiledKernel | TritonLaunch:
+def build_kernel(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKernel | TritonLaunch:
     from hlocc.dsl.source import LlvmSource
 
-    source = emit(description, name, setting.target)
+    source = spec.emit(name, setting.target)
     if isinstance(source, LlvmSource):
         from hlocc.toolchain.llvm_backend import compile_llvm
 
@@ -56,10 +59,13 @@ def build_kernel(description: Any, name: str, setting: Setting) -> CompiledKerne
     return launch_of(source)
 
 
-def build_variant(description: Any, name: str, setting: Setting) -> CompiledKernel:
+def build_variant(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKernel:
+    from hlocc.dsl.source import TritonSource
     from hlocc.toolchain.triton_backend import compile_triton
 
-    return compile_triton(emit(description, name, setting.target), setting)
+    source = spec.emit(name, setting.target)
+    assert isinstance(source, TritonSource)
+    return compile_triton(source, setting)
 
 
 def build_module(text: str, name: str, setting: Setting) -> CompiledKernel:

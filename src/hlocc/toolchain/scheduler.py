@@ -24,7 +24,7 @@ class Job:
     key: str
     name: str = field(compare=False)
     function: Callable[[Any, str, Setting], Any] = field(compare=False)
-    description: Any = field(compare=False)
+    spec: Any = field(compare=False)
     kind: Kind = field(compare=False)
     tries: int = field(default=0, compare=False)
     deadline: float | None = field(default=None, compare=False)
@@ -83,7 +83,7 @@ class Scheduler:
                 self._elsewhere.append(job)
             elif worker := POOL.borrow(job.kind, self._setting.target, self._setting.tools, limit):
                 self._running[worker] = job
-                worker.submit(job.function, job.description, job.name, self._setting)
+                worker.submit(job.function, job.spec, job.name, self._setting)
             else:
                 self._release(job)
                 job.deadline = None
@@ -125,5 +125,5 @@ class Scheduler:
         message = f"cannot compile kernel {job.name} for {self._setting.target.name}: {error}"
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == Error.__module__)
         failure = kind(f"{message}\n{output[:2000]}".strip())
-        failure.description = job.description  # so that the caller can name the user's instructions
+        failure.spec = job.spec  # so that the caller can name the user's instructions
         return failure

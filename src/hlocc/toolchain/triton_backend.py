@@ -17,7 +17,6 @@ from triton.compiler import ASTSource, make_backend
 
 from hlocc.dsl.source import TritonSource
 from hlocc.errors import ToolchainError
-from hlocc.kernels import all_families
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target, parse_target
 from hlocc.targets.amd import representative
@@ -35,7 +34,6 @@ def preload(target: Target) -> None:
     backend.get_codegen_implementation(backend.parse_options({}))
     backend.get_module_map()
     backend.hash()  # asks ptxas for its version, or loads AMD's code generator
-    all_families()  # imports the kernels
 
 
 @functools.cache

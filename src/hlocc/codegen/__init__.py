@@ -1,1 +1,0 @@
-"""Kernel description to LLVM IR, or to a Triton kernel."""
