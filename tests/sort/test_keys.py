@@ -40,4 +40,4 @@ def test_jaxs_comparators_are_still_keys_after_the_passes(count):
     module = parse(jax.jit(lambda *xs: jax.lax.sort(xs, num_keys=count)).lower(*arrays).as_text())
     entry = optimize(module, Context(parse_target("cpu"), Options())).entry
     [sort] = [inst for inst in entry.instructions if inst.opcode == "sort"]
-    assert directions(sort.attrs["to_apply"]) == [False] * count
+    assert directions(sort.op.to_apply) == [False] * count
