@@ -1,0 +1,1 @@
+"""Passes that see through loops. docs/internals/loops.md describes them."""

@@ -1,0 +1,80 @@
+"""Counts loops, takes invariant work and dead state out of them, and unrolls where that saves memory traffic."""
+
+from dataclasses import replace
+
+from hlocc.ir import Computation, Instruction, Module, build, ops
+from hlocc.ir.graph import users_of
+from hlocc.ir.rewrite import rewrite
+from hlocc.passes.branches import select_cheap_branches
+from hlocc.passes.cleanup import through_tuple
+from hlocc.passes.context import Context
+from hlocc.passes.folding import fold_constants
+from hlocc.passes.loops.counting import count_trips
+from hlocc.passes.loops.open_loop import FREE, POINTWISE, OpenLoop, advanced
+
+_MAX_UNROLLED = 300  # instructions
+_SMALL_STATE = 1024  # elements
+_OPAQUE = ("loop", "switch", "dot", "convolution", "sort", "custom-call")
+_SHIFTS = ("slice", "pad", "reverse", "transpose", "reduce-window", "concatenate")
+
+
+def optimize_loops(module: Module, context: Context) -> None:
+    with_loops = [c for c in module.computations() if any(inst.opcode == "loop" for inst in c.instructions)]
+    for computation in with_loops:
+        for loop in (inst for inst in computation.instructions if inst.opcode == "loop"):
+            select_cheap_branches(loop.op_as(ops.Loop).body, context.target)
+        users = users_of(computation)
+
+        def improve(
+            inst: Instruction, users: dict[Instruction, list[Instruction]] = users
+        ) -> Instruction | None:
+            if inst.opcode != "loop" or inst not in users or inst.has_side_effect():
+                return through_tuple(inst)
+            return build.pack(
+                _improved(inst, {user.op_as(ops.GetTupleElement).index for user in users[inst]})
+            )
+
+        rewrite(computation, improve)
+    if with_loops and "constant-folding" not in context.options.disable_passes:
+        fold_constants(module, context)  # an unrolled step knows its counter
+
+
+def _improved(loop: Instruction, used: set[int]) -> list[Instruction]:
+    """Returns the loop's results. Those not in `used` may be anything of the right shape."""
+    op = loop.op_as(ops.Loop)
+    trips = op.trip_count if op.trip_count is not None else count_trips(loop)
+    if trips is None:
+        return OpenLoop.of(op, loop.operands).close(used)
+    factor = _unroll_factor(op.body, trips)
+    if factor >= trips:
+        return advanced(op.body, loop.operands, trips)
+    starts = advanced(op.body, loop.operands, trips % factor)
+    return OpenLoop.of(replace(op, trip_count=trips), starts, factor).close(used)
+
+
+def _unroll_factor(body: Computation, trips: int) -> int:
+    """Returns how many steps to take at a time."""
+    size = sum(
+        inst.opcode not in ("parameter", "constant", "broadcast", "reshape") for inst in body.instructions
+    )
+    if size > _MAX_UNROLLED or any(inst.opcode in _OPAQUE for inst in body.instructions):
+        return 1
+    large = {inst.opcode for inst in body.instructions if inst.shape.size > _SMALL_STATE}
+    users = users_of(body)
+    changing = [old for old, new in zip(body.parameters, body.results) if old is not new]
+    only_fuses = large or {inst.opcode for inst in body.instructions} <= POINTWISE | {*FREE, "concatenate"}
+    if only_fuses and large <= POINTWISE:  # the state then stays in registers from one step to the next
+        if trips * size <= 2 * _MAX_UNROLLED and (large or trips <= 8):
+            return trips
+        # If no element needs another's state, fusion puts the whole loop in one kernel.
+        mixes = (u for old in changing if old.shape.size > _SMALL_STATE for u in users[old])
+        if any(user.opcode not in POINTWISE for user in mixes):
+            return max(min(_MAX_UNROLLED // (2 * size), 4), 1)
+    # A stencil cannot update in place, but two steps can go there and back without a copy.
+    shifts = (
+        old
+        for old in changing
+        for u in users[old]
+        if u.opcode in _SHIFTS and 2 * u.shape.size >= old.shape.size
+    )
+    return 2 if trips >= 4 and any(old.shape.size > _SMALL_STATE for old in shifts) else 1
