@@ -83,7 +83,7 @@ PROBLEM = (
 def test_a_malformed_internal_op_is_refused(problems, error, message):
     text = f"""ENTRY main {{
         x = f32[2,2] parameter(0)
-        ROOT y = (f32[2,2]) matmul(x, x), problems="{problems}", method=packed, plan=1
+        ROOT y = (f32[2,2]) matmul(x, x), problems="{problems}", plan="CpuGemmPlan(split_k=1)"
     }}"""
     with pytest.raises(error, match=message):
         parse(text)
