@@ -27,8 +27,8 @@ def is_large(path):
 
 def sample(setup, path, backend_name):
     """Some elements of each of the model's results. The back end "reference" is XLA in wider types."""
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
-    wide = backend_name == "reference"
+    if wide := backend_name == "reference":  # its speed does not matter
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
     backends.start("xla" if wide else backend_name, setup, shares_device=True)
     model = models.KINDS[path.suffix](path, setup.size, wide)
     run, _ = model.compile()
@@ -57,7 +57,7 @@ class Checker:
                     ):
                         reference, xla = samples["reference"].result(), samples["xla"].result()
                         deviations = [
-                            list(map(_deviation, x, reference)) for x in (samples[name].result(), xla)
+                            list(map(_deviation, x, reference, xla)) for x in (samples[name].result(), xla)
                         ]
                         self.comparison.judge(model, name, *deviations)
 
@@ -72,11 +72,10 @@ class Checker:
         return samples
 
 
-def _deviation(actual, expected):
-    """A token that is chosen from rounded scores may differ, so integers count by the share of them that do."""
-    if actual.dtype.name in accuracy.TOLERANCES:
-        return accuracy.deviation(actual, expected)
-    return accuracy.Deviation(actual.dtype.name, float(np.mean(actual != expected)) if actual.size else 0.0)
+def _deviation(actual, reference, xla):
+    """A token is chosen from rounded scores, so an integer may be the reference's or XLA's."""
+    is_float = actual.dtype.name in accuracy.TOLERANCES
+    return accuracy.deviation(actual, reference if is_float else np.where(actual == xla, xla, reference))
 
 
 class Timer(measure.Timer):
