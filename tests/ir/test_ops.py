@@ -1,6 +1,8 @@
 """The declarations of ops, and building with them."""
 
 import pickle
+import subprocess
+import sys
 from dataclasses import FrozenInstanceError
 
 import numpy as np
@@ -11,8 +13,10 @@ from hlocc.frontend import parse
 from hlocc.interpreter import interpret, machine
 from hlocc.ir import Instruction, Module, Shape, array, build, dtypes, ops
 from hlocc.ir.verifier import verify
+from hlocc.kernels import all_families
 
 F32 = dtypes.F32
+all_families()  # they declare the internal ops
 
 
 def test_every_op_has_a_meaning():
@@ -67,7 +71,7 @@ def test_a_module_is_built_from_arrays():
 
 VIEW = "View(dtype=f32, batch=(), row=2, column=1)"
 PROBLEM = (
-    f"Problem(batch=(), m=2, n=2, k=2, lhs={VIEW}, rhs={VIEW}, result={VIEW}, factor_type=f32, exact=True)"
+    f"Problem(batch=(), m=2, n=2, k=2, lhs={VIEW}, rhs={VIEW}, result={VIEW}, operand_type=f32, exact=True)"
 )
 
 
@@ -87,3 +91,11 @@ def test_a_malformed_internal_op_is_refused(problems, error, message):
     }}"""
     with pytest.raises(error, match=message):
         parse(text)
+
+
+def test_a_fresh_process_reads_internal_ops(tmp_path):
+    plan = 'plan="CpuGemmPlan(split_k=1)"'
+    path = tmp_path / "optimized.hlo"
+    path.write_text(f'y = (f32[2,2]) matmul(f32[2,2] a, f32[2,2] b), problems="({PROBLEM},)", {plan}')
+    command = [sys.executable, "-m", "hlocc", "opt", path, "--passes", "none"]
+    assert plan in subprocess.run(command, capture_output=True, text=True, check=True).stdout

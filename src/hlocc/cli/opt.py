@@ -13,6 +13,7 @@ from hlocc.cli.request import Request, choose_target, option, require_writable, 
 from hlocc.driver import Compilation
 from hlocc.errors import UsageError
 from hlocc.ir.printer import print_module
+from hlocc.kernels import all_families
 from hlocc.pipeline import OPTIONAL_PARTS, PASSES, PIPELINE, PLAN_PASSES, require_known_passes
 
 
@@ -52,6 +53,7 @@ def opt(
     if not verify and chosen != []:
         raise UsageError("passes need a verified program, so --no-verify needs --passes none")
     request = Request(file, flags)
+    all_families()  # they declare the internal ops, which the input may hold
     module = frontend.read(request.source, fill_constants=flags.fill_constants, verify=verify)
     if chosen != []:
         chip = choose_target(target)
