@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from attentions import optimized
+from kv_caches import CACHES
 from support import device_of
 
 import hlocc
@@ -86,6 +87,7 @@ class RandomAttention(NamedTuple):
     dtype: str
     magnitude: float
     seed: int
+    cache: str = "dense"
 
     def function(self, q, k, v, upstream, position, flags, bias):
         """The output, and the gradients of the queries, keys and values."""
@@ -101,6 +103,17 @@ class RandomAttention(NamedTuple):
         with jax.default_matmul_precision("highest" if self.dtype == "float32" else "default"):
             output, pullback = jax.vjp(attention, q, k, v)
             return output, *pullback(upstream)
+
+    def with_caches(self):
+        """The function and its arguments, with the keys and values stored as `cache` says."""
+        q, k, v, *rest = self.arguments()
+        rng = np.random.default_rng(self.seed)
+        (keys, read_keys), (values, read_values) = (CACHES[self.cache](x, rng) for x in (k, v))
+
+        def function(q, keys, values, *rest):
+            return self.function(q, read_keys(*keys), read_values(*values), *rest)
+
+        return function, (q, keys, values, *rest)
 
     def arguments(self):
         rng, (batch, rows, keys) = np.random.default_rng(self.seed), self.sizes
@@ -141,6 +154,7 @@ def random_attention(seed, sizes=SIZES):
         dtype=dtype,
         magnitude=pick([1, 2.0**4] if dtype == "float16" else MAGNITUDES),
         seed=seed,
+        cache=pick(["dense"] * len(CACHES) + list(CACHES)),
     )
 
 
@@ -149,9 +163,10 @@ def fault(case, target):
 
     The oracle is the interpreter, since XLA's own fusions give NaN for some of these programs.
     """
-    arguments = case.arguments()
-    text = jax.jit(case.function, keep_unused=True).lower(*arguments).as_text()
-    notes = [note for _, note in optimized(case.function, *arguments, target=target).notes]
+    function, arguments = case.with_caches()
+    text = jax.jit(function, keep_unused=True).lower(*arguments).as_text()
+    notes = [note for _, note in optimized(function, *arguments, target=target).notes]
+    arguments = jax.tree.leaves(arguments)
     if len(notes) != 1 or "gradient are fused" not in notes[0]:
         return f"not fused: {notes}"
     results = hlocc.compile(text, target)(*arguments, device=device_of(target))

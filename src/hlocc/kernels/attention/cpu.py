@@ -41,11 +41,13 @@ from hlocc.kernels.attention.form import (
     Forward,
     Gradient,
     Matrix,
+    batch_invariants,
     loop_invariants,
     matrices_along,
     pairs_of,
 )
 from hlocc.kernels.attention.tuning import Tiles
+from hlocc.kernels.microkernel import widen
 from hlocc.loops.index import LOADED, QUOTIENT, Index
 from hlocc.loops.scalar import Node, loaded_nodes, reachable
 from hlocc.plan.spec import LlvmKernel
@@ -124,8 +126,10 @@ class _Point:
         buffer, depths = self.buffers[node.buffer], self.variables.get(DEPTH)
         is_gathered = any(self.values[number].lanes > 1 for number in loaded_nodes(node.index))
         if depths is not None and node.index.stride(DEPTH) == 1 and not is_gathered:
-            return buffer.vectors(depths.lanes)[self.at({DEPTH: depths[0]}).position(node.index)]
-        return from_storage(map_lanes(buffer.raw.load, self.position(node.index)), node.dtype)
+            value = buffer.vectors(depths.lanes)[self.at({DEPTH: depths[0]}).position(node.index)]
+        else:
+            value = from_storage(map_lanes(buffer.raw.load, self.position(node.index)), node.dtype)
+        return widen(value, node.dtype, F32) if node.dtype.is_narrow else value
 
 
 class _Task:
@@ -151,6 +155,8 @@ class _Task:
 
     def run(self) -> None:
         k, form = self.k, self.form
+        for number in batch_invariants(form):
+            self.point.value(number)
         for strip, first in self._strips():
             self._start_strip(strip, first)
         # A row with no logit well above the fill, as when every key is masked, needs the skipped tiles too.

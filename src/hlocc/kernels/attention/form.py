@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from hlocc.ir import DType
 from hlocc.loops.index import Index
-from hlocc.loops.scalar import Node, reachable
+from hlocc.loops.scalar import Node, dependents, reachable
 
 # The variables of indices. The last four bound a tile, and appear only in `Scores.skip` and `Mask.is_idle`.
 BATCH, ROW, KEY, DEPTH, FIRST_ROW, LAST_ROW, FIRST_KEY, LAST_KEY = range(8)
@@ -141,11 +141,19 @@ def matrices_along(form: Form, axis: int) -> list[Matrix]:
 
 def loop_invariants(form: Form) -> list[int]:
     """The nodes of the logit and the weights that do not change along the swept axis."""
-    nodes, varying = form.scores.nodes, set[int]()
     supplied = {*pairs_of(form), *(STATISTICS if form.swept == ROW else ())}
-    for number, node in enumerate(nodes):
-        is_indexed = node.index is not None and form.swept in node.index.variables
-        if is_indexed or node.op in supplied or not varying.isdisjoint(node.needs()):
-            varying.add(number)
     roots = [form.scores.logit, *(product.weight for product in form.products)]
+    return _independent(form.scores.nodes, roots, {form.swept}, supplied)
+
+
+def batch_invariants(form: Form) -> list[int]:
+    """The nodes of the matrices that depend on the batch alone, such as the number of a layer."""
+    roots = [matrix.element for axis in (ROW, KEY) for matrix in matrices_along(form, axis)]
+    return _independent(form.scores.nodes, roots, {ROW, KEY, DEPTH}, set())
+
+
+def _independent(nodes: tuple[Node, ...], roots: list[int], variables: set[int], ops: set[str]) -> list[int]:
+    """The nodes of `roots` that need none of these variables and ops."""
+    sources = (n for n, x in enumerate(nodes) if x.op in ops or (x.index and x.index.variables & variables))
+    varying = dependents(nodes, sources)
     return [number for number in reachable(nodes, roots) if number not in varying]

@@ -21,6 +21,7 @@ from hlocc.dsl.triton import (
 )
 from hlocc.intmath import ceil_div, next_power_of_two
 from hlocc.ir import DType
+from hlocc.ir.dtypes import U8
 from hlocc.kernels.attention import templates
 from hlocc.kernels.attention.form import (
     BATCH,
@@ -36,11 +37,13 @@ from hlocc.kernels.attention.form import (
     Gradient,
     Matrix,
     Pair,
+    batch_invariants,
     loop_invariants,
     matrices_along,
     pairs_of,
 )
 from hlocc.kernels.attention.tuning import MAX_TESTED_BLOCKS, MIN_TILE, Tiles, padded
+from hlocc.kernels.fp8 import decoded
 from hlocc.kernels.precision import dot_precision
 from hlocc.loops.index import Index
 from hlocc.loops.scalar import Node, loaded_nodes, reachable
@@ -79,7 +82,7 @@ class TritonAttention(TritonKernel):
             options["matrix_instr_nonkdim"] = MIN_TILE
         return TritonSource(
             function=program.code.kernel(name, [*pointers, *scalars]),
-            pointer_types=tuple(map(pointer_type, self.reads + self.writes)),
+            pointer_types=tuple(pointer_type(U8 if t.is_narrow else t) for t in self.reads + self.writes),
             scalars=tuple(scalars.values()),
             constants={},
             grid=(form.scores.batch * form.splits * program.blocks[program.owned] * tiles.parts, 1, 1),
@@ -112,11 +115,12 @@ class _Program:
         self.swept, self.owned = swept, owned = spec.form.swept, OTHER_AXIS[spec.form.swept]
         self.sizes = {owned: spec.tiles.owned, swept: spec.tiles.swept}
         self.blocks = {axis: ceil_div(self.scores.extents[axis], size) for axis, size in self.sizes.items()}
-        self.precision = dot_precision(target, self.scores.exact)
+        self.target, self.precision = target, dot_precision(target, self.scores.exact)
         self.index_type = "tl.int64" if spec.is_wide else "tl.int32"
         self.skip = self.scores.skip if 1 < self.blocks[swept] <= MAX_TESTED_BLOCKS else None
         self.mask = None if self.skip is None else self.scores.mask
         self.matrices: dict[tuple[Matrix, int], str] = {}  # those that are loaded whole, by axis
+        self.uniform: dict[int, str] = {}  # the values of the batch's invariants
         self.outer = self.tile = self._scope({owned: "[:, None]", swept: "[None, :]"})
         for axis, side in ((owned, "owned"), (swept, "swept")):
             self.outer.variables.update(zip(TILE_ENDS[axis], (f"first_{side}", f"last_{side}")))
@@ -154,7 +158,7 @@ class _Program:
             "is_guarded": isinstance(form, Forward) and form.guard is not None,
             "stores_delta": isinstance(form, Gradient) and form.output is not None,
             "phases": "tl.static_range(1)" if self.skip is None else f"range(tl.where(live < {count}, 2, 1))",
-            "find_own_block": lambda: templates.OWN_BLOCK.expand(self.code, self.hooks),
+            "find_own_block": self._find_own_block,
             "find_live_blocks": self._find_live_blocks,
             "skips": lambda: self._value(self.skip, self.outer),
             "mask_is_idle": lambda: self._value(self.mask.is_idle if self.mask else None, self.outer.inner()),
@@ -169,6 +173,11 @@ class _Program:
             "add_products": self._add_products,
             "store_sums": self._store_sums,
         }
+
+    def _find_own_block(self) -> None:
+        templates.OWN_BLOCK.expand(self.code, self.hooks)
+        self._evaluate(batch_invariants(self.form), self.outer)
+        self.uniform = dict(self.outer.values)
 
     def _find_live_blocks(self) -> None:
         if self.skip is None:
@@ -275,7 +284,8 @@ class _Program:
             return self.matrices[matrix, axis]
         scope, shape = self._matrix_scope(matrix, axis, span or ("0", padded(matrix.depth)))
         node, mask = self.scores.nodes[matrix.element], scope.mask(axis, DEPTH)
-        if node.op == "load" and node.index and not node.needs():
+        if node.op == "load" and node.index and not node.dtype.is_narrow:
+            self._evaluate(list(node.needs()), scope)
             tile = _load(
                 f"in{node.buffer} + {self._positions(node.index, axis, scope, shape)}", mask, other=0.0
             )
@@ -302,7 +312,7 @@ class _Program:
     def _scope(self, subscripts: dict[int, str]) -> _Scope:
         extents, names = self.scores.extents, {a: _AXIS_NAMES[a] + text for a, text in subscripts.items()}
         in_range = {a: f"({name} < {extents[a]})" for a, name in names.items() if extents[a] % self.sizes[a]}
-        return _Scope(names | {BATCH: "batch"}, in_range, {})
+        return _Scope(names | {BATCH: "batch"}, in_range, dict(self.uniform))
 
     def _index(self, index: Index, scope: _Scope) -> str:
         variables = {v: f"{scope.variables[v]}.to({self.index_type})" for v in index.variables}
@@ -337,6 +347,8 @@ class _Program:
         if node.op == "index":
             return code.let(f"({position} + tl.full([], 0, tl.int32)).to(tl.int32)")
         loaded = _load(f"in{node.buffer} + {position}", scope.mask(*sorted(node.index.variables)), other=0)
+        if node.dtype.is_narrow:
+            return code.let(decoded(code.let(loaded), node.dtype, self.target))
         return code.let(from_storage(loaded, node.dtype))
 
 

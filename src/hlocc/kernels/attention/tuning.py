@@ -10,6 +10,7 @@ from hlocc.targets import Target
 MIN_TILE = 16  # the side of the smallest matrix instruction
 MAX_TESTED_BLOCKS = 4096  # a program tests all its tiles for skipping at once
 MIN_SIDE_TO_BRANCH_ON_MASK = 512
+MAX_ROWS_TO_DEQUANTIZE = 512  # with more, computing the keys and values once is faster
 _TYPICAL_TILE = 64
 _MIN_KEYS_PER_SPLIT = 256
 _MIN_GRADIENT_SPLIT = 512

@@ -22,14 +22,16 @@ from hlocc.kernels.attention.form import (
 )
 from hlocc.kernels.attention.match import layout
 from hlocc.kernels.attention.match.matching import Match
+from hlocc.kernels.attention.match.reading import Reach, Reader
 from hlocc.kernels.attention.match.region import INNER, MATRIX_TYPES, Sink, View
 from hlocc.kernels.attention.match.skipping import Skipping
 from hlocc.kernels.attention.match.softmax import Softmax, vanishes
 from hlocc.kernels.attention.match.terms import Term, Terms, parts_with
 from hlocc.kernels.attention.op import Attention, AttentionGradient
+from hlocc.kernels.fp8 import loadable_fp8
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
-from hlocc.loops.scalar import Nodes
+from hlocc.loops.scalar import Nodes, reachable
 from hlocc.targets import Target
 
 _MIN_FLOAT = float(np.finfo(np.float32).min)
@@ -38,19 +40,29 @@ _MIN_FLOAT = float(np.finfo(np.float32).min)
 class _Body:
     """The nodes and the operands of one op, which start with `first`."""
 
-    def __init__(self, terms: Terms, first: Sequence[Instruction] = ()) -> None:
+    def __init__(self, terms: Terms, reader: Reader, first: Sequence[Instruction] = ()) -> None:
         self.nodes, self.operands = Nodes(), {inst: number for number, inst in enumerate(first)}
-        self._terms, self._numbers = terms, dict[Term, int]()
+        self._terms, self._reader, self._numbers = terms, reader, dict[Term, int]()
 
     def add(self, term: Term) -> int:
         """Adds a term with its parts, and gives its node."""
         if term not in self._numbers:
-            node = term.node._replace(args=tuple(map(self.add, term.args)))
             if term.op == "load":
-                operand = self.operands.setdefault(self._terms.array_of(term), len(self.operands))
-                node = node._replace(attr=operand)
-            self._numbers[term] = self.nodes.add(node)
+                self._numbers[term] = self.load(self._terms.array_of(term), term.index, Reach())
+            else:
+                self._numbers[term] = self.nodes.add(term.node._replace(args=tuple(map(self.add, term.args))))
         return self._numbers[term]
+
+    def load(self, array: Instruction, place: Index, reach: Reach) -> int:
+        """Adds the nodes that read an element of `array` where it lies, and gives the last."""
+        read = self._reader.read(array, place, reach)
+        inputs, numbers = list(read.inputs), dict[int, int]()
+        for number in reachable(read.nodes.items, [read.root]):
+            node = read.nodes.items[number].moved(numbers)
+            if node.op == "load":
+                node = node._replace(attr=self.operands.setdefault(inputs[node.buffer], len(self.operands)))
+            numbers[number] = self.nodes.add(node)
+        return numbers[read.root]
 
 
 class Builder:
@@ -73,6 +85,7 @@ class Builder:
         self._by_row = {variable: self.extents[variable] for variable in (BATCH, ROW)}
         queries, keys = (self._written(view.array, view.place)[0] for view in (found.query, found.key))
         self._skipping = Skipping(self._terms, (queries, keys), found.query.depth)
+        self._reader = Reader(region.users, region.consumers, set(successors.values()))
 
     def build(self) -> None:
         found = self._found
@@ -93,7 +106,7 @@ class Builder:
 
     def _forward(self) -> tuple[Term, Instruction, Instruction]:
         """Gives a load of the output, and the rows' maxima and sums."""
-        found, softmax, body = self._found, self._found.softmax, _Body(self._terms)
+        found, softmax, body = self._found, self._found.softmax, _Body(self._terms, self._reader)
         splits = tuning.forward_splits(self.extents, self._target)
         extents = self._by_row | {DEPTH: found.value.depth}
         shape, place = Shape(dtypes.F32, tuple(extents.values())), layout.dense(extents)
@@ -125,7 +138,7 @@ class Builder:
         self, swept: int, sinks: list[Sink], statistics: list[Instruction], output: Term | None
     ) -> list[Instruction]:
         """Replaces the sinks. Gives the op's further results: the rows' deltas, if it is given the output."""
-        body, views = _Body(self._terms, statistics), self._found.region.upstream
+        body, views = _Body(self._terms, self._reader, statistics), self._found.region.upstream
         splits = tuning.gradient_splits(self.extents, swept, self._target) if sinks else 1
         products, lasts = [], []
         for sink in sinks:
@@ -180,7 +193,11 @@ class Builder:
 
     def _matrix(self, body: _Body, view: View, dtype: DType) -> Matrix:
         stored, place = self._written(view.array, view.place)
-        return Matrix(body.add(self._terms.load(stored, self._renamed(place))), view.depth, dtype)
+        place = self._renamed(place)
+        # Arithmetic on a load is redone by each program that reads it, which suits a cache with few queries.
+        is_cache = KEY in place.variables and self.extents[ROW] <= tuning.MAX_ROWS_TO_DEQUANTIZE
+        reach = Reach(gathers=True, arithmetic=is_cache, fp8=loadable_fp8(self._target) if is_cache else ())
+        return Matrix(body.load(stored, place, reach), view.depth, dtype)
 
     def _pair(self, body: _Body, first: View, second: View) -> tuple[Matrix, Matrix]:
         """Products of 16-bit floats are exact in f32, so operands that were widened need not be."""

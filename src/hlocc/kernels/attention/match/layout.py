@@ -5,17 +5,11 @@ Each function gives None where a reshape cuts a variable unevenly, since rows an
 
 from hlocc.ir import Instruction, ops
 from hlocc.loops import index as ix
-from hlocc.loops.elements import Coordinates, Elements, Guard
+from hlocc.loops.elements import Coordinates
 from hlocc.loops.index import Index
+from hlocc.loops.moves import operand_coordinates
 
 LAYOUT_OPS = ops.LAYOUT - {"reverse"}
-
-
-class _StoredOperands(Elements):
-    """Index maps that stop at an instruction's operands, even at those that are cheaper to compute."""
-
-    def at(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
-        return self.node("index", inst.dtype, index=ix.join(coordinates, inst.dims))
 
 
 def in_operand(inst: Instruction, place: Index) -> Index | None:
@@ -24,8 +18,7 @@ def in_operand(inst: Instruction, place: Index) -> Index | None:
         return place
     if inst.opcode not in LAYOUT_OPS or (at := ix.split_digits(place, inst.dims)) is None:
         return None
-    elements = _StoredOperands(())
-    return elements.nodes.items[elements.compute(inst, at)].index
+    return ix.join(operand_coordinates(inst, at), inst.operands[0].dims)
 
 
 def in_result(inst: Instruction, place: Index) -> Index | None:

@@ -47,7 +47,7 @@ def reduction_kind(inst: Instruction) -> str | None:
     return "sum" if opcode == "add" else "max"
 
 
-def _has_term(inst: Instruction) -> bool:
+def has_term(inst: Instruction) -> bool:
     """Whether the kernels can apply `inst` to single elements."""
     if not inst.op.is_elementwise:
         return False
@@ -254,7 +254,7 @@ class Region:
         earlier = place if keeps_elements(inst) else layout.in_operand(inst, place)
         if earlier is not None:
             return self.term(inst.operands[0], earlier, depth + 1)
-        if not _has_term(inst):
+        if not has_term(inst):
             return None
         make, args = self.terms.make, [self.term(x, place, depth + 1) for x in inst.operands]
         if isinstance(inst.op, ops.Compare):

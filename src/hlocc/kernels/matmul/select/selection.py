@@ -5,6 +5,7 @@ from itertools import islice
 
 from hlocc.ir import DType, Instruction, Module, dtypes, ops
 from hlocc.ir.rewrite import rewrite
+from hlocc.kernels.fp8 import FP8
 from hlocc.kernels.matmul.problem import OTHER_SIDE, SIDES, Side, sum_type
 from hlocc.kernels.matmul.select import policy, tiling
 from hlocc.kernels.matmul.select.dequantization import Dequantization, find_dequantization
@@ -16,7 +17,7 @@ from hlocc.kernels.matmul.select.operands import Sizes, find_operands, is_exact,
 from hlocc.kernels.matmul.select.padding import padded_dot, without_ragged_tail
 from hlocc.kernels.matmul.select.placement import Placed
 from hlocc.kernels.matmul.select.prepacking import prepack_weights
-from hlocc.kernels.matmul.select.widening import FP8, narrowest_type, widening_to
+from hlocc.kernels.matmul.select.widening import narrowest_type, widening_to
 from hlocc.kernels.precision import has_matrix_unit, uses_tf32
 from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
