@@ -129,3 +129,10 @@ def test_division_by_a_constant_that_differs_by_lane(target):
     text = "x = s32[16] parameter(0) n = s32[16] iota(), iota_dimension=0 y = s32[16] divide(x, n)"
     [y] = run(text, [np.full(16, 100, np.int32)], target, disable_passes=["constant-folding"])
     assert y.tolist() == [-1, *(100 // n for n in range(1, 16))]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_moving_a_16_bit_float_keeps_the_bits_of_a_nan(dtype, target):
+    bits = np.array([0x7FC0, 0xFFC0, 0x7F81, 0x7C01, 0xFE00, 1], np.uint16)
+    [y] = run(jax.jit(lambda x: x[::-1]).lower(bits.view(dtype)), [bits.view(dtype)], target)
+    np.testing.assert_array_equal(y.view(np.uint16), bits[::-1])

@@ -26,22 +26,28 @@ def storage_type(dtype: DType) -> DType:
 def from_storage(raw: Value, dtype: DType) -> Value:
     if dtype is PRED:
         return raw != 0
-    if dtype is BF16:
-        return (raw.to(U32) << 16).bitcast(F32)
-    return raw.bitcast(F16).to(F32) if dtype is F16 else raw.bitcast(register_type(dtype))
+    if dtype not in (BF16, F16):
+        return raw.bitcast(register_type(dtype))
+    wide = raw.bitcast(F16).to(F32) if dtype is F16 else (raw.to(U32) << 16).bitcast(F32)
+    raw.writer.widened_from[wide.name, dtype] = raw.name
+    return wide
 
 
 def to_storage(value: Value, dtype: DType) -> Value:
     if dtype is PRED:
         return value.to(U8)
+    if bits := value.writer.widened_from.get(
+        (value.name, dtype)
+    ):  # a copy needs no rounding, and keeps a NaN's bits
+        return Value(value.writer, bits, U16, value.lanes)
     if dtype is F16 or (dtype is BF16 and value.writer.target.is_gpu):
         return value.to(dtype).bitcast(U16)
     if dtype is not BF16:
         return value.bitcast(storage_type(dtype))
     # To nearest even. LLVM would call the C runtime for each element.
-    bits = value.bitcast(U32)
-    nearest = bits + ((bits >> 16 & 1) + 0x7FFF)
-    return (select(isnan(value), bits | _QUIET_NAN_BIT, nearest) >> 16).to(U16)
+    word = value.bitcast(U32)
+    nearest = word + ((word >> 16 & 1) + 0x7FFF)
+    return (select(isnan(value), word | _QUIET_NAN_BIT, nearest) >> 16).to(U16)
 
 
 def rounded(value: Value, dtype: DType) -> Value:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from hlocc.ir import DType
 from hlocc.targets import Target
 
 
@@ -21,6 +22,7 @@ class Writer:
     def __init__(self, target: Target, shared: Globals) -> None:
         self.target, self.globals = target, shared
         self.block = "entry"
+        self.widened_from: dict[tuple[str, DType], str] = {}  # by an f32's name: its bits as a 16-bit float
         self.compared_floats: set[str] = set()  # by name: of these, LLVM may make a select a minimum
         self._allocas: list[str] = []
         self._lines: list[str] = []
