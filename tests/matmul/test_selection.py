@@ -109,7 +109,7 @@ def test_the_library_gets_a_long_sum_in_parts(terms):
 def test_a_layer_of_stacked_weights_is_not_copied(rows):
     args = array(rows, 512), array(6, 512, 512), array(dtype=jnp.int32)
     (matmul,), _ = lowered(lambda x, w, layer: x @ w[layer], *args)
-    assert [start[1:] for start in matmul.problems[0].rhs.starts] == [(5, 512 * 512)]
+    assert [(start.highest, start.stride) for start in matmul.problems[0].rhs.starts] == [(5, 512 * 512)]
 
 
 def test_a_long_sum_with_a_small_result_is_split():

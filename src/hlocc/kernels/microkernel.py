@@ -7,7 +7,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hlocc.dsl import KernelBuilder, Ref, Value, Variables, fma, iota, minimum, select, transpose
+from hlocc.dsl import (
+    KernelBuilder,
+    Ref,
+    Value,
+    Variables,
+    fma,
+    iota,
+    minimum,
+    register_type,
+    rounded,
+    select,
+    transpose,
+)
 from hlocc.dsl.ref import Indices
 from hlocc.ir import DType
 from hlocc.ir.dtypes import F8E5M2, F16, F32, S16, S32, U16
@@ -63,7 +75,15 @@ def microkernel(
         add_outer_product(term)
 
 
-def pack_panels(k: KernelBuilder, tile: Tile, source: Ref, depth: Value, columns: Value, packed: Ref) -> None:
+def pack_panels(
+    k: KernelBuilder,
+    tile: Tile,
+    source: Ref,
+    depth: Value,
+    columns: Value,
+    packed: Ref,
+    narrowed: DType | None = None,
+) -> None:
     """Copies `depth` x `columns` of a matrix with any strides into the panels that the microkernel reads.
 
     The panel of column `j` is the row-major `depth` x `tile.columns` matrix at element `j * depth` of `packed`.
@@ -75,7 +95,7 @@ def pack_panels(k: KernelBuilder, tile: Tile, source: Ref, depth: Value, columns
         return packed.strided(depth, 1).at(j & -tile.columns, j % tile.columns).strided(tile.columns)
 
     with k.when(column_stride == 1), k.range(depth) as i:
-        copy_row(k, source, i, columns, tile.columns, lambda j: packed_column(j).at(i))
+        copy_row(k, source, i, columns, tile.columns, lambda j: packed_column(j).at(i), narrowed)
 
     with k.when(column_stride != 1):
         # Contiguous columns are transposed in registers, by squares. What is left goes one element at a time.
@@ -83,36 +103,45 @@ def pack_panels(k: KernelBuilder, tile: Tile, source: Ref, depth: Value, columns
         square_rows, square_columns = depth & -side, select(row_stride == 1, columns & -side, 0)
         with k.range(0, square_columns, side) as j, k.range(0, square_rows, side) as i:
             square = source.strided(1, column_stride).at(i, j).vectors(side)
-            for n, row in enumerate(transpose([load_as(square, (0, n), tile.dtype) for n in range(side)])):
+            lines = [load_as(square, (0, n), tile.dtype, narrowed) for n in range(side)]
+            for n, row in enumerate(transpose(lines)):
                 packed_column(j).at(i)[n] = row
         padded_columns = (columns + (tile.columns - 1)) & -tile.columns
         with k.range(depth) as i, k.range(select(i < square_rows, square_columns, 0), padded_columns) as j:
-            element = load_as(source, (i, minimum(j, columns - 1)), tile.dtype)
+            element = load_as(source, (i, minimum(j, columns - 1)), tile.dtype, narrowed)
             packed_column(j)[i] = select(j < columns, element, 0)
 
 
 def copy_row(
-    k: KernelBuilder, source: Ref, i: Value, length: Value, lanes: int, destination: Callable[[Value], Ref]
+    k: KernelBuilder,
+    source: Ref,
+    i: Value,
+    length: Value,
+    lanes: int,
+    destination: Callable[[Value], Ref],
+    narrowed: DType | None = None,
 ) -> None:
     """Copies a contiguous row by vectors, each to the destination of its first column. Zeros fill up the last."""
     source, whole = source.strided(source.strides[0], 1).vectors(lanes), length & -lanes
     with k.range(0, whole, lanes) as j:
         source.prefetch(i + PREFETCH_ROWS, j)
         to = destination(j)
-        to[0] = load_as(source, (i, j), to.dtype)
+        to[0] = load_as(source, (i, j), to.dtype, narrowed)
     with k.when(whole < length):
         exists = iota(k.constant(0, S32), lanes) < (length - whole).to(S32)
         to = destination(whole)
-        to[0] = widen(source.load_masked((i, whole), exists), source.dtype, to.dtype)
+        to[0] = widen(source.load_masked((i, whole), exists), source.dtype, to.dtype, narrowed)
 
 
-def load_as(array: Ref, indices: Indices, dtype: DType) -> Value:
+def load_as(array: Ref, indices: Indices, dtype: DType, narrowed: DType | None = None) -> Value:
     """An element or a vector of a factor, in the type in which it is multiplied."""
-    return widen(array[indices], array.dtype, dtype)
+    return widen(array[indices], array.dtype, dtype, narrowed)
 
 
-def widen(value: Value, source: DType, dtype: DType) -> Value:
-    """Converts what was loaded from an array of `source` to a type that holds all its values."""
+def widen(value: Value, source: DType, dtype: DType, narrowed: DType | None = None) -> Value:
+    """Converts what was loaded from an array of `source` to a wider type, after rounding it to `narrowed`, if given."""
+    if narrowed:
+        return rounded(value.to(register_type(narrowed)), narrowed).to(dtype)
     if not source.is_narrow:
         return value.to(dtype)
     if source is F8E5M2:  # the upper byte of an f16

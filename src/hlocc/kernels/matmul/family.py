@@ -21,7 +21,10 @@ def lower_matmul(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> l
     match plan := op.plan:
         case MatrixUnit():
             types = tuple(shape.dtype for shape in inst.shape.elements)
-            step = b.launch(MatrixUnitGemm(p, plan, types, epilogue, dequantize), operands, b.results)
+            gemm = MatrixUnitGemm(p, plan, types, epilogue, dequantize)
+            if op.updates_slot:
+                return b.update(gemm, operands[:-1], operands[-1:])
+            step = b.launch(gemm, operands, b.results)
         case Simt():
             step = b.launch(SimtGemm(p, plan), operands, b.results)
         case Gemv():

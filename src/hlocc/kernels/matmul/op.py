@@ -6,7 +6,7 @@ from hlocc.ir import Computation, DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, apply, full, iota, make, operands_of, pack
 from hlocc.ir.ops.rules import require
 from hlocc.kernels.matmul.plans import Plan
-from hlocc.kernels.matmul.problem import K_AXIS, Problem, View, name_operands, operand_types
+from hlocc.kernels.matmul.problem import K_AXIS, Problem, Side, View, name_operands, operand_types
 
 
 @ops.define("matmul", ops.ONE_OR_MORE)
@@ -14,7 +14,8 @@ class Matmul(ops.InternalOp):
     """Batched matrix products of one left operand, which reach their arrays through strides.
 
     `Operands` lists its operands. Only their element types and row-major order matter, not their shapes. It
-    returns a tuple: the product with each right operand, or else the results of the epilogue.
+    returns a tuple: the product with each right operand, or else the results of the epilogue. If the result's view
+    has starts, it is a slot in a larger array: that is one more operand, and is returned with the slot overwritten.
     """
 
     problems: tuple[Problem, ...]  # one for each right operand
@@ -26,11 +27,16 @@ class Matmul(ops.InternalOp):
     def factor_type(self) -> DType:
         return self.problems[0].operand_type
 
+    @property
+    def updates_slot(self) -> bool:
+        return bool(self.problems[0].result.starts)
+
     def flops(self, inst: Instruction) -> int:
         return sum(2 * p.result_size * p.k for p in self.problems)
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
-        fits = [x.dtype for x in operands] == operand_types(self.problems)
+        base = [self.problems[0].result.dtype] if self.updates_slot else []
+        fits = [x.dtype for x in operands] == [*operand_types(self.problems), *base]
         require(fits, "the operands do not fit the problem")
         results = self.epilogue.results if self.epilogue else self.problems
         require(len(declared.elements) == len(results), "wrong number of results")
@@ -43,44 +49,62 @@ class Matmul(ops.InternalOp):
                     (v, p.dims(p.quantized, group), x) for (v, group), x in zip(p.scales, arrays.scales)
                 ]
             for view, dims, x in views:
-                fits = (
-                    view.dtype is x.dtype and len(view.strides()) == len(dims) and view.span(dims) <= x.size
-                )
+                fits = view.dtype is x.dtype and len(view.strides()) == len(dims)
+                fits = fits and view.span(dims, p.k) <= x.size
                 require(fits, f"a view of {list(dims)} does not lie within {x}")
-            require(result.size % p.result_size == 0, f"{result} does not hold whole products")
+            is_whole = self.updates_slot or result.size % p.result_size == 0
+            require(is_whole, f"{result} does not hold whole products")
         return declared
 
     def decompose(self, inst: Instruction) -> Instruction:
         """With split-K, the first part takes all of K, and the others are zero."""
-        arrays = name_operands(self.problems, (x.flatten() for x in operands_of(inst)))
+        operands = [x.flatten() for x in operands_of(inst)]
+        arrays = name_operands(self.problems, operands)
         results = []
         for p, rhs in zip(self.problems, arrays.rhs):
             matrices = {
-                "lhs": arrays.lhs.take(_positions(p.lhs, p.dims("lhs"), arrays.lhs_starts)),
-                "rhs": rhs.take(_positions(p.rhs, p.dims("rhs"), arrays.rhs_starts)),
+                "lhs": _operand(p, "lhs", arrays.lhs, arrays.indices),
+                "rhs": _operand(p, "rhs", rhs, arrays.indices),
             }
             if self.dequantize and (side := p.quantized):
                 scales = [
-                    x.take(_positions(view, p.dims(side), grouped_axis=K_AXIS[side], group=group))
+                    x.take(_positions(view, p.dims(side), arrays.indices, k_axis=K_AXIS[side], group=group))
                     for x, (view, group) in zip(arrays.scales, p.scales)
                 ]
                 [matrices[side]] = _mapped(self.dequantize, [matrices[side], *scales])
             a, b = (x.astype(p.operand_type).astype(p.sum_type) for x in matrices.values())
-            values = [a @ b, *(x.take(_positions(v, p.result_dims)) for x, v in zip(arrays.extras, p.extras))]
+            places = [_positions(view, p.result_dims, arrays.indices) for view in (p.result, *p.extras)]
+            values = [a @ b, *(x.take(at) for x, at in zip(arrays.extras, places[1:]))]
             values = _mapped(self.epilogue, values) if self.epilogue else values
-            results += [(x, _positions(p.result, p.result_dims)) for x in values]
+            results += [(x, places[0]) for x in values]
+        if self.updates_slot:
+            [(x, at)], [shape] = results, inst.shape.elements
+            return pack([operands[-1].put(at, x.astype(shape.dtype)).reshape(shape.dims)]).inst
         return pack([x.placed(at, shape) for (x, at), shape in zip(results, inst.shape.elements)]).inst
 
 
+def _operand(p: Problem, side: Side, array: Array, indices: Sequence[Array]) -> Array:
+    view = p.view(side)
+    matrices = array.take(_positions(view, p.dims(side), indices, k_axis=K_AXIS[side]))
+    return matrices.astype(view.narrowed or view.dtype)
+
+
 def _positions(
-    view: View, dims: Sequence[int], starts: Sequence[Array] = (), *, grouped_axis: int = -1, group: int = 1
+    view: View, dims: Sequence[int], indices: Sequence[Array], *, k_axis: int = -1, group: int = 1
 ) -> Array:
-    indices = [iota(dims, axis, dtypes.S64) for axis in range(len(dims))]
-    indices[grouped_axis] /= group
-    first = full(dims, view.offset, dtypes.S64)
-    for index, start in zip(starts, view.starts):
-        first += apply("clamp", 0, index[0].astype(dtypes.S64), start.highest) * start.stride
-    return sum((index * stride for index, stride in zip(indices, view.strides())), first)
+    at = [iota(dims, axis, dtypes.S64) for axis in range(len(dims))]
+    at[k_axis] /= group
+
+    def linear(offset: int, strides: Sequence[int]) -> Array:
+        return sum((i * stride for i, stride in zip(at, strides)), full(dims, offset, dtypes.S64))
+
+    positions = linear(view.offset, view.strides())
+    for start in view.starts:
+        index = indices[start.number].take(linear(start.offset, start.batch)).astype(dtypes.S64)
+        positions += apply("clamp", 0, index, start.highest) * start.stride
+    if view.segment:
+        positions += at[k_axis] / view.segment.length * view.segment.jump
+    return positions
 
 
 def _mapped(function: Computation, arguments: Sequence[Array]) -> list[Array]:

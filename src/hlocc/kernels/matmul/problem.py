@@ -17,18 +17,30 @@ _MAX_32_BIT_SPAN = 2**31 - 2**24  # leaves room for the tiles that overhang an e
 
 
 class Start(NamedTuple):
-    """An index of a dynamic slice. It is clamped to [0, highest], and moves a view by `stride` for each step."""
+    """An index of a dynamic slice or a gather. It is clamped to [0, highest], and moves a view by `stride` a step.
 
-    dtype: DType
+    It is at `offset + sum(b * batch)` in the array of indices that has this `number`.
+    """
+
+    number: int
     highest: int
     stride: int
+    batch: tuple[int, ...] = ()
+    offset: int = 0
+
+
+class Segment(NamedTuple):
+    """K lies in runs of `length`, each `jump` elements further on than if it followed the one before."""
+
+    length: int
+    jump: int
 
 
 class View(NamedTuple):
     """Where a batch of matrices lies: (b..., i, j) is at `offset + sum(b * batch) + i * row + j * column`.
 
-    A view is all that a kernel knows of an operand. So a cast folds into its `dtype`; transposes, reshapes,
-    slices and broadcasts into its strides; and a dynamic slice into its `starts`.
+    A view is all that a kernel knows of an operand. So a cast folds into its `dtype` and `narrowed`; transposes,
+    reshapes, slices and broadcasts into its strides; and a dynamic slice or a gather into its `starts`.
     """
 
     dtype: DType
@@ -37,6 +49,13 @@ class View(NamedTuple):
     column: int
     offset: int = 0
     starts: tuple[Start, ...] = ()
+    segment: Segment | None = None  # of an operand whose K is two axes of its array
+    narrowed: DType | None = None  # each element is rounded to this type as it is loaded
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether strides and a fixed offset say where it lies, as a library needs."""
+        return not (self.starts or self.segment)
 
     def transposed(self) -> "View":
         return self._replace(row=self.column, column=self.row)
@@ -44,9 +63,19 @@ class View(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         return (*self.batch, self.row, self.column)
 
-    def span(self, dims: Sequence[int]) -> int:
-        """One more than the highest position of an element."""
+    def moves(self) -> tuple[int, ...]:
+        """The distances that, beside those between its rows and columns, decide how its elements are aligned."""
+        return (self.offset, *self.batch, *(start.stride for start in self.starts), *(self.segment or ()))
+
+    def with_batch_axis(self, stride: int) -> "View":
+        starts = tuple(start._replace(batch=(0, *start.batch)) for start in self.starts)
+        return self._replace(batch=(stride, *self.batch), starts=starts)
+
+    def span(self, dims: Sequence[int], k: int = 1) -> int:
+        """One more than the highest position of an element. `k` is the length of an operand's sums."""
         moved = sum(start.highest * start.stride for start in self.starts)
+        if self.segment:
+            moved += (k - 1) // self.segment.length * self.segment.jump
         return 1 + self.offset + moved + sum((size - 1) * step for size, step in zip(dims, self.strides()))
 
 
@@ -72,6 +101,7 @@ class Problem(NamedTuple):
     extras: tuple[View, ...] = ()  # the epilogue's other inputs, seen as m x n
     scales: tuple[Scale, ...] = ()
     quantized: Side | None = None  # the operand that the scales belong to
+    index_types: tuple[DType, ...] = ()  # of the arrays that the views' starts are read from
 
     @property
     def batches(self) -> int:
@@ -88,6 +118,11 @@ class Problem(NamedTuple):
     @property
     def result_size(self) -> int:
         return prod(self.result_dims)
+
+    @property
+    def segment_length(self) -> int:
+        """The longest runs of K within which neither operand jumps, or 0 if neither ever does."""
+        return gcd(*(view.segment.length for view in (self.lhs, self.rhs) if view.segment))
 
     def view(self, side: Side) -> View:
         return self.lhs if side == "lhs" else self.rhs
@@ -111,15 +146,15 @@ class Problem(NamedTuple):
         )
 
     def split(self, parts: int) -> "Problem":
-        """Split-K into equal parts, as one more batch axis."""
+        """Split-K into equal parts, as one more batch axis. Operands with segments cannot be split so."""
         k = self.k // parts
         steps = (k * self.lhs.column, k * self.rhs.row, self.result_size)
         views = (self.lhs, self.rhs, self.result._replace(dtype=self.sum_type))
-        lhs, rhs, result = (view._replace(batch=(step, *view.batch)) for view, step in zip(views, steps))
+        lhs, rhs, result = (view.with_batch_axis(step) for view, step in zip(views, steps))
         return self._replace(batch=(parts, *self.batch), k=k, lhs=lhs, rhs=rhs, result=result)
 
     def needs_64_bit_indices(self, split_k: int) -> bool:
-        spans = [self.view(side).span(self.dims(side)) for side in SIDES]
+        spans = [self.view(side).span(self.dims(side), self.k) for side in SIDES]
         spans += [view.span(self.result_dims) for view in (self.result, *self.extras)]
         if self.quantized:
             spans += [view.span(self.dims(self.quantized, group)) for view, group in self.scales]
@@ -131,8 +166,7 @@ class Problem(NamedTuple):
         if 1 not in (view.row, view.column):
             return 1
         extent, pitch = (columns, view.row) if view.column == 1 else (rows, view.column)
-        moves = (view.offset, *view.batch, *(start.stride for start in view.starts))
-        return gcd(limit, VECTOR_BYTES // view.dtype.itemsize, extent, pitch, *moves)
+        return gcd(limit, VECTOR_BYTES // view.dtype.itemsize, extent, pitch, *view.moves())
 
 
 def sum_type(operand_type: DType) -> DType:
@@ -146,24 +180,27 @@ class Operands(NamedTuple, Generic[T]):
 
     lhs: T
     rhs: Sequence[T]  # one for each problem
-    lhs_starts: Sequence[T]
-    rhs_starts: Sequence[T]  # all right operands share them
     extras: Sequence[T]
     scales: Sequence[T]
+    indices: Sequence[T]  # all problems share them
 
     def flat(self) -> list[T]:
-        return [self.lhs, *self.rhs, *self.lhs_starts, *self.rhs_starts, *self.extras, *self.scales]
+        return [self.lhs, *self.rhs, *self.extras, *self.scales, *self.indices]
 
 
 def name_operands(problems: Sequence[Problem], values: Iterable[T]) -> Operands[T]:
     """Undoes `Operands.flat`."""
     p, rest = problems[0], iter(values)
-    groups = (problems, p.lhs.starts, p.rhs.starts, p.extras, p.scales)
+    groups = (problems, p.extras, p.scales, p.index_types)
     return Operands(next(rest), *(list(islice(rest, len(group))) for group in groups))
 
 
 def operand_types(problems: Sequence[Problem]) -> list[DType]:
     p = problems[0]
-    rhs, scales = [each.rhs for each in problems], [scale.view for scale in p.scales]
-    parts = Operands[View | Start](p.lhs, rhs, p.lhs.starts, p.rhs.starts, p.extras, scales)
-    return [part.dtype for part in parts.flat()]
+    return Operands(
+        lhs=p.lhs.dtype,
+        rhs=[each.rhs.dtype for each in problems],
+        extras=[view.dtype for view in p.extras],
+        scales=[scale.view.dtype for scale in p.scales],
+        indices=p.index_types,
+    ).flat()

@@ -23,12 +23,17 @@ class CpuGemv(BlockedProduct):
 
     def _add_terms(self, k: KernelBuilder, block: Block, first: Value, terms: int) -> None:
         a, b = block.a.at(0, first), block.b.strided(block.b.strides[0], 1).at(first, 0)
-        left = [[load_as(a, (i, n), self.sum_type) for n in range(terms)] for i in range(self.rows)]
+        left = [
+            [load_as(a, (i, n), self.sum_type, self.lhs.narrowed) for n in range(terms)]
+            for i in range(self.rows)
+        ]
 
         def update_columns(j: Value, lanes: int) -> None:
-            right = [load_as(b.vectors(lanes), (n, j), self.sum_type) for n in range(terms)]
+            right = [
+                load_as(b.vectors(lanes), (n, j), self.sum_type, self.rhs.narrowed) for n in range(terms)
+            ]
             for i in range(self.rows):
-                total = select(first == 0, 0, block.c.vectors(lanes)[i, j])
+                total = select(block.is_first & (first == 0), 0, block.c.vectors(lanes)[i, j])
                 for x, y in zip(left[i], right):
                     total = fma(x, y, total)
                 block.c[i, j] = total

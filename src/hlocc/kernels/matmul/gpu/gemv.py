@@ -79,12 +79,13 @@ class _Strip:
                 chosen = chosen.unless(condition, matrix)
             return chosen.strided(*map(own, zip(*(matrix.strides for matrix in matrices))))
 
-        self.lhs = views.matrix(arrays.lhs, problems[0].lhs, batch, arrays.lhs_starts)
+        self.lhs = views.matrix(arrays.lhs, problems[0].lhs, batch, arrays.indices)
         self.scales = [
-            views.matrix(x, view, batch) for x, (view, _) in zip(arrays.scales, problems[0].scales)
+            views.matrix(x, view, batch, arrays.indices)
+            for x, (view, _) in zip(arrays.scales, problems[0].scales)
         ]
         self.rhs = own_matrix(
-            [views.matrix(x, p.rhs, batch, arrays.rhs_starts) for x, p in zip(arrays.rhs, problems)]
+            [views.matrix(x, p.rhs, batch, arrays.indices) for x, p in zip(arrays.rhs, problems)]
         )
         self.result = own_matrix([views.result_matrix(x, p, batch, split) for x, p in zip(results, problems)])
         self.n = own([p.n for p in problems])
@@ -115,14 +116,14 @@ class _Thread:
 
     def fetch_lhs(self, at: Value) -> list[Value]:
         places = product(range(self.p.m), range(0, self.depth, self.lhs_run))
-        return [views.fetch(self.strip.lhs.at(0, at), row, n, self.lhs_run) for row, n in places]
+        lhs = views.in_segment(self.strip.lhs, self.p.lhs, at).at(0, at)
+        return [views.fetch(lhs, row, n, self.lhs_run) for row, n in places]
 
     def fetch_rhs(self, at: Value) -> list[Value]:
+        rhs = views.in_segment(self.strip.rhs, self.p.rhs, at)
         if self.is_row_major:
-            return [
-                views.fetch(self.strip.rhs, at + n, self.columns[0], self.width) for n in range(self.depth)
-            ]
-        return [views.fetch(self.strip.rhs, at, column, self.depth) for column in self.columns]
+            return [views.fetch(rhs, at + n, self.columns[0], self.width) for n in range(self.depth)]
+        return [views.fetch(rhs, at, column, self.depth) for column in self.columns]
 
     def _scales(self, at: Value) -> list[list[Value]]:
         """Each scale's value for each of the thread's columns."""
@@ -130,16 +131,16 @@ class _Thread:
         for matrix, (view, group) in zip(self.strip.scales, self.p.scales):
             run = 1
             if self.is_row_major and view.column == 1:
-                run = gcd(self.width, VECTOR_BYTES // view.dtype.itemsize, view.offset, view.row, *view.batch)
+                run = gcd(self.width, VECTOR_BYTES // view.dtype.itemsize, view.row, *view.moves())
             fetched = [views.fetch(matrix, at // group, column, run) for column in self.columns[::run]]
-            scales.append([x for bits in fetched for x in views.unpack(bits, view.dtype, self.p.sum_type)])
+            scales.append([x for bits in fetched for x in views.unpack(bits, view, self.p.sum_type)])
         return scales
 
     def multiply(self, at: Value, a: list[Value], b: list[Value], sums: list[Value]) -> list[Value]:
         """Adds the product of the pieces that were fetched at this offset along K."""
         p, dequantize = self.p, self.spec.dequantize
-        lhs = [x for bits in a for x in views.unpack(bits, p.lhs.dtype, p.sum_type)]
-        rhs = [views.unpack(bits, p.rhs.dtype, p.sum_type) for bits in b]
+        lhs = [x for bits in a for x in views.unpack(bits, p.lhs, p.sum_type)]
+        rhs = [views.unpack(bits, p.rhs, p.sum_type) for bits in b]
         scales = self._scales(at)
         for n, row in enumerate(rhs if self.is_row_major else map(list, zip(*rhs))):
             if dequantize:

@@ -4,7 +4,6 @@ Sizes and strides are arguments. Only which of them are 0 or 1, and their alignm
 many problems share one binary.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import gcd
@@ -16,14 +15,18 @@ from hlocc.intmath import ceil_div
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, F8E5M2, F16, F32
 from hlocc.kernels.matmul.plans import MatrixUnit
-from hlocc.kernels.matmul.problem import Problem, Side, View, name_operands, operand_types
-from hlocc.kernels.precision import dot_precision
+from hlocc.kernels.matmul.problem import Problem, Side, Start, View, name_operands, operand_types
+from hlocc.kernels.precision import dot_precision, uses_tf32
 from hlocc.loops.scalar import Function
 from hlocc.plan.spec import TritonKernel
 from hlocc.targets import Target
 
 _BAND = 8  # rows of tiles
 _HINTED_ALIGNMENT = 16  # Triton is told of arguments that are a multiple of this
+# Hopper reads TF32 operands from LDS only along K. An op on the left one makes Triton pass it through registers.
+_TO_TF32 = (
+    'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{}], tl.float32, is_pure=True, pack=1)'
+)
 
 _GEMM = Template("""
     M, N, K = $M, $N, $K
@@ -73,7 +76,7 @@ class MatrixUnitGemm(TritonKernel):
     dequantize: Function | None = None
 
     def emit(self, name: str, target: Target) -> TritonSource:
-        p, t, hooks = self.problem, self.tiling, _Hooks(self)
+        p, t, hooks = self.problem, self.tiling, _Hooks(self, target)
         _GEMM.expand(hooks.code, hooks.table(target))
         return TritonSource(
             function=hooks.code.kernel("matmul", [*hooks.pointers, *hooks.scalars]),
@@ -102,14 +105,16 @@ def _mask(rows: str | None, columns: str | None) -> str:
 class _Hooks:
     """The generated parts of the kernel, and the arguments that they need."""
 
-    def __init__(self, spec: MatrixUnitGemm) -> None:
+    def __init__(self, spec: MatrixUnitGemm, target: Target) -> None:
         self.spec, self.p, self.tiling, self.code = spec, spec.problem, spec.tiling, Code()
         reads = {f"in{n}": dtype for n, dtype in enumerate(operand_types([self.p]))}
         self.results = {f"out{n}": dtype for n, dtype in enumerate(spec.result_types)}
         self.pointers, self.arrays = reads | self.results, name_operands([self.p], reads)
         self.scalars: dict[str, int] = {}
         self.batch: list[str] = []
+        self.is_tf32 = uses_tf32(target, self.p.operand_type, self.p.exact)
         self.is_wide = self.p.needs_64_bit_indices(self.tiling.split_k)
+        self.index_type = "tl.int64" if self.is_wide else "tl.int32"
 
     def table(self, target: Target) -> dict[str, Hook]:
         p, t, arrays = self.p, self.tiling, self.arrays
@@ -121,15 +126,15 @@ class _Hooks:
         return {
             **{name: self._aligned(name.lower(), size) for name, size in zip("MNK", (p.m, p.n, p.k))},
             **{"rows": t.rows, "columns": t.columns, "depth": t.depth, "band": _BAND},
-            "index_type": "tl.int64" if self.is_wide else "tl.int32",
+            "index_type": self.index_type,
             "sum_type": element_type(p.sum_type),
             "dot_options": options,
             "has_outer": bool(p.batch) or t.split_k > 1,
             "is_split": t.split_k > 1,
             "k_per_split": self._aligned("k_per_split", t.k_per_split(p.k)) if t.split_k > 1 else 0,
             "unravel_batch": self._unravel_batch,
-            "lhs_pointers": partial(self._operand_pointers, arrays.lhs, p.lhs, arrays.lhs_starts),
-            "rhs_pointers": partial(self._operand_pointers, arrays.rhs[0], p.rhs, arrays.rhs_starts),
+            "lhs_pointers": partial(self._operand_pointers, arrays.lhs, p.lhs),
+            "rhs_pointers": partial(self._operand_pointers, arrays.rhs[0], p.rhs),
             "lhs_k_stride": partial(self._stride, f"{arrays.lhs}_column", p.lhs.column),
             "rhs_k_stride": partial(self._stride, f"{arrays.rhs[0]}_row", p.rhs.row),
             "load_lhs": partial(self._load_operand, "lhs"),
@@ -169,21 +174,25 @@ class _Hooks:
         origin = [self._aligned(f"{array}_offset", view.offset)] if view.offset else []
         for axis, (index, stride) in enumerate(zip(self.batch, view.batch)):
             origin.append(f"{index} * {self._aligned(f'{array}_batch{axis}', stride)}")
+        origin += [self._move(f"{array}_start{n}", start) for n, start in enumerate(view.starts)]
         axes = ((f"{rows}[:, None]", "row", view.row), (f"{columns}[None, :]", "column", view.column))
         steps = [
             f"{at} * {self._stride(f'{array}_{name}', step)}" for at, name, step in axes if step or whole
         ]
         return " + ".join([*origin, f"({' + '.join(steps) or 'tl.zeros((1, 1), tl.int32)'})"])
 
-    def _operand_pointers(
-        self, array: str, view: View, starts: Sequence[str], rows: str, columns: str
-    ) -> str:
-        pointers = f"{array} + {self._offsets(array, view, rows, columns, whole=True)}"
-        for index, start in zip(starts, view.starts):
-            highest = self._count(f"{index}_highest", start.highest)
-            clamped = f"tl.minimum(tl.maximum(tl.load({index}).to(tl.int64), 0), {highest})"
-            pointers += f" + {clamped} * {self._aligned(f'{index}_stride', start.stride)}"
-        return pointers
+    def _move(self, name: str, start: Start) -> str:
+        """How far an index that is known only at run time moves a view."""
+        place = [self.arrays.indices[start.number]]
+        place += [self._count(f"{name}_offset", start.offset)] if start.offset else []
+        for axis, (index, stride) in enumerate(zip(self.batch, start.batch)):
+            place += [f"{index} * {self._count(f'{name}_batch{axis}', stride)}"] if stride else []
+        highest = self._count(f"{name}_highest", start.highest)
+        clamped = f"tl.minimum(tl.maximum(tl.load({' + '.join(place)}).to(tl.int64), 0), {highest})"
+        return f"{clamped}.to({self.index_type}) * {self._aligned(f'{name}_stride', start.stride)}"
+
+    def _operand_pointers(self, array: str, view: View, rows: str, columns: str) -> str:
+        return f"{array} + {self._offsets(array, view, rows, columns, whole=True)}"
 
     # Loads and stores
 
@@ -191,7 +200,11 @@ class _Hooks:
         self, side: Side, pointers: str, free: str, inside: str, start: str, k_inside: str
     ) -> str:
         """A tile of an operand, in the type that is multiplied, with zeros past the edges."""
-        p, t, stored = self.p, self.tiling, self.p.view(side).dtype
+        p, t, view = self.p, self.tiling, self.p.view(side)
+        stored = view.dtype
+        if view.segment:
+            length = self._count(f"{side}_segment", view.segment.length)
+            pointers += f" + {start} // {length} * {self._aligned(f'{side}_jump', view.segment.jump)}"
         is_ragged = p.m % t.rows if side == "lhs" else p.n % t.columns
         free_axis = _Axis(free, inside if is_ragged else None)
         k_mask = k_inside if p.k % t.depth else None
@@ -201,6 +214,10 @@ class _Hooks:
 
         padding = 0.0 if stored.is_float else 0
         tile = f"tl.load({pointers}, {mask(free_axis.inside)}, {padding if is_ragged or k_mask else None})"
+        if view.narrowed:
+            tile, stored = _converted(f"{tile}.to(tl.float32)", F32, view.narrowed), view.narrowed
+        if side == "lhs" and self.is_tf32 and view.column != 1 and stored is F32:
+            tile = _TO_TF32.format(tile)
         if side != p.quantized or self.spec.dequantize is None:
             return _converted(tile, stored, p.operand_type)
         weights = self.code.let(

@@ -11,7 +11,7 @@ from hlocc.intmath import ceil_div
 from hlocc.ir import DType
 from hlocc.kernels.matmul.gpu import views
 from hlocc.kernels.matmul.plans import Simt
-from hlocc.kernels.matmul.problem import VECTOR_BYTES, Problem, name_operands, operand_types
+from hlocc.kernels.matmul.problem import VECTOR_BYTES, Problem, View, name_operands, operand_types
 from hlocc.plan.spec import LlvmKernel
 
 _SIDE = 16
@@ -34,11 +34,11 @@ class SimtGemm(LlvmKernel):
             split, *batch, tile_row, tile_column = unravel(block.to(index_type), *p.batch, down, across)
             begin = split * t.k_per_split(p.k)
             end = minimum(begin + t.k_per_split(p.k), p.k)
-            lhs = views.matrix(arrays.lhs, p.lhs, batch, arrays.lhs_starts)
-            rhs = views.matrix(arrays.rhs[0], p.rhs, batch, arrays.rhs_starts)
+            lhs = views.matrix(arrays.lhs, p.lhs, batch, arrays.indices)
+            rhs = views.matrix(arrays.rhs[0], p.rhs, batch, arrays.indices)
             thread_row, thread_column = divmod(k.thread, _SIDE)
-            a = _Slab(k, lhs, tile_row * t.rows, p.m, t.rows, t.depth, p.sum_type)
-            b = _Slab(k, rhs.transposed, tile_column * t.columns, p.n, t.columns, t.depth, p.sum_type)
+            a = _Slab(k, lhs, p.lhs, tile_row * t.rows, p.m, t.rows, t.depth, p.sum_type)
+            b = _Slab(k, rhs.transposed, p.rhs, tile_column * t.columns, p.n, t.columns, t.depth, p.sum_type)
 
             sums = k.vars([k.constant(0, p.sum_type)] * (t.rows * t.columns // THREADS))
             next_a, next_b = k.vars(a.fetch(begin, end)), k.vars(b.fetch(begin, end))
@@ -67,9 +67,17 @@ class _Slab:
     """`width` lines of an operand by `depth` of K, in LDS. `source` has a row for each of its `lines`."""
 
     def __init__(
-        self, k: KernelBuilder, source: Ref, first: Value, lines: int, width: int, depth: int, dtype: DType
+        self,
+        k: KernelBuilder,
+        source: Ref,
+        view: View,
+        first: Value,
+        lines: int,
+        width: int,
+        depth: int,
+        dtype: DType,
     ) -> None:
-        self.source, self.first, self.lines, self.width = source, first, lines, width
+        self.source, self.view, self.first, self.lines, self.width = source, view, first, lines, width
         self.run = min(width // _SIDE, VECTOR_BYTES // dtype.itemsize)  # neighbouring lines of one thread
         pitch = width + self.run  # so that the elements of a line fall in different banks
         self.shared = k.shared(dtype, depth * pitch).strided(1, pitch)
@@ -80,15 +88,16 @@ class _Slab:
 
     def fetch(self, start: Value, end: Value) -> list[Value]:
         """This thread's share of the slab that begins at `start`. Past an edge it reads the last element again."""
+        source = views.in_segment(self.source, self.view, minimum(start, end - 1))
         return [
-            views.fetch(self.source, minimum(self.first + line, self.lines - 1), minimum(start + at, end - 1))
+            views.fetch(source, minimum(self.first + line, self.lines - 1), minimum(start + at, end - 1))
             for line, at in self.copied
         ]
 
     def stage(self, fetched: list[Value], start: Value, end: Value) -> None:
         """Writes what was fetched to LDS, with zeros past the end of K."""
         for bits, (line, at) in zip(fetched, self.copied):
-            [value] = views.unpack(bits, self.source.dtype, self.shared.dtype)
+            [value] = views.unpack(bits, self.view, self.shared.dtype)
             self.shared[line, at] = select(start + at < end, value, 0)
 
     def own_lines(self, thread: Value) -> list[Value]:

@@ -4,14 +4,13 @@ In `x @ ((q.astype(bf16) - zero) * scale)`, `zero` and `scale` may change with t
 along K.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
+from hlocc.ir import Computation, Instruction, Shape, build, dtypes
 from hlocc.ir.match import splat_value
 from hlocc.kernels.matmul.problem import K_AXIS, Side
 from hlocc.kernels.matmul.select.graph import Graph
-from hlocc.kernels.matmul.select.operands import earlier
+from hlocc.kernels.matmul.select.operands import Loads, earlier, is_at_hand
 from hlocc.kernels.matmul.select.placement import Placed
 from hlocc.loops import index as ix
 
@@ -37,10 +36,13 @@ class _NoMatch(Exception):
 
 
 def find_dequantization(
-    operand: Placed, side: Side, graph: Graph, types: Sequence[DType]
+    operand: Placed, side: Side, dot: Instruction, graph: Graph, loads: Loads
 ) -> Dequantization | None:
-    """How an operand is computed from 8-bit weights of one of the `types`, if it is."""
-    finder = _Finder(side, graph, [dtype for dtype in types if dtype.itemsize == 1])
+    """How an operand is computed from 8-bit weights that the kernel can load, if it is."""
+    if not operand.is_plain:
+        return None
+    types = [dtype for dtype in loads.types if dtype.itemsize == 1]
+    finder = _Finder(side, dot, graph, loads._replace(types=types, narrows=False))
     try:
         root = finder.scalar(operand)
     except _NoMatch:
@@ -54,8 +56,8 @@ def find_dequantization(
 
 
 class _Finder:
-    def __init__(self, side: Side, graph: Graph, types: list[DType]) -> None:
-        self._side, self._graph, self._types = side, graph, types
+    def __init__(self, side: Side, dot: Instruction, graph: Graph, loads: Loads) -> None:
+        self._side, self._dot, self._graph, self._loads = side, dot, graph, loads
         self.weights: dict[Placed, Instruction] = {}
         self.scales: dict[tuple[Placed, int], Instruction] = {}
         self.ops = 0
@@ -83,11 +85,15 @@ class _Finder:
     def _narrow(self, placed: Placed) -> Placed | None:
         """The whole matrix of narrow numbers that `placed` is made from, by conversions and moves alone."""
         found = None
-        while source := earlier(placed, self._graph):
-            placed = source
-            if placed.array.dtype in self._types and placed.is_matrix():
-                found = placed
-        return found if placed.is_full() else None
+        while source := earlier(placed, self._graph, self._loads):
+            placed, stored = source, source.in_segments(K_AXIS[self._side])
+            if (
+                stored.is_matrix()
+                and self._loads.takes(stored)
+                and is_at_hand(stored, self._dot, self._graph)
+            ):
+                found = stored
+        return found if found and found.is_full() else None
 
     def _scale(self, placed: Placed) -> tuple[Placed, int] | None:
         """The matrix with one element for each group along K, and the length of a group."""

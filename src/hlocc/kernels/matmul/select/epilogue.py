@@ -12,12 +12,13 @@ from hlocc.dsl import triton
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.match import splat_value
 from hlocc.kernels.matmul.select.graph import Graph
-from hlocc.kernels.matmul.select.operands import Sizes
-from hlocc.kernels.matmul.select.placement import Placed
+from hlocc.kernels.matmul.select.operands import Loads, Sizes, is_at_hand
+from hlocc.kernels.matmul.select.placement import WINDOWS, Placed
 from hlocc.loops import index as ix
 from hlocc.loops.moves import coordinates
 
-_INPUT_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32, dtypes.S32, dtypes.PRED)
+_STORED_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)
+_INPUT_TYPES = (*_STORED_TYPES, dtypes.S32, dtypes.PRED)
 # An epilogue and a loop kernel may differ in the last bits of these.
 _APPROXIMATE = {"divide", "exponential", "log", "sqrt", "rsqrt", "erf", "tanh"}
 _MAX_OPS = 48
@@ -32,6 +33,12 @@ class Epilogue(NamedTuple):
     result: Placed
     inputs: tuple[Placed, ...] = ()
     function: Computation | None = None  # None if the product is stored as it is
+    base: Instruction | None = None  # the array in which the result is a slot
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the product is stored as it is, in an array of its own."""
+        return not (self.function or self.base)
 
     def matrices(self) -> int:
         return sum(placed.is_full() for placed in self.inputs)
@@ -57,8 +64,8 @@ def _scalar(inst: Instruction, operands: list[Instruction]) -> Instruction:
 class _Builder:
     """Writes the scalar computation, one instruction of the graph at a time."""
 
-    def __init__(self, graph: Graph, dot: Instruction) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, dot: Instruction, in_place: bool) -> None:
+        self.graph, self.dot, self.in_place = graph, dot, in_place
         batch, m, n, _ = Sizes.of(dot)
         dims = (*batch, m, n)
         self.result = Placed(dot, dims, ix.join([ix.variable(*axis) for axis in enumerate(dims)], dims))
@@ -106,10 +113,21 @@ class _Builder:
         while source:
             strides = source.strides()
             # A matrix that lies across the result would be read one element at a time.
-            if strides is not None and (not source.is_full() or self._lies_alike(strides)):
+            is_aligned = strides is not None and (not source.is_full() or self._lies_alike(strides))
+            if is_aligned and self._follows(source):
                 best = source
-            source = None if source.array in self.graph.stored else source.before()
+            if source.array in self.graph.stored:
+                break
+            source = (
+                source.before_window()
+                if self.in_place and source.array.opcode in WINDOWS
+                else source.before()
+            )
         return best
+
+    def _follows(self, placed: Placed) -> bool:
+        loads = Loads(_INPUT_TYPES, in_place=True, aligned=True)
+        return placed.is_plain or (loads.takes(placed) and is_at_hand(placed, self.dot, self.graph))
 
     def _lies_alike(self, strides: tuple[int, ...]) -> bool:
         own = self.result.strides() or ()
@@ -143,12 +161,27 @@ class _Builder:
         return Epilogue(outputs, result, tuple(self.inputs), function)
 
 
-def find_epilogues(dot: Instruction, graph: Graph) -> Iterator[Epilogue]:
-    """Ever longer epilogues. The first stores the dot itself."""
-    builder = _Builder(graph, dot)
+def _into_slot(epilogue: Epilogue, update: Instruction, graph: Graph) -> Epilogue | None:
+    """The epilogue that also does the dynamic-update-slice of its result, if nothing else reads the old array."""
+    base, value, *starts = update.operands
+    if epilogue.outputs != (value,) or graph.users[base] != [update] or base in graph.stored:
+        return None
+    slot = epilogue.result.in_slot(update, starts)
+    if not (slot and slot.starts() and slot.is_matrix() and Loads(_STORED_TYPES, aligned=True).takes(slot)):
+        return None
+    return epilogue._replace(outputs=(update,), result=slot, base=base)
+
+
+def find_epilogues(dot: Instruction, graph: Graph, *, in_place: bool = False) -> Iterator[Epilogue]:
+    """Ever longer epilogues. The first stores the dot itself. `in_place` lets them read and write dynamic slices."""
+    builder = _Builder(graph, dot, in_place)
     yield builder.finish(dot)
     last, pending = dot, _Frontier(graph, dot)
     while last not in graph.stored and (inst := pending.pop()) and inst not in graph.taken:
+        if inst.opcode == "dynamic-update-slice" and in_place and not pending.waiting():
+            is_whole = inst.operands[1] is last and builder.copies_are_unseen()
+            if is_whole and (updating := _into_slot(builder.finish(last), inst, graph)):
+                yield updating
         if isinstance(inst.op, ops.Transpose):
             at = coordinates(builder.result.index, inst.operands[0].dims)
             moved = Placed(inst, builder.result.dims, ix.join([at[a] for a in inst.op.dimensions], inst.dims))

@@ -7,7 +7,8 @@ from hlocc.ir.graph import users_of
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.kernels.matmul.select.placement import MOVES
 
-_IN_MEMORY = ("parameter", "constant", "get-tuple-element", "dot")
+_GIVEN = ("parameter", "constant", "get-tuple-element")
+_UPDATES = ("dynamic-update-slice", "scatter")
 
 
 class Graph:
@@ -49,8 +50,24 @@ class Graph:
             pending += self.users[inst]
         return True
 
+    def is_in_memory(self, x: Instruction) -> bool:
+        """Whether `x` is in memory in any case."""
+        return x.opcode in _GIVEN or x.opcode in _UPDATES or x in self.stored
+
+    def is_updated_before(self, x: Instruction, reader: Instruction) -> bool:
+        """Whether `reader` waits for an update of `x`, which then could not be made in place."""
+        updates = {user for user in self.users[x] if user.opcode in _UPDATES and user.operands[0] is x}
+        first = min(map(self.position.__getitem__, updates), default=len(self.position))
+        seen, pending = set[Instruction](), [reader]
+        while pending:
+            inst = pending.pop()
+            if inst not in seen and self.position.get(inst, first) >= first:
+                seen.add(inst)
+                pending += inst.operands
+        return not seen.isdisjoint(updates)
+
     def is_kept(self, x: Instruction) -> bool:
         """Whether all of `x` is likely to be in memory whatever part of it one dot reads."""
         while x.opcode in MOVES and len(self.users[x]) <= 1:
             x = x.operands[0]
-        return x.opcode in _IN_MEMORY or x in self.stored or len(self.users[x]) > 1
+        return self.is_in_memory(x) or x.opcode == "dot" or len(self.users[x]) > 1

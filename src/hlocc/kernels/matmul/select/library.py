@@ -24,9 +24,14 @@ class BlasSelector:
 
     def choice(self, products: Sequence[Product]) -> Choice | None:
         """A call for the first that the library takes of `products`, which are one dot with ever shorter epilogues."""
-        bare = next(product for product in products if product.epilogue.function is None)
+        bare = next(product for product in products if product.epilogue.is_bare)
         p, target = bare.problem, self._context.target
-        if not (p.lhs.dtype is p.rhs.dtype is p.operand_type) or p.quantized or p.lhs.starts or p.rhs.starts:
+        if (
+            not (p.lhs.dtype is p.rhs.dtype is p.operand_type)
+            or p.quantized
+            or p.lhs.narrowed
+            or p.rhs.narrowed
+        ):
             return None
         split_k = tiling.library_split_k(p, target)
         for product in [bare] if split_k > 1 else products:
@@ -44,6 +49,8 @@ class BlasSelector:
 
 def _plan(problem: Problem, epilogue: Computation | None, split_k: int, target: Target) -> BlasLt | None:
     """The call, if the interface can express it. It computes the transposed product, as it is column-major."""
+    if problem.index_types or problem.segment_length:
+        return None
     p = problem.split(split_k) if split_k > 1 else problem
     dtype, form = p.operand_type, linear_form(epilogue)
     if form is None or len(p.batch) > 1 or max(p.m, p.n, p.k, p.batches) > _MAX_SIZE:

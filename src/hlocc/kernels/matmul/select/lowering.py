@@ -4,19 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
-from hlocc.ir.shape import row_major_strides
 from hlocc.kernels.matmul.op import Matmul
 from hlocc.kernels.matmul.plans import CpuGemmPlan, CpuGemvPlan, Plan
-from hlocc.kernels.matmul.problem import Operands, Problem, Scale, Side, Start
+from hlocc.kernels.matmul.problem import Operands, Problem, Scale, Side
 from hlocc.kernels.matmul.select.dequantization import Dequantization
 from hlocc.kernels.matmul.select.epilogue import Epilogue
-from hlocc.kernels.matmul.select.graph import Graph
-from hlocc.kernels.matmul.select.operands import dot_axes, make_problem
+from hlocc.kernels.matmul.select.operands import dot_axes, index_arrays, make_problem
 from hlocc.kernels.matmul.select.placement import Placed
-from hlocc.loops import index as ix
-from hlocc.loops.moves import coordinates
-
-_START_TYPES = (dtypes.S32, dtypes.U32, dtypes.S64)
 
 
 def dot_as_reduce(dot: Instruction) -> Instruction:
@@ -34,20 +28,14 @@ def dot_as_reduce(dot: Instruction) -> Instruction:
     return build.convert(build.sum_over(build.make("multiply", *operands), summed), dot.dtype)
 
 
-class Source(NamedTuple):
-    """The array that an operand is read from, and the indices that its view's `starts` stand for."""
-
-    array: Instruction
-    starts: tuple[Instruction, ...] = ()
-
-
 class Product(NamedTuple):
     """A dot with its operands found and its epilogue chosen."""
 
     dot: Instruction
     problem: Problem
-    lhs: Source
-    rhs: Source
+    lhs: Instruction
+    rhs: Instruction
+    indices: tuple[Instruction, ...]
     epilogue: Epilogue
     dequantization: Dequantization | None = None
 
@@ -63,7 +51,8 @@ class Product(NamedTuple):
         if dequantization:
             operands = operands | {dequantization.side: dequantization.weights}
         lhs, rhs, scales = operands["lhs"], operands["rhs"], dequantization.scales if dequantization else ()
-        problem = make_problem(dot, [lhs, rhs, epilogue.result, *epilogue.inputs, *scales], dtype)
+        arrays = [lhs, rhs, epilogue.result, *epilogue.inputs, *scales]
+        problem = make_problem(dot, arrays, dtype)
         if dequantization:
             count = len(epilogue.inputs)
             problem = problem._replace(
@@ -71,35 +60,11 @@ class Product(NamedTuple):
                 scales=tuple(map(Scale, problem.extras[count:], dequantization.groups)),
                 quantized=dequantization.side,
             )
-        product = Product(dot, problem, Source(lhs.array), Source(rhs.array), epilogue, dequantization)
+        product = Product(dot, problem, lhs.array, rhs.array, index_arrays(arrays), epilogue, dequantization)
         return product if problem.result.column == 1 else product.transposed()
 
     def transposed(self) -> "Product":
         return self._replace(problem=self.problem.transposed(), lhs=self.rhs, rhs=self.lhs)
-
-    def through_dynamic_slice(self, graph: Graph) -> "Product":
-        """The product that reads a dynamically sliced right operand in place, as one layer of stacked weights."""
-        window, p = self.rhs.array, self.problem
-        if window.opcode != "dynamic-slice" or window not in graph.users or window in graph.stored:
-            return self
-        (whole, *indices), dims = window.operands, p.dims("rhs")
-        terms = ((ix.variable(axis, dims[axis]), stride) for axis, stride in enumerate(p.rhs.strides()))
-        at = coordinates(ix.weighted_sum(terms).plus(p.rhs.offset), window.dims)
-        placed = Placed(whole, dims, ix.join(at, whole.dims))
-        if not (
-            placed.is_matrix() and graph.is_kept(whole) and all(x.dtype in _START_TYPES for x in indices)
-        ):
-            return self
-        *batch, row, column = placed.strides() or ()
-        moving = [axis for axis, size in enumerate(window.dims) if size < whole.dims[axis]]
-        steps = row_major_strides(whole.dims)
-        starts = tuple(Start(indices[a].dtype, whole.dims[a] - window.dims[a], steps[a]) for a in moving)
-        view = p.rhs._replace(
-            batch=tuple(batch), row=row, column=column, offset=placed.index.offset, starts=starts
-        )
-        return self._replace(
-            problem=p._replace(rhs=view), rhs=Source(whole, tuple(indices[a] for a in moving))
-        )
 
 
 class Choice(NamedTuple):
@@ -110,14 +75,14 @@ class Choice(NamedTuple):
 
     def operands(self) -> list[Instruction]:
         first = self.products[0]
-        return Operands(
-            lhs=first.lhs.array,
-            rhs=[product.rhs.array for product in self.products],
-            lhs_starts=first.lhs.starts,
-            rhs_starts=first.rhs.starts,
+        reads = Operands(
+            lhs=first.lhs,
+            rhs=[product.rhs for product in self.products],
             extras=[placed.array for placed in first.epilogue.inputs],
             scales=[placed.array for placed in first.dequantization.scales] if first.dequantization else [],
+            indices=first.indices,
         ).flat()
+        return [*reads, first.epilogue.base] if first.epilogue.base else reads
 
     def outputs(self) -> list[Instruction]:
         return [output for product in self.products for output in product.epilogue.outputs]

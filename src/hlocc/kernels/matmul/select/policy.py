@@ -3,7 +3,7 @@
 from math import prod
 
 from hlocc.ir import DType, dtypes
-from hlocc.kernels.matmul.problem import Problem
+from hlocc.kernels.matmul.problem import SIDES, Problem
 from hlocc.kernels.matmul.select.epilogue import Epilogue
 from hlocc.kernels.matmul.select.operands import Sizes
 from hlocc.kernels.precision import has_matrix_unit
@@ -20,6 +20,10 @@ _MANY_DOTS, _MIN_FUSED_AMONG_MANY = 12, 1 << 19
 _MAX_LIGHT_EPILOGUE = 8  # instructions
 _MAX_TINY_WORK = 1 << 23  # multiply-adds
 _MIN_SMALL_MATRICES, _MAX_SMALL_SIDE = 1024, 32
+_MIN_THIN_BATCHED, _MIN_BATCHED = 32, 512  # rows or columns of each matrix
+_MIN_COSTLY_COPY_BYTES = 1 << 20
+_BYTE_COST = 115  # copying a byte takes as long as this many multiply-adds of 16-bit operands, each way
+_LIBRARY_LEAD = 0.2  # how much longer a generated kernel takes
 
 
 def is_gemv(sizes: Sizes, dtype: DType, target: Target) -> bool:
@@ -49,6 +53,27 @@ def prefers_generated(p: Problem, target: Target, *, is_in_loop: bool) -> bool:
     is_tiny = p.operand_type is dtypes.F32 and p.result_size * p.k <= _MAX_TINY_WORK
     is_slow = is_many_small or (is_tiny and is_in_loop and target.vendor == "nvidia")
     return is_slow and has_matrix_unit(target, p.operand_type, p.exact)
+
+
+def prefers_in_place(p: Problem) -> bool:
+    """Whether the copies that the library would need take longer than it saves."""
+    arrays = [(p.view(side), prod(p.dims(side))) for side in SIDES]
+    if min(p.m, p.n) <= MAX_THIN_ROWS and not max(arrays, key=lambda pair: pair[1])[0].is_strided:
+        return True
+    arrays += [(view, p.result_size) for view in (p.result, *p.extras) if view.row and view.column]
+    copied = sum(size * view.dtype.itemsize for view, size in arrays if not view.is_strided)
+    work = p.result_size * p.k * p.operand_type.itemsize / 2
+    return copied >= _MIN_COSTLY_COPY_BYTES and 2 * copied * _BYTE_COST > _LIBRARY_LEAD * work
+
+
+def is_large_weight(sizes: Sizes) -> bool:
+    """Whether casting the larger operand in front would take longer than a launch."""
+    return prod(sizes.batch) * max(sizes.m, sizes.n) * sizes.k >= _MIN_GEMV_ELEMENTS
+
+
+def min_batched_side(other_side: int) -> int:
+    """How many rows or columns each matrix must keep when outer ones become a batch."""
+    return _MIN_THIN_BATCHED if other_side <= MAX_THIN_ROWS else _MIN_BATCHED
 
 
 def repays_epilogue(p: Problem, dots: int) -> bool:

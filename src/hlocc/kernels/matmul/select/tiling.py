@@ -79,6 +79,12 @@ def _max_sums(p: Problem, target: Target, is_heavy: bool) -> int:
     return 1 << 14 if is_heavy or converts or (itemsize == 1 and target.vendor == "nvidia") else 1 << 15
 
 
+def _stage_bytes(p: Problem, rows: int, columns: int, depth: int) -> int:
+    """The LDS that one step's tiles take: as they lie in memory, or as they are multiplied if that is wider."""
+    lhs, rhs = (max(view.dtype.itemsize, p.operand_type.itemsize) for view in (p.lhs, p.rhs))
+    return (rows * lhs + columns * rhs) * depth
+
+
 def _covering(size: int) -> int:
     return max(_MIN_TILE_SIDE, next_power_of_two(size))
 
@@ -90,8 +96,9 @@ def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> l
     tiles = list(_TILES[target.matrix_unit])
     if (side := _covering(max(p.m, p.n))) <= _MAX_ONE_WARP_SIDE:
         tiles, depth = [_Tile(side, side, warps=1)], max(min(depth, _covering(p.k)), 32 // itemsize)
+    depth = gcd(depth, p.segment_length)
     for rows, columns, warps in tiles:
-        stage_bytes = (rows + columns) * depth * itemsize
+        stage_bytes = _stage_bytes(p, rows, columns, depth)
         if target.vendor == "nvidia":
             # Two blocks on a compute unit hide each other's epilogues.
             stages = 4 if rows * columns < 1 << 14 and 2 * 4 * stage_bytes <= target.lds_bytes else 3
@@ -121,7 +128,7 @@ def _thin_tilings(p: Problem, target: Target, depth: int, max_sums: int) -> Iter
     split_k = max(n for n in _split_ks(p, depth) if n <= max(min(wanted, 8), 1))
     stages = 2
     if target.vendor == "nvidia":
-        stages = 3 if converts else min(5, target.lds_bytes // (sum(sides) * depth * itemsize))
+        stages = 3 if converts else min(5, target.lds_bytes // _stage_bytes(p, rows, columns, depth) - 1)
     yield MatrixUnit(rows=rows, columns=columns, depth=depth, warps=4, stages=stages, split_k=split_k)
 
 
@@ -147,14 +154,14 @@ def library_split_k(p: Problem, target: Target) -> int:
 
 def cpu_gemm_plan(p: Problem) -> CpuGemmPlan:
     """The plan, with split-K if the result is too small to occupy several cores."""
-    wanted = 16 // _blocks(p, rows=144, columns=64)
+    wanted = 1 if p.segment_length else 16 // _blocks(p, rows=144, columns=64)
     return CpuGemmPlan(split_k=next((n for n in range(wanted, 3, -1) if p.k % n == 0 and p.k >= 512 * n), 1))
 
 
 def cpu_gemv_plan(p: Problem) -> CpuGemvPlan:
     """The plan. Cores read faster from long stretches of memory, so they share K before the columns."""
     splits = (n for n in (_MAX_FUSED_SPLITS, 2) if p.k % n == 0 and p.k >= 64 * n and p.batches < 4)
-    return CpuGemvPlan(split_k=next(splits, 1))
+    return CpuGemvPlan(split_k=1 if p.segment_length else next(splits, 1))
 
 
 def _gemv_cost(problems: Sequence[Problem], t: Gemv, target: Target) -> float:

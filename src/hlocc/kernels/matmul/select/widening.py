@@ -1,4 +1,4 @@
-"""Sees through conversions that lose nothing, so that a kernel can load the narrow values themselves."""
+"""Sees through conversions, so that a kernel can load the values from before them."""
 
 from hlocc.ir import DType, Instruction, dtypes
 from hlocc.kernels.fp8 import FP8, decoded_from
@@ -13,6 +13,13 @@ WIDER = {
     dtypes.F16: (dtypes.F32, dtypes.F64),
     dtypes.F32: (dtypes.F64,),
 }
+# The types that a kernel can round a type to as it loads it.
+_NARROWER = {
+    dtypes.F64: (dtypes.F32,),
+    dtypes.F32: (dtypes.BF16, dtypes.F16),
+    dtypes.BF16: (dtypes.F16,),
+    dtypes.F16: (dtypes.BF16,),
+}
 
 
 def widening_to(dtype: DType, fp8: tuple[DType, ...]) -> tuple[DType, ...]:
@@ -24,6 +31,10 @@ def widened_from(x: Instruction) -> Instruction | None:
     if x.opcode == "convert" and x.dtype in WIDER.get(x.operands[0].dtype, ()):
         return x.operands[0]
     return decoded_from(x)
+
+
+def is_narrowing(x: Instruction) -> bool:
+    return x.opcode == "convert" and x.dtype in _NARROWER.get(x.operands[0].dtype, ())
 
 
 def narrowest_type(x: Instruction) -> DType:
