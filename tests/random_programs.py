@@ -9,6 +9,7 @@ import random
 from typing import NamedTuple
 
 import numpy as np
+import random_scans
 
 from hlocc.ir import Computation, Module, Shape, build, dtypes, ops
 from hlocc.ir.attributes import WindowDim
@@ -29,7 +30,7 @@ class Case(NamedTuple):
     arguments: list[np.ndarray]
 
 
-def random_case(seed, only=()):
+def random_case(seed, only=(), steps=None):
     scope = Scope(random.Random(seed))
     rng = scope.rng
     scope.sizes = rng.sample(SIZES, 3) + rng.sample(LONG_SIZES, rng.random() < 0.4) * 2
@@ -39,7 +40,7 @@ def random_case(seed, only=()):
     dims = scope.new_dims()
     for _ in range(rng.randint(1, 2)):
         scope.pool.append(scope.leaf(Shape(rng.choice(scope.types), dims)))
-    scope.grow(rng.randint(3, 16))
+    scope.grow(steps or rng.randint(3, 16))
     results = [scope.pool[-1], *(scope.pick() for _ in range(rng.randint(0, 4)))]
     module = Module("random", Computation.of("main", scope.parameters, build.pack(results)))
     for number, parameter in enumerate(scope.parameters):
@@ -573,6 +574,18 @@ class Scope:
         body = self._callee(state, masked_step if is_masked else step)
         return self._small_results(make(ops.While(condition, body), state), 3)
 
+    def scan_weights(self, x):
+        return self._of_scan(random_scans.scan_weights(self, x))
+
+    def scan_caches(self, x):
+        return self._of_scan(random_scans.scan_caches(self, x))
+
+    def scan_pair(self, x):
+        return self._of_scan(random_scans.scan_pair(self, x))
+
+    def _of_scan(self, results):
+        return results and self._small_results(build.pack(results.operands[::-1]), None)
+
     def conditional(self, x):
         if self.depth == 2:
             return None
@@ -595,5 +608,6 @@ OPS = [
     for name in """binary unary convert select transpose transpose reverse reshape reshape broadcast slice pad shift
     stack stack pairs lanes lanes guarded_write barrier layer layer
     concatenate dynamic_slice dynamic_update_slice dynamic_update_slice gather scatter scatter reduce reduce reduce
-    normalize normalize normalize argmax reduce_window scan top_k sort dot loop loop conditional""".split()
+    normalize normalize normalize argmax reduce_window scan top_k sort dot loop loop conditional
+    scan_weights scan_caches scan_pair""".split()
 ]

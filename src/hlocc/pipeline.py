@@ -25,7 +25,8 @@ from hlocc.passes.expand import expand
 from hlocc.passes.folding import fold_constants
 from hlocc.passes.guarded_writes import narrow_guards
 from hlocc.passes.inline import inline
-from hlocc.passes.loops.optimize import optimize_loops
+from hlocc.passes.loops.in_place import update_stacks_in_place
+from hlocc.passes.loops.optimize import optimize_loops, unroll_loops
 from hlocc.passes.loops.sinking import sink_invariants
 from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
@@ -74,6 +75,8 @@ PASSES = {
     "barriers": Pass(lambda module, _: narrow_barriers(module, barriers_on_scores), optional=True),
     "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
     "loops": Pass(optimize_loops, optional=True),
+    "stacks-in-place": Pass(lambda module, _: update_stacks_in_place(module), optional=True),
+    "unroll-loops": Pass(unroll_loops, optional=True),
     "sink-invariants": Pass(lambda module, _: sink_invariants(module), optional=True),
     "split-reductions": Pass(split_reductions, optional=True),
     "prologue-epilogue": Pass(wrap_kernels, optional=True),
@@ -85,7 +88,9 @@ PIPELINE = (
     *("inline", "dce", "callbacks", "collectives", "expand"),
     *("simplify", "constant-folding", "simplify", "cse", "dce"),
     # After folding, since a counted loop may lose its counter, and its condition then means nothing.
-    *("barriers", "dce", "loops", "dce", "sink-invariants", "simplify", "dce", "guarded-writes", "dce"),
+    *("barriers", "dce", "loops", "dce", "guarded-writes", "dce"),
+    # These look for one slice of each stack in a trip, so unrolling comes after them.
+    *("stacks-in-place", "simplify", "dce", "sink-invariants", "unroll-loops", "simplify", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
     *("attention", "convolution", "dce", "matmul", "combine-collectives", "dce"),
     *("split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),

@@ -14,6 +14,7 @@ from hlocc.ir.rewrite import rewrite
 from hlocc.loops.elements import Elements, is_generated
 from hlocc.passes.context import Context
 from hlocc.passes.guarded_writes import WRITES
+from hlocc.passes.loops.stacks import overwritten_state
 from hlocc.passes.rounding import mark_rounded_values
 from hlocc.plan.barriers import barrier_sources
 from hlocc.plan.builder import Lowering, StepBuilder
@@ -66,6 +67,14 @@ class _Planner:
         """Zeros and the like are written afresh for each update, which is cheaper than copying them."""
         return self._compute(behind_reshapes(inst))[0] if is_generated(inst) else self._value(inst)
 
+    def _starts(self, loop: Instruction) -> list[Tensor]:
+        """A stacked result that the loop fills needs no first value."""
+        filled = overwritten_state(loop)
+        return [
+            Tensor(x.shape, x, is_undefined=True) if n in filled else self._to_overwrite(x)
+            for n, x in enumerate(loop.operands)
+        ]
+
     def _compute(self, inst: Instruction) -> list[Tensor]:
         """Adds the steps of an instruction, and returns the tensors of its results."""
         op = inst.op
@@ -117,7 +126,8 @@ class _Planner:
         if not (found := as_lane_loop(inst, inst.operands, used, self.target)):
             return None
         step = _loop_kernel_step(inst, found, self._value, results)
-        step.bases = {results[n]: self._to_overwrite(inst.operands[n]) for n in found.updated}
+        starts = self._starts(inst)
+        step.bases = {results[n]: starts[n] for n in found.updated}
         self.grouping.add_step(step)
         return [results[n] if n in found.writes else self._value(x) for n, x in enumerate(inst.operands)]
 
@@ -138,7 +148,7 @@ class _Planner:
 
     def _loop(self, inst: Instruction, results: list[Tensor]) -> list[Tensor]:
         """State that the body leaves as it is is read where it lies; the rest is updated in place."""
-        op, starts = inst.op_as(ops.Loop), [self._to_overwrite(x) for x in inst.operands]
+        op, starts = inst.op_as(ops.Loop), self._starts(inst)
         in_place = {n: n for n in range(len(starts))}
         condition = self._inner(op.condition, in_place)
         body = self._uncounted_loop_kernel(inst) or self._inner(op.body, in_place)

@@ -14,18 +14,24 @@ def without_scatter(inst: Instruction) -> Instruction | None:
 
 def while_copying(inst: Instruction) -> Instruction | None:
     """Turns a scatter of one window into a select, for an operand that must be copied anyway."""
-    sizes = _is_plain(inst) and _only_window(inst)
-    if not sizes:
+    if not (sizes := only_window(inst)):
         return None
-    x, indices, update = inst.operands
+    x, indices, _ = inst.operands
     given, is_inside = Array(indices).flatten().astype(dtypes.S64), constant(True, dtypes.PRED)
-    starts = [build.full(Shape(dtypes.S64), 0)] * x.shape.rank
+    starts = {}
     for entry, axis in enumerate(inst.op_as(ops.Scatter).scatter_dims_to_operand_dims):
         start = given[entry]
         starts[axis], is_inside = start.inst, is_inside & (start >= 0) & (start <= x.dims[axis] - sizes[axis])
-    old = build.make(ops.DynamicSlice(tuple(sizes)), x, *starts)
-    new = build.make("dynamic-update-slice", x, _combined(inst, old, build.reshape(update, sizes)), *starts)
-    return where(is_inside, Array(new), Array(x)).inst
+    return where(is_inside, Array(as_update_slice(inst, sizes, starts)), Array(x)).inst
+
+
+def as_update_slice(inst: Instruction, sizes: list[int], starts: dict[int, Instruction]) -> Instruction:
+    """Returns what a scatter of one window gives if that is in range. `starts` are by the operand's axes."""
+    x, indices, update = inst.operands
+    zero = build.full(next((start.shape for start in starts.values()), Shape(indices.dtype)), 0)
+    corner = [starts.get(axis, zero) for axis in range(x.shape.rank)]
+    old = build.make(ops.DynamicSlice(tuple(sizes)), x, *corner)
+    return build.make("dynamic-update-slice", x, _combined(inst, old, build.reshape(update, sizes)), *corner)
 
 
 def _is_plain(inst: Instruction) -> bool:
@@ -36,8 +42,10 @@ def _is_plain(inst: Instruction) -> bool:
     return is_known and x.dtype is update.dtype is inst.dtype and indices.shape.size > 0
 
 
-def _only_window(inst: Instruction) -> list[int] | None:
-    """Returns the window's size along each axis of the operand, if there is just one."""
+def only_window(inst: Instruction) -> list[int] | None:
+    """Returns the window's size along each axis of the operand, if a plain scatter has just one."""
+    if not _is_plain(inst):
+        return None
     (x, indices, update), op = inst.operands, inst.op_as(ops.Scatter)
     window_axes = other_axes(x.shape.rank, op.inserted_window_dims, op.input_batching_dims)
     window = dict(zip(window_axes, op.update_window_dims))
@@ -62,7 +70,7 @@ def _known_values(indices: Instruction) -> list[int] | None:
 def _one_known_window(inst: Instruction) -> Instruction | None:
     """Turns a scatter such as `x.at[1:-1].add(u)` into an update of a slice."""
     (x, indices, update), axes = inst.operands, inst.op_as(ops.Scatter).scatter_dims_to_operand_dims
-    sizes = _only_window(inst)
+    sizes = only_window(inst)
     if sizes is None or (given := _known_values(indices)) is None:
         return None
     corner = [dict(zip(axes, given)).get(axis, 0) for axis in range(x.shape.rank)]

@@ -37,6 +37,7 @@ class Tensor:
     origin: Instruction  # for reports
     literal: Literal | None = None
     outlives_run: bool = False  # then steps write it, and `literal` is only what it starts as
+    is_undefined: bool = False  # a base whose contents do not matter, which no step writes
     buffer: Buffer = NOWHERE
 
 

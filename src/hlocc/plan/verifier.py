@@ -25,8 +25,8 @@ def _require(holds: bool, value: Tensor, fault: str) -> None:
 
 
 def _variables(values: Iterable[Tensor]) -> list[Tensor]:
-    """Without constants and empty arrays, which no step need write."""
-    return [value for value in values if not value.literal and value.shape.nbytes]
+    """Without constants, undefined and empty arrays, which no step need write."""
+    return [value for value in values if not (value.literal or value.is_undefined) and value.shape.nbytes]
 
 
 def _verify_dataflow(plan: Plan) -> None:

@@ -138,6 +138,8 @@ class _Scope:
 
     def _moved(self, value: Tensor, buffer: Buffer) -> Tensor:
         """The tensor if it lies in this buffer, and otherwise a copy of it there."""
+        if value.is_undefined:
+            return replace(value, buffer=buffer)
         if self._buffer(value) is buffer:
             return value
         copy = Tensor(value.shape, value.origin, buffer=buffer)

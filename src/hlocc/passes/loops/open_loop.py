@@ -4,13 +4,16 @@ An invariant is then the outer instruction itself, so a rewrite can look through
 without adding an operand. Closing the loop drops dead state, and hoists what depends on no state.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from hlocc.ir import Computation, Instruction, build, ops
+from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.ops import ELEMENTWISE
-from hlocc.ir.rewrite import Rule, instantiate
+from hlocc.ir.rewrite import Rule, instantiate, rewrite
+from hlocc.passes.cleanup import through_tuple
 
 FREE = {
     "parameter",
@@ -57,6 +60,23 @@ class OpenLoop:
         """Returns the instructions of the body and the test, operands first."""
         return up_to(self.outer, [self.test, *self.updated])
 
+    def users(self) -> dict[Instruction, list[Instruction]]:
+        """Returns the users in the body of each value. The test and each update are used by a `tuple`."""
+        users: dict[Instruction, list[Instruction]] = defaultdict(list)
+        ends = [build.pack([x]) for x in (self.test, *(self.updated[n] for n in self.changing))]
+        for inst in self.instructions() + ends:
+            for operand in dict.fromkeys(inst.operands):
+                users[operand].append(inst)
+        return users
+
+    def varying(self) -> set[Instruction]:
+        """Returns the values that depend on the state."""
+        varying = {self.state[n] for n in self.changing}
+        for inst in self.instructions():
+            if not varying.isdisjoint(inst.operands):
+                varying.add(inst)
+        return varying
+
     def carry(self, start: Instruction) -> int:
         """Adds state that keeps its first value until the caller updates it, and returns its number."""
         placeholder = build.parameter(0, start.shape)
@@ -101,6 +121,26 @@ class OpenLoop:
 
 def is_pure_loop(inst: Instruction) -> bool:
     return inst.opcode == "loop" and not inst.has_side_effect()
+
+
+def rewrite_loops(
+    computation: Computation, rule: Callable[[Instruction, set[int]], list[Instruction] | None]
+) -> None:
+    """Replaces each loop without side effects, once, by the results that `rule` returns for it.
+
+    The rule is also given the numbers of the results that are used. The others may be anything of the right shape.
+    """
+    if not any(map(is_pure_loop, computation.instructions)):
+        return
+    users = users_of(computation)
+
+    def replaced(inst: Instruction) -> Instruction | None:
+        if inst not in users or not is_pure_loop(inst):
+            return through_tuple(inst)
+        results = rule(inst, {user.op_as(ops.GetTupleElement).index for user in users[inst]})
+        return None if results is None else build.pack(results)
+
+    rewrite(computation, replaced)
 
 
 def advanced(body: Computation, state: Sequence[Instruction], steps: int) -> list[Instruction]:

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from hlocc.ir import Computation, Instruction, Module, build, ops
+from hlocc.ir import Computation, Instruction, Module, ops
 from hlocc.ir.graph import users_of
-from hlocc.ir.rewrite import rewrite
 from hlocc.passes.branches import select_cheap_branches
-from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.context import Context
 from hlocc.passes.folding import fold_constants
 from hlocc.passes.loops.counting import count_trips
-from hlocc.passes.loops.open_loop import FREE, POINTWISE, OpenLoop, advanced
+from hlocc.passes.loops.indices import simplify_indices
+from hlocc.passes.loops.open_loop import FREE, POINTWISE, OpenLoop, advanced, is_pure_loop, rewrite_loops
 
 _MAX_UNROLLED = 300  # instructions
 _SMALL_STATE = 1024  # elements
@@ -19,37 +18,40 @@ _SHIFTS = ("slice", "pad", "reverse", "transpose", "reduce-window", "concatenate
 
 
 def optimize_loops(module: Module, context: Context) -> None:
-    with_loops = [c for c in module.computations() if any(inst.opcode == "loop" for inst in c.instructions)]
-    for computation in with_loops:
+    for computation in module.computations():
         for loop in (inst for inst in computation.instructions if inst.opcode == "loop"):
             select_cheap_branches(loop.op_as(ops.Loop).body, context.target)
-        users = users_of(computation)
-
-        def improve(
-            inst: Instruction, users: dict[Instruction, list[Instruction]] = users
-        ) -> Instruction | None:
-            if inst.opcode != "loop" or inst not in users or inst.has_side_effect():
-                return through_tuple(inst)
-            return build.pack(
-                _improved(inst, {user.op_as(ops.GetTupleElement).index for user in users[inst]})
-            )
-
-        rewrite(computation, improve)
-    if with_loops and "constant-folding" not in context.options.disable_passes:
-        fold_constants(module, context)  # an unrolled step knows its counter
+        rewrite_loops(computation, _counted)
 
 
-def _improved(loop: Instruction, used: set[int]) -> list[Instruction]:
-    """Returns the loop's results. Those not in `used` may be anything of the right shape."""
+def unroll_loops(module: Module, context: Context) -> None:
+    with_loops = [c for c in module.computations() if any(map(is_pure_loop, c.instructions))]
+    if with_loops and context.enables("loops"):
+        for computation in with_loops:
+            rewrite_loops(computation, _unrolled)
+        if context.enables("constant-folding"):
+            fold_constants(module, context)  # an unrolled step knows its counter
+
+
+def _counted(loop: Instruction, used: set[int]) -> list[Instruction]:
     op = loop.op_as(ops.Loop)
     trips = op.trip_count if op.trip_count is not None else count_trips(loop)
-    if trips is None:
-        return OpenLoop.of(op, loop.operands).close(used)
-    factor = _unroll_factor(op.body, trips)
-    if factor >= trips:
+    if trips in (0, 1):
         return advanced(op.body, loop.operands, trips)
-    starts = advanced(op.body, loop.operands, trips % factor)
-    return OpenLoop.of(replace(op, trip_count=trips), starts, factor).close(used)
+    opened = OpenLoop.of(replace(op, trip_count=trips), loop.operands)
+    simplify_indices(opened)
+    return opened.close(used)
+
+
+def _unrolled(loop: Instruction, used: set[int]) -> list[Instruction]:
+    op = loop.op_as(ops.Loop)
+    if op.trip_count is None:
+        return OpenLoop.of(op, loop.operands).close(used)
+    factor = _unroll_factor(op.body, op.trip_count)
+    if factor >= op.trip_count:
+        return advanced(op.body, loop.operands, op.trip_count)
+    starts = advanced(op.body, loop.operands, op.trip_count % factor)
+    return OpenLoop.of(op, starts, factor).close(used)
 
 
 def _unroll_factor(body: Computation, trips: int) -> int:

@@ -6,15 +6,15 @@
 A product or a fused kernel then reads `w` where it lies, and no copy of all the layers is made.
 """
 
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from hlocc.intmath import ceil_div
 from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
 from hlocc.ir.graph import users_of
-from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import through_tuple
-from hlocc.passes.loops.open_loop import OpenLoop, is_pure_loop
+from hlocc.passes.loops.open_loop import OpenLoop, is_pure_loop, rewrite_loops
 from hlocc.passes.loops.windows import Window, on_windows, operand_window
 from hlocc.passes.rounding import mark_rounded
 
@@ -35,8 +35,7 @@ def sink_invariants(module: Module) -> None:
     for computation in module.computations():
         if any(map(is_pure_loop, computation.instructions)) and (sunk := _choose(computation)):
             mark_rounded(sunk)
-            loops = {x for x in computation.instructions if is_pure_loop(x) and sunk & set(x.operands)}
-            rewrite(computation, lambda x: _sink(x, sunk) if x in loops else through_tuple(x))  # noqa: B023
+            rewrite_loops(computation, partial(_sink, sunk))
 
 
 def _choose(computation: Computation) -> set[Instruction]:
@@ -139,8 +138,10 @@ def _bytes_to_make(value: Instruction) -> int:
     )
 
 
-def _sink(inst: Instruction, sunk: set[Instruction]) -> Instruction:
-    """Returns the loop with each slice of a sunk value, in it or in the loops within it, computed in place."""
+def _sink(sunk: set[Instruction], inst: Instruction, used: set[int] | None) -> list[Instruction] | None:
+    """Returns the results of a loop in which, and in whose inner loops, each slice of a sunk value is computed."""
+    if sunk.isdisjoint(inst.operands):
+        return None
     loop = OpenLoop.of(inst.op_as(ops.Loop), inst.operands)
 
     def window_of(value: Instruction, window: Window) -> Instruction:
@@ -153,10 +154,10 @@ def _sink(inst: Instruction, sunk: set[Instruction]) -> Instruction:
     def in_place(user: Instruction) -> Instruction | None:
         if user.opcode == "dynamic-slice" and user.operands[0] in sunk:
             return window_of(user.operands[0], Window.of(user))
-        if is_pure_loop(user) and not sunk.isdisjoint(user.operands):
-            return _sink(user, sunk)
+        if is_pure_loop(user) and (results := _sink(sunk, user, None)):
+            return build.pack(results)
         return through_tuple(user)
 
     loop.outer |= {x for value in sunk for x in value.operands}
     loop.substitute(in_place)
-    return build.pack(loop.close())
+    return loop.close(used)

@@ -1,0 +1,43 @@
+"""The loop passes keep the meaning of random scans, with their thresholds lowered so that small ones are changed."""
+
+import numpy as np
+import pytest
+from random_programs import random_case
+from test_random_programs import TARGETS, fault
+
+from hlocc.interpreter import interpret
+from hlocc.options import Options
+from hlocc.passes.context import Context
+from hlocc.passes.loops import in_place
+from hlocc.pipeline import optimize
+from hlocc.targets import parse_target
+
+KINDS = ["scan_weights", "scan_caches", "scan_pair"]
+
+
+@pytest.fixture(autouse=True)
+def low_thresholds(monkeypatch):
+    monkeypatch.setattr(in_place, "MIN_SLICE_BYTES", 1)
+
+
+def scan_case(kind, seed):
+    return random_case(seed, only=[kind, "binary", "transpose"], steps=3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(60, 600, 60))])
+def test_the_passes_keep_the_meaning(kind, first):
+    for seed in range(first, first + 60):
+        module, arguments = scan_case(kind, seed)
+        context = Context(parse_target(("cpu", "gfx942")[seed % 2]), Options())
+        actual, expected = interpret(optimize(module, context), arguments), interpret(module, arguments)
+        assert all(np.array_equal(*pair) for pair in zip(actual, expected, strict=True)), f"seed {seed}"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 80, 8))])
+def test_compiled_code_agrees_with_the_interpreter(kind, first):
+    for seed in range(first, first + 8):
+        assert fault(scan_case(kind, 1000 + seed), TARGETS[seed % 4 // 3 % len(TARGETS)]) is None, (
+            f"seed {seed}"
+        )

@@ -1,0 +1,124 @@
+"""A stacked cache is updated and read where it lies, however it passes through its loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from loop_support import compilation, copied_bytes, steps_in_loops
+from support import assert_matches_xla, normal
+
+LAYERS, BATCH, LENGTH, DEPTH = 3, 4, 256, 32
+CACHE = normal(LAYERS, BATCH, LENGTH, DEPTH)
+ARGS = CACHE, normal(BATCH, DEPTH), np.int32([3, 255, 256, 17])  # one position is out of range
+ROWS = np.arange(BATCH)
+
+
+def scatter(cache, x, positions):
+    return cache.at[ROWS, positions].set(x)
+
+
+def update_slice(cache, x, positions):
+    return lax.dynamic_update_slice(cache, x[:, None], (0, positions[0], 0))
+
+
+def under_vmap(cache, x, positions):
+    return jax.vmap(lambda c, x, p: lax.dynamic_update_slice(c, x[None], (p, 0)))(cache, x, positions)
+
+
+def transposed(cache, x, positions):
+    return cache.transpose(1, 0, 2).at[positions, ROWS].add(x).transpose(1, 0, 2)
+
+
+def in_heads(cache, x, positions):
+    return scatter(cache.reshape(BATCH, LENGTH, 2, -1), x.reshape(BATCH, 2, -1), positions).reshape(
+        cache.shape
+    )
+
+
+def guarded(cache, x, positions):
+    return jnp.where(x[0, 0] > 0, update_slice(cache, x, positions), cache)
+
+
+def layer(write, x, cache, positions):
+    cache = write(cache, x, positions)
+    return jnp.tanh(x + cache.mean(1)), cache
+
+
+def as_xs_and_ys(write, cache, x, positions):
+    return lax.scan(lambda x, c: layer(write, x, c, positions), x, cache)[::-1]
+
+
+def as_state(write, cache, x, positions):
+    def step(i, state):
+        x, new = layer(write, state[1], state[0][i], positions)
+        return state[0].at[i].set(new), x
+
+    return lax.fori_loop(0, LAYERS, step, (cache, x))
+
+
+def in_two_loops(write, cache, x, positions):
+    return lax.fori_loop(0, 2, lambda i, state: as_xs_and_ys(write, *state, positions + i), (cache, x))
+
+
+def assert_in_place(function, args):
+    compiled = compilation(function, *args, donate=0, disable_passes=("persistent-kernels",))
+    assert compiled.assignment.temp_bytes < CACHE[0].nbytes / 2
+    assert copied_bytes(compiled.plan.steps + steps_in_loops(compiled.plan)) < CACHE[0].nbytes / 2
+    assert_matches_xla(function, *args)
+
+
+@pytest.mark.parametrize("write", [scatter, update_slice, under_vmap, transposed, in_heads, guarded])
+def test_each_kind_of_write(write):
+    assert_in_place(lambda *args: as_xs_and_ys(write, *args), ARGS)
+
+
+@pytest.mark.parametrize("loop", [as_state, in_two_loops])
+def test_each_kind_of_loop(loop):
+    assert_in_place(lambda *args: loop(scatter, *args), ARGS)
+
+
+@pytest.mark.parametrize("loop", [as_xs_and_ys, in_two_loops])
+def test_layers_on_an_inner_axis(loop):
+    def function(cache, x, positions):
+        cache, x = loop(scatter, cache.swapaxes(0, 1), x, positions)
+        return cache.swapaxes(0, 1), x
+
+    assert_in_place(function, (CACHE.swapaxes(0, 1).copy(), *ARGS[1:]))
+
+
+def test_a_cache_that_is_only_read_is_forwarded():
+    assert_in_place(lambda *args: as_xs_and_ys(lambda cache, *_: cache, *args), ARGS)
+
+
+def test_an_undonated_cache_is_copied_once():
+    plan = compilation(lambda *args: in_two_loops(scatter, *args), *ARGS).plan
+    assert copied_bytes(plan.steps) // CACHE.nbytes == 1
+    assert copied_bytes(steps_in_loops(plan)) < CACHE[0].nbytes / 2
+
+
+def test_reading_a_slice_both_before_and_after_its_write_copies_only_that_slice():
+    def function(cache, x, positions):
+        def step(x, old):
+            new = scatter(old, x, positions)
+            return (old * new).mean(1), new
+
+        return lax.scan(step, x, cache)[::-1]
+
+    assert compilation(function, *ARGS, donate=0).assignment.temp_bytes < 1.5 * CACHE[0].nbytes
+    assert_matches_xla(function, *ARGS)
+
+
+@pytest.mark.parametrize(("trips", "is_zeroed"), [(LAYERS, False), (LAYERS - 1, True)])
+def test_a_stacked_result_is_zeroed_only_if_a_slice_stays_unwritten(trips, is_zeroed):
+    def function(x):
+        def step(i, state):
+            x = jnp.tanh(state[0] @ state[0] / 8)
+            return x, state[1].at[i].set(x)
+
+        return lax.fori_loop(0, trips, step, (x, jnp.zeros((LAYERS, *x.shape))))[1]
+
+    x = normal(DEPTH, DEPTH)
+    steps = [step for step in compilation(function, x).plan.steps if not step.inputs()]
+    assert any(step.writes[0].shape.size == LAYERS * x.size for step in steps) == is_zeroed
+    assert_matches_xla(function, x)
