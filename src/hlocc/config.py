@@ -86,6 +86,7 @@ def _texts(*names: str) -> tuple[Setting[str], ...]:
 TARGET = Setting("HLOCC_TARGET", str, "")
 DEVICE = Setting("HLOCC_DEVICE", str, "")
 LIBRARIES = Setting[bool | None]("HLOCC_LIBRARIES", _flag, None)
+GRAPHS = Setting[bool | None]("HLOCC_GRAPHS", _flag, None)
 WORKERS = Setting[int | None]("HLOCC_WORKERS", _count, None)
 CPU_DEVICES = Setting[int | None]("HLOCC_CPU_DEVICES", _count, None)
 COLLECTIVE_TIMEOUT = Setting("HLOCC_COLLECTIVE_TIMEOUT", _seconds, 300.0)
@@ -110,6 +111,7 @@ VENDOR_ROOTS = {"amd": _texts("ROCM_PATH", "HIP_PATH"), "nvidia": _texts("CUDA_H
 HIP_DEVICE_LIB_PATH = Setting("HIP_DEVICE_LIB_PATH", str, "")
 HIP_VISIBLE_DEVICES = _texts("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 CUDA_VISIBLE_DEVICES = Setting("CUDA_VISIBLE_DEVICES", str, "")
+HSA_NO_SCRATCH_RECLAIM = Setting("HSA_NO_SCRATCH_RECLAIM", str, "")
 HSA_OVERRIDE_GFX_VERSION = Setting("HSA_OVERRIDE_GFX_VERSION", str, "")
 
 # Launchers.

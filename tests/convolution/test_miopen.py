@@ -15,7 +15,7 @@ from support import STORED
 import hlocc
 from hlocc import driver, toolchain
 from hlocc.errors import DeviceError, OutOfMemoryError
-from hlocc.runtime import devices
+from hlocc.runtime import devices, rocm
 from hlocc.runtime.libraries import convolution_api
 from hlocc.targets import parse_target
 
@@ -23,6 +23,8 @@ TARGET = "gfx942"
 TYPES = {0: np.float16, 1: np.float32, 5: ml_dtypes.bfloat16}
 BAD_PARAMETER = 3
 HUNGRY, FRUGAL = (1 << 33) + 85, 7  # the algorithms, best first
+NAIVE_FORWARD = 85
+MATH_TYPE, PEDANTIC = 3, 1
 SCRATCH_BYTES = 70_000
 # The arrays in the header's order: x is the input, w the filter and y the output.
 ORDERS = {"Forward": "wxy", "BackwardData": "ywx", "BackwardWeights": "yxw"}
@@ -36,6 +38,7 @@ PROTOTYPES = {
     "SetTensorDescriptor": (c_void_p, c_int, c_int, INTS, INTS),
     "InitConvolutionNdDescriptor": (c_void_p, c_int, INTS, INTS, INTS, c_int),
     "SetConvolutionGroupCount": (c_void_p, c_int),
+    "SetConvolutionAttribute": (c_void_p, c_int, c_int),
 }
 DIRECTED_PROTOTYPES = {
     "GetSolution": (*PROBLEM, c_size_t, POINTER(c_size_t), c_void_p),
@@ -50,7 +53,7 @@ class StandIn:
 
     def __init__(self, device, scratch_bytes=SCRATCH_BYTES, error=0):
         self.device, self.error, self.needs = device, error, {HUNGRY: scratch_bytes, FRUGAL: 0}
-        self.objects, self.violations, self.runs = {}, [], []
+        self.objects, self.violations, self.runs, self.minor_version = {}, [], [], 5
         for name, arguments in PROTOTYPES.items():
             method = partial(self.create, name) if name.startswith("Create") else getattr(self, name)
             self.export(name, arguments, method)
@@ -77,10 +80,10 @@ class StandIn:
         return self.objects[address]
 
     def GetVersion(self, *parts):
-        parts[0][0] = 3
+        parts[0][0], parts[1][0] = 3, self.minor_version
 
     def SetStream(self, handle, stream):
-        self.get("", handle)["has stream"] = True
+        self.get("", handle)["stream"] = stream
 
     def SetTensorDescriptor(self, tensor, dtype, rank, dims, strides):
         assert rank in (4, 5)
@@ -95,6 +98,10 @@ class StandIn:
 
     def SetConvolutionGroupCount(self, window, groups):
         self.get("ConvolutionDescriptor", window)["groups"] = groups
+
+    def SetConvolutionAttribute(self, window, attribute, value):
+        assert attribute != MATH_TYPE or self.minor_version >= 5
+        self.get("ConvolutionDescriptor", window)["attribute", attribute] = value
 
     def problem(self, order, handle, first, second, window, result):
         self.get("", handle)
@@ -134,17 +141,22 @@ class StandIn:
 
     def Immediate(self, order, handle, first, a, second, b, window, result, c, scratch, size, number):
         tensors, window = self.problem(order, handle, first, second, window, result)
-        assert self.get("", handle).pop("has stream") and window["compiled", number]
-        assert size >= self.needs[number]
+        assert window["compiled", number] and size >= self.needs[number]
+        work = partial(self.compute, order, tensors, window, (a, b, c), scratch, size, number)
+        stream = self.get("", handle).pop("stream")
+        self.device.driver.library.launch_work(stream, work, has_partial_workgroup=True)
+
+    def compute(self, order, tensors, window, addresses, scratch, size, number):
         if size:  # scratch that overlapped anything else would spoil it
             junk = np.full(size, 255, np.uint8)
             self.device.write(scratch, junk.ctypes.data, size)
-        views = {role: self.view(address, tensors[role]) for role, address in zip(order, (a, b, c))}
+        views = {role: self.view(address, tensors[role]) for role, address in zip(order, addresses)}
         raw, target = views[order[2]]
         arrays = {role: view.astype(float) for role, (_, view) in views.items()}
         target[...] = convolve(order[2], arrays, window) + self.error
-        self.device.write(c, raw.ctypes.data, raw.size)
+        self.device.write(addresses[2], raw.ctypes.data, raw.size)
         self.runs.append(number)
+        self.last_window = window
 
 
 def convolve(unknown, arrays, window):
@@ -291,6 +303,44 @@ def test_a_library_that_computes_wrongly_is_replaced(install):
             executable = compiled(forward, ARGS)
         check(library, executable, forward, ARGS)
         assert not library_calls(executable) and bool(library.runs) == trials
+
+
+def test_a_generated_kernel_takes_the_place_of_the_naive_one(install):
+    library = install()
+    library.needs = {NAIVE_FORWARD: 0, FRUGAL: 0}
+    assert check(library, compiled(forward, ARGS), forward, ARGS) == {FRUGAL}
+    install().needs = {NAIVE_FORWARD: 0}
+    assert not library_calls(compiled(forward, ARGS))
+
+
+def test_a_saved_program_that_has_nothing_else_runs_the_naive_kernel(install):
+    library = install()
+    library.needs = {NAIVE_FORWARD: 0}
+    assert check(library, hlocc.load(STORED / "v1_convolution.hlx"), forward, ARGS) == {NAIVE_FORWARD}
+
+
+@pytest.mark.parametrize(("minor_version", "math_type"), [(4, None), (5, PEDANTIC)])
+def test_the_highest_precision_forbids_tf32_where_the_library_has_it(minor_version, math_type, install):
+    library = install()
+    library.minor_version = minor_version
+    with jax.default_matmul_precision("highest"):
+        check(library, compiled(forward, ARGS), forward, ARGS)
+    assert library.last_window.get(("attribute", MATH_TYPE)) == math_type
+
+
+@pytest.mark.parametrize(("version", "is_replayed"), [((7, 0), False), ((7, 1), True)])
+def test_graphs_leave_it_out_where_hip_drops_its_last_workgroup(version, is_replayed, install, monkeypatch):
+    def layers(x, w):
+        return jax.lax.fori_loop(0, 4, lambda _, y: forward(y, w[:4]) / 8, x)
+
+    library, hip = install(), rocm.hip_version(*version)
+    monkeypatch.setenv("HLOCC_GRAPHS", "1")
+    monkeypatch.setattr(library.device, "driver_version", hip)
+    monkeypatch.setattr(library.device.driver.library, "version", hip)
+    executable, calls = compiled(layers, ARGS), library.device.driver.bindings.calls
+    calls.clear()
+    assert check(library, executable, layers, ARGS) == {HUNGRY}
+    assert bool(calls["hipGraphLaunch"]) == is_replayed
 
 
 def test_a_missing_library(install, monkeypatch):

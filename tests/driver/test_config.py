@@ -25,7 +25,7 @@ def test_the_docs_list_each_setting_once_with_its_default():
 
 def test_no_other_module_reads_a_variable():
     """The rest only hand the environment to the processes that they start."""
-    reading = re.compile(r"environ\.get|environ\[[^]]*\](?! =)|in os\.environ\b(?!\.items)|getenv")
+    reading = re.compile(r"environ\.get|environ\[[^]]*\](?! =)|in os\.environ\b(?!\.items)|os\.getenv")
     readers = [path.name for path in ROOT.glob("src/hlocc/**/*.py") if reading.search(path.read_text())]
     assert readers == ["config.py"]
 
@@ -49,7 +49,7 @@ def test_a_bad_value_names_its_variable(name, text, monkeypatch):
 
 @pytest.mark.parametrize("name", ["ROCM_PATH", "HIP_PATH"])
 def test_tools_are_found_where_libraries_are(name, tmp_path, monkeypatch):
-    from hlocc.runtime.libraries import library_folders
+    from hlocc.runtime.libraries.search import library_folders
 
     (tmp_path / "llvm/bin").mkdir(parents=True)
     (tmp_path / "llvm/bin/ld.lld").touch()

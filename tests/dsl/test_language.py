@@ -133,3 +133,15 @@ def test_mistakes_are_found_while_the_kernel_is_built(mistake, message):
     k = KernelBuilder(parse_target("cpu"))
     with pytest.raises(TypeError, match=message):
         mistake(k, k.arguments([], [F32])[0])
+
+
+@pytest.mark.parametrize("chip", WAVE_SIZES)
+def test_blocks_that_do_not_fit_along_x_are_folded_into_z(chip, monkeypatch):
+    def build(k):
+        [visits] = k.arguments([], [U32])
+        with k.grid(11, 64) as block, k.when(k.is_first_thread):
+            visits[block] = visits[block] + block + 1
+
+    monkeypatch.setattr(dsl.builder, "max_grid_blocks", lambda target, threads: 4)
+    [visits] = run(chip, build, [np.zeros(11, np.uint32)])
+    np.testing.assert_array_equal(visits, np.arange(1, 12))

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from gpu_kernels import llvm_kernel
 
 import hlocc
 from hlocc.runtime import driver as d
-from hlocc.runtime.emulated_hip import EmulatedHip
+from hlocc.runtime.emulated.hip import EmulatedHip
 
 
 class Device:
@@ -51,17 +52,50 @@ def device():
     return Device()
 
 
-def test_a_graph_runs_only_when_launched_and_takes_updates_of_its_own_shape(device):
-    hip, first, second = device.hip, device.zeros(), device.zeros()
-    executable = hip.get("instantiate_graph", device.capture(first, first), 0)
-    assert device.read(first) == {0}
+def test_a_graph_runs_only_when_launched(device):
+    hip, address = device.hip, device.zeros()
+    executable = hip.get("instantiate_graph", device.capture(address, address), 0)
+    assert device.read(address) == {0}
     hip.call("launch_graph", executable, device.stream)
-    results = ctypes.byref(ctypes.c_void_p()), ctypes.byref(ctypes.c_int())
-    hip.call("update_graph", executable, device.capture(first, second), *results)
-    with pytest.raises(hlocc.Error, match="HIP error 910"):
-        hip.call("update_graph", executable, device.capture(first), *results)
-    hip.call("launch_graph", executable, device.stream)
-    assert (device.read(first), device.read(second)) == ({3}, {1})
+    assert device.read(address) == {2}
+
+
+def test_an_error_that_nobody_cleared_fails_the_next_launch(device):
+    address = device.zeros()
+    assert device.hip.functions["allocate"](ctypes.byref(ctypes.c_void_p()), 1 << 60)
+    with pytest.raises(hlocc.Error, match="error 2 was never cleared"):
+        device.increment(address)
+
+
+def test_each_gpu_has_its_own_memory_and_streams(device):
+    own = device.zeros()
+    device.hip.call("set_device", 1)
+    foreign = device.hip.get("allocate", 256)
+    with pytest.raises(hlocc.Error, match="queued for GPU 0 while GPU 1 is current"):
+        device.increment(own)
+    device.hip.call("set_device", 0)
+    with pytest.raises(hlocc.Error, match="out of bounds"):
+        device.increment(foreign)
+
+
+def test_pinned_memory_must_not_change_until_its_upload_was_waited_for(device):
+    hip, pinned = device.hip, device.hip.get("allocate_pinned", 256, 0)
+    ctypes.memset(pinned, 1, 256)
+    hip.call("copy_to_device", device.zeros(), pinned, 256, device.stream)
+    ctypes.memset(pinned, 2, 256)
+    with pytest.raises(hlocc.Error, match="pinned memory was overwritten"):
+        hip.call("synchronize_stream", device.stream)
+
+
+def test_a_capture_is_no_time_for_another_threads_graph_or_synchronous_call(device):
+    hip, address = device.hip, device.zeros()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(hip.call, "begin_capture", hip.get("create_stream", 0), d.CAPTURE_MODE_RELAXED).result()
+        with pytest.raises(hlocc.Error, match="synchronous call"):
+            device.library.synchronous_call()
+        executable = hip.get("instantiate_graph", device.capture(address), 0)
+    with pytest.raises(hlocc.Error, match="two threads built graphs"):
+        hip.call("launch_graph", executable, device.stream)
 
 
 def test_freed_memory_and_unloaded_code_are_gone(device):
@@ -72,7 +106,7 @@ def test_freed_memory_and_unloaded_code_are_gone(device):
     with pytest.raises(hlocc.Error, match="not the start of an allocation"):
         device.hip.call("free", freed)
     device.hip.call("unload_module", device.module)
-    with pytest.raises(hlocc.Error, match="no live Kernel"):
+    with pytest.raises(hlocc.Error, match="no live Function"):
         device.increment(live)
 
 

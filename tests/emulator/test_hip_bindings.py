@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import hlocc
-from hlocc.runtime import discovery, driver, emulated_hip
-from hlocc.runtime.libraries import library_folders
+from hlocc.runtime import discovery, driver
+from hlocc.runtime.emulated import hip as emulated_hip
+from hlocc.runtime.libraries.search import library_folders
 
 BOUND = {function.hip: function for function in driver.FUNCTIONS.values() if function.hip}
 PRIMITIVES = {
@@ -34,8 +35,7 @@ CONSTANTS = {
     "CAPTURE_MODE_RELAXED": "hipStreamCaptureModeRelaxed",
     "_ERROR_INVALID_DEVICE": "hipErrorInvalidDevice",
     "_ERROR_NOT_FOUND": "hipErrorNotFound",
-    "_ERROR_GRAPH_UPDATE": "hipErrorGraphExecUpdateFailure",
-    "_GRAPH_TOPOLOGY_CHANGED": "hipGraphExecUpdateErrorTopologyChanged",
+    "_ERROR_PEER_ENABLED": "hipErrorPeerAccessAlreadyEnabled",
 }
 
 
@@ -82,7 +82,7 @@ class Headers:
             rf"^(hipError_t|const char\*) {name}\(([^)]*)\);", self.text, re.M
         ).groups()
         return self.type(result), tuple(
-            self.type(re.sub(r"\w+\s*$", "", each)) for each in parameters.split(",")
+            self.type(re.sub(r"\w+\s*$", "", each)) for each in parameters.split(",") if each != "void"
         )
 
 
@@ -101,7 +101,7 @@ def test_constants(headers):
     ours = {
         name: value
         for name, value in (vars(driver) | vars(emulated_hip)).items()
-        if name.isupper() and isinstance(value, int) and not name.startswith(("CUDA_", "_VERSION"))
+        if name.isupper() and isinstance(value, int) and not name.startswith(("CUDA_", "DEVICE_COUNT"))
     }
     assert ours == {name: headers.values[theirs] for name, theirs in CONSTANTS.items()}
 

@@ -15,7 +15,7 @@ from gpu_kernels import CHIPS
 from workloads import WORKLOADS
 
 import hlocc
-from hlocc.runtime.emulated_hip import EmulatedHip
+from hlocc.runtime.emulated.hip import EmulatedHip
 from hlocc.targets import parse_target
 from hlocc.toolchain.resources import kernel_resources
 

@@ -13,7 +13,7 @@ import hlocc
 from hlocc import api, driver, toolchain
 from hlocc.frontend import parse
 from hlocc.options import Options
-from hlocc.runtime import devices
+from hlocc.runtime import devices, libraries, rocm
 from hlocc.runtime.libraries import blas_lt
 from hlocc.targets import parse_target
 
@@ -54,7 +54,7 @@ class StandIn:
 
     def __init__(self, device, error=0.0, has_algorithms=True):
         self.device, self.error, self.has_algorithms = device, error, has_algorithms
-        self.objects, self.violations, self.products = {}, [], []
+        self.objects, self.violations, self.products, self.calls = {}, [], [], 0
         for name, arguments in PROTOTYPES.items():
             setattr(self, "hipblasLt" + name, ctypes.CFUNCTYPE(c_int, *arguments)(self.guarded(name)))
 
@@ -86,6 +86,7 @@ class StandIn:
         self.get(kind, address)[name] = ctype.from_address(value).value
 
     def Create(self, place):
+        self.device.driver.library.synchronous_call()
         self.new(place, "handle")
 
     def GetVersion(self, handle, version):
@@ -125,12 +126,15 @@ class StandIn:
         raw = np.array(self.device.read(address, span * itemsize))
         return raw, np.ndarray(shape, layout["type"], raw, 0, [stride * itemsize for stride in strides])
 
-    def Matmul(
-        self, handle, descriptor, alpha, a, la, b, lb, beta, c, lc, d, ld, algorithm, scratch, size, stream
-    ):
+    def Matmul(self, handle, descriptor, *rest):
+        *operands, algorithm, scratch, size, stream = rest
         self.get("handle", handle)
-        desc = self.get("MatmulDesc", descriptor)
+        desc = dict(self.get("MatmulDesc", descriptor))
         assert algorithm[0] == ALGORITHM and size >= desc["needs"] and scratch % 16 == 0
+        self.calls += 1
+        self.device.driver.library.launch_work(stream, lambda: self.multiply(desc, *operands, scratch, size))
+
+    def multiply(self, desc, alpha, a, la, b, lb, beta, c, lc, d, ld, scratch, size):
         self.device.write(scratch, (junk := np.full(size, 255, np.uint8)).ctypes.data, junk.size)
         layouts = [self.get("MatrixLayout", layout) for layout in (la, lb, lc, ld)]
         (_, x), (_, y), (_, addend), (raw, result) = map(self.memory, (a, b, c, d), layouts)
@@ -153,7 +157,7 @@ class AskEmulator:
         self.device = device
 
     def ask(self, library, question):
-        return blas_lt.answer(question, self.device)
+        return libraries.answer(library, question, TARGET, self.device)
 
 
 @pytest.fixture
@@ -210,7 +214,38 @@ def test_a_library_that_computes_wrongly_is_replaced(install):
 
 
 def test_a_product_without_an_algorithm_is_generated(install):
-    assert check(install(has_algorithms=False), lambda x: x @ x, (24, 24)).kernels
+    library = install()
+    check(library, lambda x: x @ x, (24, 24))
+    library.has_algorithms = False
+    assert check(library, lambda x: x @ x, (32, 32)).kernels
+
+
+def test_a_library_that_computes_nothing_is_not_trusted_and_is_tried_again(install):
+    with pytest.warns(UserWarning, match="hipBLASLt does not work on gfx942.*no algorithm"):
+        assert check(install(has_algorithms=False), lambda x: x @ x, (24, 24)).kernels
+    assert not check(install(), lambda x: x @ x, (24, 24)).kernels
+
+
+def test_a_call_that_failed_once_is_not_held_against_the_library(install):
+    library = install()
+    library.hipblasLtMatmul = lambda *_: INVALID_VALUE
+    with pytest.warns(UserWarning, match="hipblasLtMatmul failed"):
+        assert check(library, lambda x: x @ x, (24, 24)).kernels
+    assert not check(install(), lambda x: x @ x, (24, 24)).kernels
+
+
+def test_the_library_is_not_even_opened_before_rocm_6_3(install, monkeypatch):
+    library = install()
+    monkeypatch.setattr(library.device, "driver_version", rocm.hip_version(6, 2) + 41134)
+    assert check(library, lambda x: x @ x, (24, 24)).kernels and not library.objects
+
+
+def test_the_library_is_not_started_without_memory_since_it_would_exit(install, monkeypatch):
+    library = install()
+    with monkeypatch.context() as patch:
+        patch.setattr(library.device.driver.library, "total_bytes", 64 << 20)
+        assert check(library, lambda x: x @ x, (24, 24)).kernels and not library.objects
+    assert not check(library, lambda x: x @ x, (24, 24)).kernels
 
 
 def test_an_artifact_that_needs_a_missing_library_says_so(install, monkeypatch):

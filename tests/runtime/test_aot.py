@@ -26,7 +26,7 @@ ARGUMENTS = [RANDOM.normal(size=s).astype(np.float32) / 3 for s in ((1, 2, 8, 8)
 ON_EMULATOR = """
 import ctypes, sys
 from hlocc.runtime.driver import Driver
-from hlocc.runtime.emulated_hip import EmulatedHip
+from hlocc.runtime.emulated.hip import EmulatedHip
 emulated, shim = Driver("amd", EmulatedHip(sys.argv[1]), ""), ctypes.CDLL("./libamdhip64.so.7")
 for key in emulated.functions:
     ctypes.c_void_p.in_dll(shim, "to_" + emulated.symbol(key)).value = emulated.address(key)

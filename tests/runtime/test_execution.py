@@ -171,8 +171,9 @@ def test_calls_leave_device_memory_flat(target):
 
 
 def test_out_of_memory_names_the_largest_buffer_and_is_survived(target):
-    huge = build(lambda x: jnp.broadcast_to(x, (1 << 23, 1 << 23)), np.float32(0), target=target)
-    with pytest.raises(hlocc.Error, match=r"(?s)out of memory.*256 TiB  f32\[8388608,8388608\]"):
+    side, size = (1 << 23, "256 TiB") if target == "cpu" else (1 << 20, "4 TiB")  # no grid covers the larger
+    huge = build(lambda x: jnp.broadcast_to(x, (side, side)), np.float32(0), target=target)
+    with pytest.raises(hlocc.Error, match=rf"(?s)out of memory.*{size}  f32\[{side},{side}\]"):
         huge(np.float32(0))
     assert_matches_xla(lambda x: x * 2, X, target=target)
 

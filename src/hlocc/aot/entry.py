@@ -15,27 +15,27 @@ from hlocc.native.language import (
 )
 from hlocc.program.thunks import FIRST_PARAMETER
 from hlocc.runtime import driver as d
-from hlocc.runtime.executor import graphs, memory, runner, threads
+from hlocc.runtime import rocm
+from hlocc.runtime.executor import graphs, last_error, memory, runner, threads
 from hlocc.runtime.executor import records as r
 
 OK, BAD_ARGUMENT, OUT_OF_MEMORY, NO_DRIVER, NO_DEVICE, WRONG_DEVICE, DEVICE_FAULT = range(7)
 ALIGNMENT = 16
 CPUINFO_BYTES = 8192
 AFFINITY_BYTES = 1024
-SPACE, NEWLINE, UNDERSCORE = b" \n_"
+SPACE, NEWLINE, UNDERSCORE, ZERO, ONE = b" \n_01"
 
 
 class Driver(r.Gpu):
     """More of `driver.FUNCTIONS`."""
 
     init: int
+    driver_version: int
     device_count: int
     retain_context: int
     create_stream: int
     destroy_stream: int
-    allocate_pinned: int
     free_pinned: int
-    copy_to_device: int
     load_module: int
     unload_module: int
     get_function: int
@@ -102,6 +102,7 @@ def create(result: Words, option: int) -> int:
         machine.pool.threads = option or _usable_cpus()
         status = _check_features()
     if status:
+        last_error.clear(context.machine.gpu)
         destroy(context)
     else:
         result[0] = context.address
@@ -196,6 +197,8 @@ def _run(context: Context, arguments: Words, results: Words, is_on_device: int) 
                 code = _transfer(driver, given[n], bases[n], MODEL.sizes[n], False)
             memory.release(allocator, bases[n], MODEL.sizes[n])
     waited = call_int(driver.synchronize_stream, driver.stream) if driver else 0
+    if code or waited:
+        last_error.clear(driver)
     return _status(code or waited)
 
 
@@ -208,11 +211,18 @@ def _transfer(driver: Driver, destination: int, source: int, size: int, is_uploa
     return 0
 
 
-def _bind(driver: Driver) -> int:
-    library, number, fields = 0, 0, Words(driver.address)
+def _open_library(flags: int) -> int:
+    library, number = 0, 0
     while MODEL.libraries[number] and not library:
-        library = libc.dlopen(MODEL.libraries[number], libc.RTLD_NOW)
+        library = libc.dlopen(MODEL.libraries[number], flags)
         number += 1
+    return library
+
+
+def _bind(driver: Driver) -> int:
+    """Prefers the runtime that the process already has, since the caller's pointers come from that."""
+    library = _open_library(libc.RTLD_NOW | libc.RTLD_NOLOAD) or _open_library(libc.RTLD_NOW)
+    fields = Words(driver.address)
     for field in range(DRIVER_WORDS):
         if MODEL.symbols[field]:
             fields[field] = libc.dlsym(library, MODEL.symbols[field]) if library else 0
@@ -225,7 +235,9 @@ def _open(context: Context, driver: Driver, ordinal: int) -> int:
     count = stack(WORD)
     if call_int(driver.init, 0) or call_int(driver.device_count, count) or ordinal >= load32(count):
         return NO_DEVICE
-    driver.context, driver.changes_running_graphs = ordinal, driver.retain_context
+    driver.context, driver.is_hip = ordinal, not driver.retain_context
+    if not _uses_graphs(driver):
+        context.graph_count = 0
     if driver.retain_context and call_int(driver.retain_context, address_of(driver.context), ordinal):
         return NO_DEVICE
     context.machine.gpu, context.machine.allocator.gpu = driver, driver
@@ -234,6 +246,18 @@ def _open(context: Context, driver: Driver, ordinal: int) -> int:
         or call_int(driver.create_stream, address_of(driver.stream), d.STREAM_NON_BLOCKING)
         or call_int(driver.create_stream, address_of(driver.capture_stream), d.STREAM_NON_BLOCKING)
         or call_int(driver.allocate_pinned, address_of(driver.pinned), WORD, 0)
+    )
+
+
+def _uses_graphs(driver: Driver) -> int:
+    """The counterpart of `gpu.uses_graphs`."""
+    setting, version = libc.getenv(address_of(b"HLOCC_GRAPHS")), stack(WORD)
+    if setting and (load8(setting) == ZERO or load8(setting) == ONE):
+        return load8(setting) == ONE
+    if not driver.is_hip:
+        return True
+    return (
+        not call_int(driver.driver_version, version) and load32(version) >= rocm.FIRST_HIP_WITH_SOUND_GRAPHS
     )
 
 

@@ -9,6 +9,7 @@ from hlocc.native.language import WORD, Struct, symbol_of
 from hlocc.program import thunks as t
 from hlocc.runtime import commands, discovery, driver, gpu
 from hlocc.runtime.executor.records import Plan
+from hlocc.runtime.libraries.search import HIP_LIBRARIES
 from hlocc.targets.cpu import linux_feature_names
 
 Word = int | elf.Symbol  # a number, or the address of something
@@ -97,7 +98,7 @@ def _gpu_fields(data: _Data, program: t.Program) -> dict[str, Word]:
     is_hip = program.target.startswith("gfx")
     functions = driver.FUNCTIONS | {"activate": driver.FUNCTIONS["set_device" if is_hip else "set_context"]}
     names = {key: function.hip if is_hip else function.cuda for key, function in functions.items()}
-    hip_libraries = (*discovery.HIP_LIBRARIES, "/opt/rocm/lib/libamdhip64.so")
+    hip_libraries = (*HIP_LIBRARIES, "/opt/rocm/lib/libamdhip64.so")
     images = list(dict.fromkeys(kernel.binary for kernel in program.kernels))
     rows: list[Word] = []
     for kernel in program.kernels:

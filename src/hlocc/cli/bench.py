@@ -49,7 +49,7 @@ def bench(
         program = analysis.program
     machine = devices.device_for_program(program, device)
     arguments = [machine.put(x) for x in arguments_for(request, program.parameters, inputs, seed)]
-    is_emulated = devices.requested_device(device) == devices.EMULATOR
+    is_emulated = devices.is_emulator(device)
     samples = observe.profile(program, machine, arguments)
     heading = f"{program.name} for {program.target} on {machine.model or machine}"
     if is_emulated:

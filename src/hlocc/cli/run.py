@@ -148,7 +148,7 @@ def _execute(
         with phase("run"):
             results = [np.asarray(result) for result in loaded(arguments)]
         seconds.append(time.perf_counter() - start)
-    where = " on the emulator" if devices.requested_device(device) == devices.EMULATOR else ""
+    where = " on the emulator" if devices.is_emulator(device) else ""
     report = f"ran {program.name} for {program.target}{where}: {counted(len(program.kernels), 'kernel')}"
     if iterations > 1:
         report += f"; {iterations} runs, median {format_seconds(statistics.median(seconds))} with copies"

@@ -140,9 +140,9 @@ class LocalDevice:
 
     def ask(self, library: str, question: dict[str, Any]) -> dict[str, Any] | None:
         answer = None
-        if devices.is_here(self._target):
-            with contextlib.suppress(DeviceError):
-                answer = libraries.handler(library).answer(question, self.open())
+        with contextlib.suppress(DeviceError):
+            device = self.open() if devices.is_here(self._target) else None
+            answer = libraries.answer(library, question, self._target, device)
         said = Answer(library, *json.loads(json.dumps([question, answer])))  # as the cache will hand it back
         if said not in self.answers:
             self.answers.append(said)

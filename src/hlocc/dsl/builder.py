@@ -9,7 +9,16 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from hlocc.dsl import formats
-from hlocc.dsl.abi import SHARED_POOL, Abi, CpuAbi, GpuAbi, Parameter, SubroutineAbi, define_shared
+from hlocc.dsl.abi import (
+    SHARED_POOL,
+    Abi,
+    CpuAbi,
+    GpuAbi,
+    Parameter,
+    SubroutineAbi,
+    define_shared,
+    max_grid_blocks,
+)
 from hlocc.dsl.control import ControlFlow
 from hlocc.dsl.functions import minimum
 from hlocc.dsl.intrinsics import BY_VENDOR
@@ -18,6 +27,7 @@ from hlocc.dsl.scalar_ops import apply_node
 from hlocc.dsl.source import LlvmSource
 from hlocc.dsl.value import Condition, Integer, Value, llvm_type, map_lanes
 from hlocc.dsl.writer import Globals, Writer
+from hlocc.errors import UnsupportedError
 from hlocc.intmath import ceil_div
 from hlocc.ir import DType, dtypes
 from hlocc.ir.dtypes import U8, U32, U64
@@ -25,6 +35,7 @@ from hlocc.loops.scalar import Node
 from hlocc.targets import Target
 
 BLOCK = 256  # the threads of a GPU's block, unless a kernel has a reason for another number
+_MAX_BLOCKS = 2**31 - 1
 _CPU_TASK_WORK = 1 << 14  # elements that are worth handing to another thread
 
 
@@ -55,6 +66,7 @@ class KernelBuilder(ControlFlow):
         )
         self.blocks = self.threads = 1
         self._abi: Abi = (SubroutineAbi if caller else GpuAbi if target.is_gpu else CpuAbi)(self._writer)
+        self._layers = 1  # along z, if the blocks are too many for x
         self._copy: Value | None = None
         self._subroutines: list[Subroutine] = []
 
@@ -63,7 +75,10 @@ class KernelBuilder(ControlFlow):
             define_shared(self._writer, SHARED_POOL, U8, pool)
         shared = self._writer.globals
         parts = [*shared.definitions.values(), self._function(name), *(s.text for s in self._subroutines)]
-        grid = (self.blocks, self.copies, 1) if self.target.is_gpu else (self.blocks * self.copies, 1, 1)
+        if self.target.is_gpu:
+            grid = (ceil_div(self.blocks, self._layers), self.copies, self._layers)
+        else:
+            grid = (self.blocks * self.copies, 1, 1)
         return LlvmSource("\n".join(parts), grid, self.threads, tuple(shared.library_functions))
 
     def _function(self, name: str) -> str:
@@ -126,12 +141,26 @@ class KernelBuilder(ControlFlow):
             if self.required_threads not in (None, threads):
                 raise BlockSizeError(f"a subroutine has {self.required_threads} threads, not {threads}")
             self.blocks, self.threads = blocks, threads
-            yield self._abi.block_id("x")
+            block = self._block_number(self._abi)
+            with self.when(blocks % self._layers == 0 or block < blocks):
+                yield block
             return
         with self.range(*self.task_range(blocks)) as task:
             if self.copies > 1:
                 self._copy, task = divmod(task, blocks)
             yield task
+
+    def _block_number(self, abi: GpuAbi) -> Value:
+        """Folds blocks that do not fit along x into layers, the last of which may reach past the end."""
+        if self.blocks > _MAX_BLOCKS:
+            raise UnsupportedError(
+                f"an array is too large: its kernel needs {self.blocks} blocks, and a GPU runs {_MAX_BLOCKS}"
+            )
+        if not isinstance(abi, SubroutineAbi):
+            self._layers = max(ceil_div(self.blocks, max_grid_blocks(self.target, self.threads)), 1)
+        if self._layers == 1:
+            return abi.block_id("x")
+        return abi.block_id("z") * ceil_div(self.blocks, self._layers) + abi.block_id("x")
 
     def task_range(self, tasks: int) -> tuple[Value, Value]:
         """For a CPU kernel that loops by itself in place of `grid`: the tasks that this call must run."""

@@ -49,13 +49,14 @@ class DeviceMemory:
         self._next = 0x1000 << 32
         self._lock = threading.RLock()
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, above: int = 0) -> int:
+        """`above` is the end of another device's latest allocation, so that the two share no address."""
         storage = np.zeros(size + _SLACK, np.uint8)
         if size <= _LARGEST_POISONED:
             storage[:] = POISON
         with self._lock:
-            base = self._next
-            self._next += (size // _SPACING + 2) * _SPACING
+            base = max(self._next, (above // _SPACING + 2) * _SPACING)
+            self._next = base + (size // _SPACING + 2) * _SPACING
             self._storage[base] = storage
             self._bases.append(base)
         return base

@@ -6,6 +6,7 @@ from hlocc.native.language import CInt, extern
 OPAQUE_BYTES = 64  # holds a pthread_mutex_t, pthread_cond_t or pthread_attr_t. Zeros initialize the first two
 CLOCK_MONOTONIC = 1
 RTLD_NOW = 2
+RTLD_NOLOAD = 4
 MADV_HUGEPAGE = 14
 
 
@@ -51,6 +52,10 @@ def sched_yield() -> CInt: ...
 
 @extern
 def sched_getaffinity(process: int, size: int, mask: int) -> CInt: ...
+
+
+@extern
+def getenv(name: int) -> int: ...
 
 
 @extern

@@ -1,6 +1,7 @@
 """The client, its devices and their memories."""
 
 import ctypes
+import threading
 import warnings
 
 import jax
@@ -39,6 +40,8 @@ def _open_devices(target: Target) -> list[Device]:
     if not target.is_gpu:
         count = _cpu_device_count()
         return [first] if count == 1 else [devices.host_device(n) for n in range(count)]
+    if request == devices.EMULATOR:
+        return [devices.device_for(target, f"{request}:{n}") for n in range(_cpu_device_count())]
     runtime, variable = ("rocm", "HIP") if target.vendor == "amd" else ("cuda", "CUDA")
     if jax.config.values.get(f"jax_{runtime}_visible_devices", "all") != "all":
         warnings.warn(
@@ -59,6 +62,9 @@ class Client(bridge.Storage):
         driver.resolve_options(self.target)  # so that a bad setting is reported at start-up
         toolchain.start_workers(self.target)
         self.devices = _open_devices(self.target)
+        # Held to queue work on several devices. Were two such pieces queued in different orders on two GPUs,
+        # each GPU would wait for the other.
+        self.several_devices = threading.Lock()
         # The host's own memory can answer to all three names, so programs that offload arrays run there.
         self.memory_kinds = ("device",) if self.target.is_gpu else ("device", "pinned_host", "unpinned_host")
         self.memories: list[dict[str, int]] = []  # for each device, by kind
@@ -95,10 +101,9 @@ class Client(bridge.Storage):
         record.memory = memories["device"]
         record.mutex, record.wakeup = (self.words([0] * (libc.OPAQUE_BYTES // WORD)) for _ in range(2))
         if isinstance(device, GpuDevice):
-            record.is_emulated, record.is_hip = device.driver.is_emulated, device.vendor == "amd"
-            record.copy_to_device = device.driver.address("copy_to_device")
+            record.is_emulated = device.driver.is_emulated
             record.describe_error = device.driver.address(
-                "error_string" if record.is_hip else "get_error_string"
+                "error_string" if device.vendor == "amd" else "get_error_string"
             )
         record.answers = self.answers(
             DeviceDescription_Id=number,

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import struct
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -192,8 +191,6 @@ class Executables:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._live: dict[int, Executable] = {}
-        # Two programs that each had some of the GPUs would wait for each other in their collectives.
-        self._one_at_a_time = threading.Lock()
 
     def _add(self, bytecode: bytes, options: bytes) -> int:
         executable = Executable(self._client, bytecode, options)
@@ -249,7 +246,7 @@ class Executables:
             finished.append(position)
 
         try:
-            with self._one_at_a_time:
+            with self._client.several_devices:
                 collectives.run_together(self._live[args.executable].members, run)
         except BaseException as error:
             for position in finished:

@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from hlocc.ir import Shape
 from hlocc.pjrt import bridge, protocol
 from hlocc.pjrt.client import Client
 from hlocc.pjrt.native import buffers, events, records
+from hlocc.runtime.device import Device
+from hlocc.runtime.gpu import GpuDevice
 
 
 def _view(address: int, shape: Shape, strides: tuple[int, ...] | None) -> np.ndarray:
@@ -26,6 +29,11 @@ def _view(address: int, shape: Shape, strides: tuple[int, ...] | None) -> np.nda
     )
 
 
+def _write(device: Device, values: np.ndarray, address: int) -> None:
+    values = np.ascontiguousarray(values)
+    device.write(address, values.ctypes.data, values.nbytes)
+
+
 def shape_of(element_type: int, dims: int, rank: int) -> Shape:
     dtype = protocol.ELEMENT_TYPES[element_type] if element_type < len(protocol.ELEMENT_TYPES) else None
     if dtype is None:
@@ -39,16 +47,17 @@ class Transfers:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def _put(
-        self, device: records.Device, values: np.ndarray, element_type: int, dims: int, rank: int
+    def _new_buffer(
+        self, device: records.Device, element_type: int, dims: int, rank: int, fill: Callable[[int], None]
     ) -> int:
-        runtime, values = self._client.by_address[device.address], np.ascontiguousarray(values)
-        size = values.nbytes
+        """`fill` writes the values to the address that it is given."""
+        shape = shape_of(element_type, dims, rank)
+        size = shape.nbytes
         data = bridge.native(buffers.reserve, False)(device.address, size)
         if not data:
-            raise runtime.out_of_memory(f"{shape_of(element_type, dims, rank)} does not fit")
+            raise self._client.by_address[device.address].out_of_memory(f"{shape} does not fit")
         try:
-            runtime.write(data, values.ctypes.data, size)
+            fill(data)
         except BaseException:
             bridge.native(buffers.release)(device.address, data, size)
             raise
@@ -57,10 +66,11 @@ class Transfers:
         return buffer
 
     @contextlib.contextmanager
-    def _contents(self, buffer: records.Buffer) -> Iterator[np.ndarray]:
+    def _held(self, buffer: records.Buffer) -> Iterator[Device]:
+        """Keeps a buffer's data alive, and gives its device."""
         bridge.check(bridge.native(buffers.hold)(buffer.address))
         try:
-            yield self._client.by_address[buffer.device.address].read(buffer.data, buffer.size)
+            yield self._client.by_address[buffer.device.address]
         finally:
             bridge.native(buffers.let_go)(buffer.address)
 
@@ -69,7 +79,8 @@ class Transfers:
         element_type = bridge.read_int32(args.type)
         shape = shape_of(element_type, args.dims, args.rank)
         values = _view(args.data, shape, bridge.read_words(args.strides, args.stride_count))
-        args.buffer = self._put(device, values, element_type, args.dims, args.rank)
+        fill = partial(_write, self._client.by_address[device.address], values)
+        args.buffer = self._new_buffer(device, element_type, args.dims, args.rank, fill)
         records.Buffer(args.buffer).memory = args.memory
 
     def buffer_tohostbuffer(self, args: protocol.Buffer_ToHostBuffer) -> None:
@@ -83,14 +94,27 @@ class Transfers:
         if args.layout:
             layout = protocol.TiledLayout(args.layout)
             order = list(reversed(bridge.read_words(layout.minor_to_major, layout.rank)))
-        with self._contents(buffer) as data:
+        with self._held(buffer) as device:
+            data = device.read(buffer.data, buffer.size)
             if buffer.size:
                 values = _view(data.ctypes.data, shape, None).transpose(order)
                 _view(args.data, Shape(shape.dtype, values.shape), None)[...] = values
 
     def _copy(self, buffer: records.Buffer, device: records.Device) -> int:
-        with self._contents(buffer) as data:
-            return self._put(device, data, buffer.type, buffer.address + buffer.SIZE, buffer.rank)
+        with self._held(buffer) as source:
+            fill = partial(self._transfer, buffer, source, self._client.by_address[device.address])
+            return self._new_buffer(device, buffer.type, buffer.address + buffer.SIZE, buffer.rank, fill)
+
+    def _transfer(self, buffer: records.Buffer, source: Device, target: Device, address: int) -> None:
+        """Goes through the host while a program holds the lock, since its callback may be the caller."""
+        lock = self._client.several_devices
+        if isinstance(source, GpuDevice) and isinstance(target, GpuDevice) and lock.acquire(blocking=False):
+            try:
+                target.copy_from(source, address, buffer.data, buffer.size)
+            finally:
+                lock.release()
+        else:
+            _write(target, source.read(buffer.data, buffer.size), address)
 
     def buffer_copytodevice(self, args: protocol.Buffer_CopyToDevice) -> None:
         args.copy = self._copy(records.Buffer(args.buffer), records.Device(args.device))

@@ -4,6 +4,7 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 
+from hlocc.intmath import ceil_div
 from hlocc.program import thunks as t
 from hlocc.runtime.executor import records as r
 
@@ -12,6 +13,7 @@ Code = list[int]
 FEWEST_LAUNCHES_IN_GRAPH = 3  # a graph launch costs about as much as two kernel launches
 MOST_UNROLLED_LAUNCHES = 512  # a longer counted loop replays a graph of some iterations
 LAUNCHES_PER_LOOP_GRAPH = 128
+PARTS_PER_GRAPH = 6
 
 
 class Encoder:
@@ -54,9 +56,27 @@ class Encoder:
         return self._launches(thunks) <= MOST_UNROLLED_LAUNCHES
 
     def _graph(self, thunks: Sequence[t.Thunk], predicate: t.Slice | None = None) -> Code:
-        body = self.encode(thunks, graphs=False)
         if self._launches(thunks) < (1 if predicate else FEWEST_LAUNCHES_IN_GRAPH):
-            return body
+            return self.encode(thunks, graphs=False)
+        return self._replayed(thunks, self._parts(thunks), predicate)
+
+    def _parts(self, thunks: Sequence[t.Thunk]) -> Code:
+        """The body of a graph: smaller graphs, which serve when the whole has never seen its addresses."""
+        match thunks:
+            case [t.WhileThunk(body=body, trip_count=int(count))]:
+                return _command(r.REPEAT, count, *self._part(body))
+            case [t.LibraryThunk() as call]:  # replaying it is cheaper than calling Python and the library
+                return self._replayed(thunks, self._one(call, graphs=False))
+            case [] | [_]:
+                return self.encode(thunks, graphs=False)
+        size = ceil_div(len(thunks), PARTS_PER_GRAPH)
+        return [word for at in range(0, len(thunks), size) for word in self._part(thunks[at : at + size])]
+
+    def _part(self, thunks: Sequence[t.Thunk]) -> Code:
+        body = self._parts(thunks)
+        return body if self._launches(thunks) < FEWEST_LAUNCHES_IN_GRAPH else self._replayed(thunks, body)
+
+    def _replayed(self, thunks: Sequence[t.Thunk], body: Code, predicate: t.Slice | None = None) -> Code:
         places = [place for thunk in t.walk(thunks) for place in t.slices_of(thunk)]
         allocations = sorted({place.allocation for place in (*places, predicate) if place})
         repetition = (1, predicate.allocation, predicate.offset) if predicate else (0, 0, 0)

@@ -2,6 +2,7 @@
 
 import abc
 import array
+import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
@@ -16,14 +17,14 @@ from hlocc.ir import Shape, dtypes
 from hlocc.native.language import Words
 from hlocc.program.kernel import CompiledKernel
 from hlocc.program.thunks import Program
-from hlocc.runtime.executor import cpython, graphs, memory, runner
+from hlocc.runtime.executor import cpython, graphs, memory, runner, uploads
 from hlocc.runtime.executor.records import Allocator, Gpu, Machine, Pool
 
 T = TypeVar("T")
 
 
 def native_library() -> native.Library:
-    return native.load(runner, memory, graphs, cpython)
+    return native.load(runner, memory, graphs, uploads, cpython)
 
 
 def format_bytes(size: float) -> str:
@@ -56,6 +57,7 @@ class Device(abc.ABC):
     ordinal: int
     model = ""
     stream = 0
+    driver_version = 0
 
     def __init__(self, allocator: Allocator, **parts: Gpu | Pool) -> None:
         library = native_library()
@@ -117,6 +119,23 @@ class Device(abc.ABC):
 
     def adapt_to(self, program: Program, functions: Sequence[int]) -> None:  # noqa: B027
         """Readies the device for a program whose kernels it has just loaded."""
+
+    @property
+    def uses_graphs(self) -> bool:
+        return False
+
+    def without_captures(self) -> contextlib.AbstractContextManager[None]:
+        """Must surround the setting up of a vendor's library."""
+        return contextlib.nullcontext()
+
+    def when_idle(self, release: Callable[[], None]) -> None:
+        """Calls `release` once the work that is queued now is done. It never waits, so finalizers may use it."""
+        release()
+
+    def trim(self) -> None:
+        """Returns all cached memory to the system."""
+        self.collect()
+        native_library().function(memory.trim)(self.allocator.address)
 
     def error(self, status: int, doing: str) -> BaseException:
         """The exception for a positive status of the native runner."""

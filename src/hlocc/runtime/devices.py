@@ -18,12 +18,16 @@ from hlocc.targets import Target, missing_cpu_features, parse_target, runs_on, u
 EMULATOR = "emulator"
 DEFAULT_EMULATED_CHIP = "gfx942"
 
-_devices: dict[tuple[str, int | str], Device] = {}
+_devices: dict[tuple[str, int], Device] = {}
 _lock = threading.Lock()
 
 
 def requested_device(device: str | None = None) -> str | None:
     return device or config.DEVICE.get() or None
+
+
+def is_emulator(device: str | None = None) -> bool:
+    return str(requested_device(device)).startswith(EMULATOR)
 
 
 def local_rank() -> int | None:
@@ -35,7 +39,7 @@ def default_target(device: str | None = None) -> str:
     if name := config.TARGET.get():
         return name
     request = str(requested_device(device))
-    if request == EMULATOR:
+    if is_emulator(request):
         return DEFAULT_EMULATED_CHIP
     if request.startswith("cpu"):
         return "cpu"
@@ -106,16 +110,16 @@ def device_for_program(program: Program, request: str | None = None) -> Device:
 def device_for(target: Target, request: str | None = None) -> Device:
     """The device to run a target's code on.
 
-    `request` is `emulator`, `cpu`, `gpu`, or one of the last two with a number, as in `gpu:1`.
+    `request` is `emulator`, `cpu` or `gpu`, with or without a number, as in `gpu:1`.
     """
     request = requested_device(request) or ("gpu" if target.is_gpu else "cpu")
-    parts = re.fullmatch(r"emulator|(cpu|gpu)(?::(\d+))?", str(request))
+    parts = re.fullmatch(r"(emulator|cpu|gpu)(?::(\d+))?", str(request))
     if not parts:
         raise UsageError(f"unknown device {request!r}; use cpu, gpu, gpu:N or emulator")
-    if request == EMULATOR:
+    if parts[1] == EMULATOR:
         if target.vendor != "amd":
             raise UsageError(f"the emulator runs AMD code only, not {target.name}; compile for, say, gfx942")
-        return _once((EMULATOR, target.name), lambda: _emulated(target))
+        return _emulated(target, int(parts[2] or 0))
     if (parts[1] == "gpu") != target.is_gpu:
         raise UsageError(
             f"the program was compiled for {target.name}, and cannot run on the device {request}"
@@ -148,14 +152,25 @@ def _choose_gpu(target: Target, ordinal: int | None) -> discovery.GpuInfo:
     return matching[(local_rank() or 0) % len(matching)]
 
 
-def _emulated(target: Target) -> Device:
-    from hlocc.runtime.emulated_hip import EmulatedHip  # slow to import, and seldom wanted
+def _emulated(target: Target, ordinal: int) -> Device:
+    """The emulated GPUs of one target share a driver, as those of a machine do."""
+    first = _emulated(target, 0) if ordinal else None
 
-    library = EmulatedHip(target.name)
-    return GpuDevice(discovery.list_gpus(Driver("amd", library, "the emulator"))[0])
+    def open_device() -> Device:
+        from hlocc.runtime.emulated.hip import EmulatedHip  # slow to import, and seldom wanted
+
+        if isinstance(first, GpuDevice):
+            gpus = discovery.list_gpus(first.driver)
+        else:
+            gpus = discovery.list_gpus(Driver("amd", EmulatedHip(target.name), "the emulator"))
+        if ordinal >= len(gpus):
+            raise UsageError(f"there is no emulated GPU {ordinal}; the emulator has {len(gpus)}")
+        return GpuDevice(gpus[ordinal])
+
+    return _once((f"{EMULATOR} {target.name}", ordinal), open_device)
 
 
-def _once(key: tuple[str, int | str], open_device: Callable[[], Device]) -> Device:
+def _once(key: tuple[str, int], open_device: Callable[[], Device]) -> Device:
     if key not in _devices:
         with _lock:
             if key not in _devices:

@@ -1,7 +1,9 @@
 """Finds the HIP and CUDA drivers and their GPUs, and says what to do when there are none."""
 
+import contextlib
 import ctypes
 import os
+import re
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +11,13 @@ from typing import NamedTuple
 from hlocc import config
 from hlocc.errors import DeviceError
 from hlocc.runtime import driver as d
-from hlocc.runtime.libraries import open_library
+from hlocc.runtime.libraries.search import HIP_LIBRARIES, hip_file, open_library
 
-HIP_LIBRARIES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
 CUDA_LIBRARIES = ("libcuda.so.1",)
 VENDORS = ("amd", "nvidia")
 KFD = Path("/dev/kfd")
+KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_CDNA3_OR_4 = re.compile(r"^gfx_target_version 90[45]\d\d$", re.MULTILINE)
 _WSL_GPU = Path("/dev/dxg")
 _PCI_VENDORS = {"amd": "0x1002", "nvidia": "0x10de"}
 _VISIBILITY = {
@@ -60,6 +63,7 @@ def hardware_is_present(vendor: str) -> bool:
 
 def open_driver(vendor: str) -> d.Driver:
     if vendor == "amd":
+        _prepare_for_rccl()
         try:
             library = open_library(vendor, *HIP_LIBRARIES)
         except DeviceError as error:
@@ -71,7 +75,21 @@ def open_driver(vendor: str) -> d.Driver:
             raise DeviceError(
                 f"NVIDIA's driver is needed for an NVIDIA GPU ({error}); install it, or give the container a GPU"
             ) from None
-    return d.Driver(vendor, library, library._name)
+    return d.Driver(vendor, library, str(hip_file(library) or library._name))
+
+
+def _prepare_for_rccl() -> None:
+    """On MI300 and MI350 with older firmware or HIP, RCCL demands a setting that HIP reads only as it starts.
+
+    The setting holds on to some memory, so a process with one GPU and no launcher is spared it.
+    """
+    count = 0
+    for node in KFD_NODES.glob("*/properties"):
+        with contextlib.suppress(OSError):  # a container may not read the nodes of GPUs that it was not given
+            count += bool(_CDNA3_OR_4.search(node.read_text()))
+    is_launched = any(size.get() for size in (*config.MPI_WORLD_SIZES, *config.OTHER_WORLD_SIZES.values()))
+    if count > 1 or (count and is_launched):
+        os.environ.setdefault(config.HSA_NO_SCRATCH_RECLAIM.name, "1")
 
 
 def list_gpus(driver: d.Driver) -> list[GpuInfo]:

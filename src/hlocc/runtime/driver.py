@@ -1,13 +1,12 @@
 """One table of functions for HIP's module API and CUDA's driver API, which mirror each other."""
 
 import ctypes
-import threading
-from collections.abc import Callable
 from ctypes import c_char, c_int, c_size_t, c_uint
 from ctypes import c_void_p as pointer
 from typing import Any, NamedTuple
 
 from hlocc.errors import DeviceError, OutOfMemoryError
+from hlocc.runtime.bindings import Bindings
 
 
 class Function(NamedTuple):
@@ -33,6 +32,7 @@ FUNCTIONS = {
     "copy_to_device": _both("MemcpyHtoDAsync", pointer, pointer, c_size_t, pointer, cuda_version="_v2"),
     "copy_to_host": _both("MemcpyDtoHAsync", pointer, pointer, c_size_t, pointer, cuda_version="_v2"),
     "copy_on_device": _both("MemcpyDtoDAsync", pointer, pointer, c_size_t, pointer, cuda_version="_v2"),
+    "can_access_peer": _both("DeviceCanAccessPeer", pointer, c_int, c_int),
     "load_module": _both("ModuleLoadData", pointer, pointer),
     "unload_module": _both("ModuleUnload", pointer),
     "get_function": _both("ModuleGetFunction", pointer, pointer, pointer),
@@ -40,6 +40,7 @@ FUNCTIONS = {
         "hipModuleLaunchKernel", "cuLaunchKernel", (pointer, *[c_uint] * 7, pointer, pointer, pointer)
     ),
     "create_stream": Function("hipStreamCreateWithFlags", "cuStreamCreate", (pointer, c_uint)),
+    "create_stream_with_priority": _both("StreamCreateWithPriority", pointer, c_uint, c_int),
     "destroy_stream": _both("StreamDestroy", pointer, cuda_version="_v2"),
     "synchronize_stream": _both("StreamSynchronize", pointer),
     "wait_for_event": _both("StreamWaitEvent", pointer, pointer, c_uint),
@@ -52,7 +53,6 @@ FUNCTIONS = {
     "begin_capture": _both("StreamBeginCapture", pointer, c_int, cuda_version="_v2"),
     "end_capture": _both("StreamEndCapture", pointer, pointer),
     "instantiate_graph": _both("GraphInstantiateWithFlags", pointer, pointer, ctypes.c_ulonglong),
-    "update_graph": _both("GraphExecUpdate", pointer, pointer, pointer, pointer),
     "launch_graph": _both("GraphLaunch", pointer, pointer),
     "destroy_graph": _both("GraphDestroy", pointer),
     "destroy_executable_graph": _both("GraphExecDestroy", pointer),
@@ -60,6 +60,15 @@ FUNCTIONS = {
     "set_device": Function("hipSetDevice", None, (c_int,)),
     "properties": Function("hipGetDevicePropertiesR0600", None, (pointer, c_int)),
     "error_string": Function("hipGetErrorString", None, (c_int,), pointer),
+    "take_last_error": Function("hipGetLastError", None, ()),
+    "enable_peer_device": Function("hipDeviceEnablePeerAccess", None, (c_int, c_uint)),
+    "copy_between_devices": Function(
+        "hipMemcpyPeerAsync", None, (pointer, c_int, pointer, c_int, c_size_t, pointer)
+    ),
+    "enable_peer_context": Function(None, "cuCtxEnablePeerAccess", (pointer, c_uint)),
+    "copy_between_contexts": Function(None, "cuMemcpyPeerAsync", (*[pointer] * 4, c_size_t, pointer)),
+    # HIP's leaks memory with each update, and hides a failure, after which the old addresses are replayed.
+    "update_graph": Function(None, "cuGraphExecUpdate", (pointer, pointer, pointer, pointer)),
     "get_error_string": Function(None, "cuGetErrorString", (c_int, pointer)),
     "device_name": Function(None, "cuDeviceGetName", (pointer, c_int, c_int)),
     "device_attribute": Function(None, "cuDeviceGetAttribute", (pointer, c_int, c_int)),
@@ -120,7 +129,7 @@ class Driver:
         self.api = "HIP" if vendor == "amd" else "CUDA"
         self.is_emulated = not isinstance(library, ctypes.CDLL)
         self.library = library
-        self._failure = threading.local()
+        self.bindings = Bindings(library, ERROR_LAUNCH_FAILURE)
         self.functions = {key: self._bind(key) for key in FUNCTIONS if self.symbol(key)}
 
     def symbol(self, key: str) -> str | None:
@@ -146,9 +155,22 @@ class Driver:
         self.call(key, ctypes.byref(value), *arguments)
         return value.value or 0
 
+    def version(self) -> int:
+        return int(self.get("driver_version", kind=c_int))
+
+    def attempt(self, key: str, *arguments: Any) -> None:
+        """Calls a function whose failure does not matter."""
+        if self.functions[key](*arguments):
+            self.clear_error()
+
+    def clear_error(self) -> None:
+        """Must follow every failure: see `executor.last_error`."""
+        if self.vendor == "amd":
+            self.functions["take_last_error"]()
+
     def error(self, status: int, doing: str) -> BaseException:
-        raised: BaseException | None = self._failure.__dict__.pop("exception", None)
-        if raised is not None:
+        self.clear_error()
+        if raised := self.bindings.take_exception():
             return raised
         kind = OutOfMemoryError if status == ERROR_OUT_OF_MEMORY else DeviceError
         return kind(f"{doing} failed: {self._describe(status)} ({self.api} error {status})")
@@ -163,24 +185,7 @@ class Driver:
 
     def _bind(self, key: str) -> Any:
         symbol = self.symbol(key) or key
-        prototype = ctypes.CFUNCTYPE(FUNCTIONS[key].result, *FUNCTIONS[key].parameters)
-        found = getattr(self.library, symbol, None)
-        if found is None:
+        if not hasattr(self.library, symbol):
             needed = "ROCm 6.0 or newer" if self.vendor == "amd" else "an NVIDIA driver for CUDA 12 or newer"
             raise DeviceError(f"{self.path} has no function {symbol}; install {needed}")
-        return prototype(self._guarded(found)) if self.is_emulated else ctypes.cast(found, prototype)
-
-    def _guarded(self, method: Callable[..., int | None]) -> Callable[..., int]:
-        """Wraps a Python function for native callers.
-
-        An exception cannot cross C code, so it waits for `error` to hand it on.
-        """
-
-        def call(*arguments: int | None) -> int:
-            try:
-                return method(*[argument or 0 for argument in arguments]) or 0
-            except BaseException as exception:
-                self._failure.exception = exception
-                return ERROR_LAUNCH_FAILURE
-
-        return call
+        return self.bindings.bind(symbol, FUNCTIONS[key].result, FUNCTIONS[key].parameters)

@@ -1,25 +1,42 @@
 """A HIP or CUDA device: one stream that orders all work, its events and its modules."""
 
+import collections
+import contextlib
 import ctypes
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from hlocc import config
 from hlocc.errors import ArtifactError, DeviceError
 from hlocc.native import libc
 from hlocc.native.language import WORD, Words
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CompiledKernel
 from hlocc.runtime import driver as d
-from hlocc.runtime.device import Device
+from hlocc.runtime import rocm
+from hlocc.runtime.device import Device, native_library
 from hlocc.runtime.discovery import GpuInfo
-from hlocc.runtime.executor.records import Allocator, Gpu
+from hlocc.runtime.executor import graphs, memory, uploads
+from hlocc.runtime.executor.records import Allocator, Gpu, Staging
 from hlocc.runtime.loop_graphs import looping
 
 IMAGE_PADDING = 4096  # HIP has been known to read past the end of a module image
 CUDA_DEFAULT_SHARED_BYTES = 32 << 10  # past 48 KiB, static memory included, a kernel must opt in
 CACHED_SHARE_OF_MEMORY = 4
+URGENT_PRIORITY = -1
+
+
+def uses_graphs(driver: d.Driver) -> bool:
+    if (wanted := config.GRAPHS.get()) is not None:
+        return wanted
+    return driver.vendor != "amd" or driver.version() >= rocm.FIRST_HIP_WITH_SOUND_GRAPHS
+
+
+def _new_mutex() -> Words:
+    return Words.new([0] * (libc.OPAQUE_BYTES // WORD))
 
 
 class GpuDevice(Device):
@@ -28,8 +45,10 @@ class GpuDevice(Device):
     def __init__(self, info: GpuInfo) -> None:
         driver = self.driver = info.driver
         self.info, self.vendor, self.chip, self.ordinal = info, driver.vendor, info.chip, info.ordinal
-        self.name = f"{'the emulator' if driver.is_emulated else f'GPU {info.ordinal}'} ({info.chip})"
-        self.model = info.name
+        name = f"{'emulated ' if driver.is_emulated else ''}GPU {info.ordinal}"
+        self.name = f"{'the emulator' if driver.is_emulated and not info.ordinal else name} ({info.chip})"
+        self.model, self.driver_version = info.name, driver.version()
+        self._releases: collections.deque[Callable[[], None]] = collections.deque()
         is_hip = driver.vendor == "amd"
         self._activator = "set_device" if is_hip else "set_context"
         self._context = info.ordinal if is_hip else driver.get("retain_context", info.ordinal)
@@ -38,24 +57,51 @@ class GpuDevice(Device):
         self.stream = self.create_stream()
         self.total_bytes = self.memory_info()[1]
         gpu = Gpu.new(
-            **{key: driver.address(key) for key in Gpu.FIELDS if key in d.FUNCTIONS},
+            **{key: driver.address(key) for key in Gpu.FIELDS if key in driver.functions},
             context=self._context,
             activate=driver.address(self._activator),
             stream=self.stream,
             capture_stream=self.create_stream(),
             pinned=driver.get("allocate_pinned", WORD, 0),
-            changes_running_graphs=not is_hip,
-            mutex=Words.new([0] * (libc.OPAQUE_BYTES // WORD)),
+            is_hip=is_hip,
+            staging=Staging.new(
+                mutex=_new_mutex(),
+                slots=Words.new([0] * uploads.SLOTS),
+                events=Words.new([0] * uploads.SLOTS),
+            ),
+            mutex=_new_mutex(),
         )
+        self._upload = functools.partial(native_library().function(uploads.upload), gpu.address)
         limit = self.total_bytes // CACHED_SHARE_OF_MEMORY
-        super().__init__(Allocator.new(gpu=gpu, is_exact=driver.is_emulated, cache_limit=limit), gpu=gpu)
+        claims = Words.new([0] * memory.CLAIM_SLOTS)
+        allocator = Allocator.new(gpu=gpu, is_exact=driver.is_emulated, cache_limit=limit, claims=claims)
+        super().__init__(allocator, gpu=gpu)
 
     def activate(self) -> None:
         if os.getpid() != self._process and not self.driver.is_emulated:
             raise DeviceError(f"{self.name} cannot be used after a fork; start the process with `spawn`")
         self.driver.call(self._activator, self._context)
 
-    def create_stream(self) -> int:
+    @property
+    def uses_graphs(self) -> bool:
+        return uses_graphs(self.driver)
+
+    @contextlib.contextmanager
+    def without_captures(self) -> Iterator[None]:
+        """Also clears HIP's last error, which a library may leave behind as it tries things out."""
+        native_library().function(graphs.forbid_captures)()
+        try:
+            yield
+        finally:
+            native_library().function(graphs.allow_captures)()
+            self.driver.clear_error()
+
+    def when_idle(self, release: Callable[[], None]) -> None:
+        self._releases.append(release)
+
+    def create_stream(self, *, is_urgent: bool = False) -> int:
+        if is_urgent:
+            return int(self.driver.get("create_stream_with_priority", d.STREAM_NON_BLOCKING, URGENT_PRIORITY))
         return int(self.driver.get("create_stream", d.STREAM_NON_BLOCKING))
 
     def memory_info(self) -> tuple[int, int]:
@@ -69,11 +115,34 @@ class GpuDevice(Device):
         return self.driver.error(status, f"{doing} on {self.name}")
 
     def write(self, address: int, host_address: int, size: int) -> None:
-        if size:
+        self.activate()
+        if status := self._upload(address, host_address, size):
+            raise self.error(status, "a copy from the host")
+
+    def copy_from(self, other: "GpuDevice", address: int, source: int, size: int) -> None:
+        """Queues a copy from a GPU of the same driver. It follows the work of both, and both follow it."""
+        if not size:
+            return
+        if other is self:
             self.activate()
-            self.driver.call("copy_to_device", address, host_address, size, self.stream)
-            if self.vendor == "amd":  # CUDA promises to have staged pageable memory by now; HIP does not
-                self.synchronize()
+            self.driver.call("copy_on_device", address, source, size, self.stream)
+            return
+        self.shared(("peer", other.ordinal), lambda: self._enable_access(other))
+        written = Event(other).record()
+        copied = Event(self)
+        written.delay(self.stream)
+        copy = "copy_between_devices" if self.vendor == "amd" else "copy_between_contexts"
+        self.driver.call(copy, address, self._context, source, other._context, size, self.stream)
+        copied.record()
+        other.activate()
+        copied.delay(other.stream)
+
+    def _enable_access(self, other: "GpuDevice") -> None:
+        """Without access the driver copies through the host. Another library may have enabled it already."""
+        self.activate()
+        if self.driver.get("can_access_peer", self.ordinal, other.ordinal, kind=ctypes.c_int):
+            enable = "enable_peer_device" if self.vendor == "amd" else "enable_peer_context"
+            self.driver.attempt(enable, other._context, 0)
 
     def read(self, address: int, size: int) -> np.ndarray:
         self.synchronize()
@@ -85,10 +154,21 @@ class GpuDevice(Device):
 
     def synchronize(self) -> None:
         self.activate()
+        releases = self._take_releases() if self._releases else ()
         if status := self.driver.functions["synchronize_stream"](self.stream):
+            self._releases.extend(releases)
             raise self.error(status, "the work queued")
+        for release in releases:
+            release()
         if self.failure:
             raise DeviceError(self.failure)
+
+    def _take_releases(self) -> list[Callable[[], None]]:
+        taken: list[Callable[[], None]] = []
+        with contextlib.suppress(IndexError):
+            while True:
+                taken.append(self._releases.popleft())
+        return taken
 
     def time(self, work: Callable[[], object]) -> float:
         start, end = Event(self, timed=True), Event(self, timed=True)
@@ -103,9 +183,11 @@ class GpuDevice(Device):
 
         def unload() -> None:
             for module in modules.values():
-                self.driver.functions["unload_module"](module)
+                self.driver.attempt("unload_module", module)
             images.clear()
 
+        if self._releases:
+            self.synchronize()
         self.activate()
         try:
             for kernel in kernels:
@@ -135,6 +217,7 @@ class GpuDevice(Device):
         module = ctypes.c_void_p()
         status = self.driver.functions["load_module"](ctypes.byref(module), image)
         if status == d.ERROR_NO_BINARY_FOR_GPU:
+            self.driver.clear_error()
             raise ArtifactError(f"{self.name} refuses the code of {name}; compile with --target {self.chip}")
         if status:
             raise self.error(status, f"loading {name}")
@@ -160,7 +243,7 @@ class Event:
 
     def __del__(self) -> None:
         if self.handle:
-            self._driver.functions["destroy_event"](self.handle)
+            self._driver.attempt("destroy_event", self.handle)
 
     def record(self, stream: int | None = None) -> "Event":
         self._driver.call("record_event", self.handle, stream or self.device.stream)

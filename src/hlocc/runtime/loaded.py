@@ -1,7 +1,6 @@
 """A program that is ready to run on one device."""
 
 import array
-import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from hlocc import config
-from hlocc.errors import DeviceError, UsageError
+from hlocc.errors import UsageError
 from hlocc.ir import Shape, dtypes
 from hlocc.native.language import Words
 from hlocc.program import thunks as t
 from hlocc.runtime import callbacks as host_callbacks
 from hlocc.runtime import collectives, commands, libraries, probes
 from hlocc.runtime.device import Array, Device, data_address, format_bytes, native_library
-from hlocc.runtime.executor import graphs, memory, records
+from hlocc.runtime.executor import graphs, memory, records, runner
 
 ARGUMENT_ALIGNMENT = 16
 BUFFERS_IN_REPORT = 5
@@ -29,6 +28,7 @@ class LoadedProgram:
     `plan` is what `executor.runner.execute` takes.
 
     `member` is this device's place among those that run the program together, by default its MPI rank.
+    `use_graphs` overrides the device's choice.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class LoadedProgram:
         callbacks: Sequence[host_callbacks.Callback] = (),
         member: collectives.Member | None = None,
         after_step: probes.AfterStep | None = None,
+        use_graphs: bool | None = None,
     ) -> None:
         self.program, self.device = program, device
         self._calls: dict[str, Callable[[dict[str, Any], Device], libraries.Run]] = {}
@@ -54,7 +55,7 @@ class LoadedProgram:
         self._runs = [self._prepare(step) for step in steps]
         numbers = {id(step): len(functions) + number for number, step in enumerate(steps)}
         encoder = commands.Encoder(program, lambda step: numbers[id(step)], self._can_capture)
-        code = encoder.encode(thunks, graphs=encoder.is_gpu)
+        code = encoder.encode(thunks, graphs=device.uses_graphs if use_graphs is None else use_graphs)
         self._first_result = t.FIRST_PARAMETER + len(program.parameters)
         self.plan = records.Plan.new(
             machine=device.machine,
@@ -69,9 +70,11 @@ class LoadedProgram:
             result_count=len(program.results),
             result_sizes=Words.new(self._result_sizes),
             donors=Words.new(commands.donors(program)),
+            recent_blocks=Words.new([0, 0] * (len(program.results) + 1)) if encoder.graph_count else 0,
         )
         self._no_results = bytes(8 * len(program.results))
-        weakref.finalize(self, _unload, device, self.plan, unload, self._runs).atexit = False
+        release = partial(_unload, device, self.plan, unload, self._runs)
+        weakref.finalize(self, device.when_idle, release).atexit = False
 
     def _with_own_steps(
         self,
@@ -94,11 +97,11 @@ class LoadedProgram:
         return thunks
 
     def _prepare(self, step: t.LibraryThunk) -> libraries.Run:
-        prepare = self._calls.get(step.name) or libraries.handler(step.name).prepare
+        prepare = self._calls.get(step.name) or partial(libraries.prepare, step.name)
         return prepare(step.config, self.device)
 
     def _can_capture(self, step: t.LibraryThunk) -> bool:
-        return step.name not in self._calls
+        return step.name not in self._calls and libraries.can_capture(step.name, step.config, self.device)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Array]:
         device, parameters = self.device, self.program.parameters
@@ -183,10 +186,9 @@ _NUMBER_KINDS = {"pred": "b", "signed": "biu", "unsigned": "biu", "float": "biuf
 
 def _unload(device: Device, plan: records.Plan, unload_kernels: Callable[[], None], _runs: object) -> None:
     """Frees a program's graphs and kernels. `_runs` keeps its library calls alive for any queued work."""
-    with contextlib.suppress(DeviceError):  # a faulted device has nothing left to free
-        device.synchronize()
-        if plan.graph_count:
-            native_library().function(graphs.discard)(plan.address)
-        unload_kernels()
-        if device.allocator.cached > device.allocator.cache_limit:
-            native_library().function(memory.trim)(device.allocator.address)
+    if plan.graph_count:
+        native_library().function(graphs.discard)(plan.address)
+        native_library().function(runner.forget_blocks)(plan.address)
+    unload_kernels()
+    if device.allocator.cached > device.allocator.cache_limit:
+        native_library().function(memory.trim)(device.allocator.address)

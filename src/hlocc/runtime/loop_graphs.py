@@ -4,7 +4,6 @@ HIP has no conditional graph nodes, and CUDA has them from 12.4. Without them th
 """
 
 import contextlib
-import ctypes
 
 from hlocc.errors import DeviceError
 from hlocc.runtime.driver import LOOP_FUNCTIONS, Driver
@@ -44,7 +43,7 @@ _DECIDE = b"""
 
 def looping(driver: Driver) -> Looping:
     """Null where the driver cannot do it."""
-    if driver.vendor == "nvidia" and driver.get("driver_version", kind=ctypes.c_int) >= _FIRST_VERSION:
+    if driver.vendor == "nvidia" and driver.version() >= _FIRST_VERSION:
         with contextlib.suppress(DeviceError):
             functions = {key: driver.optional(symbol) for key, symbol in LOOP_FUNCTIONS.items()}
             module = driver.get("load_module", _DECIDE)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hlocc import config
+from hlocc.dsl.abi import max_grid_blocks
+from hlocc.errors import UnsupportedError
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 from hlocc.toolchain import jobs
@@ -102,6 +104,11 @@ class _Batch:
         result = self._results[key]
         if isinstance(result, TritonLaunch):
             code = self.kernel(self._variant_key(result))
+            if result.grid[0] > (limit := max_grid_blocks(self._setting.target, code.block)):
+                raise UnsupportedError(
+                    f"a matrix kernel needs {result.grid[0]} blocks, and {self._setting.target.name} launches at "
+                    f"most {limit}; split the batch of the product, convolution or attention"
+                )
             return dataclasses.replace(code, grid=result.grid, scalars=result.scalars)
         assert result
         return result

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from hlocc.emulator.faults import Fault
@@ -35,7 +36,15 @@ def _factor(instruction: Instruction, text: str, element: str) -> Reader:
         return lambda waves: (read_words(waves) & 0xFFFFE000).view(np.float32).astype(np.float64)
     dtype = floats.byte_float(element, instruction.chip) if element in ("fp8", "bf8") else TYPES[element]
     read = _items(text, dtype)
+    if element in ("f16", "bf16") and instruction.chip.name == "gfx90a":
+        smallest = float(ml_dtypes.finfo(dtype).smallest_normal)
+        return lambda waves: _flushed(read(waves).astype(np.float64), smallest)
     return lambda waves: read(waves).astype(np.float64)
+
+
+def _flushed(values: Array, smallest_normal: float) -> Array:
+    """The MI200's matrix unit reads a denormal 16-bit factor as zero."""
+    return np.where(np.abs(values) < smallest_normal, values * 0, values)
 
 
 def _accumulator(text: str, kind: str) -> Reader:

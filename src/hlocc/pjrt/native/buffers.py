@@ -7,7 +7,6 @@ from hlocc.native.language import (
     address_of,
     atomic_add,
     atomic_load,
-    call_int,
     compare_and_swap,
     load32,
     stack,
@@ -16,7 +15,7 @@ from hlocc.pjrt import protocol
 from hlocc.pjrt.native import events, python
 from hlocc.pjrt.native.errors import new_error
 from hlocc.pjrt.native.records import MAX_RANK, STATE, Buffer, Device, Memory, UserData
-from hlocc.runtime.executor import memory
+from hlocc.runtime.executor import memory, uploads
 
 FROM_HOST = protocol.NUMBERS["Client_BufferFromHostBuffer"]
 TYPE_COUNT = len(protocol.ELEMENT_TYPES)
@@ -86,10 +85,7 @@ def client_bufferfromhostbuffer(args: protocol.Client_BufferFromHostBuffer) -> i
     if not gpu:
         libc.memcpy(data, args.data, size)
     elif size:
-        status = call_int(gpu.activate, gpu.context)
-        status = status or call_int(device.copy_to_device, data, args.data, size, gpu.stream)
-        if device.is_hip:  # CUDA promises to have staged pageable memory by now; HIP does not
-            status = status or call_int(gpu.synchronize_stream, gpu.stream)
+        status = uploads.upload(gpu, data, args.data, size)
         if status:
             release(device, data, size)
             return events.driver_error(device, status)

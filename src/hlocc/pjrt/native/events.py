@@ -19,6 +19,7 @@ from hlocc.pjrt import protocol
 from hlocc.pjrt.native.errors import new_error
 from hlocc.pjrt.native.python import is_finalizing
 from hlocc.pjrt.native.records import STATE, Device, Event, Waiter
+from hlocc.runtime.executor import last_error
 
 MESSAGE_BYTES = 256
 
@@ -48,7 +49,8 @@ def interrupted() -> int:
 
 def driver_error(device: Device, status: int) -> int:
     cause, text = Words(stack(WORD)), stack(MESSAGE_BYTES)
-    if device.is_hip:
+    last_error.clear(device.machine.gpu)
+    if device.machine.gpu.is_hip:
         cause[0] = call(device.describe_error, status)
     elif call_int(device.describe_error, status, cause):
         cause[0] = address_of(b"unknown error")

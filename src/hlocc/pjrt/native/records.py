@@ -48,8 +48,6 @@ class Device(Handle):
     machine: Machine
     memory: int
     is_emulated: int
-    is_hip: int
-    copy_to_device: int
     describe_error: int
     issued: int
     completed: int

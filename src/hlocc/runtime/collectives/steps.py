@@ -10,7 +10,7 @@ import numpy as np
 from hlocc.errors import UsageError
 from hlocc.ir import dtypes
 from hlocc.program import thunks as t
-from hlocc.runtime.collectives.members import Member, local_team
+from hlocc.runtime.collectives.members import LocalMember, Member, local_team
 from hlocc.runtime.collectives.mpi import warn_of_other_launchers, world
 from hlocc.runtime.collectives.nccl import Nccl
 from hlocc.runtime.collectives.transports import Groups, Span, ThroughHost, Transport, blocks, group_of
@@ -40,7 +40,10 @@ class Collectives:
         self._replicas = member.size // program.partitions
         self._ends: dict[int, Event | None] = {}
         self._transport: Transport = ThroughHost(member, device)
-        if isinstance(device, GpuDevice) and not device.driver.is_emulated:
+        # The emulated RCCL reaches only the threads of this process.
+        if isinstance(device, GpuDevice) and (
+            isinstance(member, LocalMember) or not device.driver.is_emulated
+        ):
             self._transport = device.shared((NAME, member), lambda: Nccl(self._member, device))
 
     def _needs(self, count: int) -> UsageError:

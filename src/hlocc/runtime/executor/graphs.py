@@ -2,16 +2,45 @@
 
 A graph has its addresses built in, so each stretch keeps a few graphs, keyed by the allocations that it uses.
 Addresses seen for the first time are launched one by one. Seen again, they are captured, into the graph
-that has gone unused the longest.
+that has gone unused the longest. The body of a stretch holds graphs of its parts, so a few addresses that
+keep changing cost only the launches that use them.
 """
 
 from hlocc.native import libc
-from hlocc.native.language import WORD, Struct, Words, address_of, call, call_int, stack
+from hlocc.native.language import (
+    WORD,
+    Struct,
+    Words,
+    address_of,
+    atomic_add,
+    atomic_load,
+    call,
+    call_int,
+    compare_and_swap,
+    stack,
+    static,
+)
 from hlocc.runtime import driver as d
+from hlocc.runtime.executor import last_error
 from hlocc.runtime.executor.records import PYTHON_ERROR, Gpu, Graph, Plan, Run
 
 ENTRIES = 8
-SEEN, READY = 1, 2
+PAYBACK_REPLAYS = 4  # a graph that is launched less often was not worth its capture
+MAX_PATIENCE = 63
+CAPTURING = -1
+
+
+class Gate(Struct):
+    """Lets one thread of the process build a HIP graph at a time, and none while a library is being set up.
+
+    Graphs that are built at once can lose kernels. A synchronous call, on any thread and for any GPU, fails
+    during a capture, and hipBLASLt then exits the process.
+    """
+
+    holders: int  # CAPTURING, or the number of threads that forbid it
+
+
+GATE = static(Gate)
 
 
 class Cache(Struct):
@@ -19,6 +48,7 @@ class Cache(Struct):
 
     entry_bytes: int
     clock: int
+    patience: int  # further sightings to wait for before a capture. It grows when captures do not pay
     cannot_capture: int
     cannot_loop: int
 
@@ -35,7 +65,8 @@ class ConditionalNode(Struct):
 
 
 class Entry(Struct):
-    state: int
+    uses: int
+    is_ready: int
     last_use: int
     executable: int
 
@@ -43,6 +74,8 @@ class Entry(Struct):
 def replay(run: Run, command: Graph, perform: int) -> int:
     """`perform(run, begin, end)` queues the commands between two addresses."""
     plan, gpu = run.plan, run.plan.machine.gpu
+    if run.is_capturing or command.number >= plan.graph_count:
+        return _perform_body(run, command, perform)
     allocations, key_bytes = Words(command.address + Graph.SIZE), WORD * command.count
     if not plan.graphs[command.number]:
         plan.graphs[command.number] = libc.calloc(1, Cache.SIZE + ENTRIES * (Entry.SIZE + key_bytes))
@@ -54,20 +87,40 @@ def replay(run: Run, command: Graph, perform: int) -> int:
     for index in range(command.count):
         key[index] = run.bases[allocations[index]]
     entry = _find(cache, key.address, key_bytes)
-    if entry.state == SEEN:
+    if not entry.is_ready and entry.uses > cache.patience and _enter_gate(gpu):
         loops = command.is_iteration and gpu.looping.address and not cache.cannot_loop
         status = _capture(run, command, entry, perform, loops)
+        if gpu.is_hip:
+            atomic_add(GATE.holders, -CAPTURING)
+        if status:
+            last_error.clear(gpu)
         if status == PYTHON_ERROR:
             return status
         if loops:
             cache.cannot_loop = status
         else:
             cache.cannot_capture = status
-    if entry.state == READY:
+    entry.uses += 1
+    if entry.is_ready:
+        plan.replays += 1
         return call_int(gpu.launch_graph, entry.executable, run.stream)
     status = _perform_body(run, command, perform)
-    entry.state = 0 if status else SEEN
+    if status:
+        entry.uses = 0
     return status
+
+
+def forbid_captures() -> None:
+    """Waits for any capture to end, and lets none begin until `allow_captures`."""
+    while True:
+        holders = atomic_load(GATE.holders)
+        if holders != CAPTURING and compare_and_swap(GATE.holders, holders, holders + 1):
+            break
+        libc.sched_yield()
+
+
+def allow_captures() -> None:
+    atomic_add(GATE.holders, -1)
 
 
 def discard(plan: Plan) -> None:
@@ -81,6 +134,11 @@ def discard(plan: Plan) -> None:
         plan.graphs[number] = 0
 
 
+def _enter_gate(gpu: Gpu) -> int:
+    """Never waits, since the holder may be waiting for a collective that this thread has yet to queue."""
+    return not gpu.is_hip or compare_and_swap(GATE.holders, 0, CAPTURING)
+
+
 def _entry(cache: Cache, index: int) -> Entry:
     return Entry(cache.address + Cache.SIZE + index * cache.entry_bytes)
 
@@ -90,12 +148,14 @@ def _find(cache: Cache, key: int, key_bytes: int) -> Entry:
     oldest = _entry(cache, 0)
     for index in range(ENTRIES):
         entry = _entry(cache, index)
-        if entry.state and not libc.memcmp(entry.address + Entry.SIZE, key, key_bytes):
+        if entry.uses and not libc.memcmp(entry.address + Entry.SIZE, key, key_bytes):
             entry.last_use = cache.clock
             return entry
         if entry.last_use < oldest.last_use:
             oldest = entry
-    oldest.state, oldest.last_use = 0, cache.clock
+    if oldest.is_ready and oldest.uses <= cache.patience + PAYBACK_REPLAYS:
+        cache.patience = min(2 * cache.patience + 1, MAX_PATIENCE)
+    oldest.uses, oldest.is_ready, oldest.last_use = 0, 0, cache.clock
     libc.memcpy(oldest.address + Entry.SIZE, key, key_bytes)
     return oldest
 
@@ -122,8 +182,7 @@ def _capture(run: Run, command: Graph, entry: Entry, perform: int, loops: int) -
         status = status or ended or _instantiate(gpu, entry, graph[0], loops)
     if graph[0]:
         call_int(gpu.destroy_graph, graph[0])
-    if not status:
-        entry.state = READY
+    entry.is_ready = not status
     return status
 
 
@@ -151,9 +210,8 @@ def _perform_body(run: Run, command: Graph, perform: int) -> int:
 def _instantiate(gpu: Gpu, entry: Entry, graph: int, loops: int) -> int:
     """A looping graph is never updated, since its kernel holds the handle of its own condition."""
     if entry.executable:
-        if not gpu.changes_running_graphs:
-            call_int(gpu.synchronize_stream, gpu.stream)
-        if not loops and not call_int(gpu.update_graph, entry.executable, graph, stack(WORD), stack(WORD)):
+        can_update = gpu.update_graph and not loops
+        if can_update and not call_int(gpu.update_graph, entry.executable, graph, stack(WORD), stack(WORD)):
             return 0
         call_int(gpu.synchronize_stream, gpu.stream)
         call_int(gpu.destroy_executable_graph, entry.executable)

@@ -2,7 +2,9 @@
 
 A released block may be handed out again at once, because all of a GPU's work is ordered by one stream.
 Each size class gives its lowest address first, so that a repeated call gets the addresses that it had
-before, whatever order they were released in, and finds its graphs.
+before, whatever order they were released in, and finds its graphs. That fails once the caller keeps a
+block, such as each step's loss, since all others of its size then move up. So a program with graphs also
+remembers its recent blocks, and takes those first. Small ones are given to nobody else.
 """
 
 from hlocc.native import libc
@@ -16,6 +18,7 @@ from hlocc.native.language import (
     compare_and_swap,
     stack,
 )
+from hlocc.runtime.executor import last_error
 from hlocc.runtime.executor.records import Allocator
 
 SMALLEST = 256
@@ -24,6 +27,10 @@ CLASSES = 48 * STEPS
 LARGEST = 1 << 56
 HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
+MIN_TRIMMING_REQUEST = 1 << 20  # a smaller one is not worth the cache, and the wait for the GPU
+MAX_SEARCHED_BLOCKS = 1024
+MAX_CLAIMED_BYTES = 256 << 10
+CLAIM_SLOTS = 8191  # a prime
 
 
 class Heap(Struct):
@@ -45,17 +52,52 @@ def allocate(allocator: Allocator, size: int) -> int:
     if not allocator.is_exact:
         number = _class_of(size)
         size = _class_size(number)
-        block = _take(allocator, number)
+        is_choosy = allocator.claims and size <= MAX_CLAIMED_BYTES
+        block = _take_unclaimed(allocator, number) if is_choosy else _take(allocator, number)
     if not block:
-        if allocator.cached > allocator.cache_limit:
+        if size >= MIN_TRIMMING_REQUEST and allocator.cached > allocator.cache_limit:
             trim(allocator)
         block = _reserve(allocator, size)
     if not block:
         trim(allocator)
         block = _reserve(allocator, size)
     if block:
-        allocator.peak = max(allocator.peak, atomic_add(allocator.in_use, size) + size)
+        _count_use(allocator, size)
     return block
+
+
+def remember(allocator: Allocator, recent: Words, block: int) -> None:
+    """`recent` holds the last two blocks of one result: a loop that feeds it back alternates between two."""
+    if block != recent[0]:
+        forget(allocator, recent[1])
+        recent[1] = recent[0]
+        recent[0] = block
+        allocator.claims[block % CLAIM_SLOTS] = block
+
+
+def forget(allocator: Allocator, block: int) -> None:
+    if _is_claimed(allocator, block):
+        allocator.claims[block % CLAIM_SLOTS] = 0
+
+
+def reclaim(allocator: Allocator, recent: Words, size: int) -> int:
+    """Allocates one of the blocks that `remember` noted. Returns 0 if neither is free."""
+    return _allocate_block(allocator, recent[0], size) or _allocate_block(allocator, recent[1], size)
+
+
+def _allocate_block(allocator: Allocator, block: int, size: int) -> int:
+    number, found = _class_of(size), 0
+    heap = _heap(allocator, number)
+    _lock(allocator)
+    for position in range(min(heap.count, MAX_SEARCHED_BLOCKS)):
+        if heap.blocks[position] == block:
+            found = _remove(heap, position)
+            allocator.cached -= _class_size(number)
+            break
+    atomic_store(allocator.lock, 0)
+    if found:
+        _count_use(allocator, _class_size(number))
+    return found
 
 
 def release(allocator: Allocator, block: int, size: int) -> None:
@@ -94,6 +136,10 @@ def discard(allocator: Allocator) -> None:
         libc.free(_heap(allocator, number).blocks.address)
 
 
+def _count_use(allocator: Allocator, size: int) -> None:
+    allocator.peak = max(allocator.peak, atomic_add(allocator.in_use, size) + size)
+
+
 def _class_of(size: int) -> int:
     units, doublings = (max(size, 1) - 1) // SMALLEST, 0
     while units >= 2 * STEPS:
@@ -126,6 +172,27 @@ def _take(allocator: Allocator, number: int) -> int:
     return block
 
 
+def _is_claimed(allocator: Allocator, block: int) -> int:
+    return allocator.claims[block % CLAIM_SLOTS] == block
+
+
+def _take_unclaimed(allocator: Allocator, number: int) -> int:
+    """The lowest block that no program wants back."""
+    heap, best, block = _heap(allocator, number), -1, 0
+    _lock(allocator)
+    for position in range(heap.count):
+        candidate = heap.blocks[position]
+        if not _is_claimed(allocator, candidate) and (best < 0 or candidate < heap.blocks[best]):
+            best = position
+        if best == 0 or (best > 0 and position >= MAX_SEARCHED_BLOCKS):
+            break
+    if best >= 0:
+        block = _remove(heap, best)
+        allocator.cached -= _class_size(number)
+    atomic_store(allocator.lock, 0)
+    return block
+
+
 def _push(heap: Heap, block: int) -> None:
     if heap.count == heap.capacity:
         grown = libc.realloc(heap.blocks.address, WORD * (2 * heap.capacity + 8))
@@ -138,6 +205,16 @@ def _push(heap: Heap, block: int) -> None:
         heap.blocks[hole] = heap.blocks[(hole - 1) // 2]
         hole = (hole - 1) // 2
     heap.blocks[hole] = block
+
+
+def _remove(heap: Heap, position: int) -> int:
+    """Raises the block to the top, and pops it there."""
+    block = heap.blocks[position]
+    while position:
+        heap.blocks[position] = heap.blocks[(position - 1) // 2]
+        position = (position - 1) // 2
+    heap.blocks[0] = block
+    return _pop(heap)
 
 
 def _pop(heap: Heap) -> int:
@@ -160,7 +237,10 @@ def _reserve(allocator: Allocator, size: int) -> int:
     gpu, result = allocator.gpu, Words(stack(WORD))
     if gpu:  # narrow atomics touch the whole 32-bit word around them
         call_int(gpu.activate, gpu.context)
-        return 0 if call_int(gpu.allocate, result, (max(size, 1) + 3) & -4) else result[0]
+        if call_int(gpu.allocate, result, (max(size, 1) + 3) & -4):
+            last_error.clear(gpu)
+            return 0
+        return result[0]
     if libc.posix_memalign(result.address, CACHE_LINE if size < 2 * HUGE_PAGE else HUGE_PAGE, size):
         return 0
     if size >= 2 * HUGE_PAGE:
@@ -172,7 +252,7 @@ def _give_back(allocator: Allocator, block: int) -> None:
     gpu = allocator.gpu
     if gpu:
         call_int(gpu.activate, gpu.context)
-        call_int(gpu.synchronize_stream, gpu.stream)
-        call_int(gpu.free, block)
+        if call_int(gpu.synchronize_stream, gpu.stream) | call_int(gpu.free, block):
+            last_error.clear(gpu)
     else:
         libc.free(block)

@@ -17,15 +17,31 @@ class Looping(Struct):
     decide: int
 
 
+class Staging(Struct):
+    """The ring of pinned memory that `uploads` copies through."""
+
+    mutex: int
+    slots: Words
+    events: Words  # for each slot, the end of its last copy
+    current: int
+    used: int  # bytes of the current slot
+
+
 class Gpu(Struct):
-    """Each field before `context` holds the function that `driver.FUNCTIONS` has under its name."""
+    """Each field before `context` holds the function that `driver.FUNCTIONS` has under its name, if any."""
 
     allocate: int
     free: int
+    allocate_pinned: int
+    copy_to_device: int
     copy_to_host: int
     copy_on_device: int
     launch: int
     synchronize_stream: int
+    create_event: int
+    record_event: int
+    synchronize_event: int
+    take_last_error: int
     begin_capture: int
     end_capture: int
     instantiate_graph: int
@@ -38,7 +54,8 @@ class Gpu(Struct):
     stream: int
     capture_stream: int
     pinned: int  # host memory for reading a predicate
-    changes_running_graphs: int  # whether a graph may be updated while it still runs
+    is_hip: int
+    staging: Staging  # or null
     looping: Looping  # or null
     mutex: int  # held by the thread that is queueing a program
     owner: int
@@ -50,6 +67,7 @@ class Allocator(Struct):
     cache_limit: int  # the bytes that may stay cached when a request finds no block
     lock: int
     heaps: Words  # a `memory.Heap` for each size class
+    claims: Words  # a hash table of the blocks that programs want back, or null
     cached: int
     in_use: int
     peak: int
@@ -91,13 +109,15 @@ class Plan(Struct):
     length: int
     functions: Words  # the kernels' addresses or handles, then the Python objects to call
     graphs: Words  # a lazily made `graphs.Cache` for each GRAPH command
-    graph_count: int
+    graph_count: int  # 0 turns graphs off
+    replays: int  # how many graphs it has launched
     constants: int
     temp_bytes: int
     first_result: int
     result_count: int
     result_sizes: Words
     donors: Words  # for each result, the allocation whose value it starts with, or 0
+    recent_blocks: Words  # the last two addresses of each result, then of the scratch; or null
 
 
 # The code is a list of commands, which may nest. An operand is two words: an allocation and an offset in it,
@@ -145,7 +165,7 @@ class Choice(Command):
 
 
 class Graph(Command):
-    """The `count` allocations that the body uses follow, then the body.
+    """The `count` allocations that the body uses follow, then the body, which may hold graphs of its parts.
 
     The graph of a whole WHILE body may go on to further iterations while the predicate holds.
     """

@@ -3,7 +3,7 @@
 from hlocc.native import libc
 from hlocc.native.language import WORD, Words, address_of, call, call_int, load8, load32, stack
 from hlocc.program.thunks import CONSTANTS, SCRATCH
-from hlocc.runtime.executor import graphs, memory, threads
+from hlocc.runtime.executor import graphs, last_error, memory, threads
 from hlocc.runtime.executor import records as r
 
 COMMANDS_PER_CLOCK_READ = 16
@@ -25,13 +25,20 @@ def execute(plan: r.Plan, bases: Words) -> int:
     if locks:
         libc.pthread_mutex_lock(gpu.mutex)
         gpu.owner = libc.pthread_self()
-    status = (call_int(gpu.activate, gpu.context) if gpu else 0) or _with_memory(run)
+    status = _activate(gpu) or _with_memory(run)
     if locks:
         gpu.owner = 0
         libc.pthread_mutex_unlock(gpu.mutex)
+    if status:
+        last_error.clear(gpu)
     if status == r.PYTHON_ERROR:
         call(machine.raise_held, run)
     return status
+
+
+def _activate(gpu: r.Gpu) -> int:
+    """Follows any Python code too, which may have made another GPU current."""
+    return call_int(gpu.activate, gpu.context) if gpu else 0
 
 
 def _with_memory(run: r.Run) -> int:
@@ -39,7 +46,11 @@ def _with_memory(run: r.Run) -> int:
     results, given = Words(address_of(bases[plan.first_result])), Words(stack(WORD * plan.result_count))
     libc.memcpy(given.address, results.address, WORD * plan.result_count)
     bases[CONSTANTS] = plan.constants
-    bases[SCRATCH] = memory.allocate(allocator, plan.temp_bytes) if plan.temp_bytes else 0
+    bases[SCRATCH] = 0
+    if plan.recent_blocks:
+        _reclaim_blocks(plan, bases)
+    if plan.temp_bytes and not bases[SCRATCH]:
+        bases[SCRATCH] = memory.allocate(allocator, plan.temp_bytes)
     status = r.OUT_OF_MEMORY if plan.temp_bytes and not bases[SCRATCH] else 0
     for index in range(plan.result_count):
         if status:
@@ -50,6 +61,8 @@ def _with_memory(run: r.Run) -> int:
             status = r.OUT_OF_MEMORY
         elif donor and size and bases[donor] != results[index]:
             status = _copy(run, bases[donor], results[index], size)
+    if plan.recent_blocks and not status:
+        _remember_blocks(plan, bases)
     status = status or _perform(run, plan.code.address, address_of(plan.code[plan.length]))
     if bases[SCRATCH]:
         memory.release(allocator, bases[SCRATCH], plan.temp_bytes)
@@ -58,6 +71,32 @@ def _with_memory(run: r.Run) -> int:
             memory.release(allocator, results[index], plan.result_sizes[index])
             results[index] = 0
     return status
+
+
+def forget_blocks(plan: r.Plan) -> None:
+    """Gives up the claims of a plan that will not run again."""
+    for index in range(2 * plan.result_count + 2 if plan.recent_blocks else 0):
+        memory.forget(plan.machine.allocator, plan.recent_blocks[index])
+
+
+def _recent(plan: r.Plan, index: int) -> Words:
+    return Words(address_of(plan.recent_blocks[2 * index]))
+
+
+def _reclaim_blocks(plan: r.Plan, bases: Words) -> None:
+    """Comes before any new allocation, which might take one of them."""
+    allocator, first = plan.machine.allocator, plan.first_result
+    if plan.temp_bytes:
+        bases[SCRATCH] = memory.reclaim(allocator, _recent(plan, plan.result_count), plan.temp_bytes)
+    for index in range(plan.result_count):
+        if not bases[first + index]:
+            bases[first + index] = memory.reclaim(allocator, _recent(plan, index), plan.result_sizes[index])
+
+
+def _remember_blocks(plan: r.Plan, bases: Words) -> None:
+    memory.remember(plan.machine.allocator, _recent(plan, plan.result_count), bases[SCRATCH])
+    for index in range(plan.result_count):
+        memory.remember(plan.machine.allocator, _recent(plan, index), bases[plan.first_result + index])
 
 
 def _perform(run: r.Run, begin: int, end: int) -> int:
@@ -99,7 +138,7 @@ def _invoke(run: r.Run, command: r.Invoke) -> int:
         run.countdown -= command.grid_x  # a large kernel is worth a look at the clock
         return 0
     if command.kind == r.CALL:
-        return call(machine.call_object, run, function, values, count)
+        return call(machine.call_object, run, function, values, count) or _activate(machine.gpu)
     for index in range(count):
         values[count + index] = address_of(values[index])
     x, y, z, parameters = command.grid_x, command.grid_y, command.grid_z, address_of(values[count])
@@ -164,4 +203,4 @@ def _check_signals(run: r.Run) -> int:
     if now < due:
         return 0
     run.next_signal_check = now + NANOSECONDS_PER_SIGNAL_CHECK
-    return call(run.plan.machine.check_signals, run) if due else 0
+    return (call(run.plan.machine.check_signals, run) or _activate(run.plan.machine.gpu)) if due else 0

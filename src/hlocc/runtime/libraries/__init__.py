@@ -2,26 +2,27 @@
 
 A handler module defines:
 
+`describe(config) -> rocm.Call`
+    The step as `rocm.LIMITS` sees it.
 `prepare(config, device) -> Run`
     Called once for each loaded step. `Run` takes the addresses of the step's reads, then of its writes, and
     the stream to queue work on, which differs from call to call.
-`answer(question, device) -> dict | None`, optional
-    Serves `context.device.ask` while compiling.
+`answer(question, device) -> dict`
+    Serves `context.device.ask` while compiling. A question is a configuration, and the answer has `supported`.
 
 `Run` must only queue work: it is called once for real, then once under stream capture, and after that the graph is
 replayed without it.
 """
 
-import ctypes
 import importlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
-from hlocc import config
 from hlocc.errors import ArtifactError, DeviceError
-from hlocc.toolchain.tools import vendor_roots
+from hlocc.runtime import rocm
+from hlocc.runtime.device import Device
+from hlocc.targets import Target, parse_target
 
 Run = Callable[[Sequence[int], int], None]
 
@@ -30,7 +31,6 @@ _HANDLERS = {
     "blas_lt": "hlocc.runtime.libraries.blas_lt",
     "convolution": "hlocc.runtime.libraries.convolution",
 }
-_WHEEL_FOLDERS = {"amd": ("_rocm_sdk_*/lib", "rocm_sdk_*/lib", "torch/lib"), "nvidia": ("nvidia/*/lib",)}
 
 
 def handler(name: str) -> ModuleType:
@@ -41,40 +41,37 @@ def handler(name: str) -> ModuleType:
     return importlib.import_module(_HANDLERS[name])
 
 
-def library_folders(vendor: str) -> Iterator[Path]:
-    """Where a vendor's libraries may lie, best first."""
-    wheels = [
-        folder
-        for entry in sys.path
-        for pattern in _WHEEL_FOLDERS[vendor]
-        for folder in sorted(Path(entry).glob(pattern))
-    ]
-    installed = [Path(root, name) for root in vendor_roots(vendor) for name in ("lib", "lib64")]
-    # NVIDIA's wheels are built to match each other, which a system-wide toolkit beside them may not.
-    yield from (installed + wheels if vendor == "amd" else wheels + installed)
-    yield Path(sys.prefix, "lib")
+def answer(
+    name: str, question: dict[str, Any], target: Target, device: Device | None
+) -> dict[str, Any] | None:
+    """The library's answer. When cross-compiling there is no device, and only a refusal can be known."""
+    if target.vendor == "amd":
+        hip = device.driver_version if device else None
+        if rocm.limit_on(handler(name).describe(question), target, hip):
+            return {"supported": False}
+    if device is None:
+        return None
+    with device.without_captures():
+        said: dict[str, Any] = handler(name).answer(question, device)
+    return said
 
 
-def _cannot_load(file: str, reason: str) -> str:
-    text = f"{file} does not load: {reason}"
-    if "GLIBCXX_" in reason or "CXXABI_" in reason:
-        return f"{text}; it needs the newer libstdc++ that came with it, so put its folder in LD_LIBRARY_PATH"
-    return text
+def prepare(name: str, config: dict[str, Any], device: Device) -> Run:
+    if device.vendor == "amd":
+        limit = rocm.limit_on(
+            handler(name).describe(config), parse_target(device.chip), device.driver_version
+        )
+        if limit and limit.is_fatal:
+            raise DeviceError(
+                f"the program calls {limit.library} on {device.chip}, but {limit.reason}; compile it again"
+            )
+    with device.without_captures():
+        run: Run = handler(name).prepare(config, device)
+    return run
 
 
-def open_library(vendor: str, *names: str) -> ctypes.CDLL:
-    """The first of the files `names` that loads, from the vendor's folders or else the loader's path."""
-    found = [str(path) for folder in library_folders(vendor) for n in names if (path := folder / n).exists()]
-    problems = []
-    for file in (*found, *names):
-        try:
-            return ctypes.CDLL(file)
-        except OSError as error:
-            if file in found or not str(error).startswith(f"{file}: cannot open"):
-                problems.append(_cannot_load(file, str(error)))
-    if problems:
-        raise DeviceError(problems[0])
-    variable = config.VENDOR_ROOTS[vendor][0].name
-    raise DeviceError(
-        f"{names[0]} was not found; install it, or set {variable} to the folder that holds lib/"
-    )
+def can_capture(name: str, config: dict[str, Any], device: Device) -> bool:
+    """Whether a graph replays the step rightly."""
+    if device.vendor != "amd" or device.driver_version >= rocm.FIRST_HIP_THAT_CAPTURES_MIOPEN:
+        return True
+    return bool(handler(name).describe(config).library != rocm.MIOPEN)

@@ -6,7 +6,6 @@ is m x n and every matrix is column-major.
 
 import contextlib
 import ctypes
-import functools
 import json
 import threading
 from collections.abc import Sequence
@@ -14,10 +13,13 @@ from ctypes import byref, c_double, c_float, c_int32, c_int64, c_size_t, c_uint3
 from math import gcd
 from typing import Any, NamedTuple
 
-from hlocc.errors import DeviceError
+from hlocc.errors import DeviceError, OutOfMemoryError
+from hlocc.ir import dtypes
+from hlocc.runtime import rocm
 from hlocc.runtime.device import Device
-from hlocc.runtime.libraries import Run, open_library
-from hlocc.runtime.libraries.blas_lt_check import find_fault
+from hlocc.runtime.libraries import Run
+from hlocc.runtime.libraries.blas_lt_check import trials
+from hlocc.runtime.libraries.search import open_library
 from hlocc.runtime.libraries.self_check import is_trusted
 
 
@@ -53,6 +55,7 @@ _NO_EPILOGUE, _BIAS, _GELU = 1, 4, 32
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_OF_A = 1, 3, 5  # the last two are NVIDIA's alone
 _REDUCE_IN_COMPUTE_TYPE, _REDUCE_ANYHOW = 2, 7
 _ALIGNMENT = 256
+_HANDLE_BYTES = 128 << 20  # more than hipBLASLt allocates as it starts
 _WAY_OUT = "compile with libraries=False to use generated kernels"
 _Choice = c_uint64 * 16  # room for either library's heuristic result, which starts with the algorithm
 
@@ -173,13 +176,30 @@ class Product:
 def _open(device: Device) -> Library | str:
     """The library, or why it cannot be used. AMD's is checked, since these bindings have never met it."""
     try:
+        if device.vendor != "amd":
+            return Library(device.vendor)
+        device.empty(_HANDLE_BYTES)  # hipBLASLt exits the process if it finds no memory, so some is set free
+        device.trim()
         library = Library(device.vendor)
-        check = functools.partial(find_fault, library.runner, device)
-        if device.vendor == "amd" and not is_trusted("hipBLASLt", library.identity(), check, device):
+        if not is_trusted(rocm.HIPBLASLT, library.identity(), trials(library.runner, device), device):
             return "hipBLASLt failed hlocc's check on this machine"
+    except OutOfMemoryError:  # the next program tries again
+        raise
     except DeviceError as error:
         return str(error)
     return library
+
+
+def describe(config: dict[str, Any]) -> rocm.Call:
+    def span_bytes(matrix: dict[str, Any], rows: int, columns: int) -> int:
+        lines = rows if matrix["transposed"] else columns
+        elements: int = (config["batches"] - 1) * matrix["batch_stride"] + lines * matrix["pitch"]
+        return elements * dtypes.by_name(matrix["type"]).itemsize
+
+    m, n, k = config["m"], config["n"], config["k"]
+    matrices = config["a"], config["b"], config["c"] or config["d"], config["d"]
+    largest = max(map(span_bytes, matrices, (m, k, m, m), (k, n, n, n)))
+    return rocm.Call(rocm.HIPBLASLT, config["a"]["type"], largest, n)
 
 
 def prepare(config: dict[str, Any], device: Device) -> Run:

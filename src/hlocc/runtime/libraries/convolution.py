@@ -17,7 +17,7 @@ import numpy as np
 from hlocc.errors import DeviceError, OutOfMemoryError
 from hlocc.ir import Shape, dtypes
 from hlocc.ir.convolution import Algorithm, Axis, Convolution
-from hlocc.runtime import autotune
+from hlocc.runtime import autotune, rocm
 from hlocc.runtime.device import Array, Device
 from hlocc.runtime.libraries import Run
 from hlocc.runtime.libraries import convolution_api as api
@@ -44,7 +44,8 @@ class _Convolutions:
             key = c, limit.deterministic
             if key not in self._problems:
                 problem = self.library.problem(*key)
-                self._problems[key] = problem, problem.offers()
+                offers = sorted(problem.offers(), key=lambda offer: offer.number in self.library.last_resorts)
+                self._problems[key] = problem, offers
         return [offer for offer in self._problems[key][1] if offer.scratch_bytes <= limit.scratch_bytes]
 
     def runner(self, c: Convolution, algorithm: Algorithm) -> Run:
@@ -72,7 +73,11 @@ class _Convolutions:
         return run
 
     def choose(self, c: Convolution, limit: Algorithm, tune: bool) -> api.Offer | None:
-        offers = [offer for offer in self.fitting(c, limit) if self._can_have(offer.scratch_bytes)]
+        offers = [
+            offer
+            for offer in self.fitting(c, limit)
+            if offer.number not in self.library.last_resorts and self._can_have(offer.scratch_bytes)
+        ]
         if not tune or len(offers) < 2:
             return offers[0] if offers else None
         key = f"{self.library.title} {self.library.version()} {json.dumps(c.configuration(limit))} {offers}"
@@ -102,19 +107,17 @@ class _Convolutions:
 
     @functools.cached_property
     def is_trusted(self) -> bool:
-        return is_trusted(self.library.title, self.library.version(), self._find_fault, self.device)
+        return is_trusted(self.library.title, self.library.version(), self._trials(), self.device)
 
-    def _find_fault(self) -> str:
+    def _trials(self) -> Iterator[tuple[str, bool]]:
         axes = Axis(7, 3, 4, stride=2, pad=1), Axis(8, 2, 6, dilation=2)
+        limit = Algorithm(None, _CHECK_SCRATCH_BYTES, deterministic=False)
         for kind, dtype in zip(api.ROLES, (dtypes.BF16, dtypes.F32, dtypes.F16)):
             c = Convolution(kind, dtype, 2, 1, 8, 16, axes, exact=True)
-            if offer := self.choose(
-                c, Algorithm(None, _CHECK_SCRATCH_BYTES, deterministic=False), tune=False
-            ):
-                [run] = self._candidates(c, [Algorithm(*offer, deterministic=False)])
-                if not autotune.agree(np.asarray(run()[0]), _known_result(c, _operands(c)), _TOLERANCE):
-                    return f"a wrong {dtype} {kind} convolution"
-        return ""
+            if offers := [offer for offer in self.fitting(c, limit) if self._can_have(offer.scratch_bytes)]:
+                [run] = self._candidates(c, [Algorithm(*offers[0], deterministic=False)])
+                is_right = autotune.agree(np.asarray(run()[0]), _known_result(c, _operands(c)), _TOLERANCE)
+                yield f"{dtype} {kind} convolution", is_right
 
 
 def _operands(c: Convolution) -> list[np.ndarray]:
@@ -142,6 +145,10 @@ def _read(config: dict[str, Any]) -> tuple[Convolution, Algorithm]:
     c = Convolution(*(config[field] for field in Convolution._fields))
     axes = tuple(Axis(*axis) for axis in config["axes"])
     return c._replace(dtype=dtypes.by_name(config["dtype"]), axes=axes), Algorithm(*config["algorithm"])
+
+
+def describe(config: dict[str, Any]) -> rocm.Call:
+    return rocm.Call(rocm.MIOPEN, config["dtype"])
 
 
 def prepare(config: dict[str, Any], device: Device) -> Run:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from hlocc.errors import DeviceError
 from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Convolution
 from hlocc.ir.shape import row_major_strides
-from hlocc.runtime.libraries import open_library
+from hlocc.runtime.libraries.search import open_library
 
 # Which of the input, the filter and the output are each kind's two operands and its result.
 ROLES = {FORWARD: (0, 1, 2), INPUT_GRADIENT: (2, 1, 0), FILTER_GRADIENT: (0, 2, 1)}
@@ -60,6 +60,7 @@ class Library(abc.ABC):
     title: ClassVar[str]
     prefix: ClassVar[str]
     files: ClassVar[tuple[str, ...]]
+    last_resorts: ClassVar[tuple[int, ...]] = ()  # algorithms that generated kernels always beat
 
     def __init__(self, vendor: str) -> None:
         self.functions = open_library(vendor, *self.files)

@@ -6,11 +6,14 @@ from ctypes import Structure, byref, c_float, c_int, c_size_t, c_uint64, c_void_
 from hlocc.errors import DeviceError
 from hlocc.ir import dtypes
 from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Convolution
+from hlocc.runtime import rocm
 from hlocc.runtime.libraries import convolution_api as api
 
 _TYPES = {dtypes.F16: 0, dtypes.F32: 1, dtypes.BF16: 5}
 _NAMES = {FORWARD: "Forward", INPUT_GRADIENT: "BackwardData", FILTER_GRADIENT: "BackwardWeights"}
-_CONVOLUTION_MODE, _DETERMINISTIC_ATTRIBUTE = 0, 1
+_CONVOLUTION_MODE, _PEDANTIC_MATH = 0, 1
+_DETERMINISTIC_ATTRIBUTE, _MATH_TYPE_ATTRIBUTE = 1, 3
+_FIRST_VERSION_WITH_TF32 = (3, 5)
 _MAX_SOLUTIONS = 32
 
 
@@ -19,12 +22,16 @@ class _Solution(Structure):
 
 
 class Miopen(api.Library):
-    title, prefix, files = "MIOpen", "miopen", ("libMIOpen.so.1", "libMIOpen.so")
+    title, prefix, files = rocm.MIOPEN, "miopen", ("libMIOpen.so.1", "libMIOpen.so")
+    last_resorts = rocm.NAIVE_MIOPEN_SOLUTIONS
 
     def version(self) -> str:
+        return ".".join(map(str, self.version_numbers()))
+
+    def version_numbers(self) -> tuple[int, ...]:
         parts = c_size_t(), c_size_t(), c_size_t()
         self.call("GetVersion", *map(byref, parts))
-        return ".".join(str(part.value) for part in parts)
+        return tuple(part.value for part in parts)
 
     def problem(self, c: Convolution, deterministic: bool) -> api.Problem:
         if c.dtype not in _TYPES:
@@ -48,6 +55,9 @@ class _Problem(api.Problem):
         library.call("SetConvolutionGroupCount", self._window, c.groups)
         if deterministic:
             library.call("SetConvolutionAttribute", self._window, _DETERMINISTIC_ATTRIBUTE, 1)
+        if c.exact and c.dtype is dtypes.F32 and library.version_numbers() >= _FIRST_VERSION_WITH_TF32:
+            # A build that refuses the attribute has no TF32 either.
+            library.status("SetConvolutionAttribute", self._window, _MATH_TYPE_ATTRIBUTE, _PEDANTIC_MATH)
         self._problem = library.handle, first, second, self._window, result
 
     def offers(self) -> list[api.Offer]:

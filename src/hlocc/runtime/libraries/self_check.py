@@ -1,27 +1,34 @@
 """Tries a vendor's library on known results, once for each version of it and each kind of GPU."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from hlocc import toolchain
 from hlocc.errors import DeviceError, OutOfMemoryError
 from hlocc.runtime.device import Device
 
 
-def is_trusted(title: str, version: str, find_fault: Callable[[], str], device: Device) -> bool:
-    """Whether `find_fault` found nothing wrong, now or in an earlier process. Warns if it did."""
-    cache, key = (
-        toolchain.open_cache(),
-        toolchain.cache_key("library", title, version, device.chip, device.model),
-    )
+def is_trusted(title: str, version: str, trials: Iterable[tuple[str, bool]], device: Device) -> bool:
+    """Whether the library gets every trial right, now or in an earlier process. Warns if it does not.
+
+    `trials` gives what it computed and whether that was right. Only results are remembered: a failed call may
+    have a passing cause, such as a full disk.
+    """
+    cache = toolchain.open_cache()
+    key = toolchain.cache_key("library results", title, version, device.chip, device.model)
     fault = cache.get(key)
     if fault is None:
         try:
-            fault = find_fault().encode()
-        except OutOfMemoryError:  # no fault of the library's, so it must not be remembered
+            fault = _first_fault(trials).encode()
+        except OutOfMemoryError:
             raise
         except DeviceError as error:
-            fault = str(error).partition(";")[0].encode()
+            cause = str(error).partition(";")[0]
+            warnings.warn(
+                f"{title} does not work on {device.chip} ({cause}), so generated kernels take its place",
+                stacklevel=1,
+            )
+            return False
         cache.put(key, fault)
     if fault:
         warnings.warn(
@@ -30,3 +37,14 @@ def is_trusted(title: str, version: str, find_fault: Callable[[], str], device: 
             stacklevel=1,
         )
     return not fault
+
+
+def _first_fault(trials: Iterable[tuple[str, bool]]) -> str:
+    has_run = False
+    for name, is_right in trials:
+        if not is_right:
+            return f"a wrong {name}"
+        has_run = True
+    if not has_run:
+        raise DeviceError("it has no algorithm for any of hlocc's trials")
+    return ""

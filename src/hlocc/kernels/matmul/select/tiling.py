@@ -143,6 +143,8 @@ def simt_tilings(p: Problem, target: Target) -> list[Simt]:
 
 def library_split_k(p: Problem, target: Target) -> int:
     """Into how many equal parts to cut K for the library. cuBLASLt splits late or never, above all in f32."""
+    if target.vendor == "amd":  # hipBLASLt splits by itself, and keeps its epilogue
+        return 1
     tiles = _blocks(p, rows=128, columns=128)
     if p.batch or tiles > target.compute_units // (2 if p.operand_type.itemsize > 2 else 8):
         return 1

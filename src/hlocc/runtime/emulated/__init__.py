@@ -1,0 +1,1 @@
+"""Stand-ins for HIP and RCCL, whose GPUs are the emulator."""
