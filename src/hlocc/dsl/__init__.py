@@ -21,6 +21,7 @@ from hlocc.dsl.formats import from_storage, register_type, rounded, storage_type
 from hlocc.dsl.functions import (
     any_lane,
     clamp,
+    copysign,
     fma,
     iota,
     isnan,
@@ -63,6 +64,7 @@ __all__ = [
     "atomic_combine",
     "clamp",
     "convert",
+    "copysign",
     "elementary",
     "fma",
     "from_storage",
@@ -115,6 +117,7 @@ __all__ = [
     "atomic_combine",
     "clamp",
     "convert",
+    "copysign",
     "elementary",
     "fma",
     "from_storage",

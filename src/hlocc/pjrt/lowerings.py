@@ -1,7 +1,10 @@
 """Gives JAX the lowering rules that it has only for the platforms that it knows."""
 
+import json
+import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +16,8 @@ from hlocc.pjrt import PLATFORM, callbacks, lapack
 from hlocc.pjrt.callbacks import tensor_types
 from hlocc.targets import Target
 
+_MIN_COMPILED_BATCH, _MAX_COMPILED_SIZE = 16, 16
+
 
 def register(target: Target) -> None:
     mlir._platforms_with_donation.append(PLATFORM)
@@ -21,8 +26,8 @@ def register(target: Target) -> None:
         debugging.debug_callback_p: debugging.debug_callback_lowering,
         debugging.debug_print_p: debugging.debug_print_lowering_rule,
         checkify.check_p: checkify.check_lowering_rule,
-        linalg.eigh_p: _eigh if target.is_gpu else lapack.lowering(lapack.eigh),
-        linalg.svd_p: lapack.lowering(lapack.svd),
+        linalg.eigh_p: partial(_eigh, target),
+        linalg.svd_p: partial(_svd, target),
         linalg.eig_p: lapack.lowering(lapack.eig),
         linalg.schur_p: lapack.lowering(lapack.schur),
         linalg.hessenberg_p: lapack.lowering(lapack.hessenberg),
@@ -53,10 +58,26 @@ class _SharingRules(dict[Any, Any]):
             mlir._platform_specific_lowerings[PLATFORM][primitive] = entry
 
 
-def _eigh(ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
-    """XLA's custom call, which compiles to Jacobi rotations, and so stays on the device."""
-    aval = ctx.avals_in[0]
-    if not aval.size or params["subset_by_index"] not in (None, (0, aval.shape[-1])):
+def _suits_jacobi(target: Target, matrices: Any, subset: tuple[int, int] | None) -> bool:
+    """Whether to compile an SVD or an eigendecomposition. On the CPU, LAPACK is faster but for many small matrices."""
+    *batch, rows, columns = matrices.shape
+    if not core.is_constant_shape(matrices.shape) or not matrices.size:
+        return False
+    is_batch = math.prod(batch) >= _MIN_COMPILED_BATCH and max(rows, columns) <= _MAX_COMPILED_SIZE
+    return subset in (None, (0, min(rows, columns))) and (target.is_gpu or is_batch)
+
+
+def _svd(target: Target, ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
+    if not _suits_jacobi(target, ctx.avals_in[0], params["subset_by_index"]):
+        return lapack.lowering(lapack.svd)(ctx, a, **params)
+    config = json.dumps({"full_matrices": bool(params["full_matrices"])})
+    return mlir.custom_call(
+        "Svd", result_types=tensor_types(ctx.avals_out), operands=[a], backend_config=config, api_version=1
+    ).results
+
+
+def _eigh(target: Target, ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
+    if not _suits_jacobi(target, ctx.avals_in[0], params["subset_by_index"]):
         return lapack.lowering(lapack.eigh)(ctx, a, **params)
     config = f"{int(params['lower'])},{int(params['sort_eigenvalues'])},100,1e-6"
     return mlir.custom_call(

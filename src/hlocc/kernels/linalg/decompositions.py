@@ -1,4 +1,4 @@
-"""QR, LU and tridiagonal systems, mostly as loops over whole-matrix updates. Leading axes are a batch."""
+"""QR, LU and tridiagonal systems, as kernels or as loops over whole-matrix updates. Leading axes are a batch."""
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.ops.rules import require
+from hlocc.kernels.linalg.columns import fits_registers
 from hlocc.kernels.linalg.triangular import PANEL, columns_of, in_panels, require_panels, rows_of
 
 
@@ -51,6 +52,25 @@ def _reflected(x: Array, j: Array, column: Array, tau: Array) -> Array:
 
 def qr(a: Array) -> list[Array]:
     """As LAPACK's geqrf: R with the reflectors below it, and their factors tau."""
+    if a.size and fits_registers(a.dims[-2], a.dims[-1], a.dtype):
+        return unpack(make(Qr(), a))
+    return _qr_by_columns(a)
+
+
+@ops.define("qr", 1)
+class Qr(ops.InternalOp):
+    """`qr` of small real matrices."""
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        [a] = operands
+        require_panels(a, 0)
+        return Shape.tuple_of([a, Shape(a.dtype, (*a.dims[:-2], min(a.dims[-2:])))])
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        return pack(_qr_by_columns(*operands_of(inst))).inst
+
+
+def _qr_by_columns(a: Array) -> list[Array]:
     count = min(a.dims[-2:])
     taus = full([*a.dims[:-2], count], 0, a.dtype)
 
@@ -73,6 +93,28 @@ def qr(a: Array) -> list[Array]:
 
 def householder_product(a: Array, taus: Array) -> Array:
     """As LAPACK's orgqr: the first columns of the product of the reflectors that `qr` gives."""
+    if taus.size and fits_registers(a.dims[-2], a.dims[-1], a.dtype):
+        return make(HouseholderProduct(), a, taus)
+    return _product_by_columns(a, taus)
+
+
+@ops.define("householder-product", 2)
+class HouseholderProduct(ops.InternalOp):
+    """`householder_product` of small real matrices."""
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        a, taus = operands
+        require(
+            taus.rank > 0 and taus.dims[:-1] == a.dims[:-2], "expected a vector of scales for each matrix"
+        )
+        require_panels(a, taus.dims[-1])
+        return a
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        return _product_by_columns(*operands_of(inst)).inst
+
+
+def _product_by_columns(a: Array, taus: Array) -> Array:
     count = taus.dims[-1]
 
     def step(i: Array, q: Array, a: Array, taus: Array) -> list[Array]:

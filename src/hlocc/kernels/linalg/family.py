@@ -4,6 +4,7 @@ from hlocc.kernels import Family
 from hlocc.kernels.linalg.cholesky import lower_cholesky, lower_cholesky_panels
 from hlocc.kernels.linalg.lapack_calls import HANDLERS
 from hlocc.kernels.linalg.lu import lower_lu
+from hlocc.kernels.linalg.small import lower_householder_product, lower_jacobi, lower_qr
 from hlocc.kernels.linalg.solve import lower_solve
 from hlocc.kernels.linalg.triangular import expand_cholesky, expand_solve
 
@@ -11,7 +12,10 @@ FAMILY = Family(
     lowerings={
         "cholesky": lower_cholesky,
         "cholesky-panels": lower_cholesky_panels,
+        "householder-product": lower_householder_product,
+        "jacobi-sweeps": lower_jacobi,
         "lu-panels": lower_lu,
+        "qr": lower_qr,
         "triangular-solve": lower_solve,
         "solve-panels": lower_solve,
     },

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hlocc.ir import Shape, build, dtypes, ops
+from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.array import (
     Array,
     concatenate,
@@ -18,11 +18,15 @@ from hlocc.ir.array import (
     full,
     iota,
     make,
+    operands_of,
+    pack,
     sqrt,
     unpack,
     where,
     while_loop,
 )
+from hlocc.ir.ops.rules import require
+from hlocc.kernels.linalg.columns import fits_registers
 from hlocc.kernels.linalg.decompositions import (
     diagonal,
     householder_product,
@@ -32,9 +36,9 @@ from hlocc.kernels.linalg.decompositions import (
     smallest_normal,
     squared,
 )
-from hlocc.kernels.linalg.triangular import columns_of, rows_of
+from hlocc.kernels.linalg.triangular import columns_of, require_panels, rows_of
 
-_MOST_SWEEPS = 30
+MAX_SWEEPS = 30
 
 
 def eigh(a: Array, lower: bool, ascending: bool) -> list[Array]:
@@ -47,6 +51,72 @@ def eigh(a: Array, lower: bool, ascending: bool) -> list[Array]:
     a = where(rows.eq(columns), a.real.astype(a.dtype), a)
     scale = largest(a, -2, -1)
     a = (a / scale.astype(a.dtype)).pad([0, 0], [n % 2] * 2)
+    if _has_kernel(a):
+        product, v = unpack(make(JacobiSweeps(is_symmetric=True), a))
+        w = (v * product).sum(-2) / squared(v).sum(-2)
+    else:
+        a, v = _two_sided(a)
+        w = diagonal(a.real)
+    v, w = _nan_unless_finite(v[..., :n, :n], scale), w[..., :n] * scale[..., 0]
+    return _sorted("LT", w, [v])[::-1] if ascending else [v, w]
+
+
+def svd(a: Array, complete: bool) -> list[Array]:
+    """The singular values, U and the adjoint of V. `complete` makes both factors square."""
+    m, n = a.dims[-2:]
+    if m < n:
+        values, u, vt = svd(a.mT, complete)
+        return [values, vt.mT, u.mT]
+    scale = largest(a, -2, -1)
+    a = (a / scale.astype(a.dtype)).pad([0], [n % 2])
+    a, v = unpack(make(JacobiSweeps(is_symmetric=False), a)) if _has_kernel(a) else _one_sided(a)
+    values, a, v = _sorted("GT", sqrt(squared(a).sum(-2))[..., :n], [a[..., :n], v[..., :n, :n]])
+    # The columns are now orthogonal. QR normalizes them, and finds directions for those that are zero.
+    packed, taus = qr(a)
+    extra = m - n if complete else 0
+    flips = (diagonal(packed).real < 0).pad([0], [extra], False)[..., None, :]
+    u = householder_product(packed.pad([0], [extra]), taus)
+    return [values * scale[..., 0], where(flips, -u, u), _nan_unless_finite(v.conj().mT, scale)]
+
+
+@ops.define("jacobi-sweeps", 1)
+class JacobiSweeps(ops.InternalOp):
+    """A V and V, for the product V of the rotations that make the columns of A V orthogonal, or V'A V diagonal.
+
+    A is small and real, with an even number of columns and no element above 1.
+    """
+
+    is_symmetric: bool
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        [a] = operands
+        require_panels(a, 0)
+        *batch, m, n = a.dims
+        require(
+            n % 2 == 0 and (m == n or not self.is_symmetric), "expected pairs of columns, and as many rows"
+        )
+        return Shape.tuple_of([a, Shape(a.dtype, (*batch, n, n))])
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        [a] = operands_of(inst)
+        if not self.is_symmetric:
+            return pack(_one_sided(a)).inst
+        _, v = _two_sided(a)
+        return pack([a @ v, v]).inst
+
+
+def _has_kernel(a: Array) -> bool:
+    m, n = a.dims[-2:]
+    return a.size > 0 and fits_registers(m + n, n, a.dtype)
+
+
+def _nan_unless_finite(x: Array, scale: Array) -> Array:
+    """No rotation touches the vectors of a matrix that is not finite, and they must not pass for an answer."""
+    return where(scale < np.inf, x, np.nan)
+
+
+def _two_sided(a: Array) -> list[Array]:
+    """V'A V, which is diagonal, and V."""
     h = a.dims[-1] // 2
 
     def is_coarse(a: Array) -> Array:
@@ -60,18 +130,12 @@ def eigh(a: Array, lower: bool, ascending: bool) -> list[Array]:
         a = where(abs(rows_of(a) - columns_of(a)).eq(h), 0, rotate(rotate(a).conj().mT))
         return [_reseated(_reseated(a, -1), -2), _reseated(rotate(v), -1)]
 
-    a, v = _sweeps(is_coarse, round_, a)
-    v, w = v[..., :n, :n], diagonal(a.real)[..., :n] * scale[..., 0]
-    return _sorted("LT", w, [v])[::-1] if ascending else [v, w]
+    return _sweeps(is_coarse, round_, a)
 
 
-def svd(a: Array, complete: bool) -> list[Array]:
-    """The singular values, U and the adjoint of V. `complete` makes both factors square."""
-    m, n = a.dims[-2:]
-    if m < n:
-        values, u, vt = svd(a.mT, complete)
-        return [values, vt.mT, u.mT]
-    scale, h = largest(a, -2, -1), (n + 1) // 2
+def _one_sided(a: Array) -> list[Array]:
+    """A V, whose columns are orthogonal, and V."""
+    h = a.dims[-1] // 2
 
     def is_coarse(a: Array) -> Array:
         norms, epsilon = squared(a).sum(-2, keepdims=True), _epsilon(a)
@@ -83,14 +147,7 @@ def svd(a: Array, complete: bool) -> list[Array]:
         rotate = _rotation(squared(left).sum(-2), squared(right).sum(-2), (left.conj() * right).sum(-2))
         return [_reseated(rotate(x), -1) for x in (a, v)]
 
-    a, v = _sweeps(is_coarse, round_, (a / scale.astype(a.dtype)).pad([0], [n % 2]))
-    values, a, v = _sorted("GT", sqrt(squared(a).sum(-2))[..., :n], [a[..., :n], v[..., :n, :n]])
-    # The columns are now orthogonal. QR normalizes them, and finds directions for those that are zero.
-    packed, taus = qr(a)
-    extra = m - n if complete else 0
-    flips = (diagonal(packed).real < 0).pad([0], [extra], False)[..., None, :]
-    u = householder_product(packed.pad([0], [extra]), taus)
-    return [values * scale[..., 0], where(flips, -u, u), v.conj().mT]
+    return _sweeps(is_coarse, round_, a)
 
 
 def _epsilon(a: Array) -> float:
@@ -102,7 +159,7 @@ def _sweeps(is_coarse: Callable[[Array], Array], round_: Callable[..., list[Arra
     n = a.dims[-1]
 
     def unfinished(count: Array, a: Array, _: Array) -> Array:
-        return is_coarse(a).reduce("or", False, *range(a.rank)) & (count < _MOST_SWEEPS)
+        return is_coarse(a).reduce("or", False, *range(a.rank)) & (count < MAX_SWEEPS)
 
     def sweep(count: Array, *state: Array) -> list[Array]:
         return [count + 1, *for_loop(n - 1, lambda _, a, v: round_(a, v), state)]
@@ -126,10 +183,14 @@ def _rotation(p: Array, q: Array, coupling: Array) -> Callable[[Array], Array]:
     )
 
 
+def next_seats(n: int) -> list[int]:
+    """For each of an even number of seats, that from which its next column comes."""
+    h = n // 2
+    return [0, h, *range(1, h - 1), *range(h + 1, n), h - 1] if h > 1 else [0, 1]
+
+
 def _reseated(x: Array, axis: int) -> Array:
-    h = x.dims[axis] // 2
-    seats = [0, h, *range(1, h - 1), *range(h + 1, 2 * h), h - 1]
-    return x.take(constant(seats, dtypes.S32), axis) if h > 1 else x
+    return x.take(constant(next_seats(x.dims[axis]), dtypes.S32), axis)
 
 
 def _sorted(direction: ops.Direction, values: Array, matrices: Sequence[Array]) -> list[Array]:

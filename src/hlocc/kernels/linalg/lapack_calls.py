@@ -71,6 +71,12 @@ def _ormqr(inst: Instruction, a: Array, taus: Array, c: Array) -> list[Array]:
 
 
 def _svd(inst: Instruction, a: Array) -> list[Array]:
+    """hlocc's own call, with the results of JAX's primitive: the values, and then perhaps U and V's adjoint."""
+    results = jacobi.svd(as_matrices(a, square=False), bool(config_value(inst, "full_matrices")))
+    return results[: len(inst.shape.leaves())]
+
+
+def _gesvd(inst: Instruction, a: Array) -> list[Array]:
     """Returns the SVD as the routine does.
 
     The GPU's routines may give V for its adjoint, the factors in the other order, or scalars for both.
@@ -131,13 +137,14 @@ def _permutation(inst: Instruction, pivots: Array) -> list[Array]:
 
 _SOLVERS: dict[str, Handler] = {
     **{"geqrf": _geqrf, "orgqr": _orgqr, "ungqr": _orgqr, "getrf": _getrf, "gtsv": _gtsv},
-    **dict.fromkeys(("gesdd", "gesvd", "gesvdj", "gesvdp"), _svd),
+    **dict.fromkeys(("gesdd", "gesvd", "gesvdj", "gesvdp"), _gesvd),
     **{"ormqr": _ormqr, "unmqr": _ormqr},
     **{"potrf": _potrf, "trsm": _trsm, "syevd": _syevd, "heevd": _syevd},
 }
 HANDLERS: dict[str, Handler] = {
     "Eigh": _eigh,
     "Qr": _geqrf,
+    "Svd": _svd,
     "ProductOfElementaryHouseholderReflectors": _orgqr,
     "LuDecomposition": _lu,
 }

@@ -17,6 +17,7 @@ _BLOCK = 64
 _MAX_SIZE_BY_PANELS = 2048
 _MAX_SIZE_SOLVED_ON_CPU = 1024
 _MAX_SOLVED_BY_PANELS = 4096  # right-hand sides; with more, one thread for each fills the GPU
+_MAX_WORK_BY_PANELS = 1 << 28  # rows squared times right-hand sides; with more, matrix products do better
 
 
 def require_panels(a: Shape, columns: int) -> None:
@@ -167,7 +168,8 @@ def _substitute(a: Array, b: Array, unit_diagonal: bool, on_gpu: bool) -> Array:
     n = a.dims[-1]
     if _has_solver(a, on_gpu):
         return make(_forward_substitution(unit_diagonal), a, b)
-    if on_gpu and _has_kernel(a, _MAX_SIZE_BY_PANELS) and b.size // n <= _MAX_SOLVED_BY_PANELS:
+    is_light = b.size // n <= _MAX_SOLVED_BY_PANELS and b.size * n <= _MAX_WORK_BY_PANELS
+    if on_gpu and is_light and _has_kernel(a, _MAX_SIZE_BY_PANELS):
         padded = a.mT.pad([0, 0], [-n % PANEL] * 2)
         return make(SolvePanels(unit_diagonal), padded, b)
     if n > _BLOCK:

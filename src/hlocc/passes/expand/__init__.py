@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
-from hlocc.ir import Instruction, Module
+from hlocc.ir import Instruction, Module, ops
 from hlocc.ir.array import Array, make, operands_of
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.passes.cleanup import dce, through_tuple
@@ -82,7 +82,8 @@ def _rewrite(module: Module, expansion: Expansion) -> None:
         try:
             replacement = expansion(inst)
         except (InvalidProgramError, UnsupportedError) as error:
-            raise type(error)(f"{inst.location or inst.name}: {inst.opcode}: {error}") from None
+            what = inst.op.target if isinstance(inst.op, ops.CustomCall) else inst.opcode
+            raise type(error)(f"{inst.location or inst.name}: {what}: {error}") from None
         return replacement.inst if replacement else None
 
     rewrite_module(module, rule)
