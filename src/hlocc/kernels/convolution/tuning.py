@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd
 
 from hlocc.intmath import ceil_div, round_up
-from hlocc.ir.convolution import FORWARD, Convolution
+from hlocc.ir.convolution import FORWARD, INPUT_GRADIENT, Convolution
 from hlocc.kernels.convolution.cpu import MAX_BLOCK_ROWS
 from hlocc.kernels.convolution.op import CpuPlan, DepthwisePlan, ImplicitGemmPlan
 from hlocc.kernels.microkernel import TILE_ROWS, Tile
@@ -13,6 +13,7 @@ from hlocc.targets import Target
 
 MAX_THIN_GROUP = 8  # channels times features; with no more, a matrix tile would be mostly padding
 MAX_STENCIL_TERMS = 49
+MIN_CHANNELS = 8  # that a matrix kernel loads well
 _MIN_TERMS_PER_SPLIT = 512
 _CPU_BLOCKS_WANTED = 16
 
@@ -23,12 +24,19 @@ _THREADS_TO_FILL_A_UNIT = 512
 _MIN_STRIPS_PER_SPLIT = 8
 
 
+def suits_dot(c: Convolution) -> bool:
+    """Whether the patches are the image itself, or are copied from it in place of padding its few channels."""
+    is_tiled = all(axis.taps == 1 or (axis.taps, axis.dilation) == (axis.stride, 1) for axis in c.axes)
+    is_copied_anyway = c.channels < MIN_CHANNELS and c.features > MAX_THIN_GROUP and c.kind != INPUT_GRADIENT
+    return c.groups == 1 and is_tiled and (c.patch == c.channels or is_copied_anyway)
+
+
 def beats_cudnn(c: Convolution, target: Target) -> bool:
     """Whether the implicit GEMM is the faster: cuDNN needs whole vectors, and loses on a dilated sequence."""
     if target.vendor != "nvidia" or c.dtype.itemsize > (2 if c.exact else 4):
         return False
     vector = 16 // c.dtype.itemsize
-    is_ragged = c.groups == 1 and (c.channels < 8 or c.channels % vector or c.features % vector)
+    is_ragged = c.groups == 1 and (c.channels < MIN_CHANNELS or c.channels % vector or c.features % vector)
     return bool(is_ragged) or (c.dtype.itemsize == 2 and len(c.axes) == 1 and c.axes[0].dilation > 1)
 
 

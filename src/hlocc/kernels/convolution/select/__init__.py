@@ -8,8 +8,8 @@ from hlocc.kernels.convolution import tuning
 from hlocc.kernels.convolution.op import MAX_NARROW_SIZE
 from hlocc.kernels.convolution.select.generated import as_depthwise, as_gemm
 from hlocc.kernels.convolution.select.library import Library
-from hlocc.kernels.convolution.select.patches import convolution_as_product
-from hlocc.kernels.convolution.select.recognition import is_filter_gradient, recognize
+from hlocc.kernels.convolution.select.patches import as_dot, convolution_as_product
+from hlocc.kernels.convolution.select.recognition import recognize
 from hlocc.kernels.convolution.select.stencils import as_stencil
 from hlocc.passes.context import Context
 
@@ -28,14 +28,16 @@ def _select(inst: Instruction, context: Context, library: Library) -> Instructio
     if not all(x.shape.size for x in arrays):
         return build.full(inst.shape, 0)
     has_kernel = all(x.dtype in _KERNEL_TYPES for x in arrays)
-    if not (has_kernel or all(x.dtype is dtypes.F64 for x in arrays)) or _is_dot(inst):
-        return convolution_as_product(inst, as_dot=True)
+    if not (has_kernel or all(x.dtype is dtypes.F64 for x in arrays)):
+        return convolution_as_product(inst, stores_patches=True)
     call, order = recognize(inst)
     c, result = call.convolution, None
     is_thin = c.channels * c.features <= tuning.MAX_THIN_GROUP
     fits_gemm = not target.is_gpu or (has_kernel and c.pixels < MAX_NARROW_SIZE)
     fits_depthwise = has_kernel and max(map(prod, (c.input_dims, c.output_dims))) < MAX_NARROW_SIZE
-    if target.is_gpu and fits_depthwise and tuning.suits_depthwise_kernel(c):
+    if tuning.suits_dot(c):
+        result = as_dot(call, inst.dtype, inst.op_as(ops.Convolution).precision)
+    elif target.is_gpu and fits_depthwise and tuning.suits_depthwise_kernel(c):
         result = as_depthwise(call, inst.dtype, target)
     elif is_thin and c.patch <= tuning.MAX_STENCIL_TERMS:
         result = as_stencil(call, inst.dtype)
@@ -43,16 +45,6 @@ def _select(inst: Instruction, context: Context, library: Library) -> Instructio
         result = library.call(call) if is_thin or not (fits_gemm and tuning.beats_cudnn(c, target)) else None
     if result is None:
         if is_thin or not fits_gemm:
-            return convolution_as_product(inst, as_dot=not is_thin)
+            return convolution_as_product(inst, stores_patches=not is_thin)
         result = as_gemm(call, inst.dtype, target)
     return build.transpose(result, [order.index(axis) for axis in range(len(order))])
-
-
-def _is_dot(inst: Instruction) -> bool:
-    """Whether the patches are the image itself, or a part of it."""
-    op = inst.op_as(ops.Convolution)
-    if op.batch_group_count * op.feature_group_count > 1:
-        return False
-    window, spatial = op.window, op.dim_labels.output_spatial
-    sizes = [inst.dims[axis] for axis in spatial] if is_filter_gradient(inst) else [w.size for w in window]
-    return all(size == 1 and w.base_dilation == 1 for size, w in zip(sizes, window))

@@ -1,13 +1,37 @@
 """Any convolution of any type as a product of the kernel with the image's patches."""
 
-from hlocc.ir import Instruction, Shape, build, dtypes, ops
+from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.array import Array, index_type, iota
 from hlocc.ir.attributes import WindowDim
+from hlocc.ir.convolution import FORWARD, INPUT_GRADIENT
 from hlocc.ir.shape import other_axes
-from hlocc.kernels.convolution.select.recognition import flipped, padded
+from hlocc.kernels.convolution.select.recognition import Call, flipped, padded
 
 
-def convolution_as_product(inst: Instruction, as_dot: bool) -> Instruction:
+def as_dot(call: Call, result_type: DType, precision: ops.Precision) -> Instruction:
+    """A convolution of one group whose patches do not overlap. An input's gradient must have a single tap."""
+    (c, first, second), rank = call, len(call.convolution.axes)
+    pixels, last = tuple(range(rank + 1)), (rank + 1,)
+
+    def dot(x: Instruction, x_axes: tuple[int, ...], y: Instruction, y_axes: tuple[int, ...]) -> Instruction:
+        op = ops.Dot(lhs_contracting_dims=x_axes, rhs_contracting_dims=y_axes, precision=precision)
+        return build.make(op, x, y, shape=Shape(result_type))
+
+    if c.kind == INPUT_GRADIENT:
+        spaced = dot(first, last, build.reshape(second, (c.patch, c.features)), (1,))
+        edges = [(-axis.pad, axis.inputs + axis.pad - axis.reach) for axis in c.axes]
+        return padded(spaced, [(0, 0), *edges], [0, *(axis.stride - 1 for axis in c.axes)])
+    x = Array(padded(first, [(0, 0), *((a.pad, max(a.reach - a.pad - a.inputs, 0)) for a in c.axes)]))
+    for number, axis in reversed(list(enumerate(c.axes, 1))):
+        x = _windows(x, number, WindowDim(axis.taps, axis.stride), axis.outputs)
+    x = x.transpose((0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1))
+    patches = x.reshape((*c.output_dims[:-1], c.patch)).inst
+    if c.kind == FORWARD:
+        return dot(patches, last, build.reshape(second, (c.patch, c.features)), (0,))
+    return build.reshape(dot(patches, pixels, second, pixels), c.filter_dims)
+
+
+def convolution_as_product(inst: Instruction, stores_patches: bool) -> Instruction:
     """A dot stores the patches. A reduction reads them from the image, and suits groups of few channels."""
     op = inst.op_as(ops.Convolution)
     (image, kernel), axes, window = inst.operands, op.dim_labels, op.window
@@ -31,7 +55,7 @@ def convolution_as_product(inst: Instruction, as_dot: bool) -> Instruction:
     weights = build.transpose(kernel, (*axes.kernel_spatial, axes.kernel_input, axes.kernel_output))
     weights = build.reshape(weights, (*weights.dims[:-1], groups, features // groups))
     weights = flipped(weights, [axis for axis, w in enumerate(window) if w.reversed])
-    if as_dot:
+    if stores_patches:
         dot = ops.Dot(
             lhs_batch_dims=(group_axis,),
             rhs_batch_dims=(rank + 1,),

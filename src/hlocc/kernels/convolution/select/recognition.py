@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Axis, Convolution
+from hlocc.kernels.convolution.tuning import MIN_CHANNELS
 
 _MIN_WORK_FOR_TF32 = 1 << 22  # multiply-adds; below this it would lose digits and gain no time
 
@@ -44,6 +45,23 @@ def is_filter_gradient(inst: Instruction) -> bool:
         return window >= 16 * outputs and inst.dims[labels.output_feature] >= 8 * groups
     is_exchanged = labels.input_batch > labels.input_feature
     return 4 * window >= outputs if is_exchanged else window > 256 * outputs
+
+
+def channels_last(inst: Instruction) -> list[tuple[int, ...]]:
+    """The order of axes that needs no transpose, for each operand and the result.
+
+    A filter keeps its order, since each method prepares it in another way. So does an image of few channels.
+    """
+    labels = inst.op_as(ops.Convolution).dim_labels
+    image = kernel = result = tuple(range(inst.shape.rank))
+    if is_filter_gradient(inst):
+        image = (labels.input_feature, *labels.input_spatial, labels.input_batch)
+        kernel = (labels.kernel_input, *labels.kernel_spatial, labels.kernel_output)
+    else:
+        image = (labels.input_batch, *labels.input_spatial, labels.input_feature)
+        result = (labels.output_batch, *labels.output_spatial, labels.output_feature)
+    arrays = zip((*inst.operands, inst), (image, kernel, result))
+    return [order if x.dims[order[-1]] >= MIN_CHANNELS else tuple(sorted(order)) for x, order in arrays]
 
 
 def recognize(inst: Instruction) -> tuple[Call, tuple[int, ...]]:
