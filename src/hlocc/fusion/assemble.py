@@ -18,13 +18,14 @@ Domain = tuple[int, int, int]
 class Placement(NamedTuple):
     variables: tuple[Index, Index]  # the stage's own, in terms of the domain's
     level: int | None  # the domain's variable that the stage's results lack
+    run: int = 1  # neighbouring columns that share a result
 
 
 def natural_domain(body: Body) -> Domain:
     if not body.steps:
         return 1, 1, body.size
     if body.columns:
-        return body.size // body.columns, body.steps, body.columns
+        return body.size * body.run // body.columns, body.steps // body.run, body.columns
     return 1, body.size, body.steps
 
 
@@ -40,8 +41,10 @@ def _place(size: int, steps: int, kept: int, domain: Domain) -> Placement | None
         return Placement((ix.join((batch, row, column), domain), ix.ZERO), None)
     if not kept and size == batches * rows and steps in (0, columns):
         return Placement((batch.times(rows).plus(row), column), COLUMN)
-    if size == batches * columns and (steps, kept) in ((0, 0), (rows, columns)):
-        return Placement((batch.times(columns).plus(column), row), ROW)
+    run, rest = divmod(batches * columns, size)
+    if not rest and run and columns % run == 0 and (steps, kept) in ((0, 0), (rows * run, columns)):
+        group, member = ix.split(column, (columns // run, run))
+        return Placement((batch.times(columns // run).plus(group), row.times(run).plus(member)), ROW, run)
     return None
 
 
@@ -87,7 +90,8 @@ def _kernel(
                     forwarded[~source, node.index] if source < 0 else nodes.add(node._replace(attr=source))
                 )
             elif node.op == "reduce":
-                new.append(nodes.add(node._replace(attr=Reducer(node.reducer.function, placement.level))))
+                reducer = Reducer(node.reducer.function, placement.level, placement.run)
+                new.append(nodes.add(node._replace(attr=reducer)))
             else:
                 new.append(nodes.add(node))
         for store in (original.moved(new, placement.variables) for original in body.stores):

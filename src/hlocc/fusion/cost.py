@@ -202,7 +202,8 @@ class Storage:
         # Each slice of a concatenate would hold the code of every piece.
         copies = max(self._slices(inst), 1) if inst.opcode == "concatenate" else 1
         if expression.nodes * copies > _MAX_EXPRESSION:
-            return True
+            # A lone slice is then stored in its place, and is no copy.
+            return [user.opcode for user in self.users[inst]] != ["slice"] or inst.opcode == "slice"
         users, repeats = self._uses[inst]
         if isinstance(inst.op, ops.Transpose) and inst.op.dimensions[-1] != inst.shape.rank - 1:
             return repeats >= MIN_REPEATS  # then it is read in strides only once

@@ -10,6 +10,7 @@ from hlocc.fusion.kernel import COLUMN, ROW
 from hlocc.fusion.stages import Body, Stage
 from hlocc.loops import index as ix
 from hlocc.passes.split_reductions import MIN_TWO_WAY_COLUMNS
+from hlocc.passes.strips import Strips
 from hlocc.plan.steps import Step, Tensor
 from hlocc.targets import Target
 
@@ -183,7 +184,9 @@ class Grouping:
     def _fits(self, stages: list[Stage], bodies: list[Body], domain: Domain) -> bool:
         """Whether every stage has a place, and finds each of the group's values where it was made."""
         written: dict[Tensor, tuple[int | None, set[ix.Index]]] = {}
-        reduced, levels = set(), set()
+        reduced, levels, runs = set(), set(), {1}
+        finished: set[Tensor] = set()  # what needs a whole reduction over the rows
+        needs_strips = False
         # An update in place writes only part of its result, and needs all of its base beforehand.
         updated = {value for stage in stages if stage.bases for value in stage.outputs}
         made = {value for stage in stages for value in stage.outputs}
@@ -195,12 +198,20 @@ class Grouping:
                 return False
             levels.add(placement.level)
             reduced.add(placement.level if body.steps else None)
+            runs.add(placement.run)
+            waits = not finished.isdisjoint(stage.inputs)
+            if waits or (body.steps and placement.level == ROW):
+                finished.update(stage.outputs)
+            elif placement.run > 1:
+                return False
             for node in body.nodes:
                 if node.index is not None and node.op == "load" and stage.inputs[node.buffer] in written:
                     level, places = written[stage.inputs[node.buffer]]
-                    # Sums over rows are complete only at the very end, too late for anything but their own kind.
+                    # Only a block with a strip to itself has its sums over rows in time for another pass.
                     if level == ROW and (placement.level != ROW or body.steps):
-                        return False
+                        needs_strips = True
+                        if stage.inputs[node.buffer] not in finished:
+                            return False
                     if ix.substitute(node.index, placement.variables) not in places:
                         return False
             for store in body.stores:
@@ -208,6 +219,8 @@ class Grouping:
                 places.add(ix.substitute(store.index, placement.variables))
         if not levels <= reduced | {None}:
             return False
+        if needs_strips or len(runs) > 1:
+            return COLUMN not in reduced and len(runs) <= 2 and Strips(*domain, max(runs)).suit(self._target)
         if {ROW, COLUMN} <= reduced:
             fewest = _MIN_TWO_WAY_BATCHES if self._target.is_gpu else 2
             narrowest = MIN_TWO_WAY_COLUMNS if self._target.is_gpu else 0

@@ -110,7 +110,7 @@ class _Planner:
         if in_place and inst.operands[2 if inst.opcode == "scatter" else 1].shape.size == 0:
             return [self._value(inst.operands[0])]
         elements = Elements(self.storage.stored)
-        body = lower(elements, inst, in_place)
+        body = lower(elements, inst, in_place, self.target)
         inputs = [self._value(operand) for operand in elements.inputs]
         bases = [self._to_overwrite(inst.operands[0])] if in_place else []
         fuses = self.context.enables("grouping") and (not in_place or self.storage.has_base_to_itself(inst))

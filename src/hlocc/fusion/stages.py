@@ -22,7 +22,9 @@ from hlocc.loops.index import Index
 from hlocc.loops.precision import as_term
 from hlocc.loops.scalar import Comparison, Node, Reducer
 from hlocc.passes.split_reductions import MAX_INTERLEAVED
+from hlocc.passes.strips import as_strips
 from hlocc.plan.steps import Tensor
+from hlocc.targets import Target
 
 OUTPUT, STEP = range(2)  # a stage's variables: the flat position of a result, and the step of its reduction
 _MIN_COLUMNS = 8
@@ -37,6 +39,7 @@ class Body(NamedTuple):
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
     record: int = 1  # neighbouring results that each of a reduction's `size` points computes
+    run: int = 1  # neighbouring `columns` that are steps of one result, as the channels of a group are
 
     @property
     def elements(self) -> int:
@@ -54,9 +57,9 @@ class Stage:
     fused: list[Instruction]  # into the origin, for reports
 
 
-def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
+def lower(e: Elements, inst: Instruction, in_place: bool, target: Target) -> Body:
     """The body of the stage that computes an instruction."""
-    steps, columns, record = 0, 0, 1
+    steps, columns, record, run = 0, 0, 1, 1
     if inst.opcode == "scatter":
         size, stores = _scatter(e, inst)
     elif in_place:
@@ -66,7 +69,9 @@ def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
         size = inst.shape.leaves()[0].size // record
         places = [ix.variable(OUTPUT, size).times(record).plus(n) for n in range(record)]
         stores = [store for place in places for store in _reduction(e, inst, place, steps)]
-        if not columns and record == 1 and _reads_across_results(e, inst, size):
+        if (strips := as_strips(inst, target)) and strips.run > 1:
+            columns, run = strips.columns, strips.run
+        elif not columns and record == 1 and _reads_across_results(e, inst, size):
             columns = inst.shape.leaves()[0].dims[-1]
     else:
         result = inst.shape.leaves()[0]
@@ -74,7 +79,7 @@ def lower(e: Elements, inst: Instruction, in_place: bool) -> Body:
         at = ix.split(flat, result.dims)
         values = e.unrolled(inst, at, None) if inst.shape.is_tuple else [e.compute(inst, at)]
         stores = [Store(number, flat, value) for number, value in enumerate(values)]
-    return Body(size, steps, columns, tuple(e.nodes.items), tuple(stores), record)
+    return Body(size, steps, columns, tuple(e.nodes.items), tuple(stores), record, run)
 
 
 def _orientation(inst: Instruction) -> tuple[int, int]:

@@ -20,6 +20,11 @@ def splat_value(inst: Instruction) -> Any:
     return None
 
 
+def is_positive_zero(inst: Instruction) -> bool:
+    value = splat_value(inst)
+    return value is not None and not any(value.tobytes())
+
+
 def combiner_opcode(combiner: Computation) -> str | None:
     """Returns the opcode of a combiner that is one associative and commutative op of its two parameters."""
     root = combiner.results[0]

@@ -21,6 +21,7 @@ class Comparison(NamedTuple):
 class Reducer(NamedTuple):
     function: "Function"
     axis: int | None = None  # the variable of the kernel's domain that is reduced, once that is known
+    run: int = 1  # neighbouring columns that a reduction over the rows takes together
 
 
 Attribute = int | Comparison | Reducer | Literal["rounded", "summed"] | None

@@ -9,15 +9,17 @@ from operator import mul
 from typing import NamedTuple
 
 from hlocc.intmath import ceil_div
-from hlocc.ir import Instruction, Module, build, dtypes, ops
+from hlocc.ir import Computation, Instruction, Module, build, dtypes, ops
 from hlocc.ir.attributes import WindowDim
-from hlocc.ir.match import combiner_opcode, identity_of, splat_value
-from hlocc.ir.rewrite import rewrite_module
+from hlocc.ir.graph import users_of
+from hlocc.ir.match import combiner_opcode, identity_of, is_positive_zero, splat_value
+from hlocc.ir.rewrite import rewrite, rewrite_module
 from hlocc.ir.shape import other_axes
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.contended_scatter import into_copies
 from hlocc.passes.context import Context
 from hlocc.passes.pairwise import across_pairs
+from hlocc.passes.strips import Strips, as_strips, normalizing_strips
 from hlocc.targets import Target
 
 # A minor dimension this short, as the x, y, z of a point, does not make a column reduction.
@@ -53,15 +55,24 @@ def split_reductions(module: Module, context: Context) -> None:
         rewrite_module(module, lambda inst: into_copies(inst) if inst in contended else None)
     if windows := {x for x in instructions if x.opcode == "reduce-window" and _axis_by_axis(x)}:
         rewrite_module(module, lambda inst: _axis_by_axis(inst) if inst in windows else None)
-    if any(map(_reoriented, _reductions(module))):
-        rewrite_module(module, lambda inst: _reoriented(inst) if _is_reduction(inst) else through_tuple(inst))
-    extents = {inst: _Extents.of(inst) for inst in _reductions(module)}
+    for computation in module.computations():
+        _merge_column_sums(computation)
+    norms = {x for each in module.computations() for x in normalizing_strips(each, context.target)}
+
+    def may_split(inst: Instruction) -> bool:
+        return _is_reduction(inst) and as_strips(inst, context.target) not in norms
+
+    if any(may_split(inst) and _reoriented(inst) for inst in _reductions(module)):
+        rewrite_module(module, lambda inst: _reoriented(inst) if may_split(inst) else through_tuple(inst))
+    extents = {inst: _Extents.of(inst) for inst in _reductions(module) if may_split(inst)}
     rows = {(each.major, each.length) for each in extents.values() if each.minor == 1}
 
     def split(inst: Instruction) -> Instruction | None:
         if inst not in extents:
             return through_tuple(inst)
         own = extents[inst]
+        if parts := _parts_like_norm(own, norms):
+            return _in_two(inst, own, parts) if parts > 1 else None
         if own.minor <= MAX_INTERLEAVED and _MIN_RUN <= own.run < own.length:
             return _in_two(inst, own, own.length // own.run)  # each part is then contiguous
         wanted = _wanted_parts(own, (own.major * own.length, own.minor) in rows, context.target)
@@ -76,6 +87,43 @@ def _is_reduction(inst: Instruction) -> bool:
 
 def _reductions(module: Module) -> list[Instruction]:
     return [inst for c in module.computations() for inst in c.instructions if _is_reduction(inst)]
+
+
+def _merge_column_sums(computation: Computation) -> None:
+    """Joins a sum over leading axes with the sum down the columns that alone reads it, as `vmap` leaves them."""
+    pairs = {x: inner for x in computation.instructions if (inner := _leading_sum_before(x))}
+    users = users_of(computation) if pairs else {}
+    merged = {}
+    for outer, inner in pairs.items():
+        if len(users[inner]) == len(users[outer.operands[0]]) == 1 and inner not in merged:
+            (x, _), op = inner.operands, outer.op_as(ops.Reduce)
+            whole = build.reshape(x, (x.shape.size // inner.shape.size, *outer.operands[0].dims))
+            axes = (0, *(axis + 1 for axis in op.dimensions))
+            merged[outer] = build.make(ops.Reduce(axes, to_apply=op.to_apply), whole, outer.operands[1])
+    if merged:
+        rewrite(computation, merged.get)
+
+
+def _leading_sum_before(outer: Instruction) -> Instruction | None:
+    if not _is_column_sum(outer):
+        return None
+    inner = outer.operands[0].operands[0] if outer.operands[0].opcode == "reshape" else outer.operands[0]
+    if not _is_column_sum(inner) or inner.operands[0].dtype is not outer.dtype:
+        return None
+    return inner if _Extents.of(inner).major == 1 else None
+
+
+def _is_column_sum(inst: Instruction) -> bool:
+    """Whether it sums from positive zero, and keeps a long last axis."""
+    if not _is_reduction(inst) or combiner_opcode(inst.op_as(ops.Reduce).to_apply) != "add":
+        return False
+    return is_positive_zero(inst.operands[1]) and _Extents.of(inst).minor > MAX_INTERLEAVED
+
+
+def _parts_like_norm(own: _Extents, norms: set[Strips]) -> int | None:
+    """Returns the parts in which a reduction can share a normalization's kernel, as the gradient of its gain does."""
+    alike = (x for x in norms if (x.batches * x.rows, x.columns) == (own.major * own.length, own.minor))
+    return max((x.batches // own.major for x in alike if x.batches % own.major == 0), default=None)
 
 
 def _reoriented(inst: Instruction) -> Instruction | None:

@@ -1,7 +1,7 @@
 """The emitters of fused kernels."""
 
 from hlocc.dsl import KernelBuilder
-from hlocc.fusion.emit import cpu_loops, gpu_loops, gpu_reductions, lane_loops
+from hlocc.fusion.emit import cpu_loops, gpu_columns, gpu_loops, gpu_reductions, lane_loops
 from hlocc.fusion.emit.access import find_transposition
 from hlocc.fusion.emit.reductions import phases
 from hlocc.fusion.kernel import FusedKernel
@@ -34,4 +34,4 @@ def _build_for_gpu(k: KernelBuilder, kernel: FusedKernel) -> None:
     elif parts.reduces_rows:
         gpu_reductions.build_two_way(k, kernel, parts)
     else:
-        gpu_reductions.build_columns(k, kernel, parts)
+        gpu_columns.build_columns(k, kernel, parts)

@@ -1,4 +1,4 @@
-"""GPU kernels with reductions, through wave shuffles and shared memory.
+"""GPU kernels that reduce along the rows, through wave shuffles and shared memory.
 
 Threads past the end of the domain repeat its last element and store nothing, so that all reach each barrier.
 """
@@ -6,14 +6,14 @@ Threads past the end of the domain repeat its last element and store nothing, so
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from hlocc.dsl import BLOCK, KernelBuilder, Value, reduce_team, reduce_wave, select, select_each
+from hlocc.dsl import KernelBuilder, Value, reduce_team, select, select_each
 from hlocc.fusion.emit.access import varying_nodes
 from hlocc.fusion.emit.evaluator import Point
 from hlocc.fusion.emit.frame import Frame, launch
-from hlocc.fusion.emit.gpu_tiling import RowTiling, column_tiling, row_tiling
+from hlocc.fusion.emit.gpu_tiling import RowTiling, row_tiling
 from hlocc.fusion.emit.reductions import Phases, Reductions
 from hlocc.fusion.emit.stores import write
-from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel, needs_of
+from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel
 from hlocc.intmath import ceil_div
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
@@ -142,42 +142,3 @@ def build_two_way(k: KernelBuilder, kernel: FusedKernel, parts: Phases) -> None:
         for point, totals in zip(team.vectors(team.number, ix.ZERO), column_totals):
             point.values |= sums.results(totals.values)
             write([point], parts.column_stores, team.exists)
-
-
-def build_columns(k: KernelBuilder, kernel: FusedKernel, parts: Phases) -> None:
-    """A column reduction. A block is `across` threads wide and `down` deep, and at the end adds up downwards."""
-    sums, (batches, rows, columns) = parts.column_sums, kernel.domain
-    lanes, down, unrolled = column_tiling(k, kernel, len(sums.inits))
-    vectors, across = batches * columns // lanes, BLOCK // down
-    with launch(k, kernel, ceil_div(vectors, across), BLOCK) as frame:
-        y, x = ix.split(frame.thread, (down, across))
-        vector, exists = frame.clamped(x.plus(frame.block, across), vectors)
-        batch, column = ix.split(vector, (batches, columns // lanes))
-        result = Point(frame, (batch, ix.ZERO, column.times(lanes)), lanes)
-        partial = k.vars(result.vectors(sums.inits))
-        with frame.range(ceil_div(rows, down * unrolled)) as trip:
-            first = y.plus(trip, down * unrolled)
-            places = [frame.clamped(first.plus(n * down), rows) for n in range(unrolled)]
-            points = [Point(frame, (batch, row, column.times(lanes)), lanes, inside=ok) for row, ok in places]
-            for point in points:
-                point.evaluate(needs_of(parts.element_stores))
-                updated = sums.accumulate(partial.values, point.vectors(sums.terms))
-                partial.values = select_each(point.inside, updated, partial.values)
-            write(points, parts.element_stores, exists)
-
-        # After the shuffles, each layer of threads holds one partial sum of each of the block's columns.
-        totals = reduce_wave(k, partial.values, sums.combine, k.target.wave_size, stride=across)
-        layers = BLOCK // max(across, k.target.wave_size)
-        if layers > 1:
-            arrays = [k.shared(total.dtype, layers * across * lanes).vectors(lanes) for total in totals]
-            layer, place = ix.split(frame.thread, (layers, BLOCK // layers))
-            with k.when(frame.compute(place) < across):
-                for total, array in zip(totals, arrays):
-                    array[frame.compute(x.plus(layer, across).times(lanes))] = total
-            k.barrier()
-        with k.when(exists & (frame.compute(y) == 0)):
-            for other in range(1, layers):
-                slot = frame.compute(x.plus(other * across).times(lanes))
-                totals = sums.combine(totals, [array[slot] for array in arrays])
-            result.values |= sums.results(totals)
-            write([result], parts.column_stores)

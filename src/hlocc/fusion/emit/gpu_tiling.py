@@ -4,12 +4,21 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from hlocc.dsl import ATOMIC_VECTOR_LANES, BLOCK, KernelBuilder, has_vector_atomic_add
-from hlocc.fusion.emit.access import VECTOR_BYTES, Transposition, column_dims, element_cost, narrowest_stream
-from hlocc.fusion.kernel import COLUMN, FusedKernel
+from hlocc.fusion.emit.access import (
+    VECTOR_BYTES,
+    Transposition,
+    column_dims,
+    element_cost,
+    narrowest_stream,
+    varying_nodes,
+)
+from hlocc.fusion.emit.reductions import Phases
+from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel
 from hlocc.intmath import ceil_div, next_power_of_two, round_up
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
-from hlocc.loops.scalar import loaded_nodes
+from hlocc.loops.scalar import loaded_nodes, reachable
+from hlocc.passes.strips import MAX_RUN_THREADS, RUN_LANES
 
 _MAX_BLOCK = 1024
 _MAX_LANES = 8
@@ -24,6 +33,12 @@ _MAX_PEELED_BUFFER = 1 << 29  # elements
 _MAX_HELD_VECTORS = 8  # of a row, in one thread's registers
 _MAX_COLUMN_SUMS = 32  # in one thread's registers
 _MAX_COLUMN_THREADS = 64  # that share a column
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_MAX_WIDENED_STRIP = 1 << 13  # elements
+_STRIP_ELEMENTS = 16  # that a thread should take
+_MAX_HELD_ELEMENTS, _MAX_HELD_BY_BLOCK = 64, 1 << 15  # of a strip, in registers
+_MAX_HELD_NODES = 2400  # nodes times elements, in one thread
+_MAX_SHARED_BYTES = 32 << 10
 
 
 def vector_lanes(kernel: FusedKernel, length: int = 0) -> int:
@@ -137,12 +152,77 @@ def _team_size(k: KernelBuilder, kernel: FusedKernel, lanes: int, vectors: int, 
     return min(threads, _MAX_BLOCK if is_cheap else _MAX_BLOCK // 2)
 
 
-def column_tiling(k: KernelBuilder, kernel: FusedKernel, sums: int) -> tuple[int, int, int]:
-    """A thread's lanes, the threads that share a column, and the rows that each takes at a time."""
+class ColumnTiling(NamedTuple):
+    """The columns of all batches are cut into `runs`, of `run` columns. A block takes a few, and all their rows."""
+
+    rows: int
+    lanes: int
+    run: int
+    runs: int
+    runs_per_block: int
+    threads: int  # of a block
+    unrolled: int  # the rows that a thread takes at a time
+    in_registers: bool = False  # whether a thread holds all its rows from one pass to the next
+
+    @property
+    def run_threads(self) -> int:
+        return next_power_of_two(self.run // self.lanes)
+
+    @property
+    def across(self) -> int:
+        return self.runs_per_block * self.run_threads
+
+    @property
+    def down(self) -> int:
+        return self.threads // self.across
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.runs, self.runs_per_block)
+
+
+def column_tiling(k: KernelBuilder, kernel: FusedKernel, parts: Phases) -> ColumnTiling:
     batches, rows, columns = kernel.domain
-    lanes = vector_lanes(kernel, columns)
-    while lanes > 1 and lanes * sums > _MAX_COLUMN_SUMS:
+    run = max((member.run for sums in parts.column_passes for member in sums.members), default=1)
+    lanes = vector_lanes(kernel, run if run > 1 else columns)
+    while lanes > 1 and any(lanes * len(sums.inits) > _MAX_COLUMN_SUMS for sums in parts.column_passes):
         lanes //= 2
-    to_fill_chip = _MAX_BLOCK * k.target.compute_units // (batches * columns // lanes * k.copies)
+    if run > lanes * MAX_RUN_THREADS:
+        lanes = gcd(run, RUN_LANES)
+    if run > 1 or len(parts.column_passes) > 1 or parts.stores_need_last_pass:
+        return _strip_tiling(k, kernel, parts, lanes, max(run, lanes))
+    vectors = batches * columns // lanes
+    to_fill_chip = _MAX_BLOCK * k.target.compute_units // (vectors * k.copies)
     down = min(next_power_of_two(min(to_fill_chip, rows // 4)), _MAX_COLUMN_THREADS)
-    return lanes, down, min(4 if len(kernel.nodes) <= _MAX_LIGHT_NODES else 1, ceil_div(rows, down))
+    unrolled = min(4 if len(kernel.nodes) <= _MAX_LIGHT_NODES else 1, ceil_div(rows, down))
+    return ColumnTiling(rows, lanes, lanes, vectors, BLOCK // down, BLOCK, unrolled)
+
+
+def _strip_tiling(k: KernelBuilder, kernel: FusedKernel, parts: Phases, lanes: int, run: int) -> ColumnTiling:
+    """For several passes a strip should be narrow, so that it stays in registers, or at least in the cache."""
+    batches, rows, columns = kernel.domain
+    tiling = ColumnTiling(rows, lanes, run, batches * columns // run, 1, BLOCK, 1)
+    while tiling.across < MAX_RUN_THREADS and _is_too_narrow(k, kernel, tiling):
+        tiling = tiling._replace(runs_per_block=2 * tiling.runs_per_block)
+    threads = next_power_of_two(ceil_div(rows * tiling.across * lanes, _STRIP_ELEMENTS))
+    shared = sum(kernel.nodes[n].dtype.itemsize for sums in parts.column_passes for n in sums.inits)
+    while threads * tiling.across * lanes * shared > _MAX_SHARED_BYTES * k.target.wave_size:
+        threads //= 2
+    threads = k.required_threads or min(max(threads, k.target.wave_size), _MAX_BLOCK)
+    each = ceil_div(rows, threads // tiling.across)
+    terms = [number for sums in parts.column_passes for number in sums.terms]
+    streams = varying_nodes(kernel, ROW).intersection(kernel.direct_loads, reachable(kernel.nodes, terms))
+    fits = each * lanes * len(streams) <= min(_MAX_HELD_ELEMENTS, _MAX_HELD_BY_BLOCK // threads)
+    if fits and each * lanes * len(kernel.nodes) <= _MAX_HELD_NODES:
+        return tiling._replace(threads=threads, unrolled=each, in_registers=True)
+    unrolled = _STRIP_ELEMENTS // (lanes * next_power_of_two(len(streams)))
+    return tiling._replace(threads=threads, unrolled=min(max(unrolled, 1), each))
+
+
+def _is_too_narrow(k: KernelBuilder, kernel: FusedKernel, tiling: ColumnTiling) -> bool:
+    """A strip must cover whole sectors of memory, and a short one does better with whole lines."""
+    columns = tiling.runs_per_block * tiling.run
+    width = columns * narrowest_stream(kernel)
+    can_grow = 2 * columns * tiling.rows <= _MAX_WIDENED_STRIP
+    has_blocks_to_spare = tiling.blocks * k.copies >= 4 * k.target.compute_units
+    return width < (_LINE_BYTES if can_grow and has_blocks_to_spare else _SECTOR_BYTES)

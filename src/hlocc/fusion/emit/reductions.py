@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from hlocc.dsl import Value, apply_function, fma
-from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel, Store
+from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel, Store, needs_of
 from hlocc.loops.scalar import Function
 
 
@@ -17,6 +17,7 @@ class Reduction(NamedTuple):
     function: Function
     results: dict[int, int]  # for each `result` node, its position
     factors: tuple[int, ...]  # if it sums a product with FMAs
+    run: int  # see `Reducer`
 
 
 class Reductions:
@@ -67,10 +68,16 @@ class Phases(NamedTuple):
     """A kernel's reductions and stores, by when they run."""
 
     row_passes: list[Reductions]  # over the columns of a row; each may use the results of those before
-    column_sums: Reductions  # over the rows
+    column_passes: list[Reductions]  # over the rows. Only a kernel of strips has several
     element_stores: list[Store]
     row_stores: list[Store]
     column_stores: list[Store]
+    stores_need_last_pass: bool  # whether the element stores need the results of the last pass over the rows
+
+    @property
+    def column_sums(self) -> Reductions:
+        """Those of the first pass over the rows."""
+        return self.column_passes[0] if self.column_passes else Reductions([])
 
     @property
     def reduces_rows(self) -> bool:
@@ -78,25 +85,41 @@ class Phases(NamedTuple):
 
     @property
     def reduces_columns(self) -> bool:
-        return bool(self.column_sums.members or self.column_stores)
+        return bool(self.column_passes or self.column_stores)
 
 
 def phases(kernel: FusedKernel) -> Phases:
-    depth: list[int] = []  # of each node: the most reductions on a path to it
+    element_stores = kernel.stores_lacking(None)
+    depths = {axis: _depths(kernel, axis) for axis in (ROW, COLUMN)}
     found: dict[int, Reduction] = {}
-    passes: dict[int, list[Reduction]] = {}
+    passes: dict[int, dict[int, list[Reduction]]] = {ROW: {}, COLUMN: {}}
     for number, node in enumerate(kernel.nodes):
-        depth.append(max((depth[need] for need in node.needs()), default=0))
         if node.op == "reduce":
-            depth[-1] += 1
-            count, term = len(node.args) // 2, kernel.nodes[node.args[0]]
+            (function, axis, run), count = node.reducer, len(node.args) // 2
+            assert axis is not None
+            term = kernel.nodes[node.args[0]]
             factors = term.args if term.is_summed_product else ()
-            found[number] = Reduction(
-                node.args[:count], node.args[count:], node.reducer.function, {}, factors
-            )
-            passes.setdefault(depth[-1] if node.reducer.axis == COLUMN else 0, []).append(found[number])
+            found[number] = Reduction(node.args[:count], node.args[count:], function, {}, factors, run)
+            passes[axis].setdefault(depths[axis][number], []).append(found[number])
         elif node.op == "result":
             found[node.args[0]].results[number] = node.position
-    column_sums = Reductions(passes.pop(0, []))
-    row_passes = [Reductions(passes[key]) for key in sorted(passes)]
-    return Phases(row_passes, column_sums, *map(kernel.stores_lacking, (None, COLUMN, ROW)))
+    row_passes, column_passes = (
+        [Reductions(members) for _, members in sorted(passes[axis].items())] for axis in (COLUMN, ROW)
+    )
+    return Phases(
+        row_passes,
+        column_passes,
+        element_stores,
+        kernel.stores_lacking(COLUMN),
+        kernel.stores_lacking(ROW),
+        any(depths[ROW][number] == len(column_passes) for number in needs_of(element_stores)),
+    )
+
+
+def _depths(kernel: FusedKernel, axis: int) -> list[int]:
+    """For each node, the most reductions over an axis that lie on a path to it."""
+    depths: list[int] = []
+    for node in kernel.nodes:
+        before = max((depths[need] for need in node.needs()), default=0)
+        depths.append(before + 1 if node.op == "reduce" and node.reducer.axis == axis else before)
+    return depths
