@@ -13,6 +13,7 @@ from hlocc.ir.verifier import verify
 from hlocc.kernels import all_families
 from hlocc.kernels.attention.match import barriers_on_scores, fuse_attention
 from hlocc.kernels.convolution.select import select_convolutions
+from hlocc.kernels.convolution.select.recognition import channels_last
 from hlocc.kernels.matmul.select import select_matmuls
 from hlocc.kernels.wrapping.match import wrap_kernels
 from hlocc.passes.barriers import narrow_barriers
@@ -25,6 +26,7 @@ from hlocc.passes.expand import expand
 from hlocc.passes.folding import fold_constants
 from hlocc.passes.guarded_writes import narrow_guards
 from hlocc.passes.inline import inline
+from hlocc.passes.layout import choose_layouts
 from hlocc.passes.loops.in_place import update_stacks_in_place
 from hlocc.passes.loops.optimize import optimize_loops, unroll_loops
 from hlocc.passes.loops.sinking import sink_invariants
@@ -68,6 +70,7 @@ PASSES = {
     "expand": Pass(_expand, optional=False),
     "constant-folding": Pass(fold_constants, optional=True),
     "attention": Pass(fuse_attention, optional=True),
+    "layout": Pass(lambda module, _: choose_layouts(module, channels_last), optional=True),
     "convolution": Pass(select_convolutions, optional=False),
     "matmul": Pass(select_matmuls, optional=False),
     "combine-collectives": Pass(combine_collectives, optional=True),
@@ -92,7 +95,7 @@ PIPELINE = (
     # These look for one slice of each stack in a trip, so unrolling comes after them.
     *("stacks-in-place", "simplify", "dce", "sink-invariants", "unroll-loops", "simplify", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
-    *("attention", "convolution", "dce", "matmul", "combine-collectives", "dce"),
+    *("attention", "layout", "convolution", "dce", "matmul", "combine-collectives", "dce"),
     *("split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
 

@@ -14,8 +14,13 @@ from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import Rule, rewrite, rewrite_module
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.dense_scatter import while_copying, without_scatter
+from hlocc.passes.upsampling import gather_as_broadcast, scatter_as_reduction
 
-_RULES: dict[str, list[Rule]] = {"get-tuple-element": [through_tuple], "scatter": [without_scatter]}
+_RULES: dict[str, list[Rule]] = {
+    "get-tuple-element": [through_tuple],
+    "gather": [gather_as_broadcast],
+    "scatter": [without_scatter, scatter_as_reduction],
+}
 
 
 def _rule(*opcodes: str) -> Callable[[Rule], Rule]:

@@ -1,0 +1,94 @@
+"""Chooses each value's layout.
+
+A convolution's wish spreads along the ties to all that it reaches. That region takes the new layouts if fewer
+bytes are then transposed, at its edges and inside it.
+"""
+
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Mapping
+
+from hlocc.ir import Computation, Instruction, Module, ops
+from hlocc.passes.layout.order import ROW_MAJOR, Layout, from_axes
+from hlocc.passes.layout.ties import AxisOrders, Tie, carried_values, ties_of
+
+Layouts = Mapping[Instruction, Layout]  # a value that is missing is row-major
+
+
+def assign_layouts(module: Module, best_orders: AxisOrders) -> Layouts:
+    computations = module.computations()
+    convolutions = [x for each in computations for x in each.instructions if x.opcode == "convolution"]
+    wishes = [
+        (x, from_axes(order, x.dims))
+        for inst in convolutions
+        for x, order in zip((*inst.operands, inst), best_orders(inst))
+        if x.shape.size
+    ]
+    if not any(layout for _, layout in wishes):
+        return {}
+    graph, layouts, visited = _Graph(computations, wishes), dict[Instruction, Layout](), set[Instruction]()
+    for x, layout in wishes:
+        if layout and x not in visited:
+            region = graph.spread(x, layout, layouts)
+            visited.update(region)
+            if graph.transposed_bytes(region, ChainMap(region, layouts)) < graph.transposed_bytes(
+                region, layouts
+            ):
+                layouts |= region
+    return layouts
+
+
+class _Graph:
+    def __init__(self, computations: list[Computation], wishes: list[tuple[Instruction, Layout]]) -> None:
+        self._ties: dict[Instruction, list[Tie]] = defaultdict(list)
+        # One for each op that is indifferent to the layouts of its other arrays.
+        self._wishes: dict[Instruction, list[Layout]] = defaultdict(list)
+        for x, layout in wishes:
+            self._wishes[x].append(layout)
+        loops = [x.op for each in computations for x in each.instructions if isinstance(x.op, ops.Loop)]
+        in_loops = {callee for loop in loops for callee in loop.called()}
+        for computation in computations:
+            if computation not in in_loops:
+                self._keep_row_major([*computation.parameters, *computation.results])
+            for inst in computation.instructions:
+                self._add(inst)
+
+    def _keep_row_major(self, values: list[Instruction]) -> None:
+        for x in values:
+            self._wishes[x].append(ROW_MAJOR)
+
+    def _add(self, inst: Instruction) -> None:
+        op, ties = inst.op, ties_of(inst)
+        if isinstance(op, ops.Loop | ops.Barrier):
+            ties = [Tie(first, x) for first, *others in carried_values(inst) for x in others]
+        elif isinstance(op, ops.GetTupleElement) and isinstance(inst.operands[0].op, ops.Loop | ops.Barrier):
+            ties = [Tie(inst.operands[0].operands[op.index], inst)]
+        elif ties is None and inst.opcode not in ("convolution", "parameter", "tuple"):
+            self._keep_row_major([inst, *inst.operands])
+        for tie in ties or ():
+            self._ties[tie.source].append(tie)
+            self._ties[tie.target].append(tie)
+
+    def spread(self, start: Instruction, layout: Layout, taken: Layouts) -> dict[Instruction, Layout]:
+        """The layouts that follow from one value's, as far as they are not row-major."""
+        region, pending = {start: layout}, deque([start])
+        while pending:
+            x = pending.popleft()
+            for tie in self._ties[x]:
+                outward = tie if tie.source is x else tie.reversed()
+                is_new = outward and outward.target not in region and outward.target not in taken
+                if outward and is_new and (implied := outward.implied(region[x])):
+                    region[outward.target] = implied
+                    pending.append(outward.target)
+        return region
+
+    def transposed_bytes(self, region: Layouts, layouts: Layouts) -> int:
+        total = 0
+        for x in region:
+            own = layouts.get(x, ROW_MAJOR)
+            total += x.shape.nbytes * len(set(self._wishes[x]) - {own})
+            for tie in self._ties[x]:
+                is_counted_here = tie.source is x or tie.source not in region
+                wanted = tie.implied(layouts.get(tie.source, ROW_MAJOR))
+                if is_counted_here and wanted != layouts.get(tie.target, ROW_MAJOR):
+                    total += min(tie.source.shape.nbytes, tie.target.shape.nbytes)
+        return total
