@@ -59,7 +59,9 @@ def test_tiles_inside_a_mask_leave_it_out(window, target):
     check_fused(attention, *args, target=target)
 
 
-@pytest.mark.parametrize("rows, keys, depth", [(1, 9, 1), (5, 200, 33), (300, 131, 80), (9, 40, 256)])
+@pytest.mark.parametrize(
+    "rows, keys, depth", [(1, 9, 1), (5, 200, 33), (300, 131, 80), (9, 40, 256), (20, 40, 576)]
+)
 def test_awkward_sizes(rows, keys, depth):
     check_fused(with_gradient(causal), *inputs(1, rows, keys, 3, depth))
 

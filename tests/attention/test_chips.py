@@ -45,7 +45,7 @@ def test_attention(chip, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("depth", [64, 128, 256])
+@pytest.mark.parametrize("depth", [64, 128, 256, 512])
 def test_attention_at_model_sizes(chip, depth):
     args = [jax.ShapeDtypeStruct((8, 1024, 12, depth), jnp.bfloat16)] * 4
     assert_good_code(with_gradient(causal), args, chip, "bf16", "attention")

@@ -54,7 +54,7 @@ def test_fused_agrees_with_unfused(name, target):
 @pytest.mark.parametrize("fill", [-np.inf, -1e9])
 def test_ordinary_masks_still_skip_tiles(masking, fill):
     """Only the first keys are visible, so a NaN among the last values shows whether their tile is read."""
-    case = PLAIN._replace(masking=masking, fill=fill, before="scale", sizes=(1, 20, 150))
+    case = PLAIN._replace(masking=masking, fill=fill, before="scale", sizes=(1, 20, 520))
     q, k, v, *rest = case.arguments()
     v[:, -1] = np.nan
     program = jax.jit(lambda *args: case.function(*args)[0], keep_unused=True)
@@ -63,7 +63,7 @@ def test_ordinary_masks_still_skip_tiles(masking, fill):
 
 
 def test_slopes_under_an_added_mask_still_skip_tiles():
-    q, k, v, _ = inputs(1, 20, 150)
+    q, k, v, _ = inputs(1, 20, 520)
     v[:, -1] = np.nan
     (output,) = run(jax.jit(added_mask_and_slopes).lower(q, k, v), [q, k, v], NATIVE)
     np.testing.assert_allclose(output, jax.jit(added_mask_and_slopes)(q, k, np.nan_to_num(v)), atol=1e-2)

@@ -133,6 +133,8 @@ class _Program:
         return {
             "rows": scores.rows,
             "all_rows": scores.batch * scores.rows,
+            "batches": scores.batch,
+            "group": min(self.spec.tiles.group, scores.batch),
             "splits": form.splits,
             "parts": self.spec.tiles.parts,
             "owns_rows": owned == ROW,

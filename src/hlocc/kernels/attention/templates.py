@@ -110,13 +110,17 @@ KEY_GRADIENT = Template("""
     $store_sums()
 """)
 
+# Under a causal mask the last rows and the first keys have most to do, so they start first: those of all the
+# matrices of a group, whose swept operands share the cache.
 OWN_BLOCK = Template("""
     part = tl.program_id(0) % $parts
-    program = tl.program_id(0) // $parts
-    batch = (program // ($owned_blocks * $splits)).to($index_type)
-    split = program // $owned_blocks % $splits
-    # Under a causal mask the last rows and the first keys have most to do, so they start first.
-    own = $owned_blocks - 1 - program % $owned_blocks if $owns_rows else program % $owned_blocks
+    split = tl.program_id(0) // $parts % $splits
+    program = tl.program_id(0) // ($parts * $splits)
+    first_batch = program // ($group * $owned_blocks) * $group
+    members = tl.minimum($batches - first_batch, $group) if $batches % $group else $group
+    turn = program % ($group * $owned_blocks)
+    batch = (first_batch + turn % members).to($index_type)
+    own = $owned_blocks - 1 - turn // members if $owns_rows else turn // members
 """)
 
 # Finds the shortest run of `live` swept blocks, from `first`, outside which all can be skipped.

@@ -2,17 +2,33 @@
 
 from typing import NamedTuple
 
-from hlocc.intmath import ceil_div, next_power_of_two
-from hlocc.kernels.attention.form import BATCH, KEY, OTHER_AXIS, ROW, Form, Gradient, Matrix, matrices_along
+from hlocc.intmath import ceil_div, next_power_of_two, round_down
+from hlocc.kernels.attention.form import (
+    BATCH,
+    KEY,
+    OTHER_AXIS,
+    ROW,
+    Form,
+    Forward,
+    Gradient,
+    Matrix,
+    matrices_along,
+)
 from hlocc.kernels.precision import has_matrix_unit
 from hlocc.targets import Target
 
 MIN_TILE = 16  # the side of the smallest matrix instruction
 MAX_TESTED_BLOCKS = 4096  # a program tests all its tiles for skipping at once
 MIN_SIDE_TO_BRANCH_ON_MASK = 512
+MAX_DEPTH = 576  # the 512 of a latent or an autoencoder, and 64 more for positions
+MIN_GPU_KEYS_TO_MEASURE = 512  # with fewer, bounding the scores costs more than skipping saves
 MAX_ROWS_TO_DEQUANTIZE = 512  # with more, computing the keys and values once is faster
+_MAX_WHOLE_DEPTH = 256  # deeper heads are multiplied in chunks
 _TYPICAL_TILE = 64
-_MIN_KEYS_PER_SPLIT = 256
+_WIDE_TILE = 128  # a forward program with no more keys than this takes them in one tile
+_GROUP_BYTES = 24 << 20  # what the last level of cache keeps for the matrices of a group
+_CHIPLETS = 8  # programs go to those of a CDNA chip in turn, so a multiple of this keeps a matrix on one
+_MIN_KEYS_TO_SPLIT = 512
 _MIN_GRADIENT_SPLIT = 512
 _MAX_SPLITS = 64
 _MIN_CPU_ROWS_FOR_TALL_TILES = 4096
@@ -28,6 +44,7 @@ class Tiles(NamedTuple):
     # Where registers are scarce: scores are summed over this much depth at a time, from fresh loads,
     chunk: int = 0
     parts: int = 1  # and this many programs share the depth of the results
+    group: int = 1  # matrices whose programs take turns
 
 
 def padded(size: int) -> int:
@@ -38,10 +55,12 @@ def padded(size: int) -> int:
 def forward_splits(extents: dict[int, int], target: Target) -> int:
     """How many programs share the keys. Few rows, as in decoding, would leave most of a GPU idle."""
     programs = extents[BATCH] * ceil_div(extents[ROW], _TYPICAL_TILE)
-    if not target.is_gpu or 2 * programs > target.compute_units:
+    # Programs of a few rows wait for memory, so it takes two of them to keep a compute unit busy.
+    enough = target.compute_units if extents[ROW] <= MIN_TILE else target.compute_units // 2
+    if not target.is_gpu or programs > enough or extents[KEY] < _MIN_KEYS_TO_SPLIT:
         return 1
     wanted = 2 * target.compute_units // programs
-    return max(1, min(wanted, extents[KEY] // max(_MIN_KEYS_PER_SPLIT, extents[ROW]), _MAX_SPLITS))
+    return min(wanted, ceil_div(extents[KEY], max(_WIDE_TILE, 2 * extents[ROW])), _MAX_SPLITS)
 
 
 def gradient_splits(extents: dict[int, int], swept: int, target: Target) -> int:
@@ -73,6 +92,9 @@ def gpu_tiles(form: Form, target: Target) -> Tiles:
         height //= 2
     warps = min(tiles.warps, 4) if has_unit and height < tiles.owned else tiles.warps
     tiles = tiles._replace(owned=height, swept=width, warps=warps)
+    if scores.skip is not None:
+        group = max(1, _GROUP_BYTES // (2 * swept * head_bytes))
+        tiles = tiles._replace(group=round_down(group, _CHIPLETS) or group)
     while _lds_bytes(form, tiles, head_bytes) > target.lds_bytes and max(tiles.owned, tiles.swept) > MIN_TILE:
         if tiles.stages > 2 or (tiles.stages == 2 and tiles.swept <= 32):
             tiles = tiles._replace(stages=tiles.stages - 1)
@@ -94,17 +116,36 @@ def _largest_tiles(form: Form, target: Target, *, depth: int, head_bytes: int, h
     if not has_unit:
         return Tiles(32, 16, warps=8, chunk=16, parts=parts)
     if target.vendor == "nvidia":
-        if head_bytes > 256:
-            return Tiles(32 if is_gradient else 64, 32, warps=4, stages=2)
-        if head_bytes <= 128:
-            return Tiles(64, 64, warps=4, stages=3)
-        return Tiles(64, 64, warps=4, stages=2) if is_gradient else Tiles(128, 64, warps=8, stages=3)
+        return _tensor_core_tiles(form, depth=depth, head_bytes=head_bytes)
     held = head_bytes * (2 if is_gradient else 1)
+    if target.matrix_unit == "mfma" and depth > _MAX_WHOLE_DEPTH:
+        return Tiles(64, 32, warps=4, chunk=64, parts=parts)
     if target.matrix_unit == "mfma":
         return Tiles(128, 64, warps=4) if held <= 128 else Tiles(64, 32 if held <= 512 else 16, warps=4)
     if held <= 128:
         return Tiles(64, 32, warps=4)
     return Tiles(64, 32 if summed <= 64 or not is_gradient else 16, warps=4, chunk=32, parts=parts)
+
+
+def _tensor_core_tiles(form: Form, *, depth: int, head_bytes: int) -> Tiles:
+    """The best of a sweep on an H100."""
+    is_forward, extents = isinstance(form, Forward), form.scores.extents
+    if depth > _MAX_WHOLE_DEPTH:
+        parts = padded(depth * len(form.products)) // _MAX_WHOLE_DEPTH
+        return Tiles(64, 64 if is_forward else 32, warps=4, stages=3, chunk=64, parts=max(parts, 1))
+    if head_bytes > 256:
+        return Tiles(64 if is_forward else 32, 32, warps=4, stages=2)
+    if is_forward and extents[KEY] <= form.splits * _WIDE_TILE:
+        return Tiles(64, _WIDE_TILE, warps=4)
+    if head_bytes <= 128 or (is_forward and (depth == 128 or extents[ROW] <= _TYPICAL_TILE)):
+        return Tiles(64, 64, warps=4, stages=3)
+    if depth == 128:
+        return Tiles(128, 64, warps=8, stages=3) if form.swept == KEY else Tiles(64, 64, warps=4, stages=2)
+    # TF32 transposes each swept tile through registers, which a tall program does least often.
+    if form.swept == KEY:
+        return Tiles(128, 32, warps=8, stages=2)
+    pads_no_more = ceil_div(extents[KEY], 128) % 2 == 0
+    return Tiles(256, 32, warps=8, stages=2) if pads_no_more else Tiles(128, 32, warps=4, stages=2)
 
 
 def _matrices(form: Form) -> set[Matrix]:
@@ -115,6 +156,8 @@ def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int) -> int:
     """An upper estimate: the owned matrices, each stage's swept ones and masks, and a tile of weights."""
     loads = (node for node in form.scores.nodes if node.op == "load")
     masks = sum(load.dtype.itemsize for load in loads if load.index and {ROW, KEY} <= load.index.variables)
+    if any(matrix.depth > _MAX_WHOLE_DEPTH for matrix in _matrices(form)):
+        head_bytes //= tiles.parts  # no program loads more than its part at once
     owned = tiles.owned * head_bytes * (2 if isinstance(form, Gradient) else 1)
     swept = tiles.swept * (head_bytes * max(len(_matrices(form)) - 1, 2) + tiles.owned * masks)
     return owned + tiles.stages * swept + 4 * tiles.owned * tiles.swept

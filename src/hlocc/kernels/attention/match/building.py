@@ -84,7 +84,8 @@ class Builder:
             self._axes.update(zip(axes, ix.split(ix.variable(variable, prod(sizes)), sizes)))
         self._by_row = {variable: self.extents[variable] for variable in (BATCH, ROW)}
         queries, keys = (self._written(view.array, view.place)[0] for view in (found.query, found.key))
-        self._skipping = Skipping(self._terms, (queries, keys), found.query.depth)
+        measures = not target.is_gpu or self.extents[KEY] >= tuning.MIN_GPU_KEYS_TO_MEASURE
+        self._skipping = Skipping(self._terms, (queries, keys), found.query.depth, measures=measures)
         self._reader = Reader(region.users, region.consumers, set(successors.values()))
 
     def build(self) -> None:
@@ -195,8 +196,11 @@ class Builder:
         stored, place = self._written(view.array, view.place)
         place = self._renamed(place)
         # Arithmetic on a load is redone by each program that reads it, which suits a cache with few queries.
-        is_cache = KEY in place.variables and self.extents[ROW] <= tuning.MAX_ROWS_TO_DEQUANTIZE
-        reach = Reach(gathers=True, arithmetic=is_cache, fp8=loadable_fp8(self._target) if is_cache else ())
+        if KEY in place.variables and self.extents[ROW] <= tuning.MAX_ROWS_TO_DEQUANTIZE:
+            reach = Reach(gathers=True, arithmetic=True, fp8=loadable_fp8(self._target))
+        else:
+            is_read_once = KEY not in place.variables and not self._found.gradients
+            reach = Reach(gathers=True, arithmetic=is_read_once, products=is_read_once)
         return Matrix(body.load(stored, place, reach), view.depth, dtype)
 
     def _pair(self, body: _Body, first: View, second: View) -> tuple[Matrix, Matrix]:

@@ -9,9 +9,9 @@ from hlocc.kernels.attention.match.late_division import link_to_output
 from hlocc.kernels.attention.match.region import MATRIX_TYPES, Region, Sink, View, factors, is_transparent
 from hlocc.kernels.attention.match.softmax import Softmax, is_linear
 from hlocc.kernels.attention.match.terms import NotFusedError, Term, parts_with
+from hlocc.kernels.attention.tuning import MAX_DEPTH
 
 _MIN_KEYS = 8
-_MAX_DEPTH = 256
 
 
 class Match(NamedTuple):
@@ -81,8 +81,8 @@ def _require_sizes(found: Match) -> None:
     if prod(region.dot.dims[axis] for axis in region.keys) < _MIN_KEYS:
         raise NotFusedError(f"there are fewer than {_MIN_KEYS} keys, so the score matrix is small")
     views = [found.query, found.value, *(region.upstream or ()), *(sink.factor for sink in found.gradients)]
-    if not all(0 < view.depth <= _MAX_DEPTH for view in views):
-        raise NotFusedError(f"a head is empty or deeper than {_MAX_DEPTH}")
+    if not all(0 < view.depth <= MAX_DEPTH for view in views):
+        raise NotFusedError(f"a head is empty or deeper than {MAX_DEPTH}")
 
 
 def _require_nothing_escapes(found: Match) -> None:

@@ -34,6 +34,7 @@ class Reach(NamedTuple):
 
     gathers: bool = False
     arithmetic: bool = False
+    products: bool = False  # the arithmetic may be on a dot's result, whose own kernel could do it too
     fp8: tuple[DType, ...] = ()  # the types that a load can widen
 
 
@@ -117,8 +118,9 @@ class Reader:
     def read(self, operand: Instruction, place: Index, reach: Reach) -> Read:
         if reach.arithmetic:
             read = Read(operand, place, self._stored, reach)
-            # Arithmetic on a fresh array is better left to the kernel that makes it.
-            if self._can_use(read) and all(x.opcode in _RESIDENT or read.is_small(x) for x in read.inputs):
+            sources = [x.opcode for x in read.inputs if not read.is_small(x)]
+            is_stored = all(x in _RESIDENT for x in sources) or (reach.products and sources == ["dot"])
+            if is_stored and self._can_use(read):
                 return read
         read = Read(operand, place, self._stored, Reach(reach.gathers))
         # An array that would be computed only for a slice of it must not be stored whole.

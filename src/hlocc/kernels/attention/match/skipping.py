@@ -29,12 +29,17 @@ _ROUNDING_MARGIN = 2  # covers the rounding of a score's products and sums
 
 
 class Skipping:
-    """Bounds the logits of a tile. `factors` are the arrays of the queries and the keys, of that `depth`."""
+    """Bounds the logits of a tile. `factors` are the arrays of the queries and the keys, of that `depth`.
 
-    def __init__(self, terms: Terms, factors: tuple[Instruction, Instruction], depth: int) -> None:
+    Only if it `measures` does it bound scores and biases by their arrays' largest elements.
+    """
+
+    def __init__(
+        self, terms: Terms, factors: tuple[Instruction, Instruction], depth: int, *, measures: bool
+    ) -> None:
         self._terms, self._factors, self._depth = terms, factors, depth
         self._largest: Callable[[Instruction], Instruction] = cache(_largest_magnitude)
-        self._bounds, self._measured = Bounds(terms), Bounds(terms, self._measure)
+        self._bounds, self._measured = Bounds(terms), Bounds(terms, self._measure if measures else None)
         self._unbounded = terms.constant(_MAX_FLOAT, dtypes.F32)
         self._highests: dict[tuple[Term, Bounds], Term] = {}
 
