@@ -13,7 +13,6 @@ from hlocc.runtime import devices
 from hlocc.runtime.callbacks import Callback
 from hlocc.runtime.device import Array, Device
 from hlocc.runtime.loaded import LoadedProgram
-from hlocc.targets import parse_target
 from hlocc.timings import phase
 
 
@@ -73,7 +72,7 @@ def compile(
     """
     from hlocc.driver import compile_source, resolve_options
 
-    chosen = parse_target(devices.default_target() if target is None else target)
+    chosen = devices.local_target(devices.default_target() if target is None else target)
     options = resolve_options(
         chosen,
         disable_passes=disable_passes,

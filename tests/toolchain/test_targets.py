@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
@@ -71,7 +73,8 @@ def test_host_features_agree_with_llvm():
 
 def test_a_new_chip_takes_one_row(monkeypatch):
     """As docs/internals/kernels.md says. The row here gives an APU its own count of compute units."""
-    row = amd.family_of("gfx1103")._replace(pattern="1104", compute_units=12)
+    relative = amd.family_of("gfx1103")
+    row = relative._replace(pattern="1104", machine=replace(relative.machine, compute_units=12))
     monkeypatch.setattr(amd, "FAMILIES", [row, *amd.FAMILIES])
     assert parse_target("gfx1104").compute_units == 12
     a = normal(64, 64, dtype=np.float16)

@@ -161,7 +161,7 @@ def _is_for(program: Program, target_name: str) -> bool:
 
 
 def choose_target(name: str | None, device: str | None = None) -> Target:
-    return parse_target(devices.default_target(device) if name is None else name)
+    return devices.local_target(devices.default_target(device) if name is None else name)
 
 
 def rank() -> int:

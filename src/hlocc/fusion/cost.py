@@ -19,6 +19,7 @@ _MAX_EXPRESSION = 96  # nodes; it also bounds the depth of recursion in `Element
 _MAX_INLINE_PIECE = 4  # nodes of a piece of a large concatenate
 _MAX_FEW_REPEATS, _MAX_COUNTED_REPEATS = 4, 8
 _MIN_UNCACHED_BYTES = 1 << 20
+_NEGLIGIBLE_LAUNCHES = 1 / 16
 _MAX_STENCIL_COST = 2  # of a value that is computed again for each neighbour
 _MOVES = {"reshape", "broadcast", "transpose", "slice", "reverse", "constant", "iota", "bitcast-convert"}
 _TRANSCENDENTALS = (
@@ -103,8 +104,7 @@ class Storage:
         self.in_place: set[Instruction] = set()
         self.users = users_of(computation)
         self.read_only = read_only
-        self._ops_per_byte = 8 if target.is_gpu else 1.5
-        self._launch_bytes = 1 << 19 if target.is_gpu else 0  # read in less time than one more kernel takes
+        self._seconds = target.machine.seconds
         self._expressions: dict[Instruction, _Expression] = {}
         for inst in computation.instructions:
             self._store_for_structure(inst)
@@ -220,7 +220,7 @@ class Storage:
 
     def _round_trip(self, inst: Instruction) -> float:
         """The operations that take as long as storing an element and loading it again."""
-        return 2 * inst.dtype.itemsize * self._ops_per_byte
+        return self._seconds(nbytes=2 * inst.dtype.itemsize) / self._seconds(operations=1)
 
     def _is_costly_to_repeat(self, inst: Instruction, expression: _Expression, repeats: float) -> bool:
         """Whether computing each element `repeats` times, as under a broadcast, outweighs storing it."""
@@ -235,7 +235,8 @@ class Storage:
         read, is_cheap = sum(expression.reads.values()), expression.cost <= self._round_trip(inst)
         shifts = sum(map(_shifts, self.users[inst]))
         is_cut_up = not shifts and all(user.opcode == "slice" for user in self.users[inst])
-        if is_cut_up and is_cheap and read * users <= self._launch_bytes:
+        is_small = self._seconds(nbytes=read * users) <= self._seconds(launches=_NEGLIGIBLE_LAUNCHES)
+        if is_cut_up and is_cheap and is_small:
             return False  # stored, it would be a launch of its own, since its users read it in another order
         if (shifts > 1 and expression.cost > _MAX_STENCIL_COST) or (shifts and expression.is_shifted):
             return True  # a stencil reads each element at several places, so sharing a kernel saves nothing

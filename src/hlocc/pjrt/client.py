@@ -16,7 +16,7 @@ from hlocc.pjrt.native import buffers, errors, records
 from hlocc.runtime import devices, discovery
 from hlocc.runtime.device import Device, native_library
 from hlocc.runtime.gpu import GpuDevice
-from hlocc.targets import Target, parse_target, runs_on
+from hlocc.targets import Target, runs_on
 from hlocc.xla_flags import xla_flags
 
 _MAX_CPU_DEVICES = 256
@@ -56,7 +56,7 @@ def _open_devices(target: Target) -> list[Device]:
 class Client(bridge.Storage):
     def __init__(self) -> None:
         super().__init__()
-        self.target = parse_target(devices.default_target())
+        self.target = devices.local_target(devices.default_target())
         if not self.target.is_gpu and not devices.is_here(self.target):
             raise UsageError(f"this machine cannot run code for {self.target.name}")
         driver.resolve_options(self.target)  # so that a bad setting is reported at start-up

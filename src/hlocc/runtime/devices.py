@@ -1,5 +1,7 @@
 """Chooses the target when none is given, and the device for a target. Each device is opened once."""
 
+import contextlib
+import dataclasses
 import re
 import threading
 import warnings
@@ -60,6 +62,18 @@ def default_target(device: str | None = None) -> str:
     if problems:
         warnings.warn(f"hlocc uses the CPU, though a GPU is present: {problems[0]}", stacklevel=3)
     return "cpu"
+
+
+def local_target(name: str) -> Target:
+    """The target with this name, with the count of compute units of this machine's GPU, if it has such a one."""
+    target = parse_target(name)
+    if target.is_gpu:
+        with contextlib.suppress(DeviceError):
+            gpus = [gpu for gpu in discovery.find_gpus(target.vendor) if runs_on(target, gpu.chip)]
+            if gpus:
+                units = max(gpu.compute_units for gpu in gpus) * target.units_per_block
+                return dataclasses.replace(target, compute_units=units)
+    return target
 
 
 def is_here(target: Target) -> bool:

@@ -14,10 +14,8 @@ from hlocc.plan.spec import KernelSpec, LlvmKernel
 from hlocc.plan.steps import Launch, Loop, Plan, Step
 from hlocc.targets import Target
 
-# What one block does in about the time that a launch takes.
-_ELEMENTS_PER_LAUNCH = 1 << 12
-_OPERATIONS_PER_LAUNCH = 1 << 17
-_COPIES_PER_LAUNCH = 8
+_LONE_BLOCK_UNITS = 0.257  # a block by itself has too few waves to keep a compute unit busy
+_LOADS_PER_COPY = 2  # its pointers, and then its operands
 _MAX_LAUNCHES_WORTH = 16  # a larger kernel is not even built to learn its grid
 
 _MIN_STEP_SECONDS = 1e-6  # even inside a persistent kernel
@@ -33,9 +31,10 @@ def launches_worth(step: Step, spec: LlvmKernel, target: Target) -> float:
         operations = elements * sum(op_cost(node.op) for node in kernel.nodes if node.op != "load")
         # A loop inside is no slower there, while the block's threads cover its lanes at once.
         trips = kernel.max_trips if elements > BLOCK else 1
-        return max(trips * _work(elements, operations), copies / _COPIES_PER_LAUNCH)
+        by_copies = _in_launches(target.machine.seconds(dependent_loads=_LOADS_PER_COPY * copies), target)
+        return max(trips * _work(elements, operations, target), by_copies)
     elements = max(value.shape.size for value in step.arguments)
-    work = _work(elements, sum(inst.op.flops(inst) for inst in step.origins))
+    work = _work(elements, sum(inst.op.flops(inst) for inst in step.origins), target)
     if work > _MAX_LAUNCHES_WORTH or not (blocks := _blocks_as_subroutine(spec, target)):
         return math.inf
     return 0 if blocks == 1 else max(work, blocks - 1)
@@ -61,8 +60,21 @@ def _plan_seconds(plan: Plan) -> float:
     return max(sum(map(seconds, plan.steps)), _MIN_STEP_SECONDS)
 
 
-def _work(elements: int, operations: float) -> float:
-    return max(elements / _ELEMENTS_PER_LAUNCH, operations / _OPERATIONS_PER_LAUNCH)
+def round_trip_worth(target: Target) -> float:
+    """The time, in launches, that a decision outside a kernel takes."""
+    return _in_launches(target.machine.seconds(round_trips=1), target)
+
+
+def _work(elements: int, operations: float, target: Target) -> float:
+    """The time, in launches, that one block takes."""
+    loading = target.machine.seconds(dependent_loads=elements / BLOCK)
+    computing = target.machine.seconds(operations=operations, units=_LONE_BLOCK_UNITS)
+    return _in_launches(max(loading, computing), target)
+
+
+def _in_launches(time: float, target: Target) -> float:
+    """The ratio is rounded, so that the last bits of a quotient break no tie."""
+    return round(time / target.machine.seconds(launches=1), 9)
 
 
 def _runs(spec: KernelSpec) -> tuple[KernelSpec, int]:

@@ -8,13 +8,12 @@ from hlocc.plan.composite import Call, Choose, CompositeKernel, Parallel, Repeat
 from hlocc.plan.spec import LlvmKernel
 from hlocc.plan.steps import Buffer, Launch, Loop, Plan, Step, Switch, Tensor
 from hlocc.schedule.bufferize import kernel_of
-from hlocc.schedule.cost import launches_worth
+from hlocc.schedule.cost import launches_worth, round_trip_worth
 from hlocc.schedule.heap import pack, packed_size, scratch_lifetimes
 from hlocc.targets import Target
 
 _MAX_ARGUMENTS = 96  # each holds registers for the whole loop
 _MAX_STEPS = 64
-_ROUND_TRIP = 3  # launches' worth of time that a decision outside the kernel takes
 
 
 def form_persistent_kernels(plan: Plan, target: Target) -> None:
@@ -38,7 +37,7 @@ def _saving(step: Step, target: Target) -> float | None:
         return 1 - launches_worth(step, kernel, target) if kernel else None
     savings = [_saving(inner, target) for plan in step.plans for inner in plan.steps]
     is_counted = isinstance(step.work, Loop) and step.work.trip_count is not None
-    total = sum(filter(None, savings)) + (0 if is_counted else _ROUND_TRIP)
+    total = sum(filter(None, savings)) + (0 if is_counted else round_trip_worth(target))
     return None if None in savings or (isinstance(step.work, Loop) and total < 0) else total
 
 

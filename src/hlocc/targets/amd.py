@@ -5,6 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from hlocc.errors import UsageError
+from hlocc.targets import machines as m
+from hlocc.targets.machine import Machine
 from hlocc.targets.target import Simd, Target
 
 KIB = 1024
@@ -13,9 +15,9 @@ KIB = 1024
 class Family(NamedTuple):
     name: str
     pattern: str  # of the chip's name after "gfx"
-    known: str  # the members that LLVM knows; the first stands for the family
+    known: str  # the members that LLVM knows
     generic: str | None  # LLVM's target for the others
-    compute_units: int
+    machine: Machine
     simd: Simd
     wave_size: int = 64
     matrix_unit: str = ""
@@ -40,25 +42,29 @@ _LARGE_RDNA_SIMD = Simd(waves=16, registers=1536, register_granule=24)
 _gcn5 = partial(Family, "gcn5", simd=_GCN_SIMD, triton_stand_in="gfx908")
 _cdna = partial(Family, simd=_CDNA_SIMD, matrix_unit="mfma", modes=_BOTH)
 _early_rdna = partial(Family, wave_size=32, triton_stand_in="gfx1100")
-_rdna = partial(Family, wave_size=32, matrix_unit="wmma", matrix_types=_NARROW)
+_rdna1 = partial(_early_rdna, "rdna1", simd=_RDNA1_SIMD, modes=("xnack",))
+_rdna2 = partial(_early_rdna, "rdna2", simd=_RDNA_SIMD)
+_rdna3 = partial(Family, "rdna3", wave_size=32, matrix_unit="wmma", matrix_types=_NARROW)
+_rdna4 = partial(Family, "rdna4", wave_size=32, matrix_unit="wmma", matrix_types=_NARROW + _FP8)
 
 # The first row that matches a chip describes it.
 FAMILIES = [
-    _cdna("cdna1", "908", "908", None, 120, simd=_GCN_SIMD, matrix_types=(*_NARROW, "f32")),
-    _cdna("cdna2", "90a", "90a", None, 110, matrix_types=_WIDE),
-    _cdna("cdna3", "94[2-9a-f]", "942", "gfx9-4-generic", 304, matrix_types=_WIDE + _FP8_FNUZ),
-    _cdna("cdna4", "95.", "950", "gfx9-4-generic", 256, matrix_types=_WIDE + _FP8, lds_bytes=160 * KIB),
-    _gcn5("906", "906", None, 64, modes=_BOTH),
-    _gcn5("90.", "900 902 904 909 90c", "gfx9-generic", 64, modes=("xnack",)),
-    _early_rdna("rdna1", "101.", "1010 1011 1012 1013", "gfx10-1-generic", 40, _RDNA1_SIMD, modes=("xnack",)),
-    _early_rdna("rdna2", "103.", "1030 1031 1032 1033 1034 1035 1036", "gfx10-3-generic", 80, _RDNA_SIMD),
-    _rdna("rdna3", "110[01]", "1100 1101", "gfx11-generic", 96, _LARGE_RDNA_SIMD),
-    _rdna("rdna3", "11[0-4].", "1102 1103", "gfx11-generic", 96, _RDNA_SIMD),
-    _rdna("rdna3", "1151", "1151", "gfx11-generic", 40, _LARGE_RDNA_SIMD),
-    _rdna("rdna3", "11[5-9].", "1150 1152 1153", "gfx11-generic", 40, _RDNA_SIMD),
-    _rdna(
-        "rdna4", "12[0-4].", "1200 1201", "gfx12-generic", 64, _LARGE_RDNA_SIMD, matrix_types=_NARROW + _FP8
-    ),
+    _cdna("cdna1", "908", "908", None, m.MI100, simd=_GCN_SIMD, matrix_types=(*_NARROW, "f32")),
+    _cdna("cdna2", "90a", "90a", None, m.MI250X, matrix_types=_WIDE),
+    _cdna("cdna3", "94[2-9a-f]", "942", "gfx9-4-generic", m.MI300X, matrix_types=_WIDE + _FP8_FNUZ),
+    _cdna("cdna4", "95.", "950", "gfx9-4-generic", m.MI355X, matrix_types=_WIDE + _FP8, lds_bytes=160 * KIB),
+    _gcn5("906", "906", None, m.RADEON_VII, modes=_BOTH),
+    _gcn5("90[29c]", "902 909 90c", "gfx9-generic", m.VEGA_8, modes=("xnack",)),
+    _gcn5("90.", "900 904", "gfx9-generic", m.RADEON_VII, modes=("xnack",)),
+    _rdna1("101.", "1010 1011 1012 1013", "gfx10-1-generic", m.RX_5700_XT),
+    _rdna2("103[0-24]", "1030 1031 1032 1034", "gfx10-3-generic", m.RX_6900_XT),
+    _rdna2("103.", "1033 1035 1036", "gfx10-3-generic", m.RADEON_680M),
+    _rdna3("110[01]", "1100 1101", "gfx11-generic", m.RX_7900_XTX, _LARGE_RDNA_SIMD),
+    _rdna3("1103", "1103", "gfx11-generic", m.RADEON_890M, _RDNA_SIMD),
+    _rdna3("11[0-4].", "1102", "gfx11-generic", m.RX_7600, _RDNA_SIMD),
+    _rdna3("1151", "1151", "gfx11-generic", m.RADEON_8060S, _LARGE_RDNA_SIMD),
+    _rdna3("11[5-9].", "1150 1152 1153", "gfx11-generic", m.RADEON_890M, _RDNA_SIMD),
+    _rdna4("12[0-4].", "1200 1201", "gfx12-generic", m.RX_9070_XT, _LARGE_RDNA_SIMD),
 ]
 
 
@@ -90,7 +96,8 @@ def representative(target: Target) -> str:
     """A chip whose instructions the target has, for tools that know no generic targets."""
     if not target.is_generic:
         return target.chip
-    return "gfx" + next(f for f in FAMILIES if f.generic == target.chip).known.split()[0]
+    members = (chip for f in FAMILIES if f.generic == target.chip for chip in f.known.split())
+    return "gfx" + min(members)
 
 
 def amd_target(name: str) -> Target:
@@ -114,7 +121,7 @@ def amd_target(name: str) -> Target:
         features=",".join(sign + mode for mode, sign in sorted(modes.items())),
         wave_size=family.wave_size,
         lds_bytes=lds_bytes,
-        compute_units=family.compute_units,
+        compute_units=family.machine.compute_units,
         family=family.name,
         matrix_unit=family.matrix_unit,
         matrix_types=matrix_types,
@@ -123,6 +130,7 @@ def amd_target(name: str) -> Target:
         register_file_bytes=registers * KIB * (2 if family.wave_size == 32 else 1),
         simd=family.simd,
         triton_stand_in=family.triton_stand_in,
+        machine=family.machine,
     )
 
 

@@ -3,6 +3,7 @@
 import re
 
 from hlocc.errors import UsageError
+from hlocc.targets.machines import H100
 from hlocc.targets.target import Simd, Target
 
 KIB = 1024
@@ -47,6 +48,7 @@ def nvidia_target(name: str) -> Target:
         register_file_bytes=256 * KIB,
         simd=Simd(warps, registers=512, register_granule=8),
         capability=capability,
+        machine=H100,
     )
 
 

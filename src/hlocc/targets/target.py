@@ -1,7 +1,10 @@
 """What the compiler needs to know of a chip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from hlocc.targets.machine import Machine
+from hlocc.targets.machines import CPU
 
 
 class Simd(NamedTuple):
@@ -21,7 +24,7 @@ class Target:
     features: str = ""  # in LLVM's form: "+avx2,+fma"
     wave_size: int = 1
     lds_bytes: int = 0  # the most that one block may use. Fixed-size arrays on NVIDIA stop at 48 KiB
-    compute_units: int = 64  # of the family's largest card: enough blocks for it are enough for the rest
+    compute_units: int = 64  # the device's, or without one those of the family's largest card
     vector_bytes: int = 16
     family: str = ""  # gcn5, cdna1 to cdna4, rdna1 to rdna4, ampere, ada, hopper, blackwell, x86-64, aarch64
     matrix_unit: str = ""  # mfma, wmma, mma, or none
@@ -31,10 +34,16 @@ class Target:
     simd: Simd = Simd(waves=1, registers=0, register_granule=1)  # noqa: RUF009
     triton_stand_in: str | None = None  # a near relative, for the releases of Triton that refuse the chip
     capability: int = 0  # NVIDIA's: 90 for sm_90
+    machine: Machine = field(default=CPU, compare=False)  # it follows from the name
 
     @property
     def is_gpu(self) -> bool:
         return self.vendor != "cpu"
+
+    @property
+    def units_per_block(self) -> int:
+        """RDNA runs a block on a pair of compute units, and HIP counts the pairs."""
+        return 2 if self.family.startswith("rdna") else 1
 
     @property
     def is_generic(self) -> bool:

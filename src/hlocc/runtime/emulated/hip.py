@@ -163,7 +163,7 @@ class EmulatedHip:
         properties.name = b"hlocc emulator"
         properties.gcnArchName = self._target.name.encode()
         properties.totalGlobalMem = self.total_bytes
-        properties.multiProcessorCount = self._target.compute_units
+        properties.multiProcessorCount = self._target.compute_units // self._target.units_per_block
         return 0 if ordinal in range(DEVICE_COUNT) else self._fail(_ERROR_INVALID_DEVICE)
 
     def hipDeviceCanAccessPeer(self, result: int, device: int, peer: int) -> None:

@@ -38,7 +38,6 @@ _THREADS_TO_HIDE_LATENCY = 400  # on one compute unit
 # The GEMM's cost model counts multiply-adds of one compute unit.
 _LOAD_COST = 32  # of an element of an operand
 _BLOCK_OVERHEAD_K = 256  # starting and finishing a block takes as long as this much of K
-_LAUNCH_COST = 1e7
 _PARTIAL_SUM_COST = 12  # of writing one and reading it back
 
 
@@ -63,7 +62,9 @@ def _cost(p: Problem, t: Tiling, target: Target) -> float:
     rounds = ceil_div(_blocks(p, t.rows, t.columns) * t.split_k, target.compute_units)
     per_k = (t.rows * t.columns + _LOAD_COST * (t.rows + t.columns)) * p.operand_type.itemsize / 2
     cost = rounds * per_k * (p.k / t.split_k + _BLOCK_OVERHEAD_K)
-    return cost if t.split_k == 1 else cost + _LAUNCH_COST + _PARTIAL_SUM_COST * t.split_k * p.result_size
+    if t.split_k > 1:
+        cost += _PARTIAL_SUM_COST * t.split_k * p.result_size
+    return target.machine.seconds(multiply_adds=cost, units=1, launches=0 if t.split_k == 1 else 1)
 
 
 def _max_sums(p: Problem, target: Target, is_heavy: bool) -> int:
@@ -167,7 +168,7 @@ def cpu_gemv_plan(p: Problem) -> CpuGemvPlan:
 
 
 def _gemv_cost(problems: Sequence[Problem], t: Gemv, target: Target) -> float:
-    """The time, in bytes that one compute unit could have read."""
+    """The time, from the bytes that one compute unit reads or could have read."""
     p, threads = problems[0], t.warps * target.wave_size
     rounds = ceil_div(
         t.split_k * sum(_blocks(each, t.rows, t.columns) for each in problems), target.compute_units
@@ -176,8 +177,8 @@ def _gemv_cost(problems: Sequence[Problem], t: Gemv, target: Target) -> float:
     # Short runs waste part of each burst of memory, and few threads cannot hide its latency.
     waste = (1 + 16 / run_bytes) * max(1, _THREADS_TO_HIDE_LATENCY / (rounds * threads))
     reading = t.k_per_split(p.k) * t.columns * p.rhs.dtype.itemsize * waste
-    adding = 512 * t.split_k if t.split_k <= _MAX_FUSED_SPLITS else 65536
-    return rounds * (reading + 24 * threads) + adding
+    nbytes = rounds * (reading + 24 * threads) + 512 * min(t.split_k, _MAX_FUSED_SPLITS)
+    return target.machine.seconds(nbytes=nbytes, units=1, launches=0 if t.split_k <= _MAX_FUSED_SPLITS else 1)
 
 
 def gemv_tilings(problems: Sequence[Problem], target: Target) -> list[Gemv]:
