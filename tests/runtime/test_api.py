@@ -135,7 +135,9 @@ def test_an_entry_is_stale_once_a_library_answers_differently(monkeypatch):
     library, optimize = Library(), compilation.optimize
     monkeypatch.setattr(libraries, "handler", lambda name: library)
     monkeypatch.setattr(
-        compilation, "optimize", lambda m, c: c.device.ask("x", {"dims": (1, 2)}) and optimize(m, c)
+        compilation,
+        "optimize",
+        lambda m, c, *rest: c.device.ask("x", {"dims": (1, 2)}) and optimize(m, c, *rest),
     )
     assert ["passes" in phases(program(44))[1] for _ in range(2)] == [True, False]
     library.version = 2
@@ -144,7 +146,7 @@ def test_an_entry_is_stale_once_a_library_answers_differently(monkeypatch):
 
 @pytest.mark.parametrize("was_enabled", [True, False])
 def test_the_cycle_collector_rests_during_a_compile_and_is_restored(was_enabled, monkeypatch):
-    def fail(module, context):
+    def fail(*_):
         raise hlocc.Error(f"collecting: {gc.isenabled()}")
 
     monkeypatch.setattr(compilation, "optimize", fail)

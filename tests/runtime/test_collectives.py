@@ -198,7 +198,7 @@ world() if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) ==
 def test_four_mpi_ranks_train_like_one_and_notice_one_that_hangs(tmp_path):
     np.save(tmp_path / "x.npy", X)
     done = mpirun(4, TRAIN, tmp_path)
-    assert done.stderr.count("kernels: ") == 4
+    assert done.stderr.count("programs: ") == 4  # a late rank finds the whole program, and asks for no kernel
     compiled = sum(map(int, re.findall(r"(\d+) compiled", done.stderr)))
     assert done.returncode and "another rank has died, hangs" in done.stderr
     w, batch = np.ones(4), X.reshape(-1, 4)
