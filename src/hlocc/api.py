@@ -33,6 +33,7 @@ class Executable:
         self.target = program.target
         self.kernels = program.kernels
         self.temp_bytes = program.temp_bytes
+        self.tilings = program.tilings
         self.parameters = [ArraySpec(shape.dims, shape.dtype.numpy) for shape in program.parameters]
         self.results = [ArraySpec(shape.dims, shape.dtype.numpy) for shape in program.results]
 
@@ -65,10 +66,12 @@ def compile(
     libraries: bool | None = None,
     autotune: bool = False,
     fill_constants: bool = False,
+    partition: bool = False,
 ) -> Executable:
     """Compiles HLO or StableHLO, given as text, a `pathlib.Path` or a `jax.stages.Lowered`.
 
     Without a `target`, it takes HLOCC_TARGET, else a GPU of this machine, else the CPU.
+    With `partition`, a sharded program becomes that of one device, which takes and gives blocks of the arrays.
     """
     from hlocc.driver import compile_source, resolve_options
 
@@ -80,7 +83,7 @@ def compile(
         libraries=libraries,
         autotune=autotune,
     )
-    program = compile_source(source, chosen, options, fill_constants=fill_constants)
+    program = compile_source(source, chosen, options, fill_constants=fill_constants, partition=partition)
     jax_arguments = getattr(getattr(source, "_lowering", None), "compile_args", {})
     return Executable([program], jax_arguments.get("host_callbacks", ()))
 

@@ -26,3 +26,15 @@ def previous_power_of_two(x: int) -> int:
 def log2(x: int) -> int:
     """The base-2 logarithm of a positive number, rounded down."""
     return x.bit_length() - 1
+
+
+def prime_factors(x: int) -> list[int]:
+    """The primes whose product is `x`, smallest first."""
+    factors, prime = [], 2
+    while prime * prime <= x:
+        if x % prime:
+            prime += 1
+        else:
+            factors.append(prime)
+            x //= prime
+    return [*factors, x] if x > 1 else factors

@@ -13,6 +13,7 @@ from hlocc.frontend import parse, read
 from hlocc.interpreter import interpret
 from hlocc.ir.printer import print_module
 from hlocc.ir.verifier import verify
+from hlocc.passes.spmd import partition
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -118,17 +119,14 @@ MANUAL = """module attributes {mhlo.num_partitions = 4 : i32} {
     return %r : tensor<8xf32> } }"""
 
 
-def test_a_manual_computation_slices_and_gathers_unless_its_interface_is_sharded():
-    gather = parse(MANUAL).entry.root
+def test_a_manual_computation_slices_and_gathers_unless_it_is_partitioned():
+    with pytest.warns(UserWarning, match="sharded over 4 devices.*--partition"):
+        [gather] = partition(parse(MANUAL)).entry.results
     assert (gather.dims, gather.op.replica_groups) == ((8,), ((0, 2), (1, 3)))
-    table = gather.operands[0].operands[0].operands[1].operands[0].operands[0]
-    assert table.op.literal.array.tolist() == [0, 0, 4, 4]
-    entry = parse(MANUAL, sharded_interface=True).entry
-    assert (entry.root.opcode, entry.root.dims, list(entry.root.operands)) == (
-        "negate",
-        (4,),
-        entry.parameters,
-    )
+    entry = partition(parse(MANUAL, partition=True)).entry
+    assert [(x.opcode, x.dims, list(x.operands)) for x in entry.results] == [
+        ("negate", (4,), entry.parameters)
+    ]
 
 
 def test_stablehlos_own_tests_parse_and_print(corpus):

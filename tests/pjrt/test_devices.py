@@ -40,23 +40,41 @@ def test_shard_map_keeps_its_outputs_sharded(mesh):
     assert result.sharding.is_equivalent_to(jax.NamedSharding(mesh, P("a")), 2)
 
 
-def test_automatic_partitioning_warns_and_is_right(mesh):
-    x = jax.device_put(X, jax.NamedSharding(mesh, P(("b", "a"))))
-    with pytest.warns(UserWarning, match="does not partition programs automatically") as caught:
-        np.testing.assert_array_equal(jax.jit(lambda x: jnp.where(True, x, 0).T @ X)(x), X.T @ X)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 @pytest.mark.filterwarnings("error")
-def test_the_warning_can_be_made_an_error_and_spares_what_is_divided_by_hand(mesh):
-    rows = jax.NamedSharding(mesh, P("a"))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"^UNIMPLEMENTED: hlocc: .* Use jax.shard_map"):
-        jax.jit(lambda: jnp.arange(8), out_shardings=rows)()
-    double = jax.jit(jax.shard_map(lambda x: 2 * x, mesh=mesh, in_specs=P("a"), out_specs=P("a")))
-    np.testing.assert_array_equal(jax.jit(double)(jax.device_put(X, rows)), 2 * X)
+def test_sharded_parameters_stay_sharded_and_in_place(mesh):
+    rows = jax.NamedSharding(mesh, P(("b", "a")))
+    step = jax.jit(lambda w: w - w.sum(1, keepdims=True), donate_argnums=0)
+    w = jax.device_put(jnp.array(X), rows) + 0
+    pointers = [shard.data.unsafe_buffer_pointer() for shard in w.addressable_shards]
+    w = step(step(w))
+    assert w.sharding.is_equivalent_to(rows, 2) and step._cache_size() == 1
+    assert [shard.data.unsafe_buffer_pointer() for shard in w.addressable_shards] == pointers
+    np.testing.assert_array_equal(w, X + 6 * X.sum(1, keepdims=True))
 
 
-@pytest.mark.filterwarnings("ignore:hlocc does not partition")
+def test_explicit_axes_and_unreduced_results(mesh):
+    explicit = jax.sharding.Mesh(
+        mesh.devices, mesh.axis_names, axis_types=(jax.sharding.AxisType.Explicit,) * 2
+    )
+
+    @jax.jit
+    def product(x, y):
+        terms = jnp.einsum("ij,jk->ik", x, y, out_sharding=P("a", None, unreduced={"b"}))
+        return jax.reshard(terms + terms, P("a", "b"))
+
+    with jax.set_mesh(explicit):
+        np.testing.assert_array_equal(
+            product(jax.device_put(X, P("a", "b")), jax.device_put(X, P("b"))), 2 * X @ X
+        )
+
+
+def test_resharding_between_two_orders_of_the_devices(mesh):
+    turned = jax.NamedSharding(jax.sharding.Mesh(np.roll(mesh.devices.ravel(), 1), "c"), P(None, "c"))
+    result = jax.device_put(jax.device_put(X, jax.NamedSharding(mesh, P("a", "b"))), turned)
+    for shard in result.addressable_shards:
+        np.testing.assert_array_equal(shard.data, X[shard.index])
+
+
 def test_a_constraint_shards_a_result_that_splits_evenly(mesh):
     columns = jax.NamedSharding(mesh, P(None, "b"))
     even, odd = jax.jit(lambda x: lax.with_sharding_constraint((x + 1, x[:, :7]), columns))(X)
@@ -64,7 +82,6 @@ def test_a_constraint_shards_a_result_that_splits_evenly(mesh):
     np.testing.assert_array_equal(even[:, :7], odd + 1)
 
 
-@pytest.mark.filterwarnings("ignore:hlocc does not partition")
 def test_a_callback_outside_a_shard_map_runs_once_and_all_devices_get_its_answer(mesh):
     tickets, blocks = itertools.count(7), jax.NamedSharding(mesh, P("a", "b"))
 
@@ -76,17 +93,29 @@ def test_a_callback_outside_a_shard_map_runs_once_and_all_devices_get_its_answer
         np.testing.assert_array_equal(stamp(jax.device_put(X, blocks)), X + ticket)
 
 
-@pytest.mark.filterwarnings("ignore:hlocc does not partition")
 def test_custom_partitioning_and_inspection(mesh):
-    double, seen = custom_partitioning(lambda x: 2 * x), []
-    double.def_partition(partition=None, sharding_rule="i j -> i j")
+    total, blocks, seen = custom_partitioning(lambda x: x.sum(1)), [], []
+
+    def partition(mesh, operand_shapes, result_shape):
+        def on_block(x):
+            blocks.append(x.shape)
+            return lax.psum(x.sum(1), "b")
+
+        return mesh, on_block, jax.NamedSharding(mesh, P("a")), (operand_shapes[0].sharding,)
+
+    total.def_partition(partition=partition, sharding_rule="i j -> i", reduction_factors=("j",))
 
     def program(x):
-        jax.debug.inspect_array_sharding(x, callback=seen.append)
-        return double(x)
+        y = total(2 * x)
+        jax.debug.inspect_array_sharding(y, callback=seen.append)
+        return y
 
-    np.testing.assert_array_equal(jax.jit(program)(jax.device_put(X, jax.NamedSharding(mesh, P("a")))), 2 * X)
-    assert [sharding.is_fully_replicated for sharding in seen] == [True]
+    result = jax.jit(program)(jax.device_put(X, jax.NamedSharding(mesh, P("a", "b"))))
+    np.testing.assert_array_equal(result, 2 * X.sum(1))
+    assert blocks == [(4, 4)] and [sharding.is_equivalent_to(result.sharding, 1) for sharding in seen] == [
+        True
+    ]
+    assert result.sharding.spec == P("a")
 
 
 def test_an_axis_may_have_any_name(mesh):

@@ -39,7 +39,7 @@ def compile_shards(function, *stacked):
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in stacked]
     lowered = jax.jit(mapped, out_shardings=sharding).trace(*specs).lower(lowering_platforms=("cpu",))
     cpu = parse_target("cpu")
-    return driver.compile_source(lowered, cpu, driver.resolve_options(cpu), sharded_interface=True)
+    return driver.compile_source(lowered, cpu, driver.resolve_options(cpu), partition=True)
 
 
 def load_team(program, size=4):

@@ -14,6 +14,7 @@ from hlocc.driver import Compilation
 from hlocc.errors import UsageError
 from hlocc.ir.printer import print_module
 from hlocc.kernels import all_families
+from hlocc.passes.spmd import partition
 from hlocc.pipeline import OPTIONAL_PARTS, PASSES, PIPELINE, PLAN_PASSES, require_known_passes
 
 
@@ -54,7 +55,9 @@ def opt(
         raise UsageError("passes need a verified program, so --no-verify needs --passes none")
     request = Request(file, flags)
     all_families()  # they declare the internal ops, which the input may hold
-    module = frontend.read(request.source, fill_constants=flags.fill_constants, verify=verify)
+    module = frontend.read(request.source, **request.settings, verify=verify)
+    if flags.partition and verify:
+        module = partition(module)
     if chosen != []:
         chip = choose_target(target)
         options = request.options(chip)

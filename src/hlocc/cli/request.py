@@ -67,6 +67,7 @@ class Flags(NamedTuple):
     fill_constants: Annotated[
         bool, option("--fill-constants", "Make up the values of elided constants, for benchmarking.")
     ] = False
+    partition: Annotated[bool, option("--partition", "Take one device's part of a sharded program.")] = False
 
 
 def with_compiler_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -117,7 +118,12 @@ class Request:
             return frontend.load_source(self.file)
 
     def module(self) -> Module:
-        return driver.read_module(self.source, fill_constants=self.flags.fill_constants)
+        return driver.read_module(self.source, **self.settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of the front end."""
+        return {"fill_constants": self.flags.fill_constants, "partition": self.flags.partition}
 
     def options(self, target: Target) -> Options:
         flags = self.flags
@@ -131,9 +137,7 @@ class Request:
         )
 
     def compile(self, target: Target) -> Program:
-        return driver.compile_source(
-            self.source, target, self.options(target), fill_constants=self.flags.fill_constants
-        )
+        return driver.compile_source(self.source, target, self.options(target), **self.settings)
 
     def compilation(self, target: Target, listings: bool = False) -> driver.Compilation:
         """A compile that keeps its stages, and so bypasses the cache of programs."""

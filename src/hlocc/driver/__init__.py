@@ -3,7 +3,7 @@
 A front end that builds a module calls `compile_module`. `compile_source` is the front end for HLO and StableHLO.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hlocc import config, frontend, toolchain
@@ -45,14 +45,18 @@ def compile_source(source: object, target: Target, options: Options, **settings:
         if program := ProgramCache(target, options).by_alias(alias):
             return program
     toolchain.start_workers(target)
-    return compile_module(read_module(source, **settings), target, options, alias)
+    module = read_module(source, **settings)
+    may_warn = module.partitions > 1 and not settings.get(
+        "partition"
+    )  # which a hit by alias would not repeat
+    return compile_module(module, target, options, "" if may_warn else alias)
 
 
-def read_module(source: frontend.Source, **settings: Any) -> Module:
-    """Parses a program, and refuses any custom call that the compiler lacks."""
+def read_module(source: frontend.Source, more_calls: Iterable[str] = (), **settings: Any) -> Module:
+    """Parses a program, and refuses any custom call that the compiler lacks, unless it is among `more_calls`."""
     with phase("parse"):
         return frontend.read(
-            source, custom_calls=CALLBACK_TARGETS.union(all_families().custom_calls), **settings
+            source, custom_calls=CALLBACK_TARGETS.union(all_families().custom_calls, more_calls), **settings
         )
 
 

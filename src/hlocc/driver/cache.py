@@ -123,7 +123,7 @@ def _digest(module: Module) -> str:
     """A digest of all of a module but its names and locations."""
     computations = module.computations()
     digest = hashlib.sha256(
-        repr((sorted(module.donations.items()), module.replicas, module.partitions)).encode()
+        repr((sorted(module.donations.items()), module.replicas, module.partitions, module.tilings)).encode()
     )
     callees = {computation: number for number, computation in enumerate(computations)}
     shapes: dict[Shape, int] = {}

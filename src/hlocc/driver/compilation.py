@@ -14,6 +14,7 @@ from hlocc.ir import Computation, Module
 from hlocc.options import Options
 from hlocc.passes.context import Context, DeviceQueries
 from hlocc.passes.dumps import Dumps
+from hlocc.passes.spmd import partition
 from hlocc.pipeline import optimize, plan_module
 from hlocc.plan.steps import Plan
 from hlocc.program import thunks as t
@@ -45,6 +46,7 @@ def _stage(name: str) -> Iterator[None]:
 class Compilation:
     """One compile of one module. Each stage runs once, when its result is first wanted.
 
+    `module` becomes one device's program, if it has shardings.
     `device` replaces this machine's in answering the passes. With `listings`, kernels keep their LLVM IR and assembly.
     """
 
@@ -57,7 +59,9 @@ class Compilation:
         *,
         listings: bool = False,
     ) -> None:
-        self.module, self.target, self._listings = module, target, listings
+        self.target, self._listings = target, listings
+        with _stage("partition"):
+            self.module = partition(module)
         local = LocalDevice(target, options)
         self.answers = local.answers
         self.context = Context(target, options, device or local)
@@ -116,6 +120,7 @@ class Compilation:
             features=self.target.features,
             replicas=module.replicas,
             partitions=module.partitions,
+            tilings=module.tilings,
         )
 
     def _start_workers(self) -> None:

@@ -41,6 +41,8 @@ def _bind(module: Module, constants: Sequence[np.ndarray]) -> None:
     entry.parameters = entry.parameters[count:]
     for number, parameter in enumerate(entry.parameters):
         parameter.op = ops.Parameter(number)
+    if module.shardings:
+        module.shardings = module.shardings._replace(parameters=module.shardings.parameters[count:])
     module.donations = {number - count: result for number, result in module.donations.items()}
 
 

@@ -11,7 +11,9 @@ class Settings(NamedTuple):
     entry: str | None = None
     # The custom calls that the compiler implements. With None, every target is read.
     custom_calls: Container[str] | None = None
-    # Parameters and results of a program for several partitions are one device's shards, as in PJRT.
-    sharded_interface: bool = False
+    # Keep the shardings, so that the module is partitioned. Otherwise it runs on whole arrays.
+    partition: bool = False
+    # In StableHLO, whether propagation may choose the shardings that are not stated, for parameters and for results.
+    propagates_to: tuple[bool, bool] = (True, True)
     # Without it, HLO that breaks an op's rules or has dynamic shapes is kept as written, fit only to print.
     verify: bool = True

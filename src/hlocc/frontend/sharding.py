@@ -1,146 +1,160 @@
-"""Device meshes, and Shardy's manual computations as slices and all-gathers.
+"""Reads the text of meshes and shardings, in Shardy's syntax and in HLO's."""
 
-Outside a manual computation every partition holds whole arrays. Entering one takes the partition's own
-block of each operand, and leaving it gathers the blocks again. Blocks that are `unreduced` have yet to be combined.
-"""
-
+import itertools
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
-from hlocc.frontend import checked, limits
+from hlocc.frontend import limits
 from hlocc.frontend.stablehlo.attributes import unescaped
-from hlocc.ir import Instruction, Shape, build, dtypes, ops
-from hlocc.ir.ops import Groups
+from hlocc.intmath import prime_factors
+from hlocc.ir.sharding import Axis, Mesh, Sharding
 
-_MESH_AXIS = re.compile(r'"([^"]*)"\s*=\s*(\d+)')
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_MESH_AXIS = re.compile(rf"({_STRING})\s*=\s*(\d+)")
 _DEVICE_IDS = re.compile(r"device_ids\s*=\s*\[([\d,\s]*)\]")
-_IN_ANGLES = r'(?:"[^"]*"|[^>"])*'
+_IN_ANGLES = rf'(?:{_STRING}|[^>"])*'
+_IN_BRACES = rf'\{{((?:{_STRING}|[^}}"])*)\}}'
+_NAMED_MESH = re.compile(rf"([\w$.-]+)\s*=\s*#sdy\.mesh(<{_IN_ANGLES}>)")
 _SHARDING = re.compile(
-    rf'<\s*(?:@([\w$.-]+)|mesh(<{_IN_ANGLES}>))\s*,\s*\[((?:"[^"]*"|[^\]"])*)\]({_IN_ANGLES})>'
+    rf'<\s*(?:@([\w$.-]+)|mesh(<{_IN_ANGLES}>))\s*,\s*\[((?:{_STRING}|[^\]"])*)\]({_IN_ANGLES})>'
 )
-_UNREDUCED = re.compile(r'\bunreduced\s*=\s*(\w*)\s*\{((?:"[^"]*"|[^}"])*)\}')
-_DIMENSION = re.compile(r'\{((?:"[^"]*"|[^}"])*)\}')
-_NAME = re.compile(r'"([^"]*)"')
+_DIMENSION = re.compile(_IN_BRACES)
+_AXIS_LIST = re.compile(rf"\b(\w+)\s*=\s*(\w*)\s*{_IN_BRACES}")
+_AXIS = re.compile(rf"({_STRING})(?:\s*:\s*\((\d+)\)(\d+))?")
 _COMBINERS = {"": "add", "sum": "add", "max": "maximum", "min": "minimum"}
 
-
-class Mesh(NamedTuple):
-    names: tuple[str, ...]
-    sizes: tuple[int, ...]
-    devices: tuple[int, ...] = ()  # in row-major order; empty for 0, 1, 2...
-
-    @staticmethod
-    def parse(text: str) -> "Mesh":
-        axes, ids = _MESH_AXIS.findall(text), _DEVICE_IDS.search(text)
-        devices = tuple(map(int, re.findall(r"\d+", ids[1]))) if ids and axes else ()
-        return Mesh(tuple(unescaped(name) for name, _ in axes), tuple(int(size) for _, size in axes), devices)
-
-    def groups(self, axes: Sequence[str]) -> Groups:
-        """Returns the sets of devices that differ only along `axes`, of which the first varies slowest."""
-        if math.prod(self.sizes) > limits.LIST_LENGTH:
-            raise UnsupportedError("the mesh has too many devices")
-        inner = [self.names.index(axis) for axis in axes]
-        outer = [axis for axis in range(len(self.names)) if axis not in inner]
-        grid = np.reshape(self.devices or np.arange(math.prod(self.sizes)), self.sizes)
-        rows = grid.transpose(outer + inner).reshape(-1, math.prod(self.sizes[axis] for axis in inner))
-        return tuple(map(tuple, rows.tolist()))
+_HLO_LEAF = re.compile(r"\{\s*(replicated|maximal|manual|unknown|unreduced|devices)((?:[^{}]|\{[^{}]*\})*)\}")
+_TILES = re.compile(r"\s*=\s*\[([\d,\s]*)\]\s*(<=\s*\[[\d,\s]+\](?:T\([\d,\s]+\))?|[\d,]+)")
+_LAST_TILES = re.compile(r"last_tile_dims\s*=\s*\{([^}]*)\}")
+_IOTA = re.compile(r"\[([\d,\s]+)\](?:T\(([\d,\s]+)\))?")
 
 
-class Sharding(NamedTuple):
-    splits: tuple[Groups | None, ...] = ()  # for each axis, the groups of devices that split it, if any do
-    unreduced: Groups | None = None  # the groups of devices whose blocks combine into the value
-    combiner: str = "add"
-
-    @property
-    def is_replicated(self) -> bool:
-        return not (any(self.splits) or self.unreduced)
-
-    @property
-    def counts(self) -> list[int]:
-        """The number of blocks along each axis."""
-        return [len(groups[0]) if groups else 1 for groups in self.splits]
+def integers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
 
 
-def axis_names(text: str) -> list[str]:
-    return list(map(unescaped, _NAME.findall(text)))
+def checked_mesh(names: Sequence[str], sizes: Sequence[int], devices: Sequence[int] = ()) -> Mesh:
+    """Returns the mesh. One without axes, which names a single device, stands for replication."""
+    count = math.prod(sizes)
+    if count > limits.LIST_LENGTH:
+        raise UnsupportedError("the mesh has too many devices")
+    if count < 1 or len(set(names)) != len(names):
+        raise InvalidProgramError("the axes of a mesh need distinct names and positive sizes")
+    if not sizes or list(devices) in ([], list(range(count))):
+        return Mesh(tuple(names), tuple(sizes))
+    if sorted(devices) != list(range(count)):
+        raise InvalidProgramError(f"a mesh of {count} devices must list each of 0 to {count - 1} once")
+    return Mesh(tuple(names), tuple(sizes), tuple(devices))
 
 
-def parse_shardings(text: str, meshes: dict[str, Mesh], only: Sequence[str] | None = None) -> list[Sharding]:
-    """Parses each `<@mesh, [{"a"}, {}]>` in the text, counting `only` some of the mesh's axes."""
+def parse_mesh(text: str) -> Mesh:
+    """Parses `<["a"=2, "b"=4], device_ids=[...]>`."""
+    axes, ids = _MESH_AXIS.findall(text), _DEVICE_IDS.search(text)
+    names, sizes = [unescaped(name[1:-1]) for name, _ in axes], [int(size) for _, size in axes]
+    return checked_mesh(names, sizes, integers(ids[1]) if ids else ())
 
-    def groups(mesh: Mesh, axes: str) -> Groups | None:
-        if ":(" in _NAME.sub("", axes):
-            raise UnsupportedError("shardings over part of a mesh axis are not supported")
-        found = mesh.groups([axis for axis in axis_names(axes) if only is None or axis in only])
-        return found if len(found[0]) > 1 else None
 
+def parse_named_meshes(text: str) -> dict[str, Mesh]:
+    """Parses each `name = #sdy.mesh<...>`, as an HLO module's header lists them."""
+    return {name: parse_mesh(mesh) for name, mesh in _NAMED_MESH.findall(text)}
+
+
+def checked_axis(mesh: Mesh, name: str, pre_size: int = 1, size: int | None = None) -> Axis:
+    if name not in mesh.names:
+        raise InvalidProgramError(f"the mesh has no axis {name!r}")
+    whole = mesh.axis(name)
+    if size is not None and (min(pre_size, size) < 1 or whole.size % (pre_size * size)):
+        raise InvalidProgramError(f"({pre_size}){size} is no part of the axis {name!r} of size {whole.size}")
+    return whole if size is None else Axis(name, size, pre_size)
+
+
+def parse_axes(text: str, mesh: Mesh) -> tuple[Axis, ...]:
+    """Parses `"a", "b":(1)2`. Axes of size one split nothing, and are left out."""
+    axes = (
+        checked_axis(mesh, unescaped(name[1:-1]), int(pre_size or 1), int(size) if size else None)
+        for name, pre_size, size in _AXIS.findall(text)
+    )
+    return tuple(axis for axis in axes if axis.size > 1)
+
+
+def parse_shardings(text: str, meshes: Mapping[str, Mesh], manual_axes: str = "") -> list[Sharding]:
+    """Parses each `<@mesh, [{"a"}, {?}]>` in the text."""
     shardings = []
     for name, inline, dimensions, rest in _SHARDING.findall(text):
-        mesh, unreduced = meshes[name] if name else Mesh.parse(inline), _UNREDUCED.search(rest)
-        kind, pending = unreduced.groups() if unreduced else ("", "")
-        splits = tuple(groups(mesh, axes) for axes in _DIMENSION.findall(dimensions))
-        shardings.append(Sharding(splits, groups(mesh, pending), _COMBINERS[kind]))
+        if name and name not in meshes:
+            raise InvalidProgramError(f"there is no mesh @{name}")
+        shardings.append(
+            _sharding(meshes[name] if name else parse_mesh(inline), dimensions, rest, manual_axes)
+        )
     return shardings
 
 
-def local_shape(shape: Shape, sharding: Sharding) -> Shape:
-    if not any(sharding.splits):
-        return shape
-    counts = sharding.counts
-    if len(counts) != shape.rank or any(size % count for size, count in zip(shape.dims, counts)):
-        raise InvalidProgramError(f"{shape} does not split evenly into {counts} blocks")
-    return Shape(shape.dtype, tuple(size // count for size, count in zip(shape.dims, counts)))
+@lru_cache(maxsize=1024)
+def _sharding(mesh: Mesh, dimensions: str, rest: str, manual_axes: str) -> Sharding:
+    dims, lists = _DIMENSION.findall(dimensions), {key: found for key, *found in _AXIS_LIST.findall(rest)}
+    (_, replicated), (kind, unreduced), (_, manual) = (
+        lists.get(key, ("", "")) for key in ("replicated", "unreduced", "manual")
+    )
+    sharding = Sharding(
+        mesh,
+        tuple(parse_axes(axes, mesh) for axes in dims),
+        tuple(dim for dim, axes in enumerate(dims) if "?" in _AXIS.sub("", axes)),
+        parse_axes(replicated, mesh),
+        parse_axes(unreduced, mesh),
+        _COMBINERS[kind],
+        parse_axes(manual_axes or manual, mesh),
+    )
+    used = sorted((a.name, a.pre_size, a.size) for axes in (*sharding.dims, sharding.unreduced) for a in axes)
+    for (name, pre_size, size), (other, next_pre_size, _) in itertools.pairwise(used):
+        if name == other and next_pre_size % (pre_size * size):
+            raise InvalidProgramError(f"a sharding uses the axis {name!r} twice")
+    return sharding
 
 
-def _collective(opcode: str, x: Instruction, shape: Shape, groups: Groups, **attrs: Any) -> Instruction:
-    # Every partition runs this program, so all drop an unused collective or none does.
-    scope = {"channel_id": 1, "use_global_device_ids": True, "has_side_effect": False}
-    return build.make(checked.op(opcode, {"replica_groups": groups, **scope, **attrs}), x, shape=shape)
+def iota_devices(text: str) -> np.ndarray:
+    """Returns the ids that `[4,2]T(1,0)` stands for."""
+    found = _IOTA.search(text)
+    if not found:
+        raise ValueError(text)
+    dims = integers(found[1])
+    if math.prod(dims) > limits.LIST_LENGTH:
+        raise UnsupportedError(f"{found[0]} names too many devices")
+    return np.arange(math.prod(dims)).reshape(dims).transpose(integers(found[2] or "") or range(len(dims)))
 
 
-def _place(groups: Groups | None, scale: int = 1) -> Instruction:
-    """Returns this partition's position in its group, times `scale`."""
-    if not groups:
-        return build.full(Shape(dtypes.S64), 0)
-    places = np.zeros(np.size(groups), np.int64)
-    places[np.array(groups)] = np.arange(len(groups[0])) * scale
-    own = build.make(ops.DynamicSlice((1,)), build.constant(places), build.make("partition-id"))
-    return build.reshape(own, ())
+@lru_cache(maxsize=1024)
+def parse_hlo_shardings(text: str) -> tuple[Sharding | None, ...]:
+    """Parses `{devices=[2,1]<=[2]}`, or a tuple of such. Those that are manual or unknown say nothing."""
+    return tuple(_hlo_sharding(kind, rest) for kind, rest in _HLO_LEAF.findall(text))
 
 
-class Blocks:
-    """Moves arrays between whole and sharded form. Sharding what was just gathered costs nothing."""
+def _hlo_sharding(kind: str, text: str) -> Sharding | None:
+    if kind != "devices":
+        return Sharding() if kind in ("replicated", "maximal") else None
+    found, last = _TILES.match(text), _LAST_TILES.search(text)
+    if not found:
+        raise InvalidProgramError(f"cannot read the sharding devices{text[:60]}")
+    roles = re.findall(r"\w+", last[1]) if last else ["replicated"] * ("last_tile_dim_replicate" in text)
+    if "manual" in roles:
+        return None
+    devices = iota_devices(found[2]).ravel().tolist() if "[" in found[2] else integers(found[2])
+    return tiled_sharding(integers(found[1]), devices, roles)
 
-    def __init__(self) -> None:
-        self.origins: dict[Instruction, tuple[Instruction, Sharding]] = {}
 
-    def gather(self, block: Instruction, sharding: Sharding) -> Instruction:
-        whole = block
-        if sharding.unreduced:
-            combiner = build.combiner(sharding.combiner, block.dtype)
-            whole = _collective("all-reduce", block, block.shape, sharding.unreduced, to_apply=combiner)
-        for axis, groups in enumerate(sharding.splits):
-            if groups:
-                dims = (*whole.dims[:axis], whole.dims[axis] * len(groups[0]), *whole.dims[axis + 1 :])
-                whole = _collective("all-gather", whole, Shape(whole.dtype, dims), groups, dimension=axis)
-        if whole is not block:
-            self.origins[whole] = block, sharding
-        return whole
-
-    def shard(self, whole: Instruction, sharding: Sharding) -> Instruction:
-        if whole in self.origins and self.origins[whole][1] == sharding:
-            return self.origins[whole][0]
-        block = whole
-        if any(sharding.splits):
-            sizes = local_shape(whole.shape, sharding).dims
-            block = build.make(ops.DynamicSlice(sizes), whole, *map(_place, sharding.splits, sizes))
-        if sharding.unreduced and sharding.combiner == "add":
-            is_first = build.compare("EQ", _place(sharding.unreduced), _place(None))
-            keeps = build.broadcast(is_first, block.dims, ())
-            block = build.make("select", keeps, block, build.full(block.shape, 0))
-        return block
+def tiled_sharding(tiles: Sequence[int], devices: Sequence[int], roles: Sequence[str] = ()) -> Sharding:
+    """Returns the sharding of HLO's grid of devices, whose last axes have the `roles`, and split nothing."""
+    if math.prod(tiles) != len(devices):
+        raise InvalidProgramError(f"a sharding has {math.prod(tiles)} tiles, but {len(devices)} devices")
+    axes: list[Axis] = []
+    dims = []
+    for count in tiles:
+        dims.append(tuple(Axis(f"axis{len(axes) + n}", size) for n, size in enumerate(prime_factors(count))))
+        axes += dims[-1]
+    mesh = checked_mesh([axis.name for axis in axes], [axis.size for axis in axes], devices)
+    rank = len(tiles) - len(roles)
+    return Sharding(mesh, tuple(dims[:rank]), unreduced=dict(zip(roles, dims[rank:])).get("unreduced", ()))

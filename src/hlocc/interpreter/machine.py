@@ -225,5 +225,6 @@ _ON_ONE_DEVICE: dict[str, Meaning] = {
     **dict.fromkeys(("replica-id", "partition-id"), lambda inst: np.zeros((), inst.dtype.numpy)),
     **dict.fromkeys(("all-reduce", "reduce-scatter", "all-gather", "all-to-all"), _own_share),
     "collective-broadcast": _own_share,
+    **dict.fromkeys(("to-local", "to-global"), lambda inst, x: x),
     "collective-permute": _permute,
 }

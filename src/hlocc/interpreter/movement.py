@@ -112,6 +112,7 @@ MEANINGS: dict[str, Meaning] = {
     "iota": _iota,
     "copy": lambda inst, x: x,
     "opt-barrier": lambda inst, x: x,
+    "sharding-constraint": lambda inst, x: x,
     "broadcast": _broadcast,
     "reshape": lambda inst, x: x.reshape(inst.dims),
     "transpose": lambda inst, x: x.transpose(inst.op_as(ops.Transpose).dimensions),

@@ -8,6 +8,7 @@ import numpy as np
 
 from hlocc.ir.dtypes import BY_NUMPY, DType
 from hlocc.ir.shape import Shape
+from hlocc.ir.sharding import Signature, Tilings
 
 if TYPE_CHECKING:
     from hlocc.ir.ops import Op
@@ -130,6 +131,11 @@ class Module:
     donations: dict[int, int] = field(default_factory=dict)
     replicas: int = 1
     partitions: int = 1
+    # Of a module on whole arrays that has yet to be partitioned.
+    shardings: Signature | None = None
+    # Of one that has been: how its arrays are cut, and by name, why each collective was added.
+    tilings: Tilings | None = None
+    reasons: dict[str, str] = field(default_factory=dict)
     # What passes did or could not do, for `hlocc inspect`.
     notes: list[tuple[Location | None, str]] = field(default_factory=list)
 

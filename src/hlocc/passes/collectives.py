@@ -1,7 +1,7 @@
 """Brings collectives into the few plain forms that the runtime has, and combines small all-reduces.
 
-Afterwards each has one operand. An all-gather or all-to-all works on whole leading rows, an all-reduce has a
-combiner that the libraries know, and a reduce-scatter is an all-to-all followed by a local reduction.
+Afterwards each has one operand. An all-gather, reduce-scatter or all-to-all works on whole leading rows, and a
+reduction has a combiner that the libraries know. Any other is an exchange followed by a local reduction.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def _is_plain(inst: Instruction) -> bool:
     if inst.shape.is_tuple:
         return False
     match inst.op:
-        case ops.AllReduce(to_apply=combiner):
+        case ops.AllReduce(to_apply=combiner) | ops.ReduceScatter(dimension=0, to_apply=combiner):
             return inst.operands[0].dtype is inst.dtype and _library_reduces(
                 combiner_opcode(combiner), inst.dtype
             )
@@ -47,6 +47,8 @@ def _is_plain(inst: Instruction) -> bool:
             return split == concat == 0
         case ops.AllGather(dimension=axis):
             return axis == 0
+        case ops.ReduceScatter():
+            return False
     return inst.op.is_core
 
 
@@ -59,7 +61,7 @@ def _lowered(op: ops.Op, x: Instruction, result: Shape, module: Module) -> Instr
             return build.full(result, 0)
         case ops.ReduceScatter():
             blocks = _split(x, op.dimension, x.shape.size // result.size)
-            return _folded(op.to_apply, _exchanged(op, blocks, groups_as="all-reduce"), result.dtype)
+            return _reduce_scatter(op, blocks, result)
         case ops.AllGather():
             return _joined(_gathered(op, x, result.size // x.shape.size), op.dimension, result)
         case ops.AllToAll(split_dimension=int(split), concat_dimension=int(concat)):
@@ -131,6 +133,15 @@ def _all_reduce(op: ops.AllReduce, x: Instruction, result: Shape, module: Module
     if op.channel_id is not None and not op.use_global_device_ids:
         members *= module.partitions
     return _folded(op.to_apply, _gathered(op, x, members), result.dtype)
+
+
+def _reduce_scatter(op: ops.ReduceScatter, blocks: Instruction, result: Shape) -> Instruction:
+    opcode = combiner_opcode(op.to_apply)
+    if not (opcode and _library_reduces(opcode, result.dtype)):
+        return _folded(op.to_apply, _exchanged(op, blocks, groups_as="all-reduce"), result.dtype)
+    by_rows = replace(op, dimension=0, to_apply=build.combiner(opcode, result.dtype))
+    row = Instruction(by_rows, Shape(result.dtype, (1, *result.dims)), [build.convert(blocks, result.dtype)])
+    return build.reshape(row, result.dims)
 
 
 def _exchange_operands(op: ops.AllToAll, operands: Sequence[Instruction]) -> Instruction:

@@ -1,16 +1,14 @@
 """The answer to `compiled.cost_analysis()`. As in XLA, a loop's body counts once."""
 
-from hlocc import frontend
 from hlocc.driver import Compilation
-from hlocc.ir import Computation, ops
+from hlocc.ir import Computation, Module, ops
 from hlocc.options import Options
 from hlocc.program import thunks as t
 from hlocc.targets import Target
 
 
-def costs(text: str, program: t.Program, target: Target, options: Options) -> dict[str, float]:
+def costs(module: Module, program: t.Program, target: Target, options: Options) -> dict[str, float]:
     """A program's FLOPs and bytes. A cached program keeps no instructions, so the passes run again."""
-    module = frontend.read(text, sharded_interface=True)
     optimized = Compilation(module, target, options).optimized
     steps = [x for x in t.walk(program.thunks) if not isinstance(x, t.WhileThunk | t.ConditionalThunk)]
     return {

@@ -11,25 +11,21 @@ from typing import Any
 import jax
 
 import hlocc
-from hlocc import config, driver, toolchain
+from hlocc import config, driver, frontend, toolchain
 from hlocc.errors import Error, UnsupportedError, UsageError
-from hlocc.ir import Shape
+from hlocc.ir import Module, Shape
+from hlocc.ir.sharding import Tiling
 from hlocc.native.language import Words
-from hlocc.pjrt import bridge, callbacks, programs, protocol
+from hlocc.pjrt import bridge, callbacks, partitioning, programs, protocol
 from hlocc.pjrt.client import Client
 from hlocc.pjrt.costs import costs
 from hlocc.pjrt.native import errors, execution, records
-from hlocc.pjrt.placement import Placement, Side
+from hlocc.pjrt.placement import MemoryKinds, to_xla
 from hlocc.program.thunks import Program
 from hlocc.runtime import collectives
 from hlocc.runtime.loaded import LoadedProgram
 from hlocc.xla_flags import PER_PROGRAM_FLAGS
 
-_REPLICATED_WARNING = (
-    "hlocc does not partition programs automatically: {name} works on sharded arrays outside a shard_map, so "
-    "every device holds them whole and computes all of that part. The results are right, but more devices "
-    "save no time or memory. Use jax.shard_map or jax.pmap to divide the work."
-)
 _NOT_THE_USERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (hlocc, jax))
 
 
@@ -62,11 +58,11 @@ class Executable(bridge.Storage):
             _warn(f"hlocc ignores these compiler_options: {', '.join(ignored)}")
         honoured = {name: value for name, value in overrides.items() if name in PER_PROGRAM_FLAGS}
         self._options = driver.resolve_options(client.target, xla_overrides=honoured)
-        placement, program = self._compile(partitions)
-        if placement.needs_partitioner:
-            _warn(_REPLICATED_WARNING.format(name=program.name))
-        parameter_kinds = self._kinds(placement.parameters, len(program.parameters))
-        result_kinds = self._kinds(placement.results, len(program.results))
+        self._propagates_to = programs.read_propagation(options)
+        kinds, program = self._compile(partitions)
+        parameter_kinds = self._kinds(kinds.parameters, len(program.parameters))
+        result_kinds = self._kinds(kinds.results, len(program.results))
+        parameter_tilings, result_tilings = program.tilings or (None, None)
         self.members = _team(tuple(numbers))
         self.loaded = self._load(program, numbers)
         loaded = [self._describe(one, number, result_kinds) for one, number in zip(self.loaded, numbers)]
@@ -84,24 +80,29 @@ class Executable(bridge.Storage):
             Executable_NumPartitions=partitions,
             Executable_GetCompileOptions=self.owned_text(options),
             Executable_Fingerprint=self.text(toolchain.cache_key(bytecode, options)),
-            Executable_ParameterShardings=self._shardings(placement.parameters.shardings),
-            Executable_OutputShardings=self._shardings(placement.results.shardings),
+            Executable_ParameterShardings=self._shardings(parameter_tilings),
+            Executable_OutputShardings=self._shardings(result_tilings),
             Executable_ParameterMemoryKinds=self.texts([kind.encode() for kind in parameter_kinds]),
             Executable_OutputMemoryKinds=self.texts([kind.encode() for kind in result_kinds]),
             **self._properties(program),
         )
 
-    def _compile(self, partitions: int) -> tuple[Placement, Program]:
+    def _compile(self, partitions: int) -> tuple[MemoryKinds, Program]:
         """Compiles without source locations, which double the text to print and parse, unless NaNs are sought."""
         target = self._client.target
-        text, placement = programs.read_program(
-            self.bytecode, partitions, with_locations=config.FIND_NAN.get()
-        )
+        text, kinds = programs.read_program(self.bytecode, with_locations=config.FIND_NAN.get())
         text, self.callbacks = callbacks.bind(text)
         if target.is_gpu and '_xla_compute_type = "host"' in text:
             _warn("hlocc ignores compute_on('device_host'): the work stays on the GPU")
+        # Such a program is partitioned here and once, since that runs the user's functions.
+        self.partitioned: Module | None = None
         try:
-            return placement, driver.compile_source(text, target, self._options, sharded_interface=True)
+            if partitioning.calls_python(text):
+                self.partitioned = partitioning.read_partitioned(text, self._propagates_to)
+                return kinds, driver.compile_module(self.partitioned, target, self._options)
+            return kinds, driver.compile_source(
+                text, target, self._options, partition=partitions > 1, propagates_to=self._propagates_to
+            )
         except Error as error:
             error.args = (programs.with_source_lines(str(error), self.bytecode),)
             raise
@@ -134,20 +135,23 @@ class Executable(bridge.Storage):
     @functools.cached_property
     def cost_properties(self) -> tuple[int, int]:
         program, client = self.loaded[0].program, self._client
-        text, _ = programs.read_program(self.bytecode, program.partitions, with_locations=False)
-        found = costs(text, program, client.target, self._options)
+        text, _ = programs.read_program(self.bytecode, with_locations=False)
+        module = self.partitioned or frontend.read(
+            text, partition=program.partitions > 1, propagates_to=self._propagates_to
+        )
+        found = costs(module, program, client.target, self._options)
         words: list[int] = []
         for name, value in found.items():
             [bits] = struct.unpack("I", struct.pack("f", value))
             words += [protocol.NamedValue.SIZE, 0, *self.text(name), protocol.FLOAT_VALUE, bits, 1]
         return len(found), self.words(words)
 
-    def _kinds(self, side: Side, count: int) -> list[str]:
+    def _kinds(self, kinds: list[str | None] | None, count: int) -> list[str]:
         known = self._client.memory_kinds
-        return [kind if kind and kind in known else known[0] for kind in side.memory_kinds or [None] * count]
+        return [kind if kind and kind in known else known[0] for kind in kinds or [None] * count]
 
-    def _shardings(self, shardings: list[bytes] | None) -> tuple[int, int, int]:
-        return (0, 0, 0) if shardings is None else self.texts(shardings)
+    def _shardings(self, tilings: Sequence[Tiling] | None) -> tuple[int, int, int]:
+        return (0, 0, 0) if tilings is None else self.texts([to_xla(x).SerializeToString() for x in tilings])
 
     def _layouts(self, shapes: Sequence[Shape]) -> tuple[int, int]:
         if any(shape.rank > records.MAX_RANK for shape in shapes):
@@ -223,7 +227,7 @@ class Executables:
     def executable_serialize(self, args: protocol.Executable_Serialize) -> None:
         """Serializes the source and options. Loading them finds the code in hlocc's own cache."""
         executable = self._live[args.executable]
-        if executable.callbacks:
+        if executable.callbacks or executable.partitioned:
             raise UnsupportedError("a program that calls back into Python cannot be serialized")
         data = len(executable.options).to_bytes(8, "little") + executable.options + executable.bytecode
         args.text, args.size, args.owner, args.deleter = executable.owned_text(data)

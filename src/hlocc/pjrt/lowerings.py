@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax._src import checkify, core, custom_partitioning, debugging, dispatch
+from jax._src import checkify, core, debugging, dispatch
 from jax._src.interpreters import mlir
 from jax._src.lax import lax, linalg
 
-from hlocc.pjrt import PLATFORM, callbacks, lapack
+from hlocc.pjrt import PLATFORM, callbacks, lapack, partitioning
 from hlocc.pjrt.callbacks import tensor_types
 from hlocc.targets import Target
 
@@ -36,8 +36,7 @@ def register(target: Target) -> None:
         linalg.tridiagonal_solve_p: _tridiagonal_solve,
         linalg.lu_p: _lu,
         lax.ragged_dot_general_p: _ragged_dot,
-        debugging.inspect_sharding_p: _inspect_sharding,
-        custom_partitioning.custom_partitioning_p: _unpartitioned,
+        debugging.inspect_sharding_p: partitioning.lower_inspection,
     }
     if target.is_gpu:
         rules[dispatch.device_put_p] = _device_put
@@ -92,20 +91,6 @@ def _device_put(ctx: Any, *values: Any, devices: Sequence[Any], **_: Any) -> Seq
     ):
         warnings.warn("hlocc ignores offloading inside a program: the arrays stay on the GPU", stacklevel=1)
     return values
-
-
-def _unpartitioned(ctx: Any, *operands: Any, call: Any, **_: Any) -> Sequence[Any]:
-    """Lowers the function's own definition, since outside a `shard_map` each device has whole arrays."""
-    return mlir.lower_fun(core.jaxpr_as_fun(call), multiple_results=True)(ctx, *operands)
-
-
-def _inspect_sharding(ctx: Any, value: Any, *, callback: Any) -> Sequence[Any]:
-    context = ctx.module_context.axis_context
-    devices = context.mesh.devices.ravel() if hasattr(context, "mesh") else context.device_assignment
-    if len(devices) == 1:
-        return debugging._inspect_sharding_lowering_rule(ctx, value, callback=callback)
-    callback(jax.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.sharding.PartitionSpec()))
-    return []
 
 
 def _tridiagonal_solve(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:

@@ -9,24 +9,25 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jaxlib.mlir.dialects import stablehlo
 
-from hlocc.pjrt.placement import Placement, place
+from hlocc.pjrt.placement import MemoryKinds, memory_kinds
 
 _BUILD_OPTIONS, _DEVICE_ASSIGNMENT = 3, 9  # fields of CompileOptionsProto and ExecutableBuildOptionsProto
+_ALLOW_PROPAGATION = 18, 12  # of the latter too: to the parameters, and to the output
 _COMPUTATION_DEVICES, _REPLICA_DEVICE_IDS = 3, 1  # of DeviceAssignmentProto and its ComputationDevice
 _DEFAULT_EFFORTS = {"optimization_level": 0, "memory_fitting_level": 29}  # XLA's EFFORT_UNKNOWN and EFFORT_O2
 
 
-def read_program(bytecode: bytes, partitions: int, with_locations: bool) -> tuple[str, Placement]:
+def read_program(bytecode: bytes, with_locations: bool) -> tuple[str, MemoryKinds]:
     with mlir.make_ir_context() as context:
         module: Any = stablehlo.deserialize_portable_artifact(context, bytecode)
-        placement = place(module, partitions) if partitions > 1 or b"memory_kind" in bytecode else Placement()
+        kinds = memory_kinds(module) if b"memory_kind" in bytecode else MemoryKinds()
         text = module.operation.get_asm(enable_debug_info=with_locations, assume_verified=True)
-        return str(text), placement
+        return str(text), kinds
 
 
 def with_source_lines(message: str, bytecode: bytes) -> str:
     """Replaces each place in the program's text that an error message names by the line of the user's that made it."""
-    located, _ = read_program(bytecode, 1, with_locations=True)
+    located, _ = read_program(bytecode, with_locations=True)
     aliases = dict(re.findall(r"(?m)^(#loc\d*) = (.*)", located))
     lines = [line for line in located.split("\n") if not line.startswith("#loc")]
 
@@ -61,6 +62,15 @@ def read_compiler_options(options: bytes) -> dict[str, str]:
         if (level := getattr(parsed.executable_build_options, name, default)) != default:
             found[name] = str(level)
     return found
+
+
+def read_propagation(options: bytes) -> tuple[bool, bool]:
+    """Whether the compiler may choose shardings for parameters, and for results. JAX states all that it fixes."""
+    build_options = b"".join(_field(options, _BUILD_OPTIONS))
+    to_parameters, to_results = (
+        any(b"".join(_field(build_options, number))) for number in _ALLOW_PROPAGATION
+    )
+    return to_parameters, to_results
 
 
 class Assignment(NamedTuple):

@@ -34,9 +34,10 @@ def _lower_collective(inst: Instruction, operands: list[Tensor], b: StepBuilder)
     }
     if isinstance(op, ops.AllToAll):
         config |= {"rows": inst.dims[0], "members": op.members}
+    if isinstance(op, ops.Combining):
+        config |= {"dtype": inst.dtype.name, "combiner": combiner_opcode(op.to_apply)}
     if isinstance(op, ops.AllReduce):
         # In place, so that no freed operand is reused, and so waited for, while the reduction still runs.
-        config |= {"dtype": inst.dtype.name, "combiner": combiner_opcode(op.to_apply)}
         step = b.call("collective", config, [], b.results)
         step.bases = {b.results[0]: operands[0]}
     else:
@@ -51,7 +52,8 @@ def _meaning_of_ids(op: ops.Collective) -> str:
     if isinstance(op, ops.GroupCollective) and op.use_global_device_ids:
         return "devices"
     opcode = op.groups_as if isinstance(op, ops.AllToAll) else op.opcode
-    return "replicas of all partitions" if opcode in ("all-reduce", "all-gather") else "partitions"
+    spans_replicas = opcode in ("all-reduce", "all-gather", "reduce-scatter")
+    return "replicas of all partitions" if spans_replicas else "partitions"
 
 
 def _lower_device_id(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlocc.ir import Shape, dtypes
+from hlocc.ir.sharding import Tiling, Tilings
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CompiledKernel
 
@@ -49,6 +50,7 @@ def encode(program: t.Program) -> tuple[Json, list[bytes]]:
         "features": program.features,
         "replicas": program.replicas,
         "partitions": program.partitions,
+        "tilings": program.tilings,
         "parameters": [(shape.dtype.name, shape.dims) for shape in program.parameters],
         "results": [(shape.dtype.name, shape.dims) for shape in program.results],
         "donations": sorted(program.donations.items()),
@@ -102,6 +104,9 @@ def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
     def shapes(key: str) -> list[Shape]:
         return [Shape(dtypes.by_name(name), tuple(dims)) for name, dims in description[key]]
 
+    def tilings(side: Sequence[Sequence[Sequence[int]]]) -> tuple[Tiling, ...]:
+        return tuple(Tiling(*map(tuple, fields)) for fields in side)
+
     return t.Program(
         name=description["name"],
         target=description["target"],
@@ -130,4 +135,5 @@ def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
         features=description["features"],
         replicas=description["replicas"],
         partitions=description["partitions"],
+        tilings=Tilings(*map(tilings, sides)) if (sides := description.get("tilings")) else None,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hlocc.ir import Instruction, Shape
+from hlocc.ir.sharding import Tilings
 from hlocc.program.kernel import CompiledKernel
 
 ALIGNMENT = 256  # of every allocation, and of every slice in the scratch and constant allocations
@@ -146,6 +147,7 @@ class Program:
     features: str = ""
     replicas: int = 1
     partitions: int = 1
+    tilings: Tilings | None = None  # if hlocc partitioned the program
 
     @property
     def is_gpu(self) -> bool:

@@ -1,24 +1,21 @@
 """Turns the text of an HLO instruction's attributes into the attributes of `ir.ops`."""
 
 import contextlib
-import math
 import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from hlocc.errors import ParseError, UnsupportedError
-from hlocc.frontend import limits
+from hlocc.errors import ParseError
 from hlocc.frontend.checked import attributes_of
 from hlocc.frontend.hlo.records import read_record
 from hlocc.frontend.hlo.syntax import unquoted
-from hlocc.frontend.sharding import Groups, Mesh
+from hlocc.frontend.sharding import checked_mesh, iota_devices, parse_axes, parse_mesh, parse_shardings
 from hlocc.frontend.stablehlo.attributes import AttributeReader, as_json
 from hlocc.ir import Computation, ops
 from hlocc.ir.attributes import ConvDims, WindowDim
 from hlocc.ir.printer import HLO_NAMES
+from hlocc.ir.sharding import Groups
 
 Attrs = dict[str, Any]
 
@@ -33,7 +30,6 @@ _IGNORED = frozenset(
 _OUR_NAMES = {(opcode, theirs): ours for (opcode, ours), theirs in HLO_NAMES.items()}
 _INTEGER = re.compile(r"-?\d{1,19}")
 _FLAT_LIST = re.compile(r"\{([^{}]*)\}")
-_IOTA = re.compile(r"\[([\d,\s]+)\](?:T\(([\d,\s]+)\))?")
 _MLIR_DICTIONARY = re.compile(r"\s*\{\s*[\w.]+\s*=")
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 
@@ -75,32 +71,19 @@ def dim_labels(text: str) -> ConvDims:
     return ConvDims(*axes)
 
 
-def _iota_devices(text: str) -> np.ndarray:
-    """Returns the ids that `[4,2]T(1,0)` stands for."""
-    found = _IOTA.search(text)
-    if not found:
-        raise ValueError(text)
-    dims = _integers(found[1])
-    if math.prod(dims) > limits.LIST_LENGTH:
-        raise UnsupportedError("replica_groups names too many devices")
-    return np.arange(math.prod(dims)).reshape(dims).transpose(_integers(found[2] or "") or range(len(dims)))
-
-
 @lru_cache(maxsize=256)
 def _replica_groups(text: str) -> Groups:
     if text.startswith("["):
         shape, _, devices = text.partition("<=")
-        return tuple(map(tuple, _iota_devices(devices).reshape(_integers(shape.strip("[]"))).tolist()))
+        return tuple(map(tuple, iota_devices(devices).reshape(_integers(shape.strip("[]"))).tolist()))
     if text.startswith("mesh["):
         axes, _, rest = text.partition("]")
         ids, _, chosen = rest.rpartition("{")
-        if ":(" in chosen:
-            raise UnsupportedError("groups over part of a mesh axis are not supported")
-        mesh = Mesh.parse(axes.replace("'", '"'))
+        mesh = parse_mesh(axes.replace("'", '"'))
         if "device_ids" in ids:
-            order = _iota_devices(ids).ravel().tolist() if "[" in ids else map(int, re.findall(r"\d+", ids))
-            mesh = mesh._replace(devices=tuple(order))
-        return mesh.groups(re.findall(r"'([^']*)'", chosen))
+            order = iota_devices(ids).ravel().tolist() if "[" in ids else map(int, re.findall(r"\d+", ids))
+            mesh = checked_mesh(mesh.names, mesh.sizes, list(order))
+        return mesh.groups(parse_axes(chosen.replace("'", '"'), mesh))
     return tuple(filter(None, plain_value(text)))
 
 
@@ -167,6 +150,7 @@ _READERS: dict[str, Callable[[str, str], Attrs]] = {
     "distribution": lambda _, text: {"distribution": text.lower().removeprefix("rng_")},
     "direction": lambda _, text: {"direction": text.upper()},
     "transpose_a": lambda _, text: {"transpose_a": text.upper()},
+    "sharding": lambda _, text: {"sharding": parse_shardings(unquoted(text), {})[0]},
     "custom_call_target": lambda _, text: {"target": unquoted(text)},
     "backend_config": lambda _, text: {"backend_config": backend_config(text)},
 }

@@ -5,7 +5,6 @@ from collections.abc import Callable, Container
 
 from hlocc.errors import InvalidProgramError
 from hlocc.frontend import checked
-from hlocc.frontend.annotations import ANNOTATIONS, annotated
 from hlocc.frontend.hlo.attributes import convert_attributes, plain_value
 from hlocc.frontend.hlo.library_calls import LIBRARY_CALLS
 from hlocc.frontend.hlo.syntax import Declared, unquoted
@@ -87,8 +86,6 @@ def _start(written: Written) -> Instruction:
 
 def _custom_call(written: Written) -> Instruction:
     target = unquoted(written.attrs["custom_call_target"])
-    if target in ANNOTATIONS:
-        return annotated(written.operands, written.result.shape)
     if target in LIBRARY_CALLS:
         return LIBRARY_CALLS[target](written)
     kept = (

@@ -8,6 +8,7 @@ from hlocc.frontend import checked, literals
 from hlocc.frontend.donations import pair_donors
 from hlocc.frontend.hlo.attributes import plain_value
 from hlocc.frontend.hlo.forms import convert, out_of_scope
+from hlocc.frontend.hlo.shardings import HloShardings
 from hlocc.frontend.hlo.syntax import ARRAY, NAME, Declared, HloReader
 from hlocc.frontend.hlo.values import HloValue, Written
 from hlocc.frontend.settings import Settings
@@ -54,10 +55,15 @@ class _Parser(HloReader):
         self.spans: dict[Computation, range] = {}
         self.mentions: list[tuple[int, Computation]] = []
         self.first_error: Error | None = None
+        self.shardings = HloShardings("", {}, partition=False)  # until the header is read
 
     def module(self) -> Module:
         start, title = self.position, self.match(_MODULE)
         header = self._attributes() if title else {}
+        try:
+            self.shardings = HloShardings(self.text, header, self.settings.partition)
+        except Error as error:
+            self.fail(str(error), start, type(error))
         self.read_tables()
         entry = self._body("main", is_snippet=True) if _DEFINITION.match(self.text, self.position) else None
         last = entry
@@ -87,7 +93,9 @@ class _Parser(HloReader):
             self.fail(str(error), start, InvalidProgramError)
         except checked.MALFORMED:
             self.fail("the module's aliases, donors or device counts do not fit its entry computation", start)
-        return Module(title[1].lstrip("%") if title else entry.name, entry, donations, replicas, partitions)
+        module = Module(title[1].lstrip("%") if title else entry.name, entry, donations, replicas, partitions)
+        self.shardings.attach(module)
+        return module
 
     def _unused_spans(self, entry: Computation) -> list[range]:
         """Returns the text that the entry does not reach. Callees come first, so one walk backwards finds it."""
@@ -161,9 +169,10 @@ class _Parser(HloReader):
                 inst = self._leaf(opcode, inside, declared, name)
             else:
                 written = Written(opcode, declared, operands, attrs, self.settings.verify)
-                inst = convert(written)
+                inst = self.shardings.annotation(written) or convert(written)
                 if what := out_of_scope(written, inst, self.settings.custom_calls):
                     self.note_out_of_scope(what, position, source)
+            inst = self.shardings.record(inst, opcode, attrs)
         except (Error, *checked.MALFORMED) as error:
             self._note_error(error, f"{self.location(position)}: {opcode} {name}", source)
             inst = Instruction(ops.AfterAll(), declared.shape if declared else Shape(dtypes.TOKEN))

@@ -182,7 +182,7 @@ def _barrier(op: Operation, operands: Operands, regions: list[Computation]) -> I
 
 
 @_form("stablehlo.set_dimension_size")
-@_form("stablehlo.async_done sdy.sharding_constraint sdy.reshard sdy.propagation_barrier tensor.cast")
+@_form("stablehlo.async_done sdy.propagation_barrier tensor.cast")
 def _identity(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
     return operands[0]
 

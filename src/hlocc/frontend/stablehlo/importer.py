@@ -1,13 +1,14 @@
 """Builds a module from StableHLO's functions and regions."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from hlocc.errors import Error, InvalidProgramError, ParseError, UnsupportedError
-from hlocc.frontend import checked, limits, literals, sharding
-from hlocc.frontend.annotations import ANNOTATIONS
+from hlocc.frontend import checked, limits, literals
+from hlocc.frontend.annotations import ANNOTATIONS, Annotations
 from hlocc.frontend.donations import pair_donors
 from hlocc.frontend.settings import Settings
+from hlocc.frontend.sharding import parse_mesh
+from hlocc.frontend.stablehlo import shardings
 from hlocc.frontend.stablehlo.attributes import SYMBOL
 from hlocc.frontend.stablehlo.forms import FORMS, composite
 from hlocc.frontend.stablehlo.operations import convert_operation, custom_call_target, is_plain_op
@@ -25,6 +26,7 @@ _STRUCTURE = {
     *_CONTROL_FLOW,
     *_INLINE_REGIONS,
     *_TERMINATORS,
+    *shardings.CONSTRAINTS,
     "func.call",
     "stablehlo.composite",
 }
@@ -81,9 +83,8 @@ class _Importer:
         self.reader = reader
         self.settings = settings
         self.functions: dict[str, Operation] = {}
-        self.meshes: dict[str, sharding.Mesh] = {}
+        self.annotations = Annotations(settings.partition)
         self.imported: dict[str, Computation | None] = {}  # None while a function is being imported
-        self.blocks = sharding.Blocks()
         self.named: set[Instruction] = set()
         # JAX gives its library's shared functions no source line. Inlining gives them their caller's.
         self.in_callees: set[int] = set()
@@ -96,7 +97,7 @@ class _Importer:
                     self.reader.fail(f"@{op.attrs['sym_name']} is defined twice", op.position)
                 self._survey(op.regions)
             elif op.name == "sdy.mesh":
-                self.meshes[op.attrs["sym_name"]] = sharding.Mesh.parse(op.attrs["mesh"])
+                self.annotations.meshes[op.attrs["sym_name"]] = parse_mesh(op.attrs["mesh"])
             elif op.name == "builtin.module":
                 self.reader.fail("the file holds several modules; give them one at a time", op.position)
             else:
@@ -113,10 +114,14 @@ class _Importer:
             self.reader.fail("a module needs at least one replica and one partition", top.position)
         callees = [op for name, op in self.functions.items() if name != main]
         self.in_callees = {inner.position for op in callees for inner in op.regions[0].operations}
-        sharded = self.settings.sharded_interface and partitions > 1
-        entry = self._sharded_entry(self.functions[main]) if sharded else self.function(main)
+        entry = self.function(main)
         donations = self._donations(self.functions[main], entry)
-        return Module(str(top.attrs.get("sym_name", main)), entry, donations, replicas, partitions)
+        module = Module(str(top.attrs.get("sym_name", main)), entry, donations, replicas, partitions)
+        self.annotations.attach(
+            module,
+            shardings.signature(self.annotations, self.functions[main], entry, self.settings.propagates_to),
+        )
+        return module
 
     def _main(self) -> str:
         public = [name for name, op in self.functions.items() if op.attrs.get("sym_visibility") != "private"]
@@ -173,23 +178,6 @@ class _Importer:
         if found is None:
             raise InvalidProgramError(f"@{name} calls itself, and calls may not form a cycle")
         return found
-
-    def _sharded_entry(self, main: Operation) -> Computation:
-        def stated(key: str, number: int) -> sharding.Sharding:
-            attrs: dict[str, Any] = [*main.attrs.get(key, ())[number : number + 1], {}][0]
-            found = sharding.parse_shardings(attrs.get("sdy.sharding", ""), self.meshes)
-            return found[0] if found else sharding.Sharding()
-
-        parameters, scope, region = [], {}, main.regions[0]
-        for number, (name, shape) in enumerate(region.arguments):
-            split = stated("arg_attrs", number)
-            parameters.append(build.parameter(number, sharding.local_shape(shape, split)))
-            scope[name] = self.blocks.gather(parameters[-1], split)
-        made: list[Instruction] = []
-        wholes = self._run(region, scope, made)
-        results = [self.blocks.shard(x, stated("res_attrs", n)) for n, x in enumerate(wholes)]
-        root = results[0] if len(results) == 1 else build.pack(results)
-        return Computation("main", parameters, root, post_order([*parameters, *made, root]))
 
     def _computation(self, name: str, region: Region, captured: Scope, kind: str = "plain") -> Computation:
         """Imports a region. Captured values become extra parameters, which a "body" also returns.
@@ -273,6 +261,10 @@ class _Importer:
         if op.name == "stablehlo.composite":
             native = composite(op, operands)
             return native or build.make(ops.Call(self.function(op.attrs["decomposition"])), *operands)
+        if op.name in shardings.CONSTRAINTS:
+            return shardings.constraint(self.annotations, op, *operands)
+        if op.name == "stablehlo.custom_call" and custom_call_target(op) in ANNOTATIONS:
+            return shardings.annotation(self.annotations, op, operands)
         if op.name in _INLINE_REGIONS:
             return self._inline_region(op, operands, scope, made)
         free = _free_values(op.regions)
@@ -291,8 +283,13 @@ class _Importer:
         regions = [self._computation("region", region, captured, "closed") for region in op.regions]
         regions += [self.function(name) for name in op.attrs.get("called_computations", ())[:1]]
         if isinstance(op.attrs.get("replica_groups"), dict):
-            op.attrs["replica_groups"] = self._mesh_groups(op.attrs["replica_groups"])
-        return FORMS.get(op.name, convert_operation)(op, operands, regions)
+            op.attrs["replica_groups"] = shardings.mesh_groups(
+                op.attrs["replica_groups"], self.annotations.meshes
+            )
+        inst = FORMS.get(op.name, convert_operation)(op, operands, regions)
+        if self.settings.partition and isinstance(inst.op, ops.CustomCall):
+            inst.op = replace(inst.op, sharding_rule=op.attrs.get("sdy.sharding_rule", ""))
+        return inst
 
     def _branch(self, region: Region, scope: Scope) -> tuple[Instruction, Computation]:
         """A tuple of what the region alone captures, and the region as a computation of that tuple."""
@@ -303,35 +300,21 @@ class _Importer:
             "branch", [given.shape], lambda x: build.make(ops.Call(callee), *build.unpack(x))
         )
 
-    def _mesh_groups(self, groups: dict[str, Any]) -> sharding.Groups:
-        mesh = groups["mesh"]
-        if any(len(axis) > 1 for axis in groups["axes"]):
-            raise UnsupportedError("groups over part of a mesh axis are not supported")
-        if isinstance(mesh, dict):
-            names, sizes = (tuple(axis[key] for axis in mesh["axes"]) for key in ("name", "size"))
-            mesh = sharding.Mesh(names, sizes, mesh["device_ids"].values() if "device_ids" in mesh else ())
-        else:
-            mesh = self.meshes.get(mesh) or sharding.Mesh.parse(mesh)
-        return mesh.groups([axis["name"] for axis in groups["axes"]])
-
     def _inline_region(
         self, op: Operation, operands: list[Instruction], scope: Scope, made: list[Instruction]
     ) -> Instruction:
-        def shardings(key: str, values: Sequence[Instruction]) -> list[sharding.Sharding]:
+        def across(
+            edge: type[ops.ToLocal | ops.ToGlobal], key: str, values: list[Instruction]
+        ) -> list[Instruction]:
             if op.name != "sdy.manual_computation":
-                return [sharding.Sharding()] * len(values)
-            return sharding.parse_shardings(op.attrs[key], self.meshes, manual_axes)
+                return values
+            return self.annotations.across(edge, values, op.attrs[key], op.attrs["manual_axes"])
 
-        region, manual_axes = op.regions[0], sharding.axis_names(op.attrs.get("manual_axes", ""))
-        blocks = [
-            self.blocks.shard(x, split) for x, split in zip(operands, shardings("in_shardings", operands))
-        ]
+        region, blocks = op.regions[0], across(ops.ToLocal, "in_shardings", operands)
         if [block.shape for block in blocks] != [shape for _, shape in region.arguments]:
             raise InvalidProgramError("the operands do not fit the arguments of the region")
         results = self._run(region, scope | {key: x for (key, _), x in zip(region.arguments, blocks)}, made)
-        wholes = [
-            self.blocks.gather(x, split) for x, split in zip(results, shardings("out_shardings", results))
-        ]
+        wholes = across(ops.ToGlobal, "out_shardings", results)
         return wholes[0] if len(wholes) == 1 else build.pack(wholes)
 
     def _constant(self, op: Operation) -> Instruction:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlocc.frontend import checked
-from hlocc.frontend.annotations import ANNOTATIONS, annotated
 from hlocc.frontend.stablehlo.attributes import Dense, as_json
 from hlocc.frontend.stablehlo.syntax import Operation
 from hlocc.ir import Computation, Instruction, Shape, build
@@ -211,8 +210,6 @@ def convert_operation(op: Operation, operands: list[Instruction], regions: list[
     if opcode == "sort":
         axis = attrs.get("dimension", -1)
         attrs["dimension"] = axis + operands[0].shape.rank if axis < 0 else axis
-    if attrs.get("target") in ANNOTATIONS:
-        return annotated(operands, shape)
     if "applies" in op.attrs:
         regions = [build.combiner(opcode_of(op.attrs["applies"]), shape.dtype)]
     attrs.update(zip(("select", "scatter") if len(regions) == 2 else ("to_apply",), regions))

@@ -14,3 +14,4 @@ from hlocc.ir.ops.linalg import *
 from hlocc.ir.ops.movement import *
 from hlocc.ir.ops.random import *
 from hlocc.ir.ops.reduction import *
+from hlocc.ir.ops.sharding import *

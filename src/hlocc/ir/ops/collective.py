@@ -7,8 +7,7 @@ from hlocc.ir.graph import Computation
 from hlocc.ir.ops.base import ONE_OR_MORE, Combining, Effectful, Op, Shapes, abstract, define
 from hlocc.ir.ops.rules import combined_types, one_or_tuple, require, require_axes
 from hlocc.ir.shape import Shape
-
-Groups = tuple[tuple[int, ...], ...]
+from hlocc.ir.sharding import Groups
 
 
 class DeviceId(Op):
@@ -96,7 +95,7 @@ class AllReduce(GroupCollective, Combining):
         return _combined(operands, self.to_apply)
 
 
-@define("reduce-scatter", ONE_OR_MORE)
+@define("reduce-scatter", ONE_OR_MORE, core=True)
 class ReduceScatter(GroupCollective, Combining):
     dimension: int
 

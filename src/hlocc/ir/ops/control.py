@@ -67,6 +67,7 @@ class CustomCall(Structural, Effectful):
     target: str
     backend_config: str = ""  # JSON where the input gives a dictionary
     to_apply: Computation | None = None  # the first called computation
+    sharding_rule: str = ""  # in Shardy's syntax, until the module is partitioned
 
     def infer(self, operands: Shapes, declared: Shape) -> Shape:
         return declared

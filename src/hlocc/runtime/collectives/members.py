@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import queue
 import threading
 import time
@@ -38,16 +39,19 @@ class Member(abc.ABC):
     def exchange(self, sends: Parcels, receives: Parcels) -> None:
         """Returns once the arrays in `receives` are filled, and those in `sends` may change."""
 
-    def all_reduce(self, group: Sequence[int], values: np.ndarray, combiner: str) -> None:
-        """Reduces `values` in place. Each member reduces one part for all, so all get the same bits."""
+    def reduce_scatter(self, group: Sequence[int], values: np.ndarray, combiner: str) -> np.ndarray:
+        """Returns this member's part of the group's combined `values`."""
         parts = dict(zip(group, np.array_split(values, len(group))))
-        own = parts[self.rank]
-        rows = np.empty((len(group), own.size), values.dtype)
+        rows = np.empty((len(group), parts[self.rank].size), values.dtype)
         self.exchange(parts, dict(zip(group, rows)))
         wide = np.float32 if values.dtype.name in ("float16", "bfloat16") else values.dtype
         with np.errstate(all="ignore"):
-            total = COMBINERS[combiner].reduce(rows.astype(wide, copy=False), dtype=wide).astype(values.dtype)
-        self.exchange(dict.fromkeys(group, total), parts)
+            return functools.reduce(COMBINERS[combiner], rows.astype(wide, copy=False)).astype(values.dtype)
+
+    def all_reduce(self, group: Sequence[int], values: np.ndarray, combiner: str) -> None:
+        """Reduces `values` in place. Each member reduces one part for all, so all get the same bits."""
+        total = self.reduce_scatter(group, values, combiner)
+        self.exchange(dict.fromkeys(group, total), dict(zip(group, np.array_split(values, len(group)))))
 
 
 class _Abandoned(DeviceError):

@@ -105,6 +105,17 @@ class Collectives:
         if op == "all-reduce":
             dtype, combiner = dtypes.by_name(config["dtype"]), config["combiner"]
             return lambda _, values: transport.all_reduce(groups, Span(values, size), dtype, combiner)
+        if op == "reduce-scatter":
+            dtype, combiner, part = (
+                dtypes.by_name(config["dtype"]),
+                config["combiner"],
+                config["result_bytes"],
+            )
+            if part * len(group) != size:
+                raise self._needs(size // part)
+            return lambda whole, result: transport.reduce_scatter(
+                groups, whole, Span(result, part), dtype, combiner
+            )
         if op == "all-gather":
             if size * len(group) != config["result_bytes"]:
                 raise self._needs(config["result_bytes"] // size)

@@ -1,4 +1,4 @@
-"""The three primitives that every collective is built on, and their form for host memory."""
+"""The four primitives that every collective is built on, and their form for host memory."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +26,8 @@ class Transport(Protocol):
     def all_gather(self, groups: Groups, part: Span, whole: int) -> None: ...
 
     def all_reduce(self, groups: Groups, values: Span, dtype: DType, combiner: str) -> None: ...
+
+    def reduce_scatter(self, groups: Groups, whole: int, part: Span, dtype: DType, combiner: str) -> None: ...
 
 
 def group_of(groups: Groups, rank: int) -> Sequence[int]:
@@ -62,3 +64,9 @@ class ThroughHost:
     def all_reduce(self, groups: Groups, values: Span, dtype: DType, combiner: str) -> None:
         with self._updating(values) as data:
             self._member.all_reduce(group_of(groups, self._member.rank), data.view(dtype.numpy), combiner)
+
+    def reduce_scatter(self, groups: Groups, whole: int, part: Span, dtype: DType, combiner: str) -> None:
+        group = group_of(groups, self._member.rank)
+        values = self._device.read(whole, part.size * len(group)).view(dtype.numpy)
+        with self._updating(part) as data:
+            data.view(dtype.numpy)[:] = self._member.reduce_scatter(group, values, combiner)
