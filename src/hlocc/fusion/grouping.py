@@ -230,6 +230,11 @@ class Grouping:
     def _make_adjacent(self, first: _Group, second: _Group) -> bool:
         """Reorders groups so that the two can be one, unless a path through a third runs between them."""
         window = range(first.order + 1, second.order)
+        # A sum that waits for nothing in between can move up any distance, since its result takes little memory.
+        if all(stage.body.steps for stage in second.stages) and all(
+            group.order not in window for group in second.before
+        ):
+            return True
         below = _reach(first, second, lambda group: group.after, window)
         above = None if below is None else _reach(second, first, lambda group: group.before, window)
         if below is None or above is None:

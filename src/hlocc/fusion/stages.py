@@ -57,8 +57,11 @@ class Stage:
     fused: list[Instruction]  # into the origin, for reports
 
 
-def lower(e: Elements, inst: Instruction, in_place: bool, target: Target) -> Body:
-    """The body of the stage that computes an instruction."""
+def lower(e: Elements, inst: Instruction, target: Target, *, in_place: bool, normalizes: bool) -> Body:
+    """The body of the stage that computes an instruction.
+
+    A reduction that `normalizes` keeps to its rows, however they lie in memory, to share a kernel with their users.
+    """
     steps, columns, record, run = 0, 0, 1, 1
     if inst.opcode == "scatter":
         size, stores = _scatter(e, inst)
@@ -71,7 +74,7 @@ def lower(e: Elements, inst: Instruction, in_place: bool, target: Target) -> Bod
         stores = [store for place in places for store in _reduction(e, inst, place, steps)]
         if (strips := as_strips(inst, target)) and strips.run > 1:
             columns, run = strips.columns, strips.run
-        elif not columns and record == 1 and _reads_across_results(e, inst, size):
+        elif not (columns or normalizes) and record == 1 and _reads_across_results(e, inst, size):
             columns = inst.shape.leaves()[0].dims[-1]
     else:
         result = inst.shape.leaves()[0]

@@ -3,6 +3,7 @@
 sum(x[1000000])  becomes  sum(sum(reshape(x, [125, 8000]), axis 1))
 """
 
+from collections import defaultdict
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -19,7 +20,7 @@ from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.contended_scatter import into_copies
 from hlocc.passes.context import Context
 from hlocc.passes.pairwise import across_pairs
-from hlocc.passes.strips import Strips, as_strips, normalizing_strips
+from hlocc.passes.strips import Strips, as_strips, normalizing_reductions, strip_form
 from hlocc.targets import Target
 
 # A minor dimension this short, as the x, y, z of a point, does not make a column reduction.
@@ -57,15 +58,20 @@ def split_reductions(module: Module, context: Context) -> None:
         rewrite_module(module, lambda inst: _axis_by_axis(inst) if inst in windows else None)
     for computation in module.computations():
         _merge_column_sums(computation)
-    norms = {x for each in module.computations() for x in normalizing_strips(each, context.target)}
+    normalizing = (inst for each in module.computations() for inst in normalizing_reductions(each))
+    norms = {strips for inst in normalizing if (strips := as_strips(inst, context.target))}
 
     def may_split(inst: Instruction) -> bool:
-        return _is_reduction(inst) and as_strips(inst, context.target) not in norms
+        strips = as_strips(inst, context.target)
+        return _is_reduction(inst) and not (strips and (strips.run > 1 or strips in norms))
 
-    if any(may_split(inst) and _reoriented(inst) for inst in _reductions(module)):
-        rewrite_module(module, lambda inst: _reoriented(inst) if may_split(inst) else through_tuple(inst))
+    def reoriented(inst: Instruction) -> Instruction | None:
+        return _reoriented(inst, context.target) if may_split(inst) else through_tuple(inst)
+
+    if any(map(reoriented, _reductions(module))):
+        rewrite_module(module, reoriented)
     extents = {inst: _Extents.of(inst) for inst in _reductions(module) if may_split(inst)}
-    rows = {(each.major, each.length) for each in extents.values() if each.minor == 1}
+    twinned = _with_row_twins(module, extents)
 
     def split(inst: Instruction) -> Instruction | None:
         if inst not in extents:
@@ -75,7 +81,7 @@ def split_reductions(module: Module, context: Context) -> None:
             return _in_two(inst, own, parts) if parts > 1 else None
         if own.minor <= MAX_INTERLEAVED and _MIN_RUN <= own.run < own.length:
             return _in_two(inst, own, own.length // own.run)  # each part is then contiguous
-        wanted = _wanted_parts(own, (own.major * own.length, own.minor) in rows, context.target)
+        wanted = _wanted_parts(own, inst in twinned, context.target)
         return _in_two(inst, own, _nearest_parts(inst, own, wanted, context.target)) if wanted >= 4 else None
 
     rewrite_module(module, split)
@@ -126,7 +132,46 @@ def _parts_like_norm(own: _Extents, norms: set[Strips]) -> int | None:
     return max((x.batches // own.major for x in alike if x.batches % own.major == 0), default=None)
 
 
-def _reoriented(inst: Instruction) -> Instruction | None:
+def _with_row_twins(module: Module, extents: dict[Instruction, _Extents]) -> set[Instruction]:
+    """Returns the column reductions over whose matrix, or one that is computed along with it, rows are reduced too."""
+    rows = {inst: (own.major, own.length) for inst, own in extents.items() if own.minor == 1}
+    shapes = set(rows.values())
+    columns = {
+        x: shape for x, own in extents.items() if (shape := (own.major * own.length, own.minor)) in shapes
+    }
+    if not columns:
+        return set()
+    neighbours: dict[Instruction, list[Instruction]] = defaultdict(list)
+    for inst in (inst for each in module.computations() for inst in each.instructions):
+        if inst.op.is_elementwise or inst.opcode in ("reshape", "transpose"):
+            for x in (x for x in inst.operands if x.opcode != "broadcast"):
+                neighbours[inst].append(x)
+                neighbours[x].append(inst)
+    reached = {(inst.operands[0], shape) for inst, shape in rows.items()}
+    pending = list(reached)
+    while pending:
+        inst, shape = pending.pop()
+        new = {(x, shape) for x in neighbours[inst]} - reached
+        reached |= new
+        pending += new
+    return {inst for inst, shape in columns.items() if (inst.operands[0], shape) in reached}
+
+
+def _rows_in_parts(inst: Instruction, strips: Strips, target: Target) -> Instruction | None:
+    """Reduces parts of each column first. What is left is few enough rows for strips."""
+    batches, rows, columns, run = strips
+    own = _Extents(batches, rows, columns, rows)
+    wanted = _wanted_parts(own, has_row_twin=False, target=target)
+    parts = next((parts for parts in range(wanted, wanted // 3, -1) if rows % parts == 0), 0)
+    if not strips._replace(rows=parts).suit(target):
+        return None
+    dims = (batches, parts, rows // parts, columns // run, run)
+    return _two_reductions(inst, [build.reshape(x, dims) for x in _widened(inst)[0]], [2], [1, 3])
+
+
+def _reoriented(inst: Instruction, target: Target) -> Instruction | None:
+    if (strips := strip_form(inst)) and strips.run > 1 and (split := _rows_in_parts(inst, strips, target)):
+        return split
     _, length, minor, run = _Extents.of(inst)
     if minor <= MAX_INTERLEAVED and 1 < run < _MIN_RUN and length >= 8 * run:
         return _outer_axes_first(inst)

@@ -39,6 +39,11 @@ class Strips(NamedTuple):
 
 def as_strips(inst: Instruction, target: Target) -> Strips | None:
     """Returns a reduction as one over strips, if it has that form and they suit the chip."""
+    strips = strip_form(inst)
+    return strips if strips and strips.suit(target) else None
+
+
+def strip_form(inst: Instruction) -> Strips | None:
     if not isinstance(inst.op, ops.Reduce):
         return None
     dims, reduced = inst.operands[0].dims, inst.op.dimensions
@@ -49,12 +54,11 @@ def as_strips(inst: Instruction, target: Target) -> Strips | None:
     if len(sizes) not in (3, 4) or 0 in sizes:
         return None
     batches, rows, groups, run = (*sizes, 1)[:4]
-    strips = Strips(batches, rows, groups * run, run)
-    return strips if strips.suit(target) else None
+    return Strips(batches, rows, groups * run, run)
 
 
-def normalizing_strips(computation: Computation, target: Target) -> set[Strips]:
-    """Returns the strips of the reductions whose results are spread over all their elements again."""
+def normalizing_reductions(computation: Computation) -> set[Instruction]:
+    """Returns the reductions whose results are spread over all their elements again."""
     widest: dict[Instruction, int] = {}  # the size of the largest broadcast that a value reaches
     found = set()
     for inst in reversed(computation.instructions):
@@ -63,6 +67,6 @@ def normalizing_strips(computation: Computation, target: Target) -> set[Strips]:
             widest[inst.operands[0]] = max(widest.get(inst.operands[0], 0), size, inst.shape.size)
         elif size and (inst.op.is_elementwise or inst.opcode in ("reshape", "get-tuple-element")):
             widest.update({x: max(widest.get(x, 0), size) for x in inst.operands})
-        elif size and (strips := as_strips(inst, target)) and size == inst.operands[0].shape.size:
-            found.add(strips)
+        elif inst.opcode == "reduce" and size == inst.operands[0].shape.size:
+            found.add(inst)
     return found

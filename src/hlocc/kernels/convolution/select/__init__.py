@@ -7,6 +7,7 @@ from hlocc.ir.rewrite import rewrite_module
 from hlocc.kernels.convolution import tuning
 from hlocc.kernels.convolution.op import MAX_NARROW_SIZE
 from hlocc.kernels.convolution.select.generated import as_depthwise, as_gemm
+from hlocc.kernels.convolution.select.hoisting import hoist_filters
 from hlocc.kernels.convolution.select.library import Library
 from hlocc.kernels.convolution.select.patches import as_dot, convolution_as_product
 from hlocc.kernels.convolution.select.recognition import recognize
@@ -17,10 +18,14 @@ _KERNEL_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)
 
 
 def select_convolutions(module: Module, context: Context) -> None:
+    if not any(inst.opcode == "convolution" for each in module.computations() for inst in each.instructions):
+        return
     library = Library(context)
     rewrite_module(
         module, lambda inst: _select(inst, context, library) if inst.opcode == "convolution" else None
     )
+    if context.enables("loops"):
+        hoist_filters(module)
 
 
 def _select(inst: Instruction, context: Context, library: Library) -> Instruction:
