@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from workloads import F32, WORKLOADS, workload
+from workloads import F32, WORKLOADS, gpt2_arguments, gpt2_block, gpt2_step, workload
 
 _FIXED = set(WORKLOADS)
 
@@ -208,6 +208,18 @@ def coordinate_mlp(rand, rng, points, width):
     sizes = (3, width, width, width, 4)
     weights = [rand(a, b, scale=a**-0.5, dtype=F32) for a, b in itertools.pairwise(sizes)]
     return jax.grad(loss), (weights, rand(points, 3, dtype=F32))
+
+
+@workload(tiny=(2, 2, 16, 32, 2, 64), cpu=(4, 2, 128, 256, 4, 4096), gpu=(12, 8, 1024, 768, 12, 50304))
+def gpt2_scan_train(rand, rng, layers, batch, length, width, heads, vocab):
+    """`gpt2_train` with its layers stacked, under `lax.scan`."""
+
+    def apply_blocks(x, blocks):
+        return lax.scan(lambda x, p: (gpt2_block(x, p, heads), None), x, blocks)[0]
+
+    params, *batch = gpt2_arguments(rand, rng, layers, batch, length, width, vocab)
+    params["blocks"] = jax.tree.map(lambda *leaves: np.stack(leaves), *params["blocks"])
+    return gpt2_step(apply_blocks), (params, *batch)
 
 
 FURTHER = {name: WORKLOADS.pop(name) for name in list(WORKLOADS) if name not in _FIXED}
