@@ -137,7 +137,9 @@ def scan_caches(scope, x):
         new = _updated(inner, layer_of(ys if is_carried else xs, axis, index))
         index = index if rng.random() < 0.9 else position(rng, count, trips)
         inner.pool += [new] * (rng.random() < 0.7)
-        return [inner.small(inner.binary(value)), xs, with_layer(ys, axis, index, new, rng)]
+        for part in [x for x in inner.pool if x.shape == value.shape]:
+            value = inner.binary(value, part)
+        return [value, xs, with_layer(ys, axis, index, new, rng)]
 
     def layers(outer, _, own):
         value, stack = own

@@ -11,7 +11,7 @@ from hlocc.ir import Module
 from hlocc.ir.printer import print_module
 from hlocc.ir.verifier import verify
 from hlocc.kernels import all_families
-from hlocc.kernels.attention.match import barriers_on_scores, fuse_attention
+from hlocc.kernels.attention.match import barriers_on_scores, fuse_attention, fusible_scores
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.convolution.select.recognition import channels_last
 from hlocc.kernels.matmul.select import select_matmuls
@@ -29,7 +29,9 @@ from hlocc.passes.inline import inline
 from hlocc.passes.layout import choose_layouts
 from hlocc.passes.loops.in_place import update_stacks_in_place
 from hlocc.passes.loops.optimize import optimize_loops, unroll_loops
+from hlocc.passes.loops.rematerialization import rematerialize
 from hlocc.passes.loops.sinking import sink_invariants
+from hlocc.passes.loops.slots import assign_slots
 from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
 from hlocc.plan import calls
@@ -63,6 +65,23 @@ def _expand(module: Module, context: Context) -> None:
     expand(module, context, all_families().expansions, all_families().custom_calls)
 
 
+def _rematerialize(module: Module, context: Context) -> None:
+    rematerialize(module, context, fusible_scores if context.enables("attention") else lambda *_: [])
+
+
+def _on_loops(run: Callable[[Module, Context], None]) -> Pass:
+    """Returns a pass that runs only on a module with loops, and tidies up for the next."""
+
+    def tidily(module: Module, context: Context) -> None:
+        if any(inst.opcode == "loop" for each in module.computations() for inst in each.instructions):
+            run(module, context)
+            if context.enables("simplify"):
+                simplify(module)
+            dce(module)
+
+    return Pass(tidily, optional=True)
+
+
 PASSES = {
     "inline": Pass(lambda module, _: inline(module), optional=False),
     "callbacks": Pass(describe_callbacks, optional=False),
@@ -77,10 +96,12 @@ PASSES = {
     "simplify": Pass(lambda module, _: simplify(module), optional=True),
     "barriers": Pass(lambda module, _: narrow_barriers(module, barriers_on_scores), optional=True),
     "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
-    "loops": Pass(optimize_loops, optional=True),
-    "stacks-in-place": Pass(lambda module, _: update_stacks_in_place(module), optional=True),
-    "unroll-loops": Pass(unroll_loops, optional=True),
-    "sink-invariants": Pass(lambda module, _: sink_invariants(module), optional=True),
+    "loops": _on_loops(optimize_loops),
+    "stacks-in-place": _on_loops(lambda module, _: update_stacks_in_place(module)),
+    "rematerialize": _on_loops(_rematerialize),
+    "sink-invariants": _on_loops(lambda module, _: sink_invariants(module)),
+    "unroll-loops": _on_loops(unroll_loops),
+    "slots": _on_loops(lambda module, _: assign_slots(module)),
     "split-reductions": Pass(split_reductions, optional=True),
     "prologue-epilogue": Pass(wrap_kernels, optional=True),
     "cse": Pass(lambda module, _: cse(module), optional=True),
@@ -91,11 +112,11 @@ PIPELINE = (
     *("inline", "dce", "callbacks", "collectives", "expand"),
     *("simplify", "constant-folding", "simplify", "cse", "dce"),
     # After folding, since a counted loop may lose its counter, and its condition then means nothing.
-    *("barriers", "dce", "loops", "dce", "guarded-writes", "dce"),
+    *("barriers", "dce", "loops", "guarded-writes", "dce"),
     # These look for one slice of each stack in a trip, so unrolling comes after them.
-    *("stacks-in-place", "simplify", "dce", "sink-invariants", "unroll-loops", "simplify", "dce"),
+    *("stacks-in-place", "rematerialize", "sink-invariants", "unroll-loops"),
     # Attention is found among plain dots, and a convolution may become one.
-    *("attention", "layout", "convolution", "dce", "matmul", "combine-collectives", "dce"),
+    *("attention", "slots", "layout", "convolution", "dce", "matmul", "combine-collectives", "dce"),
     *("split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
 

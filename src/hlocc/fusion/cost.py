@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hlocc.ir import Computation, Instruction, ops
 from hlocc.ir.graph import users_of
 from hlocc.loops.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
+from hlocc.passes.op_costs import MOVES, op_cost
 from hlocc.passes.pairwise import MIN_REPEATS, pairwise_terms
 from hlocc.targets import Target
 
@@ -21,27 +22,6 @@ _MAX_FEW_REPEATS, _MAX_COUNTED_REPEATS = 4, 8
 _MIN_UNCACHED_BYTES = 1 << 20
 _NEGLIGIBLE_LAUNCHES = 1 / 16
 _MAX_STENCIL_COST = 2  # of a value that is computed again for each neighbour
-_MOVES = {"reshape", "broadcast", "transpose", "slice", "reverse", "constant", "iota", "bitcast-convert"}
-_TRANSCENDENTALS = (
-    "exponential",
-    "exponential-minus-one",
-    "log",
-    "log-plus-one",
-    "tanh",
-    "erf",
-    "exp2",
-    "log2",
-)
-_OP_COSTS = {
-    **dict.fromkeys(("divide", "sqrt", "rsqrt", "gather"), 4),
-    **dict.fromkeys(_TRANSCENDENTALS, 12),
-    **dict.fromkeys(("sine", "cosine", "tan", "power", "atan2", "cbrt", "remainder"), 40),
-}
-
-
-def op_cost(opcode: str) -> int:
-    """About how many machine instructions an op takes for one element."""
-    return 0 if opcode in _MOVES else _OP_COSTS.get(opcode, 1)
 
 
 def is_unrolled(inst: Instruction) -> bool:
@@ -147,7 +127,7 @@ class Storage:
                 size = user.shape.leaves()[0].size if user.opcode in INDEX_MAPS else None
                 growth = 1 if size is None else size / max(inst.shape.size, 1)
                 growth *= prod(reduced_dims(user)) if user.opcode == "reduce-window" else 1
-                through = uses[user] if user.opcode in _MOVES and user not in self.stored else (1, 1)
+                through = uses[user] if user.opcode in MOVES and user not in self.stored else (1, 1)
                 count += through[0] * min(growth, 1) if user.opcode == "slice" else through[0]
                 repeats = max(repeats, through[1] * (1 if user.opcode in ("pad", "concatenate") else growth))
             uses[inst] = count, repeats
@@ -207,7 +187,7 @@ class Storage:
         users, repeats = self._uses[inst]
         if isinstance(inst.op, ops.Transpose) and inst.op.dimensions[-1] != inst.shape.rank - 1:
             return repeats >= MIN_REPEATS  # then it is read in strides only once
-        if inst.opcode in _MOVES or inst.shape.size == 0:
+        if inst.opcode in MOVES or inst.shape.size == 0:
             return False
         return self._is_costly_to_repeat(inst, expression, repeats) or (
             users > 1 and self._is_worth_sharing(inst, expression, users)
@@ -224,7 +204,7 @@ class Storage:
 
     def _is_costly_to_repeat(self, inst: Instruction, expression: _Expression, repeats: float) -> bool:
         """Whether computing each element `repeats` times, as under a broadcast, outweighs storing it."""
-        is_free = not expression.reads and expression.cost < _OP_COSTS["exponential"]
+        is_free = not expression.reads and expression.cost < op_cost("exponential")
         # Few repeats of a large array are cheaper to compute again than to send through memory.
         if is_free or (repeats <= _MAX_FEW_REPEATS and inst.shape.nbytes >= _MIN_UNCACHED_BYTES):
             return False

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlocc.fusion.cost import REDUCTIONS, has_index_map, op_cost
+from hlocc.fusion.cost import REDUCTIONS, has_index_map
 from hlocc.fusion.kernel import COLUMN, ROW, Buffer, FusedKernel, Store
 from hlocc.interpreter import evaluate
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
@@ -20,6 +20,7 @@ from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.loops import index as ix
 from hlocc.loops.elements import Coordinates, Elements, Guard, reduced_dims
 from hlocc.loops.index import Index
+from hlocc.passes.op_costs import op_cost
 from hlocc.targets import Target
 
 _MAX_FIELDS = 48  # scalars of state in one lane

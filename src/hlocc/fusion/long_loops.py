@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from hlocc.fusion.cost import op_cost
 from hlocc.fusion.lane_loops import as_lane_loop
 from hlocc.intmath import ceil_div
 from hlocc.ir import Computation, Instruction, build, ops
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import through_tuple
+from hlocc.passes.op_costs import op_cost
 from hlocc.targets import Target
 
 _MAX_KERNEL_SECONDS = 0.05

@@ -1,4 +1,4 @@
-"""The steps that the runtime itself serves: host callbacks and collectives."""
+"""The steps that need no kernel: host callbacks, collectives and slots."""
 
 import json
 
@@ -8,7 +8,7 @@ from hlocc.ir.match import combiner_opcode
 from hlocc.passes.callbacks import CALLBACK
 from hlocc.passes.collectives import COLLECTIVES
 from hlocc.plan.builder import Lowering, StepBuilder
-from hlocc.plan.steps import Tensor
+from hlocc.plan.steps import Slot, Step, Tensor
 
 
 def _lower_custom_call(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
@@ -60,7 +60,17 @@ def _lower_device_id(inst: Instruction, operands: list[Tensor], b: StepBuilder) 
     return b.call("collective", {"op": inst.opcode}, [], b.results).writes
 
 
+def _lower_slot(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    op, [result] = inst.op_as(ops.Slot), b.results
+    step = Step(Slot(op.first, op.stride), operands[:1], [result], [inst])
+    if isinstance(op, ops.WriteSlot):
+        step.reads, step.bases = [operands[1]], {result: operands[0]}
+    b.steps.append(step)
+    return b.results
+
+
 LOWERINGS: dict[str, Lowering] = {
+    **dict.fromkeys(("read-slot", "write-slot"), _lower_slot),
     "custom-call": _lower_custom_call,
     **dict.fromkeys(COLLECTIVES, _lower_collective),
     **dict.fromkeys(("replica-id", "partition-id"), _lower_device_id),

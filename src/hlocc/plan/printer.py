@@ -66,6 +66,9 @@ class _Printer:
     def _place(self, buffer: Buffer) -> str:
         if buffer is NOWHERE:
             return ""
+        if buffer.place:
+            stack, slot, _ = buffer.place
+            return f"{self._place(stack)}+{slot.first}{slot.stride:+}*trip"
         if not buffer.is_scratch:
             return " @constant" if buffer.literal else f" @argument{buffer.argument}"
         return f" @buffer{self._buffers[buffer]}" if buffer.offset is None else f" @scratch+{buffer.offset}"

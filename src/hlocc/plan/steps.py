@@ -6,24 +6,33 @@ on, each tensor lies in a buffer and every copy is a step. `assign-buffers` give
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hlocc.ir import Instruction, Literal, Shape
 from hlocc.plan.spec import KernelSpec
 
 
+class Place(NamedTuple):
+    """Part of another buffer, which moves with each trip of a loop."""
+
+    stack: "Buffer"
+    slot: "Slot"
+    body: "Plan"
+
+
 @dataclass(eq=False)
 class Buffer:
-    """Memory that one tensor after another occupies: an argument of the program, a constant, or scratch."""
+    """Memory that one tensor after another occupies: an argument of the program, a constant, scratch, or a slot."""
 
     size: int
     argument: int | None = None  # among the program's parameters, then its results
     literal: Literal | None = None
     offset: int | None = None  # in the scratch allocation
+    place: Place | None = None
 
     @property
     def is_scratch(self) -> bool:
-        return self.argument is None and self.literal is None
+        return self.argument is None and self.literal is None and self.place is None
 
 
 NOWHERE = Buffer(0)  # of a tensor before `bufferize`
@@ -73,6 +82,17 @@ class Switch:
     branches: list["Plan"]
 
 
+@dataclass(frozen=True)
+class Slot:
+    """Runs nothing, in a counted loop's body. It says that a tensor lies `first + stride * trip` bytes into a stack.
+
+    With a base, the step puts its one read there. Without, its one write is what lies there in its one read.
+    """
+
+    first: int
+    stride: int
+
+
 class Barrier:
     """Runs nothing. The steps that come `after` it wait for all that it reads."""
 
@@ -85,7 +105,7 @@ class Wait:
     """Makes the host wait for the device, by fetching the step's one read."""
 
 
-Work = Launch | LibraryCall | Loop | Switch | Barrier | Copy | Wait
+Work = Launch | LibraryCall | Loop | Switch | Slot | Barrier | Copy | Wait
 
 
 @dataclass(eq=False)
@@ -125,6 +145,10 @@ class Plan:
     steps: list[Step]
     results: list[Tensor]
     donations: dict[int, int] = field(default_factory=dict)  # a parameter starts in the memory of a result
+
+    @property
+    def has_slots(self) -> bool:
+        return any(isinstance(step.work, Slot) for step in self.steps)
 
     def walk(self) -> Iterator["Plan"]:
         """The plans inside this one, innermost first, and then itself."""

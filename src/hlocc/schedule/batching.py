@@ -6,7 +6,7 @@ It runs before the schedule, since its members may be anywhere in the program.
 from hlocc.fusion.kernel import FusedKernel
 from hlocc.intmath import ceil_div
 from hlocc.plan.composite import in_parallel
-from hlocc.plan.steps import Barrier, Launch, Plan, Step, Tensor
+from hlocc.plan.steps import Barrier, Launch, Plan, Slot, Step, Tensor
 
 _MAX_ARGUMENTS = 480  # pointers that fit in a GPU's 4 KiB of kernel parameters
 _MAX_HELD = 1 << 20  # bytes of scratch that one member may keep live for longer than it would alone
@@ -34,8 +34,9 @@ def _independent_launches(plan: Plan) -> dict[tuple[int, int, FusedKernel], dict
     Steps at one depth cannot depend on each other, nor can those that no step waits for.
     """
     depth: dict[Tensor, int] = {}
-    consumed = {value for step in plan.steps for value in step.inputs()}
-    results = set(plan.results)
+    slots = [step for step in plan.steps if isinstance(step.work, Slot)]
+    consumed = {value for step in plan.steps if not isinstance(step.work, Slot) for value in step.inputs()}
+    results = {*plan.results, *(value for step in slots for value in step.reads)}
     last_effect = barriers = 0
     found: dict[tuple[int, int, FusedKernel], dict[Step, int]] = {}
     for step in plan.steps:

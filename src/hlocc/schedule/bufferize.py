@@ -14,7 +14,20 @@ from hlocc.ir import Literal, dtypes
 from hlocc.loops import index as ix
 from hlocc.loops.scalar import Node
 from hlocc.plan.spec import LlvmKernel
-from hlocc.plan.steps import NOWHERE, Barrier, Buffer, Copy, Launch, Loop, Plan, Step, Switch, Tensor
+from hlocc.plan.steps import (
+    NOWHERE,
+    Barrier,
+    Buffer,
+    Copy,
+    Launch,
+    Loop,
+    Place,
+    Plan,
+    Slot,
+    Step,
+    Switch,
+    Tensor,
+)
 
 # Overwriting a dying input makes a variant of the kernel, to be compiled, so a small one is left alone.
 _MIN_OVERWRITTEN_BYTES = 1 << 22
@@ -72,17 +85,26 @@ class _Scope:
         self.wanted = {
             v: buffer for v, buffer in reversed([*zip(plan.results, results)]) if buffer in self.writable
         }
-        self.last_use = {value: n for n, step in enumerate(plan.steps) for value in step.inputs()}
-        self.last_use.update(dict.fromkeys(plan.results, len(plan.steps)))
-        self.made = {value for step in plan.steps for value in step.writes}
+        self.slots = {s: self._slot_of(s, s.work) for s in plan.steps if isinstance(s.work, Slot)}
+        self.work = [step for step in plan.steps if step not in self.slots]
+        self.made = {value for step in self.work for value in step.writes}
+        self.last_use = {value: n for n, step in enumerate(self.work) for value in step.inputs()}
+        self.last_use.update(dict.fromkeys(plan.results, len(self.work)))
+        for step, buffer in self.slots.items():
+            if step.bases and step.reads[0] in self.made:
+                self.wanted[step.reads[0]], self.last_use[step.reads[0]] = buffer, len(self.work)
+                self.writable.add(buffer)
         # A chain of in-place updates starts in the buffer where it must end.
-        for number in reversed(range(len(plan.steps))):
-            for value in plan.steps[number].writes:
+        for number in reversed(range(len(self.work))):
+            for value in self.work[number].writes:
                 if value in self.wanted and (earlier := self._replaced(value, number)):
                     self.wanted.setdefault(earlier, self.wanted[value])
 
     def run(self) -> None:
-        for number, step in enumerate(self.plan.steps):
+        # Slots come first and last, where they keep no launches apart.
+        late = [step for step in self.slots if step.reads[0] in self.made]
+        self._enter_slots([step for step in self.slots if step not in late])
+        for number, step in enumerate(self.work):
             reads = [self._buffer(value) for value in step.reads]
             bases = {}
             for value in step.writes:
@@ -93,8 +115,20 @@ class _Scope:
             self._enter(step, reads, [value.buffer for value in step.writes])
             if not isinstance(step.work, Barrier):
                 self.steps.append(with_aliases(replace(step, bases=bases, overwrites={}, after=[])))
+        self._enter_slots(late)
         self.plan.results = self._delivered()
         self.plan.steps = self.steps
+
+    def _enter_slots(self, steps: list[Step]) -> None:
+        for step in steps:
+            [value], buffer = step.writes, self.slots[step]
+            value.buffer = step.bases[value].buffer if step.bases else buffer
+            reads = [self._moved(step.reads[0], buffer)] if step.bases else step.reads
+            self.steps.append(replace(step, reads=reads, after=[]))
+
+    def _slot_of(self, step: Step, slot: Slot) -> Buffer:
+        [part], [stack] = (step.reads, step.bases.values()) if step.bases else (step.writes, step.reads)
+        return Buffer(part.shape.nbytes, place=Place(self._buffer(stack), slot, self.plan))
 
     def _buffer(self, value: Tensor) -> Buffer:
         if value.buffer is NOWHERE:  # no step writes a constant or an empty array
@@ -105,7 +139,7 @@ class _Scope:
 
     def _replaced(self, value: Tensor, number: int) -> Tensor | None:
         """A tensor that dies in this step, and whose buffer `value` does well to take."""
-        step = self.plan.steps[number]
+        step = self.work[number]
         if value in step.bases:
             base = step.bases[value]
             return base if self.last_use[base] == number and step.inputs().count(base) == 1 else None

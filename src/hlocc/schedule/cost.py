@@ -6,9 +6,9 @@ from math import prod
 
 from hlocc.dsl import BLOCK, KernelBuilder
 from hlocc.dsl.builder import BlockSizeError
-from hlocc.fusion.cost import op_cost
 from hlocc.fusion.kernel import FusedKernel
 from hlocc.fusion.long_loops import lane_seconds
+from hlocc.passes.op_costs import op_cost
 from hlocc.plan.composite import CompositeKernel
 from hlocc.plan.spec import KernelSpec, LlvmKernel
 from hlocc.plan.steps import Launch, Loop, Plan, Step

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hlocc.intmath import round_up
 from hlocc.ir import Instruction
 from hlocc.plan.spec import KernelSpec
-from hlocc.plan.steps import Buffer, Copy, Launch, LibraryCall, Loop, Plan, Step, Switch, Tensor, Wait
+from hlocc.plan.steps import Buffer, Copy, Launch, LibraryCall, Loop, Plan, Slot, Step, Switch, Wait
 from hlocc.program import thunks as t
 from hlocc.schedule.heap import packed_size, scratch_lifetimes
 
@@ -25,7 +25,7 @@ def emit_thunks(plan: Plan) -> Assignment:
     thunks = emitter.thunks(plan)
     reports = [
         t.BufferReport(
-            emitter.slice(x.tenant), repr(x.tenant.shape), _origin(x.tenant.origin), x.first, x.last
+            emitter.slice(x.tenant.buffer), repr(x.tenant.shape), _origin(x.tenant.origin), x.first, x.last
         )
         for x in lifetimes.values()
     ]
@@ -42,12 +42,24 @@ class _Emitter:
         self.kernels: dict[KernelSpec, int] = {}
         self.constants = bytearray()
         self._constant_offsets: dict[Buffer, int] = {}
+        self._trips: dict[Plan, int] = {}  # the current one, of each body with slots
 
     def thunks(self, plan: Plan) -> tuple[t.Thunk, ...]:
-        return tuple(map(self._thunk, plan.steps))
+        thunks: list[t.Thunk] = []
+        for step in plan.steps:
+            if isinstance(loop := step.work, Loop) and loop.body.has_slots:
+                for trip in range(loop.trip_count or 0):
+                    self._trips[loop.body] = trip
+                    thunks += self.thunks(loop.body)
+            elif not isinstance(step.work, Slot):
+                thunks.append(self._thunk(step))
+        return tuple(thunks)
 
-    def slice(self, value: Tensor) -> t.Slice:
-        buffer = value.buffer
+    def slice(self, buffer: Buffer) -> t.Slice:
+        if buffer.place:
+            stack, slot, body = buffer.place
+            allocation, offset, _ = self.slice(stack)
+            return t.Slice(allocation, offset + slot.first + slot.stride * self._trips[body], buffer.size)
         if buffer.argument is not None:
             return t.Slice(t.FIRST_PARAMETER + buffer.argument, 0, buffer.size)
         if buffer.literal is None:
@@ -58,7 +70,10 @@ class _Emitter:
         return t.Slice(t.CONSTANTS, self._constant_offsets[buffer], buffer.size)
 
     def _thunk(self, step: Step) -> t.Thunk:
-        slices, origins = tuple(map(self.slice, step.arguments)), tuple(map(_origin, step.origins))
+        slices, origins = (
+            tuple(self.slice(x.buffer) for x in step.arguments),
+            tuple(map(_origin, step.origins)),
+        )
         types = tuple(value.shape.dtype.name for value in step.writes)
         match step.work:
             case Launch(spec):
@@ -70,7 +85,7 @@ class _Emitter:
                 return t.CopyThunk(*slices)
             case Loop(condition, body, None):
                 return t.WhileThunk(
-                    self.thunks(condition), self.slice(condition.results[0]), self.thunks(body), None
+                    self.thunks(condition), self.slice(condition.results[0].buffer), self.thunks(body), None
                 )
             case Loop(_, body, trip_count):
                 return t.WhileThunk((), None, self.thunks(body), trip_count)

@@ -28,7 +28,7 @@ def _paced(step: Step) -> list[Step]:
     byte = Literal(np.zeros((), np.uint8))
     wait = Step(Wait(), [Tensor(byte.shape, step.origins[-1], byte)], [], [], has_side_effect=True)
     length = int((loop.trip_count or 0) * _SECONDS_BETWEEN_WAITS / seconds(step))
-    if loop.trip_count is None or length <= 1:
+    if loop.trip_count is None or length <= 1 or loop.body.has_slots:
         loop.body.steps.append(wait)
         return [step]
     runs, rest = divmod(loop.trip_count, length)

@@ -8,11 +8,11 @@ from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
 
-from hlocc.fusion.cost import op_cost
 from hlocc.fusion.kernel import BATCH, COLUMN, ROW, FusedKernel
 from hlocc.intmath import ceil_div
 from hlocc.loops import index as ix
 from hlocc.loops.index import QUOTIENT, Index
+from hlocc.passes.op_costs import op_cost
 
 VECTOR_BYTES = 16  # of a GPU's widest access
 _MIN_TRANSPOSED = 8  # elements along each side

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from math import prod
 from statistics import median_low
 
-from hlocc.fusion.cost import op_cost
 from hlocc.fusion.emit.access import (
     element_cost,
     line_length,
@@ -19,6 +18,7 @@ from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel
 from hlocc.intmath import ceil_div, next_power_of_two
 from hlocc.ir import dtypes
 from hlocc.loops.scalar import Node, dependents, reachable
+from hlocc.passes.op_costs import op_cost
 from hlocc.targets import Target
 
 TASK_COST = 1 << 17  # scalar operations that are worth handing to another thread

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hlocc.errors import InvalidProgramError
 from hlocc.ir.graph import Instruction
-from hlocc.ir.ops.base import ONE_OR_MORE, Axes, Combining, Shapes, define
+from hlocc.ir.ops.base import ONE_OR_MORE, Axes, Combining, InternalOp, Shapes, abstract, define
 from hlocc.ir.ops.movement import Movement
 from hlocc.ir.ops.rules import (
     combined_types,
@@ -40,6 +40,36 @@ class DynamicUpdateSlice(Movement):
         require(len(operands) >= 2, "expected an operand and an update")
         _require_window(operands[0], operands[1].dims, operands[2:])
         return Shape(same_dtype(operands[:2]), operands[0].dims)
+
+
+@abstract
+class Slot(InternalOp):
+    """A contiguous slice that starts `first + stride * trip` bytes into its stack, in a counted loop's body."""
+
+    first: int
+    stride: int
+
+
+@define("read-slot", ONE_OR_MORE)
+class ReadSlot(Slot):
+    """A `dynamic-slice` of an invariant."""
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        return DynamicSlice(declared.dims).infer(operands, declared)
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        return Instruction(DynamicSlice(inst.dims), inst.shape, inst.operands)
+
+
+@define("write-slot", ONE_OR_MORE)
+class WriteSlot(Slot):
+    """A `dynamic-update-slice` of state that nothing else in the body uses."""
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        return DynamicUpdateSlice().infer(operands, declared)
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        return Instruction(DynamicUpdateSlice(), inst.shape, inst.operands)
 
 
 def _index_batch(

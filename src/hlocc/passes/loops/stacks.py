@@ -9,6 +9,8 @@ from hlocc.passes.loops.counting import values_by_trip
 from hlocc.passes.loops.open_loop import OpenLoop
 from hlocc.passes.loops.windows import Window
 
+_UPDATES = ("dynamic-update-slice", "write-slot")
+
 
 class Sweep(NamedTuple):
     """A window that moves along one axis of a stack."""
@@ -63,7 +65,7 @@ def fills(loop: OpenLoop) -> dict[int, Fill]:
 def overwritten_state(inst: Instruction) -> set[int]:
     """Returns the numbers of the operands whose values do not matter, since the loop replaces every element."""
     op = inst.op_as(ops.Loop)
-    has_writes = any(x.opcode == "dynamic-update-slice" for x in op.body.results)
+    has_writes = any(x.opcode in _UPDATES for x in op.body.results)
     if not has_writes or op.trip_count is None or inst.has_side_effect():
         return set()
     loop, found = OpenLoop.of(op, inst.operands), set()
@@ -83,7 +85,7 @@ def _unread_state(loop: OpenLoop) -> dict[int, list[Instruction]]:
     users, found = loop.users(), {}
     for number in loop.changing:
         writes, value = [], loop.state[number]
-        while len(users[value]) == 1 and (user := users[value][0]).opcode == "dynamic-update-slice":
+        while len(users[value]) == 1 and (user := users[value][0]).opcode in _UPDATES:
             if value in user.operands[1:]:
                 break
             writes.append(value := user)

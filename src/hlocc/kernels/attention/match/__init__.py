@@ -8,6 +8,9 @@
 and `bounds` find the tiles that the mask rules out, and `building` makes the ops.
 """
 
+from collections.abc import Collection
+from contextlib import suppress
+
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import post_order, users_of
 from hlocc.kernels.attention.match.building import Builder, successors_of
@@ -37,6 +40,17 @@ def barriers_on_scores(computation: Computation) -> set[Instruction]:
         for user in region.consumers
         if user.opcode == "barrier" and region.has_softmax() and region.has_values()
     }
+
+
+def fusible_scores(computation: Computation, among: Collection[Instruction]) -> list[Instruction]:
+    """The dots among some instructions that give the scores of an attention which can be fused."""
+    users, order = users_of(computation), {inst: n for n, inst in enumerate(computation.instructions)}
+    dots = []
+    for region in (Region(dot, users) for dot in _exponentiated_dots(computation) if dot in among):
+        with suppress(NotFusedError):
+            if region.has_softmax():
+                dots.append(match(region, order).region.dot)
+    return dots
 
 
 def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
