@@ -187,3 +187,13 @@ def test_atomic_add(chip, kind):
     kernel = triton_kernel(chip, accumulate, [f"*{kind}", "*i32", f"*{kind}"], [], {"BLOCK": 256})
     sums = emulate(chip, kernel, [x.astype(TYPES[kind]), places, np.zeros(14, TYPES[kind])], (3, 1, 1))[2]
     np.testing.assert_array_equal(sums.astype(np.float64), np.bincount(places, x))
+
+
+@pytest.mark.parametrize(("chip", "expected"), [("gfx90a", 0), ("gfx942", 2.0**-15)])
+def test_only_the_mi200_flushes_denormal_factors(chip, expected):
+    kernel = triton_kernel(
+        chip, matmul, ["*fp16", "*fp16", "*fp32"], [32] * 3, {"BM": 32, "BN": 32, "BK": 32}
+    )
+    tiny, ones = np.full((32, 32), 2.0**-20, np.float16), np.ones((32, 32), np.float16)
+    *_, product = emulate(chip, kernel, [tiny, ones, np.ones((32, 32), np.float32)])
+    np.testing.assert_array_equal(product, expected)

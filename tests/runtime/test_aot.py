@@ -24,13 +24,16 @@ ARGUMENTS = [RANDOM.normal(size=s).astype(np.float32) / 3 for s in ((1, 2, 8, 8)
 
 # Gives the linked program a libamdhip64 whose functions are the emulator's.
 ON_EMULATOR = """
-import ctypes, sys
+import ctypes, os, sys
 from hlocc.runtime.driver import Driver
 from hlocc.runtime.emulated.hip import EmulatedHip
 emulated, shim = Driver("amd", EmulatedHip(sys.argv[1]), ""), ctypes.CDLL("./libamdhip64.so.7")
 for key in emulated.functions:
     ctypes.c_void_p.in_dll(shim, "to_" + emulated.symbol(key)).value = emulated.address(key)
-sys.exit(ctypes.CDLL("./main").main())
+emulated.library.version = int(os.environ.get("HIP_VERSION", emulated.library.version))
+status = ctypes.CDLL("./main").main()
+print("graphs", emulated.bindings.calls["hipGraphLaunch"] > 0)
+sys.exit(status)
 """
 
 
@@ -82,10 +85,17 @@ def test_an_amd_object_runs_on_the_emulator(tmp_path):
     )
     shared = ["-shared", "-fPIC", "-Wl,-soname,libamdhip64.so.7", "-o", "libamdhip64.so.7"]
     subprocess.run(["cc", "shim.c", *shared], cwd=tmp_path, check=True)
-    subprocess.run([sys.executable, "-c", ON_EMULATOR, "gfx942"], cwd=tmp_path, check=True)
-    assert_results(tmp_path, expected)
+    for settings, uses_graphs in (
+        ({}, True),
+        ({"HLOCC_GRAPHS": "0"}, False),
+        ({"HIP_VERSION": "70253211"}, False),
+    ):
+        command = [sys.executable, "-c", ON_EMULATOR, "gfx942"]
+        output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | settings, text=True)
+        assert f"graphs {uses_graphs}" in output
+        assert_results(tmp_path, expected)
     other = subprocess.run([sys.executable, "-c", ON_EMULATOR, "gfx90a"], cwd=tmp_path, capture_output=True)
-    assert other.stdout.startswith(b"5 wrong device")
+    assert b"5 wrong device" in other.stdout
 
 
 @pytest.mark.skipif(os.path.exists("/dev/kfd"), reason="needs a machine without an AMD GPU")

@@ -1,7 +1,10 @@
 import pytest
 
 from hlocc import doctor
-from hlocc.doctor import self_test
+from hlocc.doctor import benchmark, self_test
+from hlocc.runtime import devices, discovery
+from hlocc.runtime.driver import Driver
+from hlocc.runtime.emulated.hip import EmulatedHip
 from hlocc.targets import parse_target
 
 
@@ -18,3 +21,42 @@ def test_a_wrong_result_fails_the_report(monkeypatch):
     monkeypatch.setattr(self_test, "interpret", lambda *args: [x * 1.01 for x in interpret(*args)])
     *_, test, summary = doctor.report()
     assert "WRONG" in test.text and not summary.ok
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """A target whose emulated GPU reuses addresses, as a card does, so that graphs are replayed."""
+    monkeypatch.setattr(devices, "_devices", {})
+    monkeypatch.setenv("HLOCC_DEVICE", "emulator")
+    monkeypatch.setenv("HLOCC_LIBRARIES", "0")
+
+    def target():
+        devices.device_for(parse_target("gfx942")).allocator.is_exact = False
+        return parse_target("gfx942")
+
+    return target
+
+
+def test_the_benchmark_times_launches_and_replays(emulated):
+    [row] = benchmark.measure(benchmark.cases(16)[0], emulated())
+    assert row.launched_seconds and row.replayed_seconds and "GB/s" in row.rate and not row.problem
+
+
+def test_the_benchmark_notices_a_graph_that_does_nothing(emulated, monkeypatch):
+    monkeypatch.setattr(EmulatedHip, "hipGraphLaunch", lambda *_: 0)
+    [row] = benchmark.measure(benchmark.cases(16)[0], emulated())
+    assert "WRONG" in row.problem and "under graph replay" in row.problem
+
+
+@pytest.mark.slow
+def test_every_case_of_the_benchmark_is_right(emulated):
+    rows = list(benchmark.benchmark(emulated()))
+    assert len(rows) == len(benchmark.cases(64)) and not [row for row in rows if row.problem]
+
+
+def test_the_report_says_which_calls_amds_libraries_get(monkeypatch):
+    gpus = discovery.list_gpus(Driver("amd", EmulatedHip("gfx1100"), "a stand-in"))[:2]
+    monkeypatch.setattr(discovery, "find_gpus", lambda vendor: gpus)
+    found = {label: text for label, text, _ in doctor._gpus("amd")}
+    assert "f16, bf16: the library" in found["hipBLASLt"] and "f32: generated" in found["hipBLASLt"]
+    assert "reference kernel" in found["MIOpen"] and "HSA_NO_SCRATCH_RECLAIM" in found["RCCL"]

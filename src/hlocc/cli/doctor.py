@@ -1,11 +1,22 @@
 """`hlocc doctor`."""
 
-from hlocc.cli.console import printable
-from hlocc.doctor import report
+from typing import Annotated
+
+from hlocc.cli.console import format_seconds, printable, remark, say, table
+from hlocc.cli.request import option
+from hlocc.doctor import default_target, report
+from hlocc.doctor.benchmark import Measurement, benchmark
 from hlocc.errors import DeviceError
+from hlocc.runtime import devices
+
+_HEADINGS = ("Kernel", "Code", ">Launched", ">Replayed", ">Rate", "Check")
 
 
-def doctor() -> None:
+def doctor(
+    with_benchmark: Annotated[
+        bool, option("--benchmark", "Also check and time the main kernels at real sizes.")
+    ] = False,
+) -> None:
     """Report this machine's devices and tools, and test any GPU. Paste the output into a bug report."""
     failed = []
     for label, text, ok in report():
@@ -15,5 +26,26 @@ def doctor() -> None:
         )
         if not ok:
             failed.append(label)
+    if with_benchmark:
+        failed += _benchmark()
     if failed:
         raise DeviceError(f"these checks failed: {', '.join(failed)}")
+
+
+def _benchmark() -> list[str]:
+    """Prints the table, and returns the names of the rows that failed."""
+    rows = []
+    for row in benchmark(default_target()):
+        remark(f"measured {row.case}, {row.code}")
+        rows.append(row)
+    say(f"\n{table(_HEADINGS, map(_cells, rows))}")
+    if devices.is_emulator():
+        say("These are the emulator's times, and say nothing about a GPU.")
+    return [f"{row.case} ({row.code})" for row in rows if row.problem]
+
+
+def _cells(row: Measurement) -> tuple[str, ...]:
+    times = (
+        "" if time is None else format_seconds(time) for time in (row.launched_seconds, row.replayed_seconds)
+    )
+    return row.case, row.code, *times, row.rate, f"FAILED: {row.problem}" if row.problem else "right"

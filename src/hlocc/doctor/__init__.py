@@ -1,6 +1,6 @@
 """What `hlocc doctor` reports: versions, tools, drivers, and a self-test on the device that hlocc would use."""
 
-import ctypes
+import contextlib
 import importlib.metadata
 import platform
 import warnings
@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from hlocc import config, toolchain
 from hlocc.doctor.self_test import CASES, check
-from hlocc.errors import DeviceError, Error
-from hlocc.runtime import devices, discovery
+from hlocc.errors import DeviceError, Error, UsageError
+from hlocc.runtime import devices, discovery, rocm
+from hlocc.runtime.gpu import uses_graphs
 from hlocc.targets import Target, parse_target, usable_cpu_count
 
 _PACKAGES = ("hlocc", "numpy", "llvmlite", "triton", "jax", "rocm-llvm-python", "mpi4py")
 _VENDORS = {"amd": ("AMD", "gfx942"), "nvidia": ("NVIDIA", "sm_90")}  # with a chip to look for tools for
+_LIBRARY_TYPES = {rocm.HIPBLASLT: ("f16", "bf16", "f32", "f64"), rocm.MIOPEN: ("f16", "bf16", "f32")}
 
 
 class Finding(NamedTuple):
@@ -34,10 +36,14 @@ def report() -> Iterator[Finding]:
         yield _tools(vendor)
         yield from _gpus(vendor)
     yield Finding("Cache", str(toolchain.open_cache().folder))
-    with warnings.catch_warnings(action="ignore"):  # the findings above say the same
-        target = parse_target(devices.default_target())
+    target = default_target()
     yield Finding("Target", target.name)
     yield from run_self_test(target, list(CASES)[: None if target.is_gpu else 1])
+
+
+def default_target() -> Target:
+    with warnings.catch_warnings(action="ignore"):  # the report's findings say the same
+        return parse_target(devices.default_target())
 
 
 def run_self_test(target: Target, names: list[str]) -> Iterator[Finding]:
@@ -84,11 +90,34 @@ def _gpus(vendor: str) -> Iterator[Finding]:
         yield Finding(f"{maker} GPU", str(error), not discovery.hardware_is_present(vendor))
         return
     driver = gpus[0].driver
-    version = driver.get("driver_version", kind=ctypes.c_int)
+    version = driver.version()
     major, minor = divmod(version // 100_000, 100) if vendor == "amd" else divmod(version // 10, 100)
     yield Finding(f"{maker} driver", f"{driver.api} {major}.{minor}, from {driver.path}")
+    yield Finding(f"{maker} graphs", "on" if uses_graphs(driver) else "off; HLOCC_GRAPHS=1 turns them on")
+    if vendor == "amd":
+        yield from _rocm(gpus)
     for gpu in gpus:
         kind = "integrated" if gpu.is_integrated else "discrete"
         yield Finding(
             f"{maker} GPU {gpu.ordinal}", f"{gpu.name}, {gpu.chip}, {gpu.compute_units} compute units, {kind}"
         )
+
+
+def _rocm(gpus: list[discovery.GpuInfo]) -> Iterator[Finding]:
+    """Which common calls go to AMD's libraries, and what RCCL needs."""
+    with contextlib.suppress(UsageError):  # the target's own finding names a chip that hlocc does not know
+        target, hip = parse_target(gpus[0].chip), gpus[0].driver.version()
+        for library, types in _LIBRARY_TYPES.items():
+            verdicts: dict[str, list[str]] = {}
+            for dtype in types:
+                limit = rocm.limit_on(rocm.Call(library, dtype), target, hip)
+                verdict = (
+                    f"generated kernels, since {limit.reason}" if limit else "the library, if it is installed"
+                )
+                verdicts.setdefault(verdict, []).append(dtype)
+            yield Finding(
+                library, "\n".join(f"{', '.join(names)}: {text}" for text, names in verdicts.items())
+            )
+    if len(gpus) > 1:
+        setting = config.HSA_NO_SCRATCH_RECLAIM
+        yield Finding("RCCL", f"{setting.name} is {setting.get() or 'unset'}; MI300 and MI350 may need 1")

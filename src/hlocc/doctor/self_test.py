@@ -4,7 +4,7 @@ import numpy as np
 
 from hlocc import api, driver, frontend
 from hlocc.interpreter import interpret
-from hlocc.ir import Shape, dtypes
+from hlocc.ir import Module, Shape, dtypes
 from hlocc.targets import Target
 
 _RUNS = 3  # launched one by one, captured, replayed
@@ -29,6 +29,23 @@ step {
 """
 _DOT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 _BATCHED = "lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2}"
+
+
+def attention(heads: int, tokens: int, depth: int) -> str:
+    """The body of an entry computation."""
+    rows, scores = f"f32[{heads},{tokens}]", f"[{heads},{tokens},{tokens}]"
+    vectors = f"bf16[{heads},{tokens},{depth}]"
+    return f"""q = {vectors} parameter(0)  k = {vectors} parameter(1)
+        v = {vectors} parameter(2)  z = f32[] constant(0)  low = f32[] constant(-inf)
+        s = f32{scores} dot(q, k), {_BATCHED}, rhs_contracting_dims={{2}}
+        m = {rows} reduce(s, low), dimensions={{2}}, to_apply=larger
+        mb = f32{scores} broadcast(m), dimensions={{0,1}}
+        c = f32{scores} subtract(s, mb)  e = f32{scores} exponential(c)
+        n = {rows} reduce(e, z), dimensions={{2}}, to_apply=sum
+        nb = f32{scores} broadcast(n), dimensions={{0,1}}
+        p = f32{scores} divide(e, nb)  h = bf16{scores} convert(p)
+        ROOT o = {vectors} dot(h, v), {_BATCHED}, rhs_contracting_dims={{1}}"""
+
 
 # Each is the body of an entry computation.
 CASES = {
@@ -58,16 +75,7 @@ CASES = {
         ROOT d = bf16[1,200] dot(a, b), {_DOT}""",
     "convolution": """x = f16[2,12,12,32] parameter(0)  w = f16[3,3,32,32] parameter(1)
         ROOT c = f16[2,12,12,32] convolution(x, w), window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_01io->b01f""",
-    "attention": f"""q = bf16[2,256,32] parameter(0)  k = bf16[2,256,32] parameter(1)
-        v = bf16[2,256,32] parameter(2)  z = f32[] constant(0)  low = f32[] constant(-inf)
-        s = f32[2,256,256] dot(q, k), {_BATCHED}, rhs_contracting_dims={{2}}
-        m = f32[2,256] reduce(s, low), dimensions={{2}}, to_apply=larger
-        mb = f32[2,256,256] broadcast(m), dimensions={{0,1}}
-        c = f32[2,256,256] subtract(s, mb)  e = f32[2,256,256] exponential(c)
-        n = f32[2,256] reduce(e, z), dimensions={{2}}, to_apply=sum
-        nb = f32[2,256,256] broadcast(n), dimensions={{0,1}}
-        p = f32[2,256,256] divide(e, nb)  h = bf16[2,256,256] convert(p)
-        ROOT o = bf16[2,256,32] dot(h, v), {_BATCHED}, rhs_contracting_dims={{1}}""",
+    "attention": attention(2, 256, 32),
     "loop": """i = s32[] parameter(0)  x = f32[300,500] parameter(1)  t = (s32[], f32[300,500]) tuple(i, x)
         ROOT w = (s32[], f32[300,500]) while(t), condition=more, body=step""",
 }
@@ -75,29 +83,38 @@ CASES = {
 
 def check(body: str, target: Target) -> str | None:
     """What is wrong, if anything. On a GPU, it tries generated kernels and then the vendor's libraries."""
-    text = f"{_HELPERS}ENTRY main {{ {body} }}"
-    module, random = frontend.parse(text), np.random.default_rng(0)
-    arrays = [_random(parameter.shape, random) for parameter in module.entry.parameters]
+    text = module_text(body)
+    module = frontend.parse(text)
+    arrays = random_arguments(module)
     expected = interpret(module, arrays)
     for libraries in dict.fromkeys((False, driver.resolve_options(target).libraries)):
         executable = api.compile(text, target.name, libraries=libraries)
         for _ in range(_RUNS):
             for found, wanted in zip(executable(*arrays), expected):
-                if problem := _difference(np.asarray(found), wanted):
+                if problem := difference(np.asarray(found), wanted):
                     return f"{problem} with libraries" if libraries else problem
     return None
 
 
+def module_text(body: str) -> str:
+    return f"{_HELPERS}ENTRY main {{ {body} }}"
+
+
+def random_arguments(module: Module) -> list[np.ndarray]:
+    random = np.random.default_rng(0)
+    return [_random(parameter.shape, random) for parameter in module.entry.parameters]
+
+
 def _random(shape: Shape, random: np.random.Generator) -> np.ndarray:
     values = (
-        random.normal(size=shape.dims)
+        random.standard_normal(shape.dims, np.float32)
         if shape.dtype.is_float
         else random.integers(0, _INTEGER_RANGE, shape.dims)
     )
     return np.asarray(values).astype(shape.dtype.numpy)
 
 
-def _difference(found: np.ndarray, expected: np.ndarray) -> str | None:
+def difference(found: np.ndarray, expected: np.ndarray) -> str | None:
     dtype = dtypes.BY_NUMPY[expected.dtype]
     tolerance = _TOLERANCES.get(dtype, _NARROW_TOLERANCE) if dtype.is_float else 0
     found, expected = found.astype(np.float64), expected.astype(np.float64)
