@@ -38,8 +38,10 @@ def emulated(monkeypatch):
 
 
 def test_the_benchmark_times_launches_and_replays(emulated):
-    [row] = benchmark.measure(benchmark.cases(16)[0], emulated())
-    assert row.launched_seconds and row.replayed_seconds and "GB/s" in row.rate and not row.problem
+    [row] = benchmark.measure(benchmark.cases(16)[1], target := emulated())
+    assert row.launched_seconds and row.replayed_seconds and not row.problem
+    assumed = target.machine.bandwidth.value
+    assert f"bandwidth={row.rate:.3g} (assumed {assumed:.3g})" in benchmark.tuning_row(target, [row])
 
 
 def test_the_benchmark_notices_a_graph_that_does_nothing(emulated, monkeypatch):

@@ -69,7 +69,8 @@ const char *${name}_error_string(int status);
 """)
 
 _RUN_ON_DEVICE = Template("""
-/* The same for arrays in the GPU's memory, each aligned to 16 bytes. Work that fills them must be complete. */
+/* The same for arrays in the GPU's memory, each aligned to 16 bytes. Work that fills them must be complete.
+   On AMD they must come from hipMalloc, since float atomics can be lost in managed or pinned memory. */
 int ${name}_run_on_device(${name}_context *context, const void *const *arguments, void *const *results);
 """)
 

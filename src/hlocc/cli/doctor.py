@@ -5,7 +5,7 @@ from typing import Annotated
 from hlocc.cli.console import format_seconds, printable, remark, say, table
 from hlocc.cli.request import option
 from hlocc.doctor import default_target, report
-from hlocc.doctor.benchmark import Measurement, benchmark
+from hlocc.doctor.benchmark import Measurement, benchmark, tuning_row
 from hlocc.errors import DeviceError
 from hlocc.runtime import devices
 
@@ -34,18 +34,22 @@ def doctor(
 
 def _benchmark() -> list[str]:
     """Prints the table, and returns the names of the rows that failed."""
-    rows = []
-    for row in benchmark(default_target()):
-        remark(f"measured {row.case}, {row.code}")
+    target, rows = default_target(), []
+    for row in benchmark(target):
+        remark(f"measured {row.case.name}, {row.code}")
         rows.append(row)
     say(f"\n{table(_HEADINGS, map(_cells, rows))}")
     if devices.is_emulator():
         say("These are the emulator's times, and say nothing about a GPU.")
-    return [f"{row.case} ({row.code})" for row in rows if row.problem]
+    elif target.is_gpu:
+        say(f"\nTuning row, to send in with the above: {tuning_row(target, rows)}")
+    return [f"{row.case.name} ({row.code})" for row in rows if row.problem]
 
 
 def _cells(row: Measurement) -> tuple[str, ...]:
     times = (
         "" if time is None else format_seconds(time) for time in (row.launched_seconds, row.replayed_seconds)
     )
-    return row.case, row.code, *times, row.rate, f"FAILED: {row.problem}" if row.problem else "right"
+    scale, unit = (1e12, "TFLOP/s") if row.case.flops else (1e9, "GB/s")
+    rate = f"{row.rate / scale:.4g} {unit}" if row.rate else ""
+    return row.case.name, row.code, *times, rate, f"FAILED: {row.problem}" if row.problem else "right"

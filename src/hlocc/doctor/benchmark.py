@@ -22,6 +22,7 @@ _TIMED_REPEATS = 12  # the same on a GPU, where the call's own cost must not cou
 _WARM_UP_CALLS = 2  # launched, then captured
 _TIMED_CALLS = 5
 _SIDES = {"gpu": 4096, "cpu": 1024, "emulator": 64}
+_SMALLEST = "negate f32[64]"
 _DOT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 
 
@@ -29,14 +30,15 @@ class Case(NamedTuple):
     name: str
     body: str  # of an entry computation
     flops: int = 0  # 0 for one that is bound by memory
+    figure: str = ""  # the rate of `targets.machine.Machine` that it measures
 
 
 class Measurement(NamedTuple):
-    case: str
+    case: Case
     code: str  # generated or library
     launched_seconds: float | None = None
     replayed_seconds: float | None = None  # None if no graph was launched
-    rate: str = ""
+    rate: float | None = None  # FLOP/s, or else bytes a second
     problem: str | None = None
 
 
@@ -55,7 +57,12 @@ def cases(side: int) -> list[Case]:
             ROOT r = f32[{size}] reduce(x, z), dimensions={{{axis}}}, to_apply=larger"""
 
     return [
-        Case(f"add {wide}", f"x = {wide} parameter(0)  y = {wide} parameter(1)  ROOT z = {wide} add(x, y)"),
+        Case(_SMALLEST, "x = f32[64] parameter(0)  ROOT y = f32[64] negate(x)"),
+        Case(
+            f"add {wide}",
+            f"x = {wide} parameter(0)  y = {wide} parameter(1)  ROOT z = {wide} add(x, y)",
+            figure="bandwidth",
+        ),
         Case(f"row maximum {wide}", reduction(1, rows)),
         Case(f"column maximum {wide}", reduction(0, side)),
         Case(
@@ -63,10 +70,8 @@ def cases(side: int) -> list[Case]:
             f"x = {wide} parameter(0)  ROOT t = f32[{side},{rows}] transpose(x), dimensions={{1,0}}",
         ),
         Case(f"GEMV bf16[{rows},{side}]", product("bf16", 1, rows, side)),
-        *(
-            Case(f"GEMM {dtype} {side}^3", product(dtype, side, side, side), 2 * side**3)
-            for dtype in ("bf16", "f32")
-        ),
+        Case(f"GEMM bf16 {side}^3", product("bf16", side, side, side), 2 * side**3, figure="matrix_rate"),
+        Case(f"GEMM f32 {side}^3", product("f32", side, side, side), 2 * side**3),
         Case(
             f"3x3 convolution {image}",
             f"""x = {image} parameter(0)  w = f16[3,3,{depth},{depth}] parameter(1)
@@ -94,18 +99,30 @@ def measure(case: Case, target: Target, repeats: int = _REPEATS) -> Iterator[Mea
     arrays = random_arguments(module)
     expected = interpret(module, arrays)
     for libraries in dict.fromkeys((False, driver.resolve_options(target).libraries)):
-        row = Measurement(case.name, "library" if libraries else "generated")
+        row = Measurement(case, "library" if libraries else "generated")
         try:
             program = driver.compile_source(text, target, driver.resolve_options(target, libraries=libraries))
             if not libraries or any(isinstance(thunk, t.LibraryThunk) for thunk in program.thunks):
-                yield _measure_program(row, case, program, repeats, arrays, expected)
+                yield _measure_program(row, program, repeats, arrays, expected)
         except Error as error:
             yield row._replace(problem=str(error))
 
 
+def tuning_row(target: Target, rows: Sequence[Measurement]) -> str:
+    """The figures of the chip's machine record that the rows measure, each with the value that hlocc assumes."""
+    measured: dict[str, float] = {}
+    for row in rows:
+        if row.case.figure and row.rate:
+            measured[row.case.figure] = max(row.rate, measured.get(row.case.figure, 0))
+        if row.case.name == _SMALLEST and (seconds := row.replayed_seconds or row.launched_seconds):
+            measured["launch_seconds"] = seconds
+    assumed = target.machine.figures()
+    figures = [f"{name}={value:.3g} (assumed {assumed[name].value:.3g})" for name, value in measured.items()]
+    return ", ".join([target.name, devices.device_for(target).model or target.chip, *figures])
+
+
 def _measure_program(
     row: Measurement,
-    case: Case,
     program: t.Program,
     repeats: int,
     arrays: Sequence[np.ndarray],
@@ -124,8 +141,7 @@ def _measure_program(
         if not use_graphs or run.plan.replays:
             seconds[use_graphs] = _median_seconds(run, arguments) / repeats
     moved = sum(shape.nbytes for shape in (*program.parameters, *program.results))
-    best = min(seconds.values())
-    rate = f"{case.flops / best / 1e12:.3g} TFLOP/s" if case.flops else f"{moved / best / 1e9:.4g} GB/s"
+    rate = (row.case.flops or moved) / min(seconds.values())
     return row._replace(launched_seconds=seconds[False], replayed_seconds=seconds.get(True), rate=rate)
 
 
