@@ -10,7 +10,7 @@ from gpu_kernels import emulate, setting_for
 from hlocc import dsl
 from hlocc.dsl import KernelBuilder
 from hlocc.ir.dtypes import BF16, F32, S32, U32
-from hlocc.targets import parse_target
+from hlocc.targets import Target, parse_target
 from hlocc.toolchain.llvm_backend import compile_llvm
 
 WAVE_SIZES = ["gfx942", "gfx1100"]
@@ -142,6 +142,6 @@ def test_blocks_that_do_not_fit_along_x_are_folded_into_z(chip, monkeypatch):
         with k.grid(11, 64) as block, k.when(k.is_first_thread):
             visits[block] = visits[block] + block + 1
 
-    monkeypatch.setattr(dsl.builder, "max_grid_blocks", lambda target, threads: 4)
+    monkeypatch.setattr(Target, "max_grid_blocks", lambda target, threads: 4)
     [visits] = run(chip, build, [np.zeros(11, np.uint32)])
     np.testing.assert_array_equal(visits, np.arange(1, 12))

@@ -15,14 +15,8 @@ from hlocc.dsl.writer import Writer
 from hlocc.intmath import round_up
 from hlocc.ir import DType
 from hlocc.ir.dtypes import U32, U64
-from hlocc.targets import Target
 
 SHARED_POOL = "@pool"  # the shared memory of a kernel's subroutines
-
-
-def max_grid_blocks(target: Target, threads: int) -> int:
-    """The most blocks along a GPU grid's x. HIP counts the threads along it in 32 bits."""
-    return (2**32 - 1) // threads if target.vendor == "amd" else 2**31 - 1
 
 
 class Parameter(NamedTuple):

@@ -9,16 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from hlocc.dsl import formats
-from hlocc.dsl.abi import (
-    SHARED_POOL,
-    Abi,
-    CpuAbi,
-    GpuAbi,
-    Parameter,
-    SubroutineAbi,
-    define_shared,
-    max_grid_blocks,
-)
+from hlocc.dsl.abi import SHARED_POOL, Abi, CpuAbi, GpuAbi, Parameter, SubroutineAbi, define_shared
 from hlocc.dsl.control import ControlFlow
 from hlocc.dsl.functions import minimum
 from hlocc.dsl.intrinsics import BY_VENDOR
@@ -157,7 +148,7 @@ class KernelBuilder(ControlFlow):
                 f"an array is too large: its kernel needs {self.blocks} blocks, and a GPU runs {_MAX_BLOCKS}"
             )
         if not isinstance(abi, SubroutineAbi):
-            self._layers = max(ceil_div(self.blocks, max_grid_blocks(self.target, self.threads)), 1)
+            self._layers = max(ceil_div(self.blocks, self.target.max_grid_blocks(self.threads)), 1)
         if self._layers == 1:
             return abi.block_id("x")
         return abi.block_id("z") * ceil_div(self.blocks, self._layers) + abi.block_id("x")

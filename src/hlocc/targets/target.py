@@ -36,6 +36,10 @@ class Target:
     capability: int = 0  # NVIDIA's: 90 for sm_90
     machine: Machine = field(default=CPU, compare=False)  # it follows from the name
 
+    def max_grid_blocks(self, threads: int) -> int:
+        """The most blocks along a GPU grid's x. HIP counts the threads along it in 32 bits."""
+        return (2**32 - 1) // threads if self.vendor == "amd" else 2**31 - 1
+
     @property
     def is_gpu(self) -> bool:
         return self.vendor != "cpu"

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hlocc import config
-from hlocc.dsl.abi import max_grid_blocks
 from hlocc.errors import UnsupportedError
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
@@ -104,7 +103,7 @@ class _Batch:
         result = self._results[key]
         if isinstance(result, TritonLaunch):
             code = self.kernel(self._variant_key(result))
-            if result.grid[0] > (limit := max_grid_blocks(self._setting.target, code.block)):
+            if result.grid[0] > (limit := self._setting.target.max_grid_blocks(code.block)):
                 raise UnsupportedError(
                     f"a matrix kernel needs {result.grid[0]} blocks, and {self._setting.target.name} launches at "
                     f"most {limit}; split the batch of the product, convolution or attention"
