@@ -35,9 +35,10 @@ _MAX_COLUMN_SUMS = 32  # in one thread's registers
 _MAX_COLUMN_THREADS = 64  # that share a column
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _MAX_WIDENED_STRIP = 1 << 13  # elements
-_STRIP_ELEMENTS = 16  # that a thread should take
-_MAX_HELD_ELEMENTS, _MAX_HELD_BY_BLOCK = 64, 1 << 15  # of a strip, in registers
-_MAX_HELD_NODES = 2400  # nodes times elements, in one thread
+_STRIP_ELEMENTS = 32  # that a thread should take
+_STREAMED_ELEMENTS = 16  # that a thread loads at a time from a strip that it cannot hold
+_MAX_REGISTERS, _SPARE_REGISTERS, _REGISTER_BYTES = 128, 24, 4  # of a thread that holds a strip
+_MAX_HELD_NODES = 3000  # nodes times elements, in one thread
 _MAX_SHARED_BYTES = 32 << 10
 
 
@@ -209,14 +210,18 @@ def _strip_tiling(k: KernelBuilder, kernel: FusedKernel, parts: Phases, lanes: i
     while threads * tiling.across * lanes * shared > _MAX_SHARED_BYTES * k.target.wave_size:
         threads //= 2
     threads = k.required_threads or min(max(threads, k.target.wave_size), _MAX_BLOCK)
-    each = ceil_div(rows, threads // tiling.across)
     terms = [number for sums in parts.column_passes for number in sums.terms]
     streams = varying_nodes(kernel, ROW).intersection(kernel.direct_loads, reachable(kernel.nodes, terms))
-    fits = each * lanes * len(streams) <= min(_MAX_HELD_ELEMENTS, _MAX_HELD_BY_BLOCK // threads)
-    if fits and each * lanes * len(kernel.nodes) <= _MAX_HELD_NODES:
-        return tiling._replace(threads=threads, unrolled=each, in_registers=True)
-    unrolled = _STRIP_ELEMENTS // (lanes * next_power_of_two(len(streams)))
-    return tiling._replace(threads=threads, unrolled=min(max(unrolled, 1), each))
+    element_registers = sum(ceil_div(kernel.nodes[n].dtype.itemsize, _REGISTER_BYTES) for n in streams)
+    # A smaller block can hold more, since fewer threads need spare registers.
+    for size in (threads, min(threads, _MAX_BLOCK // 2)):
+        each = ceil_div(rows, size // tiling.across)
+        registers = min(k.target.register_file_bytes // (size * _REGISTER_BYTES), _MAX_REGISTERS)
+        fits = each * lanes * element_registers + _SPARE_REGISTERS <= registers
+        if fits and each * lanes * len(kernel.nodes) <= _MAX_HELD_NODES:
+            return tiling._replace(threads=size, unrolled=each, in_registers=True)
+    unrolled = max(_STREAMED_ELEMENTS // (lanes * next_power_of_two(len(streams))), 1)
+    return tiling._replace(threads=threads, unrolled=min(unrolled, ceil_div(rows, threads // tiling.across)))
 
 
 def _is_too_narrow(k: KernelBuilder, kernel: FusedKernel, tiling: ColumnTiling) -> bool:
