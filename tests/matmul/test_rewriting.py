@@ -22,7 +22,14 @@ def places(view, *sizes):
 
 
 def evaluate_matmul(inst, operands):
-    (p,), epilogue = inst.op.problems, inst.op.epilogue
+    count, shapes = inst.op.count, inst.shape.elements
+    reads, writes = len(operands) // count, len(shapes) // count
+    shares = [(operands[n * reads :][:reads], shapes[n * writes :][:writes]) for n in range(count)]
+    return tuple(result for share in shares for result in evaluate_product(inst.op, *share))
+
+
+def evaluate_product(op, operands, shapes):
+    (p,), epilogue = op.problems, op.epilogue
     lhs, rhs, *extras = (np.ravel(x) for x in operands)
     values = [lhs[places(p.lhs, *p.batch, p.m, p.k)] @ rhs[places(p.rhs, *p.batch, p.k, p.n)]]
     values += [x[places(view, *p.batch, p.m, p.n)] for x, view in zip(extras, p.extras)]
@@ -35,7 +42,7 @@ def evaluate_matmul(inst, operands):
                 function = np.tanh if scalar.opcode == "tanh" else getattr(np, scalar.opcode)
                 known[scalar] = function(*(known[x] for x in scalar.operands))
         values = [known[result] for result in epilogue.results]
-    results = tuple(np.zeros(shape.dims, np.float32) for shape in inst.shape.elements)
+    results = tuple(np.zeros(shape.dims, np.float32) for shape in shapes)
     for result, value in zip(results, values):  # of a split sum, the first part gets all
         result.ravel()[places(p.result, *p.batch, p.m, p.n)] = value
     return results

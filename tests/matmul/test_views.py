@@ -173,3 +173,20 @@ def test_a_slice_is_copied_if_its_array_is_updated_before_the_product():
     args = [jax.ShapeDtypeStruct(dims, BF16) for dims in ((LAYERS, 64, 64), (64, 64))]
     (matmul,) = matmuls(optimized(function, [*args, np.int32(0)], "gfx942"))
     assert not matmul.op.problems[0].index_types
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_like_products_share_a_launch(target):
+    def function(x, layers):
+        return jnp.concatenate([(x * 2) @ w + bias for w, bias in layers])
+
+    rng = np.random.default_rng(0)
+    shapes = [(24, 40), *[(40, 48), (48,)] * 3]
+    x, *rest = args = [rng.integers(-3, 4, shape).astype(np.float16) for shape in shapes]
+    layers = list(zip(rest[::2], rest[1::2]))
+    assert [each.op.count for each in matmuls(optimized(function, [x, layers], "gfx942"))] == [3]
+    expected = np.concatenate([(x * 2) @ w + bias for w, bias in layers])
+    np.testing.assert_array_equal(interpret(optimized(function, [x, layers], "gfx942"), args)[0], expected)
+    np.testing.assert_array_equal(
+        run(jax.jit(function).lower(x, layers), args, target, libraries=False)[0], expected
+    )

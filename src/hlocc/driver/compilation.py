@@ -127,7 +127,7 @@ class Compilation:
         """Lets the compilers load while the earlier stages run."""
         toolchain.start_workers(self.target)
         opcodes = (inst.opcode for each in self.module.computations() for inst in each.instructions)
-        if any(opcode in ("dot", "convolution") for opcode in opcodes):
+        if any(opcode in ("dot", "ragged-dot", "convolution") for opcode in opcodes):
             toolchain.start_workers(self.target, matrix_kernels=True)
 
 

@@ -3,6 +3,10 @@
 from hlocc.ir import DType, dtypes
 from hlocc.targets import Target
 
+# A matrix unit truncates f32 to TF32. Scaled by this first, values lose as much as they gain on average, and those
+# that TF32 holds stay as they are.
+TF32_UNBIASING = 1 + 0.72 * 2**-11
+
 
 def uses_tf32(target: Target, dtype: DType, exact: bool) -> bool:
     """Whether operands of this type are shortened to TF32, as XLA's are on NVIDIA at the default precision."""

@@ -6,9 +6,11 @@ from hlocc.kernels.matmul.cpu.launch import cpu_kernel
 from hlocc.kernels.matmul.gpu.gemv import GemvKernel
 from hlocc.kernels.matmul.gpu.matrix_unit import MatrixUnitGemm
 from hlocc.kernels.matmul.gpu.simt import SimtGemm
+from hlocc.kernels.matmul.masked_groups import recognize_ragged_dot
 from hlocc.kernels.matmul.op import Matmul
 from hlocc.kernels.matmul.plans import LIBRARY, BlasLt, CpuGemmPlan, CpuGemvPlan, Gemv, MatrixUnit, Simt
 from hlocc.kernels.matmul.problem import name_operands
+from hlocc.kernels.matmul.ragged import expand_ragged_dot
 from hlocc.loops.elements import scalar_function
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.steps import Tensor
@@ -21,7 +23,7 @@ def lower_matmul(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> l
     match plan := op.plan:
         case MatrixUnit():
             types = tuple(shape.dtype for shape in inst.shape.elements)
-            gemm = MatrixUnitGemm(p, plan, types, epilogue, dequantize)
+            gemm = MatrixUnitGemm(p, plan, types, epilogue, dequantize, op.count)
             if op.updates_slot:
                 return b.update(gemm, operands[:-1], operands[-1:])
             step = b.launch(gemm, operands, b.results)
@@ -41,8 +43,11 @@ def lower_matmul(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> l
         for extra, view in zip(name_operands(op.problems, operands).extras, p.extras)
         if view == p.result and extra.shape.nbytes == result.shape.nbytes and operands.count(extra) == 1
     ]
-    step.overwrites = {result: accumulators}
+    step.overwrites = {result: accumulators} if op.count == 1 else {}
     return b.results
 
 
-FAMILY = Family(lowerings={"matmul": lower_matmul})
+FAMILY = Family(
+    lowerings={"matmul": lower_matmul},
+    expansions={"dot": recognize_ragged_dot, "ragged-dot": expand_ragged_dot},
+)

@@ -1,12 +1,24 @@
 """The `matmul` op: its attributes, its shape check and its meaning in plain HLO."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from hlocc.ir import Computation, DType, Instruction, Shape, dtypes, ops
-from hlocc.ir.array import Array, apply, full, iota, make, operands_of, pack
+from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes, ops
+from hlocc.ir.array import Array, apply, full, iota, make, operands_of, pack, where
+from hlocc.ir.ops.linalg import Precision
 from hlocc.ir.ops.rules import require
 from hlocc.kernels.matmul.plans import Plan
-from hlocc.kernels.matmul.problem import K_AXIS, Problem, Side, View, name_operands, operand_types
+from hlocc.kernels.matmul.problem import (
+    K_AXIS,
+    Problem,
+    Ragged,
+    Side,
+    T,
+    View,
+    name_operands,
+    operand_types,
+    sum_type,
+)
 
 
 @ops.define("matmul", ops.ONE_OR_MORE)
@@ -22,6 +34,9 @@ class Matmul(ops.InternalOp):
     plan: Plan
     epilogue: Computation | None = None  # of an element of the product, and of each of the extras
     dequantize: Computation | None = None  # of a stored element of the quantized operand, and of its scales
+    count: int = (
+        1  # of like products in one launch. Their operands follow one another, and so do their results
+    )
 
     @property
     def factor_type(self) -> DType:
@@ -32,9 +47,17 @@ class Matmul(ops.InternalOp):
         return bool(self.problems[0].result.starts)
 
     def flops(self, inst: Instruction) -> int:
-        return sum(2 * p.result_size * p.k for p in self.problems)
+        return self.count * sum(2 * p.m * p.n * p.k * (1 if p.ragged else p.batches) for p in self.problems)
+
+    def _shares(self, values: Sequence[T]) -> list[Sequence[T]]:
+        size = len(values) // self.count
+        return [values[n * size : (n + 1) * size] for n in range(self.count)]
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        if self.count > 1:
+            for own, shapes in zip(self._shares(operands), self._shares(declared.elements)):
+                replace(self, count=1).infer(own, Shape.tuple_of(shapes))
+            return declared
         base = [self.problems[0].result.dtype] if self.updates_slot else []
         fits = [x.dtype for x in operands] == [*operand_types(self.problems), *base]
         require(fits, "the operands do not fit the problem")
@@ -58,6 +81,13 @@ class Matmul(ops.InternalOp):
 
     def decompose(self, inst: Instruction) -> Instruction:
         """With split-K, the first part takes all of K, and the others are zero."""
+        if self.count > 1:
+            one, shares = (
+                replace(self, count=1),
+                zip(self._shares(inst.operands), self._shares(inst.shape.elements)),
+            )
+            parts = [one.decompose(Instruction(one, Shape.tuple_of(results), own)) for own, results in shares]
+            return build.pack([x for part in parts for x in build.unpack(part)])
         operands = [x.flatten() for x in operands_of(inst)]
         arrays = name_operands(self.problems, operands)
         results = []
@@ -74,13 +104,53 @@ class Matmul(ops.InternalOp):
                 [matrices[side]] = _mapped(self.dequantize, [matrices[side], *scales])
             a, b = (x.astype(p.operand_type).astype(p.sum_type) for x in matrices.values())
             places = [_positions(view, p.result_dims, arrays.indices) for view in (p.result, *p.extras)]
-            values = [a @ b, *(x.take(at) for x, at in zip(arrays.extras, places[1:]))]
+            product = (
+                _grouped(a, b, arrays.indices[0], p.ragged).broadcast(p.result_dims) if p.ragged else a @ b
+            )
+            values = [product, *(x.take(at) for x, at in zip(arrays.extras, places[1:]))]
             values = _mapped(self.epilogue, values) if self.epilogue else values
             results += [(x, places[0]) for x in values]
         if self.updates_slot:
             [(x, at)], [shape] = results, inst.shape.elements
             return pack([operands[-1].put(at, x.astype(shape.dtype)).reshape(shape.dims)]).inst
         return pack([x.placed(at, shape) for (x, at), shape in zip(results, inst.shape.elements)]).inst
+
+
+@ops.define("grouped-dot", 3)
+class GroupedDot(ops.InternalOp):
+    """The product of two operands for each group, which `Problem` describes. The third operand holds the bounds.
+
+    With ragged rows it takes [m, k] and [groups, k, n], and gives [m, n]. With ragged terms it takes [m, k] and
+    [k, n], and gives [groups, m, n].
+    """
+
+    ragged: Ragged
+    precision: Precision = "default"
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        lhs, rhs, bounds = operands
+        groups = (bounds.size - 2,)
+        require(
+            lhs.rank == 2 and lhs.dtype is rhs.dtype and bounds.dtype is dtypes.S32, "wrong types of operands"
+        )
+        expected = (*groups, lhs.dims[1]) if self.ragged == "rows" else lhs.dims[1:]
+        require(rhs.dims[:-1] == expected, "the operands do not fit each other")
+        matrix = (lhs.dims[0], rhs.dims[-1])
+        return Shape(declared.dtype, matrix if self.ragged == "rows" else (*groups, *matrix))
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        lhs, rhs, bounds = operands_of(inst)
+        a, b = (x.astype(sum_type(x.dtype)).broadcast([bounds.size - 2, *x.dims[-2:]]) for x in (lhs, rhs))
+        return _grouped(a, b, bounds, self.ragged).astype(inst.dtype).inst
+
+
+def _grouped(a: Array, b: Array, bounds: Array, ragged: Ragged) -> Array:
+    """A grouped product, from each group's whole matrices."""
+    at = iota([a.dims[1] if ragged == "rows" else a.dims[2]])
+    is_own = (bounds[:-2, None] <= at) & (at < bounds[1:-1, None])
+    if ragged == "rows":
+        return where(is_own[:, :, None], a @ b, 0).sum(0)
+    return where(is_own[:, None, :], a, 0) @ where(is_own[:, :, None], b, 0)
 
 
 def _operand(p: Problem, side: Side, array: Array, indices: Sequence[Array]) -> Array:

@@ -86,8 +86,17 @@ class Scale(NamedTuple):
     group: int
 
 
+# What the groups of a grouped product divide among them: the result's rows, or the terms of its sums.
+Ragged = Literal["rows", "terms"]
+
+
 class Problem(NamedTuple):
-    """result[b, i, j] = sum over l of lhs[b, i, l] * rhs[b, l, j]. An axis of size 1 has stride 0."""
+    """result[b, i, j] = sum over l of lhs[b, i, l] * rhs[b, l, j]. An axis of size 1 has stride 0.
+
+    If it is `ragged`, its one batch axis counts groups, and its first array of indices holds their `bounds`: group b
+    has the rows i, or the terms l, from bounds[b] up to bounds[b + 1]. Those after the last group's end at one more
+    bound. Ragged rows make up a single matrix, where the product is zero outside the groups.
+    """
 
     batch: tuple[int, ...]
     m: int
@@ -102,6 +111,7 @@ class Problem(NamedTuple):
     scales: tuple[Scale, ...] = ()
     quantized: Side | None = None  # the operand that the scales belong to
     index_types: tuple[DType, ...] = ()  # of the arrays that the views' starts are read from
+    ragged: Ragged | None = None
 
     @property
     def batches(self) -> int:
@@ -117,7 +127,12 @@ class Problem(NamedTuple):
 
     @property
     def result_size(self) -> int:
-        return prod(self.result_dims)
+        return self.m * self.n if self.ragged == "rows" else prod(self.result_dims)
+
+    def row_tiles(self, rows: int) -> int:
+        """At most how many tiles of this height cover a matrix of the result. No tile lies across two groups."""
+        parts = self.batches + 1 if self.ragged == "rows" else 1
+        return min(self.m, (self.m + parts * (rows - 1)) // rows)
 
     @property
     def segment_length(self) -> int:
@@ -126,6 +141,9 @@ class Problem(NamedTuple):
 
     def view(self, side: Side) -> View:
         return self.lhs if side == "lhs" else self.rhs
+
+    def lies_along_k(self, side: Side) -> bool:
+        return self.view(side).strides()[K_AXIS[side]] == 1
 
     def dims(self, side: Side, group: int = 1) -> tuple[int, ...]:
         """The sizes of an operand, or of its scale for groups of this length."""

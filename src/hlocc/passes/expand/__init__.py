@@ -18,7 +18,6 @@ from hlocc.passes.expand import (
     basic,
     complex_split,
     narrow,
-    ragged,
     sequential,
     special,
     windows,
@@ -42,7 +41,6 @@ _EXPANSIONS: dict[str, Expansion] = {
     "reduce": lambda inst: basic.reduce(inst) or argmax.with_first_nan(inst),
     "reduce-window": windows.reduce_window,
     "select-and-scatter": windows.select_and_scatter,
-    "ragged-dot": ragged.ragged_dot,
     "after-all": lambda inst: make("after-all") if inst.operands else None,
 }
 

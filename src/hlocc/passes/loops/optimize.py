@@ -13,7 +13,7 @@ from hlocc.passes.loops.open_loop import FREE, POINTWISE, OpenLoop, advanced, is
 
 _MAX_UNROLLED = 300  # instructions
 _SMALL_STATE = 1024  # elements
-_OPAQUE = ("loop", "switch", "dot", "convolution", "sort", "custom-call")
+_OPAQUE = ("loop", "switch", "dot", "grouped-dot", "convolution", "sort", "custom-call")
 _SHIFTS = ("slice", "pad", "reverse", "transpose", "reduce-window", "concatenate")
 
 

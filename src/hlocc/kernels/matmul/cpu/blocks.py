@@ -4,9 +4,10 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from hlocc.dsl import KernelBuilder, Ref, Value, clamp, minimum, unravel
+from hlocc.dsl import KernelBuilder, Ref, Value, clamp, maximum, minimum, select, unravel
 from hlocc.ir import DType
 from hlocc.ir.dtypes import S64, U64
+from hlocc.kernels.matmul.problem import Ragged
 from hlocc.kernels.microkernel import thread_share
 from hlocc.plan.spec import LlvmKernel
 
@@ -75,6 +76,7 @@ class BlockedProduct(LlvmKernel):
     lhs: Factor
     rhs: Factor
     index_types: tuple[DType, ...]
+    ragged: Ragged | None
     sum_type: DType
     tasks: int
 
@@ -95,17 +97,29 @@ class BlockedProduct(LlvmKernel):
             joined = minimum(minimum(end - number.value, t.column_blocks - column), self.max_joined)
             i, j = band * t.block_rows, column * self.block_columns
             lhs_start, rhs_start, result_start = self._origins(k, t, numbers.at(len(t)), indices, batch)
-            with k.range(0, t.k, t.run) as term:
+            i_end, terms = minimum(i + t.block_rows, t.m), (t.k.like(0), t.k)
+            columns = minimum(t.n - j, joined * self.block_columns)
+            c = result.at(result_start).strided(t.result_row, 1).at(0, j)
+            if self.ragged:
+                low, high = (indices[0][batch + n].to(U64) for n in range(2))
+                if self.ragged == "terms":
+                    terms = low, high
+                    _clear(k, c, select(low == high, i, i_end), i_end, columns)
+                else:  # the last group also sees to the rows that are left over
+                    is_last = number.value + t.row_blocks * t.column_blocks >= t.blocks
+                    _clear(k, c, select(is_last, maximum(i, high), i_end), i_end, columns)
+                    i, i_end = maximum(i, low), minimum(i_end, high)
+            with k.when(i < i_end), k.range(*terms, t.run) as term:
                 a = lhs.at(lhs_start + term // t.lhs_segment * t.lhs_jump)
                 b = rhs.at(rhs_start + term // t.rhs_segment * t.rhs_jump)
                 block = Block(
                     a=a.strided(t.lhs_row, t.lhs_column).at(i, term),
                     b=b.strided(t.rhs_row, t.rhs_column).at(term, j),
-                    c=result.at(result_start).strided(t.result_row, 1).at(i, j),
-                    rows=minimum(t.m - i, t.block_rows),
-                    columns=minimum(t.n - j, joined * self.block_columns),
-                    depth=t.run,
-                    is_first=term == 0,
+                    c=c.at(i, 0),
+                    rows=i_end - i,
+                    columns=columns,
+                    depth=minimum(t.run, terms[1] - term),
+                    is_first=term == terms[0],
                 )
                 self.multiply(k, block)
             number.value += joined
@@ -129,3 +143,8 @@ class BlockedProduct(LlvmKernel):
             for array, place, start in zip(arrays, index_places, starts)
         ]
         return [sum(moves[: len(self.lhs.starts)], lhs), sum(moves[len(self.lhs.starts) :], rhs), result]
+
+
+def _clear(k: KernelBuilder, c: Ref, first: Value, end: Value, columns: Value) -> None:
+    with k.range(first, end) as i, k.range(columns) as j:
+        c[i, j] = 0

@@ -21,7 +21,7 @@ _MIN_COSTED_ROWS = 8  # with fewer, the time goes to reading the right factor
 
 def cpu_kernel(p: Problem, *, is_gemv: bool) -> tuple[BlockedProduct, NDArray[np.int64]]:
     """The kernel's spec, and the table that it reads."""
-    types = _factor(p.lhs), _factor(p.rhs), p.index_types, p.sum_type
+    types = _factor(p.lhs), _factor(p.rhs), p.index_types, p.ragged, p.sum_type
     kernel = CpuGemv(*types, tasks=1, rows=p.m) if is_gemv else CpuGemm(*types, tasks=1)
     worthwhile = p.batches * max(p.m, _MIN_COSTED_ROWS) * p.n * p.k // _MIN_BLOCK_WORK
     across = ceil_div(p.n, kernel.block_columns)
@@ -45,7 +45,7 @@ def cpu_kernel(p: Problem, *, is_gemv: bool) -> tuple[BlockedProduct, NDArray[np
     )
     starts = (*p.lhs.starts, *p.rhs.starts)
     moves = [n for start in starts for n in StartTable(start.offset, start.highest, start.stride)]
-    strides = (x.batch for x in (p.lhs, p.rhs, p.result, *starts))
+    strides = (p.lhs.batch, p.rhs.batch, p.result.batch, *(start.batch for start in starts))
     axes = [n for axis in zip(p.batch, *strides) for n in axis]
     tasks = _TASKS if min(table.blocks, worthwhile) > 1 else 1
     return replace(kernel, tasks=tasks), np.array([*table, *moves, *axes], np.int64)

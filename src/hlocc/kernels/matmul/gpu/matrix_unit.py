@@ -11,26 +11,23 @@ from typing import NamedTuple
 
 from hlocc.dsl import TritonSource, triton
 from hlocc.dsl.triton import Code, Hook, Template, element_type
-from hlocc.intmath import ceil_div
+from hlocc.intmath import ceil_div, next_power_of_two
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, F8E5M2, F16, F32
 from hlocc.kernels.matmul.plans import MatrixUnit
 from hlocc.kernels.matmul.problem import Problem, Side, Start, View, name_operands, operand_types
-from hlocc.kernels.precision import dot_precision, uses_tf32
+from hlocc.kernels.precision import TF32_UNBIASING, dot_precision, uses_tf32
 from hlocc.loops.scalar import Function
 from hlocc.plan.spec import TritonKernel
 from hlocc.targets import Target
 
 _BAND = 8  # rows of tiles
 _HINTED_ALIGNMENT = 16  # Triton is told of arguments that are a multiple of this
-# Hopper reads TF32 operands from LDS only along K. An op on the left one makes Triton pass it through registers.
-_TO_TF32 = (
-    'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{}], tl.float32, is_pure=True, pack=1)'
-)
 
 _GEMM = Template("""
+    $choose_arrays()
     M, N, K = $M, $N, $K
-    down, across = (M + ($rows - 1)) // $rows, (N + ($columns - 1)) // $columns
+    down, across = $row_tiles, (N + ($columns - 1)) // $columns
     tile = tl.program_id(0).to($index_type)
     outer = tile // (down * across)
     if $has_outer:
@@ -41,19 +38,22 @@ _GEMM = Template("""
     top = tile // ($band * across) * $band
     height = tl.minimum(down - top, $band)
     tile = tile % ($band * across)
-    i = (top + tile % height) * $rows + tl.arange(0, $rows)
+    row_tile, begin = top + tile % height, 0
+    first_row = row_tile * $rows
+    $enter_group()
+    i = first_row + tl.arange(0, $rows)
     j = tile // height * $columns + tl.arange(0, $columns)
     l = tl.arange(0, $depth)
     i_inside, j_inside = i < M, j < N
 
     a = $lhs_pointers(i, l)
     b = $rhs_pointers(l, j)
-    begin = 0
     if $is_split:
         begin = split * $k_per_split
+        K = tl.minimum(K - begin, $k_per_split)
+    if $has_begin:
         a += begin * $lhs_k_stride
         b += begin * $rhs_k_stride
-        K = tl.minimum(K - begin, $k_per_split)
 
     total = tl.zeros(($rows, $columns), $sum_type)
     for step in range((K + ($depth - 1)) // $depth):
@@ -66,6 +66,26 @@ _GEMM = Template("""
     $store(total, split, i, i_inside, j, j_inside)
 """)
 
+# Each group takes as many rows of tiles as it needs. One more has the rows that are left over, and no terms.
+_GROUP_OF_ROWS = Template("""
+    groups, numbers = $groups, tl.arange(0, $group_lanes)
+    firsts = tl.load($bounds + numbers, numbers <= groups, 0)
+    counts = (tl.load($bounds + numbers + 1, numbers <= groups, 0) - firsts + ($rows - 1)) // $rows
+    is_passed = tl.cumsum(counts, 0) <= row_tile
+    group = tl.sum(is_passed.to(tl.int32), 0)
+    if group > groups:
+        return
+    first_row = tl.load($bounds + group) + (row_tile - tl.sum(tl.where(is_passed, counts, 0), 0)) * $rows
+    M = tl.load($bounds + group + 1)
+    K = tl.where(group < groups, K, 0)
+    group = tl.minimum(group, groups - 1).to($index_type)
+""")
+
+_GROUP_OF_TERMS = Template("""
+    begin = tl.load($bounds + $group).to($index_type)
+    K = tl.load($bounds + $group + 1) - begin
+""")
+
 
 @dataclass(frozen=True)
 class MatrixUnitGemm(TritonKernel):
@@ -74,16 +94,18 @@ class MatrixUnitGemm(TritonKernel):
     result_types: tuple[DType, ...]
     epilogue: Function | None = None
     dequantize: Function | None = None
+    count: int = 1  # of like products, each with arrays of its own
 
     def emit(self, name: str, target: Target) -> TritonSource:
         p, t, hooks = self.problem, self.tiling, _Hooks(self, target)
         _GEMM.expand(hooks.code, hooks.table(target))
+        matrices = 1 if p.ragged == "rows" else p.batches
         return TritonSource(
             function=hooks.code.kernel("matmul", [*hooks.pointers, *hooks.scalars]),
             pointer_types=tuple(map(triton.pointer_type, hooks.pointers.values())),
             scalars=tuple(hooks.scalars.values()),
             constants={},
-            grid=(t.split_k * p.batches * ceil_div(p.m, t.rows) * ceil_div(p.n, t.columns), 1, 1),
+            grid=(t.split_k * matrices * p.row_tiles(t.rows) * ceil_div(p.n, t.columns), self.count, 1),
             warps=t.warps,
             stages=t.stages,
             backend_options=(("enable_fp_fusion", False),),  # the epilogue names its FMAs
@@ -97,6 +119,10 @@ class _Axis(NamedTuple):
     inside: str | None = None
 
 
+def _of_product(array: str, number: int) -> str:
+    return f"{array}_{number}" if number else array
+
+
 def _mask(rows: str | None, columns: str | None) -> str:
     masks = (rows and f"{rows}[:, None]", columns and f"{columns}[None, :]")
     return " & ".join(filter(None, masks)) or "None"
@@ -108,10 +134,18 @@ class _Hooks:
     def __init__(self, spec: MatrixUnitGemm, target: Target) -> None:
         self.spec, self.p, self.tiling, self.code = spec, spec.problem, spec.tiling, Code()
         reads = {f"in{n}": dtype for n, dtype in enumerate(operand_types([self.p]))}
-        self.results = {f"out{n}": dtype for n, dtype in enumerate(spec.result_types)}
-        self.pointers, self.arrays = reads | self.results, name_operands([self.p], reads)
+        own_results = spec.result_types[: len(spec.result_types) // spec.count]
+        self.results = {f"out{n}": dtype for n, dtype in enumerate(own_results)}
+        self.names, self.arrays = [*reads, *self.results], name_operands([self.p], reads)
+        self.pointers = {
+            _of_product(name, number): dtype
+            for arrays in (reads, self.results)
+            for number in range(spec.count)
+            for name, dtype in arrays.items()
+        }
         self.scalars: dict[str, int] = {}
         self.batch: list[str] = []
+        self.overhangs_rows = self.p.m % self.tiling.rows > 0 or self.p.ragged == "rows"
         self.is_tf32 = uses_tf32(target, self.p.operand_type, self.p.exact)
         self.is_wide = self.p.needs_64_bit_indices(self.tiling.split_k)
         self.index_type = "tl.int64" if self.is_wide else "tl.int32"
@@ -131,6 +165,10 @@ class _Hooks:
             "dot_options": options,
             "has_outer": bool(p.batch) or t.split_k > 1,
             "is_split": t.split_k > 1,
+            "has_begin": t.split_k > 1 or p.ragged == "terms",
+            "row_tiles": self._count("row_tiles", p.row_tiles(t.rows)),
+            "choose_arrays": self._choose_arrays,
+            "enter_group": self._enter_group,
             "k_per_split": self._aligned("k_per_split", t.k_per_split(p.k)) if t.split_k > 1 else 0,
             "unravel_batch": self._unravel_batch,
             "lhs_pointers": partial(self._operand_pointers, arrays.lhs, p.lhs),
@@ -161,9 +199,33 @@ class _Hooks:
 
     # Addresses
 
+    def _choose_arrays(self) -> None:
+        """Gives the names of the first product's arrays to those of the block's own."""
+        for number in range(1, self.spec.count):
+            for name in self.names:
+                self.code.add(
+                    f"{name} = tl.where(tl.program_id(1) == {number}, {_of_product(name, number)}, {name})"
+                )
+
+    def _enter_group(self) -> None:
+        """Narrows a grouped product's rows or terms to those of the block's group."""
+        p = self.p
+        if not p.ragged:
+            return
+        hooks: dict[str, Hook] = {"bounds": self.arrays.indices[0], "index_type": self.index_type}
+        if p.ragged == "terms":
+            _GROUP_OF_TERMS.expand(self.code, hooks | {"group": self.batch[0]})
+            return
+        sizes: dict[str, Hook] = {
+            "groups": self._count("group_count", p.batches),
+            "group_lanes": next_power_of_two(p.batches + 1),
+        }
+        _GROUP_OF_ROWS.expand(self.code, hooks | sizes | {"rows": self.tiling.rows})
+        self.batch = ["group"]
+
     def _unravel_batch(self, position: str) -> str:
         """Takes the batch's coordinates from a row-major position, and gives what is left of it."""
-        for axis, size in reversed(list(enumerate(self.p.batch))):
+        for axis, size in reversed(list(enumerate(() if self.p.ragged == "rows" else self.p.batch))):
             extent = self._count(f"batch{axis}", size)
             self.batch.insert(0, self.code.let(f"{position} % {extent}"))
             position = self.code.let(f"{position} // {extent}")
@@ -205,9 +267,9 @@ class _Hooks:
         if view.segment:
             length = self._count(f"{side}_segment", view.segment.length)
             pointers += f" + {start} // {length} * {self._aligned(f'{side}_jump', view.segment.jump)}"
-        is_ragged = p.m % t.rows if side == "lhs" else p.n % t.columns
+        is_ragged = self.overhangs_rows if side == "lhs" else p.n % t.columns
         free_axis = _Axis(free, inside if is_ragged else None)
-        k_mask = k_inside if p.k % t.depth else None
+        k_mask = k_inside if p.k % t.depth or p.ragged == "terms" else None
 
         def mask(free_mask: str | None) -> str:
             return _mask(free_mask, k_mask) if side == "lhs" else _mask(k_mask, free_mask)
@@ -216,8 +278,9 @@ class _Hooks:
         tile = f"tl.load({pointers}, {mask(free_axis.inside)}, {padding if is_ragged or k_mask else None})"
         if view.narrowed:
             tile, stored = _converted(f"{tile}.to(tl.float32)", F32, view.narrowed), view.narrowed
-        if side == "lhs" and self.is_tf32 and view.column != 1 and stored is F32:
-            tile = _TO_TF32.format(tile)
+        # The op also takes the tile through registers. Hopper reads TF32 from LDS only if it lies along K.
+        if side == "lhs" and self.is_tf32 and stored is F32:
+            tile = f"({tile} * {TF32_UNBIASING})"
         if side != p.quantized or self.spec.dequantize is None:
             return _converted(tile, stored, p.operand_type)
         weights = self.code.let(
@@ -250,7 +313,7 @@ class _Hooks:
     def _store(self, total: str, split: str, i: str, i_inside: str, j: str, j_inside: str) -> None:
         """Applies the epilogue, and stores its results."""
         p, t, values = self.p, self.tiling, [total]
-        rows = _Axis(i, i_inside if p.m % t.rows else None)
+        rows = _Axis(i, i_inside if self.overhangs_rows else None)
         columns = _Axis(j, j_inside if p.n % t.columns else None)
         if epilogue := self.spec.epilogue:
             dtype = epilogue.nodes[0].dtype

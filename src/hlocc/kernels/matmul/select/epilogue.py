@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hlocc.dsl import triton
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.match import splat_value
+from hlocc.kernels.matmul.op import GroupedDot
 from hlocc.kernels.matmul.select.graph import Graph
 from hlocc.kernels.matmul.select.operands import Loads, Sizes, is_at_hand
 from hlocc.kernels.matmul.select.placement import WINDOWS, Placed
@@ -40,6 +41,10 @@ class Epilogue(NamedTuple):
         """Whether the product is stored as it is, in an array of its own."""
         return not (self.function or self.base)
 
+    def operations(self) -> int:
+        """How many instructions of the program it spares another kernel."""
+        return sum(x.op.is_elementwise for x in self.function.instructions) if self.function else 0
+
     def matrices(self) -> int:
         return sum(placed.is_full() for placed in self.inputs)
 
@@ -61,14 +66,24 @@ def _scalar(inst: Instruction, operands: list[Instruction]) -> Instruction:
     return inst.with_operands(operands, Shape(inst.dtype))
 
 
+def _placed_result(dot: Instruction) -> Placed:
+    """The result as a batch of matrices. Groups of rows all write to the same one."""
+    if isinstance(dot.op, GroupedDot):
+        dims = (dot.operands[2].shape.size - 2, *dot.dims[-2:])
+        stored = dot.dims
+    else:
+        batch, m, n, _ = Sizes.of(dot)
+        dims = stored = (*batch, m, n)
+    at = [ix.variable(*axis) for axis in enumerate(dims)]
+    return Placed(dot, dims, ix.join(at[-len(stored) :], stored))
+
+
 class _Builder:
     """Writes the scalar computation, one instruction of the graph at a time."""
 
     def __init__(self, graph: Graph, dot: Instruction, in_place: bool) -> None:
         self.graph, self.dot, self.in_place = graph, dot, in_place
-        batch, m, n, _ = Sizes.of(dot)
-        dims = (*batch, m, n)
-        self.result = Placed(dot, dims, ix.join([ix.variable(*axis) for axis in enumerate(dims)], dims))
+        self.result = _placed_result(dot)
         self.product = build.parameter(0, Shape(dot.dtype))
         self.scalars = {dot: self.product}
         self.inputs: dict[Placed, Instruction] = {}

@@ -7,6 +7,7 @@ from hlocc.ir.graph import users_of
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.kernels.matmul.select.placement import MOVES
 
+PRODUCTS = ("dot", "grouped-dot")
 _GIVEN = ("parameter", "constant", "get-tuple-element")
 _UPDATES = ("dynamic-update-slice", "scatter")
 
@@ -33,7 +34,7 @@ class Graph:
 
     def feeds_dot(self, inst: Instruction) -> bool:
         return any(
-            user.opcode == "dot" or (user.opcode in ("reshape", "transpose") and self.feeds_dot(user))
+            user.opcode in PRODUCTS or (user.opcode in ("reshape", "transpose") and self.feeds_dot(user))
             for user in self.users[inst]
         )
 
@@ -42,7 +43,7 @@ class Graph:
         seen, pending = set[Instruction](), [value]
         while pending:
             inst = pending.pop()
-            if inst in seen or inst in apart_from or inst.opcode == "dot":
+            if inst in seen or inst in apart_from or inst.opcode in PRODUCTS:
                 continue
             if inst in self._results or not (inst.opcode in ELEMENTWISE or inst.opcode in MOVES):
                 return False
@@ -70,4 +71,4 @@ class Graph:
         """Whether all of `x` is likely to be in memory whatever part of it one dot reads."""
         while x.opcode in MOVES and len(self.users[x]) <= 1:
             x = x.operands[0]
-        return self.is_in_memory(x) or x.opcode == "dot" or len(self.users[x]) > 1
+        return self.is_in_memory(x) or x.opcode in PRODUCTS or len(self.users[x]) > 1

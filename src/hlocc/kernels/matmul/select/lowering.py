@@ -1,11 +1,12 @@
 """The instructions that stand for a dot, once its method is chosen."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
 from hlocc.kernels.matmul.op import Matmul
-from hlocc.kernels.matmul.plans import CpuGemmPlan, CpuGemvPlan, Plan
+from hlocc.kernels.matmul.plans import CpuGemmPlan, CpuGemvPlan, MatrixUnit, Plan
 from hlocc.kernels.matmul.problem import Operands, Problem, Scale, Side
 from hlocc.kernels.matmul.select.dequantization import Dequantization
 from hlocc.kernels.matmul.select.epilogue import Epilogue
@@ -46,13 +47,15 @@ class Product(NamedTuple):
         dtype: DType,
         epilogue: Epilogue,
         dequantization: Dequantization | None = None,
+        bounds: Instruction | None = None,
     ) -> "Product":
         """The product, with the operands exchanged if that makes the rows of the result contiguous."""
         if dequantization:
             operands = operands | {dequantization.side: dequantization.weights}
         lhs, rhs, scales = operands["lhs"], operands["rhs"], dequantization.scales if dequantization else ()
         arrays = [lhs, rhs, epilogue.result, *epilogue.inputs, *scales]
-        problem = make_problem(dot, arrays, dtype)
+        indices = tuple(dict.fromkeys([*([bounds] if bounds else []), *index_arrays(arrays)]))
+        problem = make_problem(dot, arrays, indices, dtype)
         if dequantization:
             count = len(epilogue.inputs)
             problem = problem._replace(
@@ -60,7 +63,7 @@ class Product(NamedTuple):
                 scales=tuple(map(Scale, problem.extras[count:], dequantization.groups)),
                 quantized=dequantization.side,
             )
-        product = Product(dot, problem, lhs.array, rhs.array, index_arrays(arrays), epilogue, dequantization)
+        product = Product(dot, problem, lhs.array, rhs.array, indices, epilogue, dequantization)
         return product if problem.result.column == 1 else product.transposed()
 
     def transposed(self) -> "Product":
@@ -68,12 +71,18 @@ class Product(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """One way to compute products that share their left operand."""
+    """One way to compute products in one launch: GEMVs of one left operand, or GEMMs that are alike."""
 
     products: tuple[Product, ...]
     plan: Plan
 
+    @property
+    def is_side_by_side(self) -> bool:
+        return isinstance(self.plan, MatrixUnit) and len(self.products) > 1
+
     def operands(self) -> list[Instruction]:
+        if self.is_side_by_side:
+            return [x for product in self.products for x in Choice((product,), self.plan).operands()]
         first = self.products[0]
         reads = Operands(
             lhs=first.lhs,
@@ -99,6 +108,8 @@ class Choice(NamedTuple):
         )
         dequantize = first.dequantization.function if first.dequantization else None
         op = Matmul(problems, self.plan, first.epilogue.function, dequantize)
+        if self.is_side_by_side:
+            op = replace(op, problems=problems[:1], count=len(self.products))
         matmul = build.make(op, *operands, shape=Shape.tuple_of(shapes))
         matmul.name, matmul.location = first.dot.name, first.dot.location
         totals = [build.sum_over(x, [0]) if split_k > 1 else x for x in build.unpack(matmul)]

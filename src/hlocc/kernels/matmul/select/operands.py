@@ -95,10 +95,10 @@ def matrix_axes(dot: Instruction, side: Side) -> list[Sequence[int]]:
 
 def find_operands(dot: Instruction, graph: Graph, loads: Mapping[Side, Loads]) -> dict[Side, Placed]:
     """For each operand, the earliest array that holds it as matrices that a kernel can load."""
-    return {side: _find_operand(dot, side, graph, loads[side]) for side in SIDES}
+    return {side: find_operand(dot, side, graph, loads[side]) for side in SIDES}
 
 
-def _find_operand(dot: Instruction, side: Side, graph: Graph, loads: Loads) -> Placed:
+def find_operand(dot: Instruction, side: Side, graph: Graph, loads: Loads) -> Placed:
     x, groups = dot.operands[SIDES.index(side)], matrix_axes(dot, side)
     placed = earliest(Placed.of(x, groups), side, dot, graph, loads)
     if placed is None:
@@ -110,7 +110,7 @@ def _find_operand(dot: Instruction, side: Side, graph: Graph, loads: Loads) -> P
     if not loads.k_contiguous or strides[K_AXIS[side]] == 1:
         return placed
     if not placed.is_plain:
-        return _find_operand(dot, side, graph, Loads(loads.types, k_contiguous=True))
+        return find_operand(dot, side, graph, Loads(loads.types, k_contiguous=True))
     return _transposed(placed, strides)
 
 
@@ -166,13 +166,15 @@ def _transposed(placed: Placed, strides: tuple[int, ...]) -> Placed:
     return Placed.of(copy, [[wanted.index(axis)] for axis in axes])
 
 
-def index_arrays(arrays: Sequence[Placed]) -> tuple[Instruction, ...]:
-    return tuple(dict.fromkeys(lookup.array for placed in arrays for lookup, *_ in placed.starts()))
+def index_arrays(arrays: Sequence[Placed]) -> list[Instruction]:
+    return [lookup.array for placed in arrays for lookup, *_ in placed.starts()]
 
 
-def make_problem(dot: Instruction, arrays: list[Placed], dtype: DType) -> Problem:
+def make_problem(
+    dot: Instruction, arrays: list[Placed], indices: Sequence[Instruction], dtype: DType
+) -> Problem:
     """The problem with these operands, result and extras. Batch axes that all of them step through alike merge."""
-    sizes, indices = Sizes.of(dot), index_arrays(arrays)
+    sizes = Sizes.of(dot)
     positions = [x.index for x in arrays] + [lookup.position for x in arrays for lookup, *_ in x.starts()]
     batch: dict[int, int] = {}  # the size of each run of axes, by the last of them
     for axis, size in enumerate(sizes.batch):

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
-from hlocc.intmath import ceil_div, next_power_of_two
+from hlocc.intmath import ceil_div, next_power_of_two, round_up
 from hlocc.ir import dtypes
 from hlocc.kernels.matmul.gpu import gemv, simt
 from hlocc.kernels.matmul.plans import CpuGemmPlan, CpuGemvPlan, Gemv, MatrixUnit, Simt, Tiling
 from hlocc.kernels.matmul.problem import SIDES, VECTOR_BYTES, Problem
 from hlocc.kernels.matmul.select.policy import MAX_THIN_ROWS
+from hlocc.kernels.precision import uses_tf32
 from hlocc.targets import Target
 
 
@@ -21,6 +22,16 @@ class _Tile(NamedTuple):
     warps: int = 4
 
 
+class _Overheads(NamedTuple):
+    """What a GEMM costs beside its products, in multiply-adds of one compute unit."""
+
+    lhs_load: int  # an element of an operand
+    rhs_load: int
+    block_k: int  # starting and finishing a block takes as long as this much of K
+    partial_sum: int  # writing one and reading it back
+    split_launches: float  # adding up the parts of split-K, less what more blocks hide of the latency
+
+
 # The largest first. A thread holds at most 128 sums, or 64 on AMD's chips.
 _SMALL_TILES = (_Tile(64, 64), _Tile(64, 16), _Tile(16, 64))
 _TILES = {
@@ -28,17 +39,25 @@ _TILES = {
     "mfma": (_Tile(256, 128, warps=8), _Tile(128, 128), *_SMALL_TILES),
     "wmma": (_Tile(128, 128, warps=8), _Tile(128, 64, warps=8), *_SMALL_TILES),
 }
+_TF32_TILES = (
+    _Tile(128, 256, warps=8),
+    _Tile(128, 128, warps=8),
+    _Tile(64, 128),
+    _Tile(64, 64),
+    _Tile(64, 32),
+)
 _MIN_TILE_SIDE, _MAX_ONE_WARP_SIDE = 16, 32
-_MIN_THIN_COLUMNS, _MIN_THIN_WEIGHTS = 1024, 1 << 23
+_MIN_THIN_COLUMNS, _MIN_THIN_BYTES, _MIN_NARROWED_THIN_BYTES = 512, 1 << 24, 1 << 22
+_GROUP_SKEW = 1.5
 _MIN_STEPS_PER_SPLIT = 4
 _MIN_LIBRARY_K_PER_SPLIT = 512
 _MAX_FUSED_SPLITS = 4  # so few parts are summed by the kernel that uses them, at no further launch
 _MAX_PARTIAL_SUM_BYTES = 16 << 10
-_THREADS_TO_HIDE_LATENCY = 400  # on one compute unit
-# The GEMM's cost model counts multiply-adds of one compute unit.
-_LOAD_COST = 32  # of an element of an operand
-_BLOCK_OVERHEAD_K = 256  # starting and finishing a block takes as long as this much of K
-_PARTIAL_SUM_COST = 12  # of writing one and reading it back
+_THREADS_TO_HIDE_LATENCY, _THREADS_TO_SATURATE = 400, 600  # on one compute unit
+_LONG_READ_BYTES, _FULL_SPEED_RUN_BYTES = 1 << 20, 256  # of one compute unit
+_MIN_BUSY_SHARE, _TAIL_SHARE = 0.85, 0.05  # of the compute units, and of a block's time
+_OVERHEADS, _TF32_OVERHEADS = _Overheads(32, 32, 256, 12, 1), _Overheads(64, 16, 64, 8, 0.1)
+_SPLITS = (2, 3, 4, 6, 7, 8, 16, 32, 64, 128)
 
 
 def _blocks(p: Problem, rows: int, columns: int) -> int:
@@ -53,18 +72,18 @@ def _fills(steps: int, split_k: int) -> bool:
 def _split_ks(p: Problem, depth: int) -> Iterator[int]:
     steps = ceil_div(p.k, depth)
     yield 1
-    yield from (
-        n for n in (2, 3, 4, 6, 8, 16, 32, 64, 128) if steps >= _MIN_STEPS_PER_SPLIT * n and _fills(steps, n)
-    )
+    yield from (n for n in _SPLITS if steps >= _MIN_STEPS_PER_SPLIT * n and _fills(steps, n))
 
 
 def _cost(p: Problem, t: Tiling, target: Target) -> float:
     rounds = ceil_div(_blocks(p, t.rows, t.columns) * t.split_k, target.compute_units)
-    per_k = (t.rows * t.columns + _LOAD_COST * (t.rows + t.columns)) * p.operand_type.itemsize / 2
-    cost = rounds * per_k * (p.k / t.split_k + _BLOCK_OVERHEAD_K)
+    overheads = _TF32_OVERHEADS if uses_tf32(target, p.operand_type, p.exact) else _OVERHEADS
+    loads = overheads.lhs_load * t.rows + overheads.rhs_load * t.columns
+    per_k = (t.rows * t.columns + loads) * p.operand_type.itemsize / 2
+    cost, launches = rounds * per_k * (p.k / t.split_k + overheads.block_k), 0.0
     if t.split_k > 1:
-        cost += _PARTIAL_SUM_COST * t.split_k * p.result_size
-    return target.machine.seconds(multiply_adds=cost, units=1, launches=0 if t.split_k == 1 else 1)
+        cost, launches = cost + overheads.partial_sum * t.split_k * p.result_size, overheads.split_launches
+    return target.machine.seconds(multiply_adds=cost, units=1, launches=launches)
 
 
 def _max_sums(p: Problem, target: Target, is_heavy: bool) -> int:
@@ -94,9 +113,10 @@ def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> l
     """All that fit the chip, the best first. A heavy epilogue needs registers beside those of the sums."""
     itemsize, max_sums, tilings = p.operand_type.itemsize, _max_sums(p, target, is_heavy), []
     depth = max((64 if target.matrix_unit == "wmma" else 128) // itemsize, _MIN_TILE_SIDE)
-    tiles = list(_TILES[target.matrix_unit])
+    is_tf32 = uses_tf32(target, p.operand_type, p.exact)
+    tiles = _TF32_TILES if is_tf32 and min(p.m, p.n) > _MAX_ONE_WARP_SIDE else _TILES[target.matrix_unit]
     if (side := _covering(max(p.m, p.n))) <= _MAX_ONE_WARP_SIDE:
-        tiles, depth = [_Tile(side, side, warps=1)], max(min(depth, _covering(p.k)), 32 // itemsize)
+        tiles, depth = (_Tile(side, side, warps=1),), max(min(depth, _covering(p.k)), 32 // itemsize)
     depth = gcd(depth, p.segment_length)
     for rows, columns, warps in tiles:
         stage_bytes = _stage_bytes(p, rows, columns, depth)
@@ -108,20 +128,26 @@ def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> l
             stages, buffers = 2, 3 if target.family == "cdna4" else 1
         if buffers * stage_bytes <= target.lds_bytes and rows * columns <= max_sums:
             tiling = MatrixUnit(rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
-            tilings += [replace(tiling, split_k=n) for n in _split_ks(p, depth)]
+            splits = (replace(tiling, split_k=n) for n in _split_ks(p, depth))
+            tilings += [_with_tf32_stages(p, t, target) if is_tf32 else t for t in splits]
     return [*_thin_tilings(p, target, depth, max_sums), *sorted(tilings, key=lambda t: _cost(p, t, target))]
+
+
+def _with_tf32_stages(p: Problem, t: MatrixUnit, target: Target) -> MatrixUnit:
+    """Four stages, unless with three another block could share the compute unit."""
+    fitting = target.lds_bytes // _stage_bytes(p, t.rows, t.columns, t.depth)
+    has_company = _blocks(p, t.rows, t.columns) * t.split_k > target.compute_units
+    return replace(t, stages=3 if fitting < 4 or (has_company and 6 <= fitting < 12) else 4)
 
 
 def _thin_tilings(p: Problem, target: Target, depth: int, max_sums: int) -> Iterator[MatrixUnit]:
     """For few rows times large weights, which wait for memory: many blocks with many loads in flight."""
     few, many = sorted((p.m, p.n))
     sides, itemsize = (_covering(few), 64), p.operand_type.itemsize
-    if (
-        few > MAX_THIN_ROWS
-        or many < _MIN_THIN_COLUMNS
-        or many * p.k < _MIN_THIN_WEIGHTS
-        or prod(sides) > max_sums
-    ):
+    weights = p.rhs if p.m <= p.n else p.lhs
+    nbytes = p.batches * many * p.k * max(weights.dtype.itemsize, itemsize)
+    min_bytes = _MIN_NARROWED_THIN_BYTES if weights.narrowed else _MIN_THIN_BYTES
+    if few > MAX_THIN_ROWS or many < _MIN_THIN_COLUMNS or nbytes < min_bytes or prod(sides) > max_sums:
         return
     rows, columns = sides if p.m <= p.n else sides[::-1]
     converts = min(p.lhs.dtype.itemsize, p.rhs.dtype.itemsize) < itemsize
@@ -129,8 +155,27 @@ def _thin_tilings(p: Problem, target: Target, depth: int, max_sums: int) -> Iter
     split_k = max(n for n in _split_ks(p, depth) if n <= max(min(wanted, 8), 1))
     stages = 2
     if target.vendor == "nvidia":
-        stages = 3 if converts else min(5, target.lds_bytes // _stage_bytes(p, rows, columns, depth) - 1)
+        fitting = target.lds_bytes // _stage_bytes(p, rows, columns, depth)
+        stages = min(3 if converts or weights.narrowed else 5, fitting)
     yield MatrixUnit(rows=rows, columns=columns, depth=depth, warps=4, stages=stages, split_k=split_k)
+
+
+def side_by_side_tiling(
+    p: Problem, count: int, target: Target, is_heavy: bool, *, may_split: bool
+) -> MatrixUnit:
+    """The best tiling for one launch that computes several like products."""
+    tilings = matrix_unit_tilings(p._replace(batch=(count, *p.batch)), target, is_heavy)
+    return next(t for t in tilings if may_split or t.split_k == 1)
+
+
+def grouped_tiling(p: Problem, target: Target, is_heavy: bool) -> MatrixUnit:
+    """The best tiling without split-K for groups that are somewhat larger than the mean."""
+    if p.ragged == "rows":
+        used = min(p.batches, p.m)
+        usual = p._replace(batch=(used,), m=min(p.m, ceil(_GROUP_SKEW * p.m / used)), ragged=None)
+    else:
+        usual = p._replace(k=round_up(ceil_div(p.k, p.batches), _MIN_TILE_SIDE), ragged=None)
+    return next(t for t in matrix_unit_tilings(usual, target, is_heavy) if t.split_k == 1)
 
 
 def simt_tilings(p: Problem, target: Target) -> list[Simt]:
@@ -170,14 +215,20 @@ def cpu_gemv_plan(p: Problem) -> CpuGemvPlan:
 def _gemv_cost(problems: Sequence[Problem], t: Gemv, target: Target) -> float:
     """The time, from the bytes that one compute unit reads or could have read."""
     p, threads = problems[0], t.warps * target.wave_size
-    rounds = ceil_div(
-        t.split_k * sum(_blocks(each, t.rows, t.columns) for each in problems), target.compute_units
-    )
+    blocks = t.split_k * sum(_blocks(each, t.rows, t.columns) for each in problems) / target.compute_units
+    rounds: float = ceil(blocks)
     run_bytes = (t.columns if p.rhs.column == 1 else min(t.depth, p.k)) * p.rhs.dtype.itemsize
     # Short runs waste part of each burst of memory, and few threads cannot hide its latency.
     waste = (1 + 16 / run_bytes) * max(1, _THREADS_TO_HIDE_LATENCY / (rounds * threads))
-    reading = t.k_per_split(p.k) * t.columns * p.rhs.dtype.itemsize * waste
-    nbytes = rounds * (reading + 24 * threads) + 512 * min(t.split_k, _MAX_FUSED_SPLITS)
+    reading = t.k_per_split(p.k) * t.columns * p.rhs.dtype.itemsize
+    if blocks * reading >= _LONG_READ_BYTES:
+        # Memory is the limit, and the compute units that have more to do get more of it.
+        waste = max(1, _FULL_SPEED_RUN_BYTES / run_bytes, _THREADS_TO_SATURATE / (rounds * threads))
+        rounds = max(blocks, _MIN_BUSY_SHARE * rounds) + _TAIL_SHARE
+    partial_sums = 2 * t.columns * p.m * p.sum_type.itemsize if t.split_k > 1 else 0
+    nbytes = rounds * (reading * waste + partial_sums + 24 * threads) + 512 * min(
+        t.split_k, _MAX_FUSED_SPLITS
+    )
     return target.machine.seconds(nbytes=nbytes, units=1, launches=0 if t.split_k <= _MAX_FUSED_SPLITS else 1)
 
 

@@ -1,0 +1,82 @@
+"""Estimates the seconds that a GEMM takes on a GPU by each method, and the passes over memory around it.
+
+The slowdowns were measured on an H200.
+"""
+
+from math import prod
+
+from hlocc.intmath import ceil_div
+from hlocc.kernels.matmul.problem import SIDES, Problem, View
+from hlocc.kernels.matmul.select.epilogue import Epilogue
+from hlocc.kernels.precision import uses_tf32
+from hlocc.targets import Target
+
+_MAX_GENERATED_SHARE = 0.9  # of the library's time
+_MIN_GAINED_LAUNCHES = 3  # in a whole call, to repay compiling a kernel
+_SUSTAINED_SHARE = 0.7  # of the matrix unit's peak, that the library's best kernels reach
+
+# How many times as long as those a product takes.
+_GENERATED = 1.2
+# Hopper's TF32 instructions read LDS only along K. These go by whether (lhs, rhs) lie so.
+_LIBRARY_TF32 = {(True, True): 1.0, (False, True): 1.15, (True, False): 1.28, (False, False): 1.9}
+_GENERATED_TF32, _GENERATED_TF32_ACROSS_K = 1.15, 3.5
+_GENERATED_TF32_OVERHEAD_K = 128  # starting and finishing a block takes as long as this much of K
+# cuBLASLt's TF32 tiles are too large for a small result, and its kernels start slowly.
+_LIBRARY_TF32_FEW_TILES, _LIBRARY_TF32_START_LAUNCHES = 1.35, 0.5
+_LIBRARY_TILE, _FEW_TILES_PER_UNIT = 128, 1.25
+
+
+def _matrices(p: Problem) -> list[tuple[View, int]]:
+    """Each operand and the result, with its bytes."""
+    sizes = [*((p.view(side), prod(p.dims(side))) for side in SIDES), (p.result, p.result_size)]
+    return [(view, size * view.dtype.itemsize) for view, size in sizes]
+
+
+def _seconds(p: Problem, target: Target, slowdown: float, launches: float = 1) -> float:
+    machine = target.machine
+    slowdown *= machine.slowdown(
+        "tf32" if uses_tf32(target, p.operand_type, p.exact) else p.operand_type.name
+    )
+    multiplying = machine.seconds(multiply_adds=p.result_size * p.k * slowdown / _SUSTAINED_SHARE)
+    moving = machine.seconds(nbytes=sum(nbytes for _, nbytes in _matrices(p)))
+    return machine.seconds(launches=launches) + max(multiplying, moving)
+
+
+def library_seconds(p: Problem, target: Target) -> float:
+    if not (uses_tf32(target, p.operand_type, p.exact) and target.family == "hopper"):
+        return _seconds(p, target, 1)
+    slowdown = _LIBRARY_TF32[p.lies_along_k("lhs"), p.lies_along_k("rhs")]
+    tiles = p.batches * ceil_div(p.m, _LIBRARY_TILE) * ceil_div(p.n, _LIBRARY_TILE)
+    if tiles > _FEW_TILES_PER_UNIT * target.compute_units:
+        return _seconds(p, target, slowdown)
+    return _seconds(p, target, max(slowdown, _LIBRARY_TF32_FEW_TILES), 1 + _LIBRARY_TF32_START_LAUNCHES)
+
+
+def generated_seconds(p: Problem, target: Target) -> float:
+    if not uses_tf32(target, p.operand_type, p.exact):
+        return _seconds(p, target, _GENERATED)
+    if not any(map(p.lies_along_k, SIDES)):
+        return _seconds(p, target, _GENERATED_TF32_ACROSS_K)
+    return _seconds(p, target, _GENERATED_TF32 * (1 + _GENERATED_TF32_OVERHEAD_K / p.k))
+
+
+def copy_seconds(nbytes: int, target: Target) -> float:
+    return target.machine.seconds(launches=1, nbytes=2 * nbytes)
+
+
+def slice_copies_seconds(p: Problem, target: Target) -> float:
+    """What it takes to copy the matrices that a library cannot reach where they lie."""
+    extras = [(view, p.result_size * view.dtype.itemsize) for view in p.extras if view.row and view.column]
+    return sum(copy_seconds(nbytes, target) for view, nbytes in _matrices(p) + extras if not view.is_strided)
+
+
+def epilogue_gain(epilogue: Epilogue, p: Problem, target: Target) -> float:
+    """What fusing an epilogue spares: reading the product back, and writing it unless that is stored anyway."""
+    passes = 2 if len(epilogue.outputs) == 1 else 1
+    return target.machine.seconds(launches=1, nbytes=passes * p.result_size * p.result.dtype.itemsize)
+
+
+def repays_generating(generated: float, library: float, runs: int, target: Target) -> bool:
+    """Whether a kernel that runs so many times in a call gains enough on the library to be compiled."""
+    is_clear = generated < _MAX_GENERATED_SHARE * library
+    return is_clear and runs * (library - generated) >= target.machine.seconds(launches=_MIN_GAINED_LAUNCHES)

@@ -1,0 +1,183 @@
+"""Chooses between the library and a generated kernel for a GEMM on a GPU, and how its operands should lie."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product as combinations
+from typing import NamedTuple
+
+from hlocc.ir import DType, Instruction, build, dtypes
+from hlocc.kernels.fp8 import FP8
+from hlocc.kernels.matmul.problem import K_AXIS, OTHER_SIDE, SIDES, Problem, Side
+from hlocc.kernels.matmul.select import cost, policy, tiling
+from hlocc.kernels.matmul.select.dequantization import Dequantization
+from hlocc.kernels.matmul.select.epilogue import Epilogue
+from hlocc.kernels.matmul.select.graph import Graph
+from hlocc.kernels.matmul.select.library import BlasSelector
+from hlocc.kernels.matmul.select.lowering import Choice, Product
+from hlocc.kernels.matmul.select.operands import Loads, Sizes, dot_axes, find_operand, find_operands, is_exact
+from hlocc.kernels.matmul.select.placement import Placed
+from hlocc.kernels.matmul.select.products import dequantization, plain_product, useful_epilogues
+from hlocc.kernels.matmul.select.widening import narrowest_type, widening_to
+from hlocc.kernels.precision import TF32_UNBIASING, has_matrix_unit, uses_tf32
+from hlocc.passes.context import Context
+from hlocc.targets import Target
+
+
+class _Gemm(NamedTuple):
+    """A dot with its operands found, and the epilogues that it may have, the longest first."""
+
+    dot: Instruction
+    dtype: DType
+    operands: dict[Side, Placed]
+    epilogues: Sequence[Epilogue]
+    decoded: Dequantization | None
+    transposed: tuple[Side, ...] = ()  # the operands that are copied so that they lie along K
+
+    def product(self, epilogue: Epilogue) -> Product:
+        return Product.of(self.dot, self.operands, self.dtype, epilogue, self.decoded)
+
+    def bare(self) -> Product:
+        return self.product(next(epilogue for epilogue in self.epilogues if epilogue.is_bare))
+
+
+class GemmSelector:
+    def __init__(
+        self, graph: Graph, context: Context, library: BlasSelector | None, is_in_loop: bool
+    ) -> None:
+        self.graph, self.context, self.target = graph, context, context.target
+        self._library, self._is_in_loop = library, is_in_loop
+        self._repeats = Counter(Sizes.of(inst) for inst in graph.position if inst.opcode == "dot")
+        self._unit_fp8 = tuple(t for t in FP8 if t.name in self.target.matrix_types)
+        # On chips with WMMA, Triton would turn a NaN into a number as it widens fp8.
+        self._triton_fp8 = () if self.target.matrix_unit == "wmma" else self._unit_fp8
+
+    def choices(self, dot: Instruction, dtype: DType) -> Iterator[Choice]:
+        """The ways to compute a dot, the best first."""
+        gemm = self._gemm(dot, dtype, in_place=True)
+        if not has_matrix_unit(self.target, gemm.dtype, is_exact(dot)):
+            if found := self._library_call(gemm):
+                yield found[0]
+            plain = plain_product(dot, dtype, self.graph)
+            yield from (Choice((plain,), plan) for plan in tiling.simt_tilings(plain.problem, self.target))
+            return
+        ours, time = self._best_layout(gemm, cost.generated_seconds)
+        fused, bare = ours.product(ours.epilogues[0]), ours.bare()
+        repeats = self._repeats[Sizes.of(dot)]
+        if not policy.repays_epilogue(fused.problem, self._repeats.total(), repeats):
+            fused = bare
+        avoids_library = policy.prefers_generated(fused.problem, self.target, is_in_loop=self._is_in_loop)
+        if not avoids_library and (found := self._library_call(gemm)):
+            call, library_time = found
+            library_time += cost.slice_copies_seconds(fused.problem, self.target)
+            if fused.epilogue.operations() > call.products[0].epilogue.operations():
+                library_time += cost.epilogue_gain(fused.epilogue, fused.problem, self.target)
+            elif fused.epilogue.operations() < call.products[0].epilogue.operations():
+                time += cost.epilogue_gain(call.products[0].epilogue, fused.problem, self.target)
+            if not cost.repays_generating(
+                time, library_time, policy.runs(repeats, self._is_in_loop), self.target
+            ):
+                yield call
+                yield from self._generated(call.products[0], bare)
+                return
+        copies = [ours.operands[side].array for side in ours.transposed]
+        yield from self._generated(fused, bare, copies)
+
+    def _generated(
+        self, fused: Product, bare: Product, copies: Sequence[Instruction] = ()
+    ) -> Iterator[Choice]:
+        fused, bare = self._for_tf32(fused, copies), self._for_tf32(bare, copies)
+        is_heavy = policy.is_heavy(fused.epilogue, fused.problem, self.target)
+        for plan in tiling.matrix_unit_tilings(fused.problem, self.target, is_heavy):
+            yield Choice((fused if plan.split_k == 1 else bare,), plan)
+
+    def _for_tf32(self, product: Product, copies: Sequence[Instruction]) -> Product:
+        """Makes a TF32 operand that lies across K the left one, since only that can pass through registers.
+
+        The right one goes from LDS to the matrix unit, which truncates it. If it is a copy, that makes up for it.
+        """
+        p = product.problem
+        if not uses_tf32(self.target, p.operand_type, p.exact):
+            return product
+        if p.lies_along_k("lhs") and not p.lies_along_k("rhs"):
+            product = product.transposed()
+        if product.rhs not in copies:
+            return product
+        return product._replace(
+            rhs=build.make("multiply", product.rhs, build.full(product.rhs.shape, TF32_UNBIASING))
+        )
+
+    def _library_call(self, gemm: _Gemm) -> tuple[Choice, float] | None:
+        """The call, if the library can compute the product, and its time with the transposes that it repays."""
+        if self._library is None:
+            return None
+        p = gemm.product(gemm.epilogues[0]).problem
+        if p.index_types or p.segment_length:
+            gemm = self._gemm(gemm.dot, gemm.dtype, in_place=False)
+        gemm, time = self._best_layout(gemm, cost.library_seconds)
+        call = self._library.choice([gemm.product(epilogue) for epilogue in gemm.epilogues])
+        return (call, time) if call else None
+
+    def _best_layout(self, gemm: _Gemm, estimate: Callable[[Problem, Target], float]) -> tuple[_Gemm, float]:
+        """The GEMM with those TF32 operands transposed in front that repay it, and its time."""
+        dot, options = gemm.dot, []
+        for side, placed in gemm.operands.items():
+            options.append([{side: placed}])
+            is_tf32 = uses_tf32(self.target, gemm.dtype, is_exact(dot)) and not gemm.decoded
+            if is_tf32 and placed.array.dtype is gemm.dtype and not _lies_along_k(placed, side):
+                copy = find_operand(dot, side, self.graph, Loads((gemm.dtype,), k_contiguous=True))
+                options[-1] += [{side: copy}] if _lies_along_k(copy, side) else []
+        timed = []
+        for first, second in combinations(*options):
+            operands = first | second
+            transposed = tuple(side for side in SIDES if operands[side] is not gemm.operands[side])
+            laid_out = gemm._replace(operands=operands, transposed=transposed)
+            copying = sum(
+                cost.copy_seconds(operands[s].array.shape.nbytes, self.target) / self._sharers(dot, s)
+                for s in transposed
+            )
+            timed.append((laid_out, estimate(laid_out.bare().problem, self.target) + copying))
+        return min(timed, key=lambda pair: pair[1])
+
+    def _sharers(self, dot: Instruction, side: Side) -> int:
+        """How many dots sum over the same axes of this operand, and so would use one transposed copy."""
+        number = SIDES.index(side)
+        x, summed = dot.operands[number], dot_axes(dot)[number].summed
+        dots = (user for user in self.graph.users[x] if user.opcode == "dot")
+        return sum(
+            any(y is x and axes.summed == summed for y, axes in zip(d.operands, dot_axes(d))) for d in dots
+        )
+
+    def _gemm(self, dot: Instruction, dtype: DType, *, in_place: bool) -> _Gemm:
+        dtype, operands = self._operands(dot, dtype, in_place)
+        decoded = None
+        if has_matrix_unit(self.target, dtype, is_exact(dot)):
+            loads = Loads(widening_to(dtype, self._triton_fp8), in_place=in_place, aligned=True)
+            decoded = dequantization(dot, operands, self.graph, loads)
+        return _Gemm(
+            dot, dtype, operands, useful_epilogues(dot, self.graph, self.context, in_place=in_place), decoded
+        )
+
+    def _operands(self, dot: Instruction, dtype: DType, in_place: bool) -> tuple[DType, dict[Side, Placed]]:
+        """The type to multiply in, and the operands.
+
+        Converting slows the matrix unit, so it is done in front unless each element is read once.
+        """
+        sizes, (left, right) = Sizes.of(dot), map(narrowest_type, dot.operands)
+        is_thin = policy.is_thin(sizes)
+        # NVIDIA's matrix units read 8-bit operands only along K.
+        needs_order = self.target.vendor == "nvidia" and not is_thin
+        loads = Loads((left, dtype), in_place=in_place, aligned=True, k_contiguous=needs_order)
+        if left is right and left in self._unit_fp8 and dtype is not dtypes.F64:
+            operands = find_operands(dot, self.graph, dict.fromkeys(SIDES, loads))
+            if all(placed.array.dtype is left for placed in operands.values()):
+                return left, operands
+        types = widening_to(dtype, self._triton_fp8) if is_thin else (dtype,)
+        loads = loads._replace(types=types, k_contiguous=needs_order and dtype is dtypes.S8)
+        narrows = dtype is not dtypes.F64 and has_matrix_unit(self.target, dtype, is_exact(dot))
+        large = loads._replace(narrows=narrows and is_thin and policy.is_large_weight(sizes))
+        by_side = {sizes.larger_side: large, OTHER_SIDE[sizes.larger_side]: loads}
+        return dtype, find_operands(dot, self.graph, by_side)
+
+
+def _lies_along_k(placed: Placed, side: Side) -> bool:
+    return (placed.strides() or ())[K_AXIS[side]] == 1
