@@ -173,3 +173,17 @@ def test_a_bad_setting_is_named(adder, monkeypatch):
     monkeypatch.setenv("HLOCC_GRAPHS", "sometimes")
     with pytest.raises(hlocc.Error, match="HLOCC_GRAPHS must be 0 or 1"):
         next(train(gpu(), 1))
+
+
+def test_a_loop_that_is_entered_again_and_again_settles_on_its_graphs(adder):
+    """Each pass lets go of its last loss, so the loss and the weights meet in new pairs of addresses."""
+    device = gpu()
+    step, batch = LoadedProgram(training_step(False), device), device.put(np.ones(WIDTH, np.float32))
+    weights, calls = [batch] * LAYERS, []
+    for steps in (4, 5, 5, 4, 6, 5, 4, 7):
+        adder.calls = 0
+        for _ in range(steps):
+            loss, *weights = step([batch, *weights])
+        del loss
+        calls.append(adder.calls)
+    assert calls[0] and not any(calls[4:])
