@@ -149,3 +149,27 @@ def optimized(function, *args, target="cpu"):
 def forms(module):
     instructions = (inst for computation in module.computations() for inst in computation.instructions)
     return [inst.op.form for inst in instructions if inst.opcode.startswith("attention")]
+
+
+def _concatenated_sink(s, sinks):
+    return jax.nn.softmax(jnp.concatenate([s, jnp.broadcast_to(sinks, (*s.shape[:-1], 1))], -1))[..., :-1]
+
+
+def _leading_sink(s, sinks):
+    joined = jnp.concatenate([jnp.broadcast_to(sinks, (*s.shape[:-1], 1)), s], -1)
+    return jax.nn.softmax(joined)[..., 1:]
+
+
+def _sink_in_the_sum(s, sinks):
+    top = jnp.maximum(s.max(-1, keepdims=True), sinks)
+    e = jnp.exp(s - top)
+    return e / (e.sum(-1, keepdims=True) + jnp.exp(sinks - top))
+
+
+# Each gives the weights, from the logits and from sinks that broadcast to a column of them.
+SINKS = {
+    "concatenated": _concatenated_sink,
+    "leading": _leading_sink,
+    "in the sum": _sink_in_the_sum,
+    "zero": lambda s, sinks: _sink_in_the_sum(s, 0.0),
+}

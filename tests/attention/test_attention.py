@@ -192,6 +192,22 @@ def test_a_maximum_whose_gradient_is_not_zero():
     check(function, *args)
 
 
+def test_scores_of_two_caches_that_are_concatenated():
+    def attention(q, k, v):
+        return mix(jax.nn.softmax(jnp.concatenate([scores(q, k[:, :50]), scores(q, k[:, 50:])], -1)), v)
+
+    [(_, note)] = optimized(attention, *inputs()[:3]).notes
+    assert "not fused" in note and "concatenate the keys" in note
+
+
+def test_an_activation_is_not_reported():
+    def loss(x, up, bias, down):
+        return (jax.nn.gelu(x @ up + bias, approximate=False) @ down).sum()
+
+    args = [np.ones(dims, "f") for dims in [(4, 17, 16), (16, 32), 32, (32, 16)]]
+    assert not optimized(jax.value_and_grad(loss, (0, 1, 2, 3)), *args).notes
+
+
 def test_a_classifier_is_not_reported():
     def loss(x, w):
         return jax.nn.log_softmax(x @ w)[:, 0].sum()

@@ -41,6 +41,7 @@ from hlocc.kernels.attention.form import (
     Forward,
     Gradient,
     Matrix,
+    Stored,
     batch_invariants,
     loop_invariants,
     matrices_along,
@@ -73,11 +74,11 @@ class CpuAttention(LlvmKernel):
         strips = ceil_div(min(self.tiles.owned, owned), lanes)
         blocks = ceil_div(owned, strips * lanes)
         buffers = k.arguments(self.reads, self.writes)
-        with k.grid(scores.batch * blocks) as task:
-            batch, block = divmod(task, blocks)
-            _Task(
-                self, _Point(k, self.form, buffers, {BATCH: batch}), block, strips=strips, lanes=lanes
-            ).run()
+        repeats = stored.repeats if (stored := _stored(self.form)) else 1
+        with k.grid(scores.batch // repeats * blocks) as task, k.range(repeats) as repeat:
+            run, block = divmod(task, blocks)
+            point = _Point(k, self.form, buffers, {BATCH: run * repeats + repeat})
+            _Task(self, point, block, strips=strips, lanes=lanes).run()
 
 
 class _Point:
@@ -141,6 +142,7 @@ class _Task:
         self.lanes, self.length, self.extents = lanes, spec.tiles.swept, self.scores.extents
         self.first = block * (strips * lanes)
         self.count = minimum(self.extents[self.owned] - self.first, strips * lanes)
+        self.stored = _stored(spec.form)
         self.results = point.buffers[len(spec.reads) :]
 
         def array(*dims: int) -> Ref:
@@ -149,7 +151,8 @@ class _Task:
         self.held = {m: array(strips, m.depth, lanes) for m in matrices_along(self.form, self.owned)}
         self.packed = {m: array(self.length, m.depth) for m in matrices_along(self.form, self.swept)}
         self.dots = {op: array(self.length, lanes) for op in pairs_of(self.form)}
-        self.weights = [array(self.length, lanes) for _ in self.form.products]
+        self.weighted = [self.stored.weight] if self.stored else [p.weight for p in self.form.products]
+        self.weights = [array(self.length, lanes) for _ in self.weighted]
         self.sums = [array(strips, product.factor.depth, lanes) for product in self.form.products]
         self.statistics = {op: array(strips, lanes) for op in STATISTICS}
 
@@ -160,7 +163,7 @@ class _Task:
         for strip, first in self._strips():
             self._start_strip(strip, first)
         # A row with no logit well above the fill, as when every key is masked, needs the skipped tiles too.
-        if form.products and self.scores.skip is None:
+        if (form.products or self.stored) and self.scores.skip is None:
             self._sweep(live=True, skipped=True)
         elif isinstance(form, Forward):
             with k.range(2) as phase:
@@ -199,12 +202,13 @@ class _Task:
             for matrix, held in self.held.items():
                 with k.range(matrix.depth) as depth:
                     held[strip, depth, lane] = point.at({DEPTH: depth}).value(matrix.element)
-            if isinstance(form, Gradient) and self.owned == ROW:
+            if isinstance(form, Forward):
+                sink = k.constant(-inf, F32) if form.sink is None else point.value(form.sink)
+                self.statistics["row-maximum"][strip, lane] = sink
+                self.statistics["row-sum"][strip, lane] = select(sink == -inf, 0.0, sink - sink + 1.0)
+            elif self.owned == ROW:
                 for op, value in self._saved_statistics(form, point).items():
                     self.statistics[op][strip, lane] = value
-        if isinstance(form, Forward):
-            self._vectors(self.statistics["row-maximum"])[strip] = -inf
-            self._vectors(self.statistics["row-sum"])[strip] = 0.0
         for product, sums in zip(form.products, self.sums):
             with k.range(product.factor.depth) as depth:
                 self._vectors(sums)[strip, depth] = 0.0
@@ -270,6 +274,8 @@ class _Task:
             with k.range(count) as line:
                 self._weigh(line, self._line(point, start, line))
 
+        if self.stored:
+            self._add_to_matrix(self.stored.repeats, first, start, count)
         for product, weights, sums in zip(form.products, self.weights, self.sums):
             factor, depth = self.packed[product.factor].transposed, product.factor.depth
             self._multiply(sums.row(strip), factor, weights, rows=depth, terms=count, scale=decay)
@@ -303,8 +309,17 @@ class _Task:
         return point
 
     def _weigh(self, line: Value, point: _Point) -> None:
-        for product, weights in zip(self.form.products, self.weights):
-            self._vectors(weights)[line] = point.value(product.weight)
+        for node, weights in zip(self.weighted, self.weights):
+            self._vectors(weights)[line] = point.value(node)
+
+    def _add_to_matrix(self, repeats: int, first: Value, start: Value, count: Value) -> None:
+        """Adds a tile of weights to the stored matrix, or starts it if this is the first of its run."""
+        k, (batch, rows, keys) = self.k, self.extents.values()
+        run, repeat = divmod(self.point.variables[BATCH], repeats)
+        matrix = self.results[0].shaped(batch // repeats, rows, keys).row(run)
+        with k.range(minimum(rows - first, self.lanes)) as lane, k.range(count) as line:
+            earlier = select(repeat == 0, 0.0, matrix[first + lane, start + line])
+            matrix[first + lane, start + line] = earlier + self.weights[0][line, lane]
 
     def _multiply(
         self, c: Ref, a: Ref, b: Ref, *, rows: int, terms: Integer, scale: Value | None = None
@@ -345,6 +360,10 @@ class _Task:
             with k.when(~is_defined), k.range(self.scores.keys) as key:
                 passes.value |= point.at({KEY: key}).value(guard)
         return select(passes.value, k.constant(nan, F32), 0.0)
+
+
+def _stored(form: Form) -> Stored | None:
+    return form.stored if isinstance(form, Gradient) else None
 
 
 def _groups(k: KernelBuilder, count: int, size: int) -> Iterator[tuple[Value, int]]:

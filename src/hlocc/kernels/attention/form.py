@@ -91,6 +91,7 @@ class Forward(NamedTuple):
     normalized: bool  # by the row's sum
     guard: int | None  # false where a select puts zero in place of the weight
     splits: int
+    sink: int | None = None  # one more logit in each row, which has no value
 
     @property
     def swept(self) -> int:
@@ -101,11 +102,19 @@ class Forward(NamedTuple):
         return (self.product,)
 
 
+class Stored(NamedTuple):
+    """The matrices of node `weight`, summed in runs of `repeats`, as f32[batch / repeats, rows, keys]."""
+
+    weight: int
+    repeats: int
+
+
 class Gradient(NamedTuple):
     """Products that recompute the scores. The first two operands are the rows' maxima and sums.
 
     If `output` is set, the rows' deltas are one more result. Otherwise they may be operand `delta`.
     With several splits each takes a share of the sum, and has its own f32 products.
+    An op that gives a `stored` matrix gives nothing else, and skips no tile.
     """
 
     scores: Scores
@@ -115,6 +124,7 @@ class Gradient(NamedTuple):
     output: Matrix | None
     delta: int | None
     splits: int
+    stored: Stored | None = None
 
     @property
     def saved(self) -> dict[str, int]:

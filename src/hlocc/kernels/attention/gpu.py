@@ -68,8 +68,12 @@ class TritonAttention(TritonKernel):
 
     def emit(self, name: str, target: Target) -> TritonSource:
         form, tiles, program = self.form, self.tiles, _Program(self, target)
+        programs = form.scores.batch * form.splits * program.blocks[program.owned] * tiles.parts
         if isinstance(form, Forward):
             name, template = "attention", templates.FORWARD
+        elif form.stored:
+            name, template = "attention_bias_gradient", templates.MATRIX_GRADIENT
+            programs = form.scores.batch // form.stored.repeats * math.prod(program.blocks.values())
         elif form.swept == KEY:
             name, template = "attention_query_gradient", templates.QUERY_GRADIENT
         else:
@@ -85,7 +89,7 @@ class TritonAttention(TritonKernel):
             pointer_types=tuple(pointer_type(U8 if t.is_narrow else t) for t in self.reads + self.writes),
             scalars=tuple(scalars.values()),
             constants={},
-            grid=(form.scores.batch * form.splits * program.blocks[program.owned] * tiles.parts, 1, 1),
+            grid=(programs, 1, 1),
             warps=tiles.warps,
             stages=tiles.stages,
             backend_options=tuple(options.items()),
@@ -130,6 +134,8 @@ class _Program:
     def _hooks(self) -> dict[str, Hook]:
         form, scores, owned, swept = self.form, self.scores, self.owned, self.swept
         count = self.blocks[swept]
+        sink = form.sink if isinstance(form, Forward) else None
+        stored = form.stored if isinstance(form, Gradient) else None
         return {
             "rows": scores.rows,
             "all_rows": scores.batch * scores.rows,
@@ -158,6 +164,11 @@ class _Program:
             "has_products": bool(form.products),
             "normalized": isinstance(form, Forward) and form.normalized,
             "is_guarded": isinstance(form, Forward) and form.guard is not None,
+            "has_sink": sink is not None,
+            "sink": lambda: self._value(sink, self._scope({ROW: ""})),
+            "repeats": stored.repeats if stored else 1,
+            "stored_weight": lambda: self._value(stored.weight if stored else None, self.tile),
+            "tile_mask": str(self.outer.mask(ROW, KEY)),
             "stores_delta": isinstance(form, Gradient) and form.output is not None,
             "phases": "tl.static_range(1)" if self.skip is None else f"range(tl.where(live < {count}, 2, 1))",
             "find_own_block": self._find_own_block,

@@ -138,8 +138,12 @@ class Attention(ops.InternalOp):
         scores = _Arrays(inst, form, form.scores.extents)
         logit = scores.value(form.scores.logit)
         maximum = logit.reduce("maximum", -np.inf, -1, keepdims=True)
+        sink = (
+            full(maximum.dims, -np.inf, dtypes.F32) if form.sink is None else scores.value(form.sink)[..., :1]
+        )
+        maximum = apply("maximum", maximum, sink)
         scores.given["row-maximum"] = shift = where(maximum.eq(-np.inf), 0, maximum)
-        total = exp(logit - shift).sum(-1, keepdims=True)
+        total = exp(logit - shift).sum(-1, keepdims=True) + exp(sink - shift)
         output = scores.product(form.product)
         if form.normalized:
             output = output / total
@@ -169,8 +173,11 @@ class AttentionGradient(ops.InternalOp):
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         form, rows = self.form, self.form.scores.batch * self.form.scores.rows
         require([x.size for x in operands[:2]] == [rows] * 2, "expected a maximum and a sum for each row")
-        deltas = [x.size for x in declared.elements[len(form.products) :]]
-        require(deltas == ([rows] if form.output else []), "the deltas do not fit")
+        further = (
+            [rows] if form.output else [rows * form.scores.keys // form.stored.repeats] if form.stored else []
+        )
+        sizes = [x.size for x in declared.elements[len(form.products) :]]
+        require(sizes == further, "the deltas or the stored matrices do not fit")
         _require_in_bounds(form, operands, declared)
         return declared
 
@@ -182,5 +189,9 @@ class AttentionGradient(ops.InternalOp):
         if form.upstream and form.output:
             deltas = [(scores.matrix(form.output, ROW) * scores.matrix(form.upstream[0], ROW)).sum(-1)]
             scores.given["row-delta"] = deltas[0][..., None]
+        if form.stored:
+            groups, *matrix = inst.shape.elements[0].dims
+            runs = scores.value(form.stored.weight).reshape([groups, form.stored.repeats, *matrix])
+            return pack([runs.sum(1)]).inst
         results = zip(form.products, inst.shape.elements)
         return pack([*(scores.stored(scores.product(p), p, shape) for p, shape in results), *deltas]).inst

@@ -1,4 +1,4 @@
-"""Flash attention and its two gradient kernels, in Triton. `gpu.py` supplies the hooks.
+"""Flash attention and its gradient kernels, in Triton. `gpu.py` supplies the hooks.
 
 A program owns a block of rows or of keys, and sweeps over the blocks of the other axis. A tile has the owned axis
 first, so in the gradient of keys and values the scores are transposed.
@@ -13,6 +13,9 @@ FORWARD = Template("""
     $hoist_invariants()
     maximum = tl.full([$tile_rows], float('-inf'), tl.float32)
     total = tl.zeros([$tile_rows], tl.float32)
+    if $has_sink:
+        maximum = tl.where(split == 0, $sink(), maximum)
+        total = tl.exp2(maximum - tl.where(maximum == float('-inf'), 0.0, maximum))
     $zero_sums()
     $find_live_blocks()
 
@@ -108,6 +111,23 @@ KEY_GRADIENT = Template("""
         delta = $row_delta()
         $add_products()
     $store_sums()
+""")
+
+# A program owns one tile, and sums it over a run of matrices.
+MATRIX_GRADIENT = Template("""
+    key = tl.program_id(0) % $swept_blocks * $tile_keys + tl.arange(0, $tile_keys)
+    row = tl.program_id(0) // $swept_blocks % $owned_blocks * $tile_rows + tl.arange(0, $tile_rows)
+    run = (tl.program_id(0) // ($swept_blocks * $owned_blocks)).to($index_type)
+    stored = tl.zeros([$tile_rows, $tile_keys], tl.float32)
+    for repeat in range($repeats):
+        batch = run * $repeats + repeat
+        $load_owned_matrices()
+        $load_swept_matrices()
+        maximum = $saved(row-maximum)
+        total = $saved(row-sum)
+        delta = $row_delta()
+        stored += $stored_weight()
+    tl.store(out0 + (run * $rows + row[:, None]) * $swept_extent + key[None, :], stored, $tile_mask)
 """)
 
 # Under a causal mask the last rows and the first keys have most to do, so they start first: those of all the

@@ -31,6 +31,7 @@ _CHIPLETS = 8  # programs go to those of a CDNA chip in turn, so a multiple of t
 _MIN_KEYS_TO_SPLIT = 512
 _MIN_GRADIENT_SPLIT = 512
 _MAX_SPLITS = 64
+_MIN_CPU_TASKS = 32
 _MIN_CPU_ROWS_FOR_TALL_TILES = 4096
 
 
@@ -70,6 +71,16 @@ def gradient_splits(extents: dict[int, int], swept: int, target: Target) -> int:
         return 1
     wanted = 4 * target.compute_units // programs
     return max(1, min(wanted, extents[swept] // _MIN_GRADIENT_SPLIT, _MAX_SPLITS))
+
+
+def summed_matrices(extents: dict[int, int], count: int, target: Target) -> int:
+    """How many of `count` matrices one program sums for a bias's gradient: the most that leave enough programs."""
+    programs = extents[BATCH] * ceil_div(extents[ROW], _TYPICAL_TILE)
+    if target.is_gpu:
+        most = programs * ceil_div(extents[KEY], _TYPICAL_TILE) // (2 * target.compute_units)
+    else:
+        most = programs // _MIN_CPU_TASKS
+    return max(n for n in range(1, min(count, max(most, 1)) + 1) if count % n == 0)
 
 
 def cpu_tiles(form: Form) -> Tiles:
@@ -135,6 +146,8 @@ def _tensor_core_tiles(form: Form, *, depth: int, head_bytes: int) -> Tiles:
         return Tiles(64, 64 if is_forward else 32, warps=4, stages=3, chunk=64, parts=max(parts, 1))
     if head_bytes > 256:
         return Tiles(64 if is_forward else 32, 32, warps=4, stages=2)
+    if isinstance(form, Gradient) and form.stored:
+        return Tiles(64, 64, warps=4, stages=2 if head_bytes <= 128 else 1)
     if is_forward and extents[KEY] <= form.splits * _WIDE_TILE:
         return Tiles(64, _WIDE_TILE, warps=4)
     if head_bytes <= 128 or (is_forward and (depth == 128 or extents[ROW] <= _TYPICAL_TILE)):

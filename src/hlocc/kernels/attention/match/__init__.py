@@ -16,13 +16,21 @@ from hlocc.ir.graph import post_order, users_of
 from hlocc.kernels.attention.match.building import Builder, successors_of
 from hlocc.kernels.attention.match.matching import match
 from hlocc.kernels.attention.match.region import Region, is_transparent
+from hlocc.kernels.attention.match.splitting import split_shared_sums, split_sinks
 from hlocc.kernels.attention.match.terms import NotFusedError
+from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
+
+_JOINED = "the scores are concatenated with more than a sink; concatenate the keys instead"
 
 
 def fuse_attention(module: Module, context: Context) -> None:
     for computation in module.computations():
         if {"dot", "exponential"} <= {inst.opcode for inst in computation.instructions}:
+            if split_sinks(computation, _exponentiated(computation)):
+                dce(module)
+            if split_shared_sums(computation, _exponentiated_dots(computation)):
+                dce(module)
             _fuse_in(computation, module, context)
 
 
@@ -60,13 +68,18 @@ def _fuse_in(computation: Computation, module: Module, context: Context) -> None
     order[users[computation.root][-1]] = len(order)
     replacements: dict[Instruction, Instruction] = {}
     taken: set[Instruction] = set()
-    matches = []
+    matches, exponentiated = [], _exponentiated(computation)
     for dot in _exponentiated_dots(computation):
         region = Region(dot, users)
         # A second dot that is added to the scores is a bias, and belongs to the same attention.
-        if not region.has_softmax() or not taken.isdisjoint(region.reductions):
+        marks = region.maxima or region.reductions
+        if joined := [x for x in region.consumers if x.opcode == "concatenate" and x in exponentiated]:
+            if taken.isdisjoint(joined) and dot.op_as(ops.Dot).lhs_batch_dims:
+                module.notes.append((dot.location, f"attention is not fused: {_JOINED}"))
+            taken.update(joined)
+        if not region.has_softmax() or not taken.isdisjoint(marks):
             continue
-        taken.update(region.reductions)
+        taken.update(marks)
         try:
             found = match(region, order)
         except NotFusedError as reason:
@@ -80,19 +93,26 @@ def _fuse_in(computation: Computation, module: Module, context: Context) -> None
         builder.build()
         replacements |= builder.replacements
         batch, rows, keys = builder.extents.values()
-        what = "attention and its gradient are" if found.gradients else "attention is"
+        what = "attention and its gradient are" if found.gradients or found.matrix_sums else "attention is"
         module.notes.append((dot.location, f"{what} fused: {batch} matrices of {rows} rows and {keys} keys"))
     if replacements:
         _replace(computation, replacements)
 
 
 def _exponentiated_dots(computation: Computation) -> list[Instruction]:
+    exponentiated = _exponentiated(computation)
+    return [inst for inst in computation.instructions if inst.opcode == "dot" and inst in exponentiated]
+
+
+def _exponentiated(computation: Computation) -> set[Instruction]:
     """One backward sweep, since following every dot forward would walk the residual stream again and again."""
     feeding: set[Instruction] = set()
     for inst in reversed(computation.instructions):
         if inst.opcode == "exponential" or (inst in feeding and is_transparent(inst)):
             feeding.update(x for x in inst.operands if x.shape.size == inst.shape.size > 0)
-    return [inst for inst in computation.instructions if inst.opcode == "dot" and inst in feeding]
+        elif inst in feeding and inst.opcode == "concatenate":
+            feeding.update(inst.operands)
+    return feeding
 
 
 def _replace(computation: Computation, replacements: dict[Instruction, Instruction]) -> None:

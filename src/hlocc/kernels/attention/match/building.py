@@ -19,6 +19,7 @@ from hlocc.kernels.attention.form import (
     Matrix,
     Product,
     Scores,
+    Stored,
 )
 from hlocc.kernels.attention.match import layout
 from hlocc.kernels.attention.match.matching import Match
@@ -27,6 +28,7 @@ from hlocc.kernels.attention.match.region import INNER, MATRIX_TYPES, Sink, View
 from hlocc.kernels.attention.match.skipping import Skipping
 from hlocc.kernels.attention.match.softmax import Softmax, vanishes
 from hlocc.kernels.attention.match.terms import Term, Terms, parts_with
+from hlocc.kernels.attention.match.uses import MatrixSum
 from hlocc.kernels.attention.op import Attention, AttentionGradient
 from hlocc.kernels.fp8 import loadable_fp8
 from hlocc.loops import index as ix
@@ -76,6 +78,9 @@ class Builder:
         masked = layout.variables_of([part.index for part in parts_with("index", found.softmax.logit)])
         rows = sorted(region.rows, key=lambda axis: (axis not in masked, axis))
         batch = [axis for axis in range(region.dot.shape.rank) if axis not in region.rows | region.keys]
+        # The matrices that a bias's gradient sums are consecutive.
+        batch.sort(key=lambda axis: any(axis in use.summed for use in found.matrix_sums))
+        self._batch_axes, self._matrix_axes = batch, [*rows, *sorted(region.keys)]
         self._axes: dict[int, Index] = {}
         self.extents: dict[int, int] = {}
         for variable, axes in ((BATCH, batch), (ROW, rows), (KEY, sorted(region.keys))):
@@ -86,24 +91,30 @@ class Builder:
         queries, keys = (self._written(view.array, view.place)[0] for view in (found.query, found.key))
         measures = not target.is_gpu or self.extents[KEY] >= tuning.MIN_GPU_KEYS_TO_MEASURE
         self._skipping = Skipping(self._terms, (queries, keys), found.query.depth, measures=measures)
-        self._reader = Reader(region.users, region.consumers, set(successors.values()))
+        products = [use.dot for use in filter(None, [found.forward, *found.gradients])]
+        self._reader = Reader(region.users, products, set(successors.values()))
 
     def build(self) -> None:
         found = self._found
         output, maxima, sums = self._forward()
-        for inst, form in found.statistics.items():
-            place = self._renamed(found.region.reduction_place(inst))
-            source = _statistic(form, found.softmax, Array(maxima), Array(sums)).inst
-            self.replacements[inst] = _arranged(source, layout.dense(self._by_row), place, inst.shape)
-
         over_keys = [sink for sink in found.gradients if sink.over_keys]
         over_rows = [sink for sink in found.gradients if not sink.over_keys]
-        needs_delta = any("row-delta" in sink.weight.ops for sink in found.gradients)
+        terms = [use.weight for use in (*found.gradients, *found.matrix_sums)]
+        terms += [statistic.form for statistic in found.statistics.values()]
+        needs_delta = any("row-delta" in term.ops for term in terms)
         statistics = [maxima, sums]
         if over_keys or needs_delta:
             statistics += self._gradient(KEY, over_keys, statistics, output if needs_delta else None)
         if over_rows:
             self._gradient(ROW, over_rows, statistics, None)
+        for use in found.matrix_sums:
+            self.replacements[use.inst] = self._matrix_sum(use, statistics)
+        by_row = [Array(x).reshape([*self._by_row.values()]) for x in statistics]
+        for inst, (form, place) in found.statistics.items():
+            source = _statistic(form, found.softmax, by_row).inst
+            self.replacements[inst] = _arranged(
+                source, layout.dense(self._by_row), self._renamed(place), inst.shape
+            )
 
     def _forward(self) -> tuple[Term, Instruction, Instruction]:
         """Gives a load of the output, and the rows' maxima and sums."""
@@ -121,10 +132,11 @@ class Builder:
         )
         product = Product(body.add(self._in_kernel(weight)), value, place)
         guard = None if found.guard.value else body.add(self._in_kernel(found.guard))
+        sink = body.add(self._in_kernel(softmax.sink)) if softmax.sink else None
         # A branch around the mask pays only in the forward kernel, and only over many tiles.
         is_long = min(self.extents[ROW], self.extents[KEY]) >= tuning.MIN_SIDE_TO_BRANCH_ON_MASK
         scores = self._scores(body, [weight], branches=self._target.is_gpu and is_long)
-        form = Forward(scores, product, found.normalized and splits == 1, guard, splits)
+        form = Forward(scores, product, found.normalized and splits == 1, guard, splits, sink)
 
         statistics = [Shape(dtypes.F32, (splits, *self._by_row.values()))] * 2
         results = self._instruction(Attention(form), body, [_in_splits(shape, splits), *statistics])
@@ -162,20 +174,47 @@ class Builder:
             self.replacements[last] = build.convert(total, last.dtype)
         return results[len(lasts) :]
 
+    def _matrix_sum(self, use: MatrixSum, statistics: list[Instruction]) -> Instruction:
+        """The kernel sums runs of consecutive matrices, and a reduction does the rest."""
+        dims, axes = self._found.region.dot.dims, list(self._batch_axes)
+        run = 1
+        while axes and axes[-1] in use.summed:
+            run *= dims[axes.pop()]
+        repeats = tuning.summed_matrices(self.extents, run, self._target)
+        body, views = _Body(self._terms, self._reader, statistics), self._found.region.upstream
+        assert views
+        stored = Stored(body.add(self._in_kernel(use.weight)), repeats)
+        upstream, delta = self._pair(body, *views), 2 if len(statistics) > 2 else None
+        form = Gradient(self._scores(body, [], branches=False), KEY, (), upstream, None, delta, 1, stored)
+        batch, rows, keys = self.extents.values()
+        shape = Shape(dtypes.F32, (batch // repeats, rows, keys))
+        [partial] = self._instruction(AttentionGradient(form), body, [shape])
+
+        axes += self._matrix_axes
+        parts = Array(partial).reshape([batch // run, run // repeats, rows * keys])
+        parts = (parts.sum(1) if repeats < run else parts).reshape([dims[axis] for axis in axes])
+        if summed := [n for n, axis in enumerate(axes) if axis in use.summed]:
+            parts = parts.sum(*summed)
+        kept = layout.dense({axis: dims[axis] for axis in axes if axis not in use.summed})
+        return _arranged(parts.inst, kept, use.place, use.inst.shape)
+
     def _instruction(self, op: ops.Op, body: _Body, shapes: list[Shape]) -> list[Instruction]:
         inst = build.make(op, *body.operands, shape=Shape.tuple_of(shapes))
         inst.name, inst.location = self._found.region.dot.name, self._found.region.dot.location
         return build.unpack(inst)
 
     def _scores(self, body: _Body, weights: Sequence[Term], *, branches: bool) -> Scores:
-        """Completes `body`. If it `branches`, the tiles that a mask leaves whole do not evaluate it."""
+        """Completes `body`. Tiles are skipped if there are `weights` that all vanish in them.
+
+        If it `branches`, the tiles that a mask leaves whole do not evaluate it.
+        """
         found, logit = self._found, self._in_kernel(self._found.softmax.logit)
         query, key = self._pair(body, found.query, found.key)
-        condition = self._skipping.condition(logit) if all(map(vanishes, weights)) else None
+        condition = self._skipping.condition(logit) if weights and all(map(vanishes, weights)) else None
         idle = self._skipping.idle_mask(logit) if condition and branches else None
         root, skip = body.add(logit), body.add(condition) if condition else None
         mask = Mask(*map(body.add, idle)) if idle else None
-        dots = [found.region.dot, *found.region.consumers]
+        dots = [found.region.dot, *(x for x in found.region.consumers if x.opcode == "dot")]
         exact = any(dot.op_as(ops.Dot).precision != "default" for dot in dots)
         batch, rows, keys = self.extents.values()
         return Scores(batch, rows, keys, query, key, tuple(body.nodes.items), root, skip, exact, mask)
@@ -250,8 +289,15 @@ def _arranged(x: Instruction, source: Index, place: Index, shape: Shape) -> Inst
     return build.convert(build.reshape(x, shape.dims), shape.dtype)
 
 
-def _statistic(form: Term, softmax: Softmax, maxima: Array, sums: Array) -> Array:
-    """A row's maximum or sum as the program has it, which differs from the kernel's if the softmax is undefined."""
+def _statistic(form: Term, softmax: Softmax, by_row: list[Array]) -> Array:
+    """A row's statistic as the program has it, which differs from the kernel's if the softmax is undefined."""
+    maxima, sums, *deltas = by_row
+    if form.value is not None:
+        return array.full(sums.dims, form.value, dtypes.F32)
+    if form.op == "row-delta":
+        return deltas[0]
+    if form.args:
+        return array.apply(form.op, *(_statistic(arg, softmax, by_row) for arg in form.args))
     overflows = maxima.eq(inf)
     if form is softmax.maximum:
         # The kernel's maximum passes over a NaN, but its sum does not.

@@ -43,8 +43,13 @@ def link_to_output(
             return None
         if (constant := splat_value(inst)) is not None:
             return float(constant)
-        if inst in region.reductions and place == region.reduction_place(inst):
+        if inst in region.reductions and place == region.split_reduction(inst)[0]:
             return softmax.value(region.term(inst, place))
+        may_be_sink = inst.opcode == "maximum" or not region.is_from_scores(inst)
+        if softmax.sink and may_be_sink and INNER not in place.variables:
+            term = region.term(inst, place)
+            if term is softmax.sink or softmax.is_maximum_with_sink(term):
+                return softmax.value(term)
         if (earlier := place if keeps_elements(inst) else layout.in_operand(inst, place)) is not None:
             return value(inst.operands[0], earlier, distance)
         if inst.opcode in ANALYTIC and inst.operands[0].dtype.is_float:

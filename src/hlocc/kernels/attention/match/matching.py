@@ -1,14 +1,15 @@
 """Decides what each part of a region is, or why it cannot be fused."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
 from hlocc.ir import Instruction
 from hlocc.kernels.attention.match.late_division import link_to_output
-from hlocc.kernels.attention.match.region import MATRIX_TYPES, Region, Sink, View, factors, is_transparent
-from hlocc.kernels.attention.match.softmax import Softmax, is_linear
+from hlocc.kernels.attention.match.region import MATRIX_TYPES, Region, Sink, View, factors
+from hlocc.kernels.attention.match.softmax import Softmax, find_sink, is_linear
 from hlocc.kernels.attention.match.terms import NotFusedError, Term, parts_with
+from hlocc.kernels.attention.match.uses import MatrixSum, Statistic, find_statistics, find_uses
 from hlocc.kernels.attention.tuning import MAX_DEPTH
 
 _MIN_KEYS = 8
@@ -27,7 +28,8 @@ class Match(NamedTuple):
     guard: Term  # false where a select drops the weight of an undefined softmax
     normalized: bool
     gradients: list[Sink]
-    statistics: dict[Instruction, Term]  # the reductions that are the rows' maxima or sums
+    statistics: dict[Instruction, Statistic]
+    matrix_sums: Sequence[MatrixSum] = ()
 
 
 def match(region: Region, order: dict[Instruction, int]) -> Match:
@@ -38,8 +40,10 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
     query, key = region.by_keys(views) or views
     if logit.is_reduced:
         raise NotFusedError("the softmax's input depends on another reduction over the keys")
-    softmax = Softmax(region.terms, logit)
-    sinks = [region.sink(dot) for dot in sorted(region.consumers, key=order.__getitem__)]
+    uses = find_uses(region, order)
+    sinks = uses.products
+    weights = [use.weight for use in (*sinks, *uses.matrix_sums)]
+    softmax = Softmax(region.terms, logit, find_sink(logit, weights, region.keys))
 
     plain = [sink for sink in sinks if "upstream" not in sink.weight.ops]
     forward = next((sink for sink in plain if sink.over_keys), None)
@@ -58,20 +62,16 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
         if normalized:
             softmax.expect_gradient(weight)
         elif forward:
-            link_to_output(region, softmax, forward, weight, [sink.weight for sink in sinks])
+            link_to_output(region, softmax, forward, weight, weights)
     gradients = [sink._replace(weight=softmax.resolved(sink.weight)) for sink in sinks if sink is not forward]
+    sums = [use._replace(weight=softmax.resolved(use.weight)) for use in uses.matrix_sums]
 
-    statistics = {}
-    for inst in region.reductions:
-        form = softmax.form_of(region.term(inst, region.reduction_place(inst)))
-        if form in (softmax.maximum, softmax.total, softmax.safe_total):
-            statistics[inst] = form
+    statistics = find_statistics(region, softmax, uses)
     guard = softmax.guard_of(guarded)
     found = Match(
-        region, softmax, query, key, forward, value, weight, guard, normalized, gradients, statistics
+        region, softmax, query, key, forward, value, weight, guard, normalized, gradients, statistics, sums
     )
     _require_sizes(found)
-    _require_nothing_escapes(found)
     _require_no_cycle(found, order)
     return found
 
@@ -83,19 +83,6 @@ def _require_sizes(found: Match) -> None:
     views = [found.query, found.value, *(region.upstream or ()), *(sink.factor for sink in found.gradients)]
     if not all(0 < view.depth <= MAX_DEPTH for view in views):
         raise NotFusedError(f"a head is empty or deeper than {MAX_DEPTH}")
-
-
-def _require_nothing_escapes(found: Match) -> None:
-    """A reduction that the kernels do not give would keep the score matrix alive."""
-    region = found.region
-    pending = [inst for inst in region.reductions if inst not in found.statistics]
-    seen = {*pending, *region.matrices}
-    for inst in pending:
-        if not region.users[inst] or not all(map(is_transparent, region.users[inst])):
-            raise NotFusedError("a further reduction of the scores or weights is used elsewhere")
-        fresh = [user for user in region.users[inst] if user not in seen]
-        pending += fresh
-        seen.update(fresh)
 
 
 def _require_no_cycle(found: Match, order: dict[Instruction, int]) -> None:
@@ -110,9 +97,12 @@ def _require_no_cycle(found: Match, order: dict[Instruction, int]) -> None:
             seen.update(fresh)
         return not seen.isdisjoint(goals)
 
-    if reaches([found.value.array, *loaded([found.weight])], [found.region.dot]):
+    if reaches(
+        [found.value.array, *loaded(filter(None, [found.weight, found.softmax.sink]))], [found.region.dot]
+    ):
         raise NotFusedError("the values depend on the scores")
     inputs = [view.array for view in (*(found.region.upstream or ()), *(s.factor for s in found.gradients))]
-    inputs += loaded(sink.weight for sink in found.gradients)
-    if found.gradients and reaches(inputs, [sink.dot for sink in found.gradients]):
+    inputs += loaded(use.weight for use in (*found.gradients, *found.matrix_sums))
+    results = [*(sink.dot for sink in found.gradients), *(use.inst for use in found.matrix_sums)]
+    if results and reaches(inputs, results):
         raise NotFusedError("one product of the weights depends on another")

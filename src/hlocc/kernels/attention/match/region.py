@@ -19,6 +19,7 @@ Users = dict[Instruction, list[Instruction]]
 
 INNER = -1  # the variable along a head's depth
 MATRIX_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)
+_SAME_VALUES = ("convert", "reshape", "transpose", "select")
 _MAX_MASK_TERMS = 48  # terms; a larger mask or bias is computed once and loaded
 _MAX_REGION_SIZE = 160  # instructions; it bounds the depth of recursion
 
@@ -127,18 +128,32 @@ class Region:
             for user in self.users[inst]:
                 if user in self.matrices or user in self.reductions or user in self.consumers:
                     continue
-                place: Index | None = self.matrices[inst]
-                if not user.op.is_elementwise and not keeps_elements(user):
-                    place = layout.in_result(user, self.matrices[inst])
+                place = self.place_in(user, self.matrices[inst])
                 if place is not None and len(pending) < _MAX_REGION_SIZE:
                     self.matrices[user] = place
                     pending.append(user)
                 else:
                     (self.reductions if reduction_kind(user) else self.consumers).append(user)
 
+    @staticmethod
+    def place_in(user: Instruction, place: Index) -> Index | None:
+        """Where an operand's elements go, if each gives one element of `user`."""
+        return place if user.op.is_elementwise or keeps_elements(user) else layout.in_result(user, place)
+
+    @property
+    def maxima(self) -> list[Instruction]:
+        return [inst for inst in self.reductions if reduction_kind(inst) == "max"]
+
+    def is_from_scores(self, inst: Instruction) -> bool:
+        return inst in self._dependent
+
     def has_softmax(self) -> bool:
-        exponentiated = any(inst.opcode == "exponential" for inst in self.matrices)
-        return exponentiated and bool(self.reductions) and any(c.opcode == "dot" for c in self.consumers)
+        """An activation's gradient may have an exponential and a sum too, but does not sum the exponential."""
+        exponentials = [inst for inst in self.matrices if inst.opcode == "exponential"]
+        for inst in exponentials:
+            exponentials += [x for x in self.users[inst] if x.opcode in _SAME_VALUES and x in self.matrices]
+        is_normalized = self.maxima or any(inst.operands[0] in exponentials for inst in self.reductions)
+        return bool(exponentials and is_normalized) and any(c.opcode == "dot" for c in self.consumers)
 
     def has_values(self) -> bool:
         """A classifier's loss has a softmax too, but its gradient multiplies only by the first dot's operands."""
@@ -150,11 +165,10 @@ class Region:
 
     def find_logits(self) -> Term:
         """Learns from the softmax's maximum which axes are keys, and gives the softmax's input."""
-        maxima = [inst for inst in self.reductions if reduction_kind(inst) == "max"]
-        if not maxima:
+        if not (maxima := self.maxima):
             raise NotFusedError("the softmax does not subtract the rows' maxima, so it may overflow")
         source = maxima[0].operands[0]
-        summed = self._split_reduction(maxima[0])[1]
+        summed = self.split_reduction(maxima[0])[1]
         self.keys = layout.variables_of(summed)
         batch, free, _ = dot_axes(self.dot, 0)
         left, right = range(len(batch), len(batch + free)), range(len(batch + free), self.dot.shape.rank)
@@ -178,7 +192,7 @@ class Region:
         if len(self._dependent) > _MAX_REGION_SIZE:
             raise NotFusedError("too many operations work on the scores")
 
-    def _split_reduction(self, inst: Instruction) -> tuple[Index, list[Index]]:
+    def split_reduction(self, inst: Instruction) -> tuple[Index, list[Index]]:
         """The position in a reduction's result, and the coordinates that it combines."""
         source, axes = inst.operands[0], inst.op_as(ops.Reduce).dimensions
         at = ix.split_digits(self.matrices[source], source.dims)
@@ -188,9 +202,9 @@ class Region:
         return ix.join(kept, inst.dims), [at[axis] for axis in axes]
 
     def reduction_place(self, inst: Instruction) -> Index:
-        place, summed = self._split_reduction(inst)
+        place, summed = self.split_reduction(inst)
         if place.variables & self.keys or any(part.variables - self.keys for part in summed):
-            raise NotFusedError("the scores are also reduced along another axis, as for a bias's gradient")
+            raise NotFusedError("the scores or weights are also reduced along another axis")
         return place
 
     def by_keys(self, views: tuple[View, View] | None) -> tuple[View, View] | None:
@@ -267,7 +281,12 @@ class Region:
 
     @staticmethod
     def _is_tie(args: list[Term]) -> bool:
-        return any(first.op == "max" and first.args[0] is second for first, second in (args, args[::-1]))
+        """Whether a logit is compared with its row's maximum, which a sink may have joined."""
+        for first, second in (args, args[::-1]):
+            peaks = first.args if first.op == "maximum" else [first]
+            if any(peak.op == "max" and peak.args[0] is second for peak in peaks):
+                return True
+        return False
 
     def _from_outside(self, inst: Instruction, place: Index, depth: int) -> Term:
         """Masks and biases are computed in the kernel if that is cheap and reads less memory."""

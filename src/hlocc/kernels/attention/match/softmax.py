@@ -5,23 +5,28 @@ Terms are limited to analytic ops, and two analytic functions that agree at rand
 term is evaluated on a few fixed random rows, in f64, and compared with what it might be.
 
 Selects, infinities and NaNs are not analytic, so the sample is built to show them. Each row holds every combination
-of the selects' conditions, one key has a weight of exactly zero, and one row is wholly masked.
+of the selects' conditions, one key has a weight of exactly zero, and two rows are wholly masked.
+A sink equals the maximum in the first row, is above or below it in others, and is masked in the last.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from hlocc.ir import dtypes
+from hlocc.kernels.attention.form import STATISTICS
 from hlocc.kernels.attention.match.terms import NotFusedError, Term, Terms, parts_of, parts_with
 
 _MAX_CONDITIONS = 7
-SAMPLE = (6, 2**_MAX_CONDITIONS)
-# Far from zero, a form that does not subtract the maximum overflows. The last row is wholly masked.
-_ROW_OFFSETS = np.array([0, 0, 3, 900, -900, -np.inf])[:, None]
+SAMPLE = (7, 2**_MAX_CONDITIONS)
+# Far from zero, a form that does not subtract the maximum overflows. The last rows are wholly masked.
+_ROW_OFFSETS = np.array([1, -6, 3, 900, -900, -np.inf, -np.inf])[:, None]
+_SINK_OFFSETS = np.array([0, 0, 3, 900, -900, 0, -np.inf])[:, None]
+_MAX_CONSTANT_SINK = 100  # the sample lies around it, and must keep its digits
 _UNDERFLOWING_OFFSET = -2000
 _TOLERANCE = 1e-11
+_RELATIONS = {"EQ": np.equal, "GT": np.greater, "LT": np.less}
 ANALYTIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -38,10 +43,13 @@ ANALYTIC: dict[str, Callable[..., Any]] = {
 
 
 class Softmax:
-    """The softmax of `logit`, and a sample on which terms are compared with its parts."""
+    """The softmax of `logit`, and a sample on which terms are compared with its parts.
 
-    def __init__(self, terms: Terms, logit: Term) -> None:
-        self.terms, self.logit = terms, logit
+    A `sink` is one more logit in each row, which counts in the maximum and the sum but has no value.
+    """
+
+    def __init__(self, terms: Terms, logit: Term, sink: Term | None = None) -> None:
+        self.terms, self.logit, self.sink = terms, logit, sink
         self.maximum, self.total = terms.real("row-maximum"), terms.real("row-sum")
         self.exponent = terms.real("exponent", logit)
         inverse = terms.real("divide", terms.constant(1, dtypes.F32), self.total)
@@ -53,8 +61,9 @@ class Softmax:
         self._values: dict[Term, Any] = {}
         self._combinations = self._random.permuted(np.broadcast_to(np.arange(SAMPLE[1]), SAMPLE), axis=1)
         self._conditions = 0
+        self._linked: set[Term] = set()
 
-        x = self._random.standard_normal(SAMPLE) + _ROW_OFFSETS
+        x = self._random.standard_normal(SAMPLE) + _ROW_OFFSETS + (sink.value or 0 if sink else 0)
         x[:, 0] += _UNDERFLOWING_OFFSET
         # The mask of `softmax(x, where=mask)`, which its result and gradient use again.
         self.mask = logit.args[0] if logit.op == "select" and logit.args[2].value == -np.inf else None
@@ -62,15 +71,22 @@ class Softmax:
             self._values[self.mask] = self._new_condition() & np.isfinite(x)
             x = np.where(self._values[self.mask], x, -np.inf)
         with np.errstate(all="ignore"):
-            self._values |= {logit: x, self.maximum: x.max(1, keepdims=True)}
-            self._values[self.exponent] = np.exp(x - self._values[self.maximum])
-            self._values[self.total] = self._values[self.exponent].sum(1, keepdims=True)
+            maximum, total = x.max(1, keepdims=True), 0
+            if sink:
+                if sink.value is None:
+                    self._values[sink] = self._random.standard_normal(_SINK_OFFSETS.shape) + _SINK_OFFSETS
+                x[0] = np.minimum(x, self.value(sink))[0]
+                maximum = np.maximum(x.max(1, keepdims=True), self.value(sink))
+                total = np.exp(self.value(sink) - maximum)
+            self._values |= {logit: x, self.maximum: maximum, self.exponent: np.exp(x - maximum)}
+            self._values[self.total] = total + self._values[self.exponent].sum(1, keepdims=True)
+        self._defined_rows = np.isfinite(maximum[:, 0])
         # A second sum, as logsumexp and the kernels have it: 0, and not NaN, for a row that is all -inf.
         self.safe_total = terms.make("row-sum", dtypes.F32, attr=1)
         self._values[self.safe_total] = np.nan_to_num(self._values[self.total])
         self._values[terms.real("upstream")] = self._random.standard_normal(SAMPLE)
         self._forms = [self.probability, self.exponent, self.total, self.safe_total, self.maximum]
-        self._linked: set[Term] = set()
+        self._statistics = [self.maximum, self.total, self.safe_total]
 
     def expect_gradient(self, weight: Term) -> None:
         """From now on, also recognizes the logits' gradient of `weight @ values`."""
@@ -82,6 +98,9 @@ class Softmax:
         )
         gradient = self.terms.real("multiply", self.probability, self.terms.real("subtract", scaled, delta))
         self._forms.insert(0, gradient)
+        if self.sink:  # its gradient is -delta times its weight
+            for form in (delta, self.terms.real("divide", delta, self.total)):
+                self._statistics += [form, self.terms.real("negate", form)]
         if self.mask:
             zero = self.terms.constant(0, dtypes.F32)
             self._forms.append(self.terms.real("select", self.mask, gradient, zero))
@@ -114,6 +133,23 @@ class Softmax:
             return self.terms.constant(0, dtypes.F32)
         return next((form for form in self._forms if self._equal(term, form)), None)
 
+    def statistic_of(self, term: Term) -> Term | None:
+        """What `term` is, if it can be had from the maximum, sum and delta that the kernels give for each row."""
+        if self.sink and self._is_zero_for_ties(term):
+            return self.terms.constant(0, dtypes.F32)
+        return next((form for form in self._statistics if self._equal(term, form)), None)
+
+    def is_maximum_with_sink(self, term: Term) -> bool:
+        return self.sink is not None and _sink_of(term, self.logit) is self.sink
+
+    def _compared_peaks(self, term: Term) -> list[Term]:
+        """The arguments of a comparison of the sink and the maxima, as the gradient of their maximum has it."""
+        if self.sink is None or term.direction not in _RELATIONS:
+            return []
+        peaks = [arg if arg is self.sink else _unrounded(arg) for arg in term.args]
+        known = (self.sink, self.terms.real("max", self.logit))
+        return peaks if all(x in known or self.is_maximum_with_sink(x) for x in peaks) else []
+
     def _replaces_nan(self, term: Term) -> bool:
         """Whether `term` is the softmax with zero for NaN, as `nan_to_num` or a test of the row's maximum gives."""
         if term.op != "select":
@@ -143,7 +179,7 @@ class Softmax:
     def _is_zero_for_ties(self, term: Term) -> bool:
         has_tie = any(part.is_reduced for part in parts_with("compare", term))
         value = self.value(term) if has_tie and term.dtype.is_float else None
-        return value is not None and bool((np.abs(value[:-1]) <= _TOLERANCE).all())
+        return value is not None and bool((np.abs(value[self._defined_rows]) <= _TOLERANCE).all())
 
     def _equal(self, term: Term, form: Term) -> bool:
         value, expected = self.value(term), self.value(form)
@@ -163,12 +199,15 @@ class Softmax:
     def _evaluate(self, term: Term) -> Any:
         if term.op == "constant":
             return np.float64(term.value)
-        if not term.is_scored and "row-sum" not in term.ops and self._linked.isdisjoint(parts_of([term])):
+        is_outside = not term.is_scored and term.ops.isdisjoint(STATISTICS)
+        if is_outside and self._linked.isdisjoint(parts_of([term])):
             return self._new_condition() if term.dtype is dtypes.PRED else self._random.random(SAMPLE) + 0.5
         if self._tests_for_nan(term):
             return np.isnan(self.value(self.probability))
         if self._tests_for_infinity(term):
             return np.zeros(SAMPLE, bool)
+        if term.direction and (peaks := self._compared_peaks(term)):
+            return _RELATIONS[term.direction](*map(self.value, peaks))
         args = [self.value(arg) for arg in term.args]
         if any(arg is None for arg in args):
             return None
@@ -176,9 +215,12 @@ class Softmax:
             return ANALYTIC[term.op](*args)
         # Ops that are not analytic are allowed only where the usual spellings have them.
         ops = {arg.op for arg in term.args}
-        if term.direction == "EQ" and self.logit in term.args and "max" in ops:
+        has_maximum = "max" in ops or any(map(self.is_maximum_with_sink, term.args))
+        if term.direction == "EQ" and self.logit in term.args and has_maximum:
             return np.equal(*args)
-        if (term.op, *ops) == ("is-finite", "max"):
+        if self.is_maximum_with_sink(term):
+            return np.maximum(*args)
+        if term.op == "is-finite" and has_maximum:
             return np.isfinite(*args)
         if term.op == "abs" and self._is_total(term.args[0]):
             return args[0]
@@ -206,6 +248,23 @@ class Softmax:
             return self.guard_of(scored)
         condition = weight.args[0] if scored is weight.args[1] else self.terms.negation(weight.args[0])
         return self.terms.conjunction(condition, self.guard_of(scored))
+
+
+def find_sink(logit: Term, weights: Iterable[Term], keys: frozenset[int]) -> Term | None:
+    """What the weights join with the rows' maxima, if it is one number for each row."""
+    for sink in filter(None, (_sink_of(part, logit) for part in parts_of(weights))):
+        varies = any(part.node.index and part.index.variables & keys for part in parts_of([sink]))
+        if not varies and abs(sink.value or 0) <= _MAX_CONSTANT_SINK:
+            return sink
+    return None
+
+
+def _sink_of(term: Term, logit: Term) -> Term | None:
+    """The `x` of `maximum(max(logit), x)`."""
+    for peak, other in (term.args, term.args[::-1]) if term.op == "maximum" else ():
+        if peak.op == "max" and peak.args[0] is logit and not other.is_scored:
+            return other
+    return None
 
 
 def _unrounded(term: Term) -> Term:
