@@ -580,6 +580,9 @@ class Scope:
     def scan_caches(self, x):
         return self._of_scan(random_scans.scan_caches(self, x))
 
+    def scan_positions(self, x):
+        return self._of_scan(random_scans.scan_positions(self, x))
+
     def scan_pair(self, x):
         return self._of_scan(random_scans.scan_pair(self, x))
 
@@ -609,5 +612,5 @@ OPS = [
     stack stack pairs lanes lanes guarded_write barrier layer layer
     concatenate dynamic_slice dynamic_update_slice dynamic_update_slice gather scatter scatter reduce reduce reduce
     normalize normalize normalize argmax reduce_window scan top_k sort dot loop loop conditional
-    scan_weights scan_caches scan_pair""".split()
+    scan_weights scan_positions scan_caches scan_pair""".split()
 ]

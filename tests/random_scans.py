@@ -122,6 +122,27 @@ def _updated(scope, value):
     return value
 
 
+def scan_positions(scope, x):
+    """A loop that writes one line of each slice at a place from another stack, whatever earlier trips did."""
+    if not fits(scope, x):
+        return None
+    rng, trips, axis = scope.rng, scope.rng.randint(2, 5), scope.axis(x)
+
+    def step(inner, count, own):
+        value, xs, places, ys = own
+        index = position(rng, count, trips)
+        old, place = layer_of(xs, 0, index), layer_of(places, 0, index if rng.random() < 0.9 else count)
+        inner.pool = [place, old]
+        line = inner.operand(dtypes.S32, old.dims[:axis] + old.dims[axis + 1 :])
+        new = with_layer(old, axis, place, line)
+        value = inner.binary(value, inner.binary(new))
+        return [value, xs, places, with_layer(ys, 0, index, new if rng.random() < 0.7 else inner.binary(new))]
+
+    xs = scope.operand(dtypes.S32, (trips, *x.dims))
+    state = [scope.converted(x, dtypes.S32), xs, scope.index([trips]), build.full(xs.shape, 1)]
+    return build.pack(repeat(scope, trips, state, step)[::3])
+
+
 def scan_caches(scope, x):
     """A loop that updates each slice of a stack, which goes through it as xs and ys or as carried state."""
     if not fits(scope, x):

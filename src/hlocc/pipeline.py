@@ -27,11 +27,13 @@ from hlocc.passes.folding import fold_constants
 from hlocc.passes.guarded_writes import narrow_guards
 from hlocc.passes.inline import inline
 from hlocc.passes.layout import choose_layouts
+from hlocc.passes.loops.bookkeeping import hoist_bookkeeping
 from hlocc.passes.loops.in_place import update_stacks_in_place
 from hlocc.passes.loops.optimize import optimize_loops, unroll_loops
 from hlocc.passes.loops.rematerialization import rematerialize
 from hlocc.passes.loops.sinking import sink_invariants
 from hlocc.passes.loops.slots import assign_slots
+from hlocc.passes.online_softmax import merge_softmax_reductions
 from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
 from hlocc.plan import calls
@@ -98,10 +100,12 @@ PASSES = {
     "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
     "loops": _on_loops(optimize_loops),
     "stacks-in-place": _on_loops(lambda module, _: update_stacks_in_place(module)),
+    "hoist-bookkeeping": _on_loops(lambda module, _: hoist_bookkeeping(module)),
     "rematerialize": _on_loops(_rematerialize),
     "sink-invariants": _on_loops(lambda module, _: sink_invariants(module)),
     "unroll-loops": _on_loops(unroll_loops),
     "slots": _on_loops(lambda module, _: assign_slots(module)),
+    "online-softmax": Pass(merge_softmax_reductions, optional=True),
     "split-reductions": Pass(split_reductions, optional=True),
     "prologue-epilogue": Pass(wrap_kernels, optional=True),
     "cse": Pass(lambda module, _: cse(module), optional=True),
@@ -114,10 +118,10 @@ PIPELINE = (
     # After folding, since a counted loop may lose its counter, and its condition then means nothing.
     *("barriers", "dce", "loops", "guarded-writes", "dce"),
     # These look for one slice of each stack in a trip, so unrolling comes after them.
-    *("stacks-in-place", "rematerialize", "sink-invariants", "unroll-loops"),
+    *("stacks-in-place", "hoist-bookkeeping", "rematerialize", "sink-invariants", "unroll-loops"),
     # Attention is found among plain dots, and a convolution may become one.
     *("attention", "slots", "layout", "convolution", "dce", "matmul", "combine-collectives", "dce"),
-    *("split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
+    *("online-softmax", "split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
 
 # `fuse` makes the plan, and these follow.

@@ -68,8 +68,8 @@ class Case:
         return np.einsum(self.spec, x.astype(float), w.astype(float))
 
 
-def optimized(function, args, target, libraries=False):
-    context = Context(parse_target(target), Options(libraries=libraries))
+def optimized(function, args, target, libraries=False, **options):
+    context = Context(parse_target(target), Options(libraries=libraries, **options))
     return optimize(parse(jax.jit(function).lower(*args).as_text()), context)
 
 
@@ -160,7 +160,7 @@ def test_a_loop_reads_and_writes_slots(target):
 @pytest.mark.parametrize("target, libraries", [("gfx942", False), ("sm_90", True)])
 def test_a_loop_copies_no_slot(target, libraries):
     args = [jax.ShapeDtypeStruct((LAYERS, 2048, 2048), BF16)] * 3
-    (matmul,) = matmuls(optimized(backward_loop, args, target, libraries))
+    (matmul,) = matmuls(optimized(backward_loop, args, target, libraries, disable_passes=("slots",)))
     (p,) = matmul.op.problems
     assert all(view.starts for view in (p.lhs, p.rhs, p.result, *p.extras)) and p.extras
 

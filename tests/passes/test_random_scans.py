@@ -8,15 +8,16 @@ from test_random_programs import TARGETS, fault
 from hlocc.interpreter import interpret
 from hlocc.options import Options
 from hlocc.passes.context import Context
-from hlocc.passes.loops import in_place, slots
+from hlocc.passes.loops import bookkeeping, in_place, slots
 from hlocc.pipeline import optimize
 from hlocc.targets import parse_target
 
-KINDS = ["scan_weights", "scan_caches", "scan_pair"]
+KINDS = ["scan_weights", "scan_positions", "scan_caches", "scan_pair"]
 
 
 @pytest.fixture(autouse=True)
 def low_thresholds(monkeypatch):
+    monkeypatch.setattr(bookkeeping, "PRODUCTS", ("add",))
     monkeypatch.setattr(in_place, "MIN_SLICE_BYTES", 1)
     monkeypatch.setattr(slots, "MIN_SLOT_BYTES", 1)
     monkeypatch.setattr(slots, "UNFUSED", (*slots.UNFUSED, "add"))

@@ -122,3 +122,19 @@ def test_a_stacked_result_is_zeroed_only_if_a_slice_stays_unwritten(trips, is_ze
     steps = [step for step in compilation(function, x).plan.steps if not step.inputs()]
     assert any(step.writes[0].shape.size == LAYERS * x.size for step in steps) == is_zeroed
     assert_matches_xla(function, x)
+
+
+def test_positions_and_segment_ids_are_updated_outside_the_loop():
+    def function(x, weights, ids, positions):
+        def step(x, layer):
+            w, ids, position = layer
+            ids = lax.dynamic_update_slice(ids, np.int32([1]), [position])
+            return jnp.where(ids == 1, x @ w, x), (ids, (position + 1) % DEPTH)
+
+        return lax.scan(step, x, (weights, ids, positions))
+
+    ids = np.arange(LAYERS * DEPTH, dtype=np.int32).reshape(LAYERS, DEPTH) % 3
+    args = ARGS[1], normal(LAYERS, DEPTH, DEPTH), ids, np.int32([0, DEPTH + 5, -2])
+    [loop] = [step for step in compilation(function, *args, target="cpu").plan.steps if step.plans]
+    assert [value.shape.dims for value in loop.writes] == [(), (BATCH, DEPTH)]
+    assert_matches_xla(function, *args)

@@ -39,7 +39,11 @@ def _is_plain(inst: Instruction) -> bool:
         return False
     (x, indices, update), combiner = inst.operands, inst.op_as(ops.Combining).to_apply
     is_known = combiner_opcode(combiner) is not None or combiner.root is combiner.parameters[1]
-    return is_known and x.dtype is update.dtype is inst.dtype and indices.shape.size > 0
+    return (
+        is_known
+        and x.dtype is update.dtype is inst.dtype
+        and (indices.shape.size > 0 or update.shape.size > 0)
+    )
 
 
 def only_window(inst: Instruction) -> list[int] | None:
