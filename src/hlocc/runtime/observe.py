@@ -51,7 +51,9 @@ def profile(program: t.Program, device: Device, arrays: Sequence[Any]) -> list[S
 
     run = LoadedProgram(program, device, after_step=lambda thunk, _: marks.append((thunk, mark())))
     arguments = [
-        device.put(checked_argument(value, shape, number)) if shape.nbytes else value
+        value
+        if (isinstance(value, Array) and value.device is device) or not shape.nbytes
+        else device.put(checked_argument(value, shape, number))
         for number, (value, shape) in enumerate(zip(arrays, program.parameters))
     ]
     run(arguments)
