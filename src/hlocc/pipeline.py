@@ -11,7 +11,8 @@ from hlocc.ir import Module
 from hlocc.ir.printer import print_module
 from hlocc.ir.verifier import verify
 from hlocc.kernels import all_families
-from hlocc.kernels.attention.match import barriers_on_scores, fuse_attention, fusible_scores
+from hlocc.kernels.attention.match import fuse_attention, fusible_scores
+from hlocc.kernels.attention.match.barriers import barriers_on_scores
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.convolution.select.recognition import channels_last
 from hlocc.kernels.matmul.select import select_matmuls

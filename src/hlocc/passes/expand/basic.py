@@ -73,6 +73,8 @@ def reduce_precision(inst: Instruction) -> Array:
     info, bits, sign = ml_dtypes.finfo(x.dtype.numpy), x.bits(), 1 << x.dtype.bits - 1
     op = inst.op_as(ops.ReducePrecision)
     exponent_bits, mantissa_bits = op.exponent_bits, op.mantissa_bits
+    if mantissa_bits >= info.nmant and exponent_bits >= info.nexp:
+        return bits.view(x.dtype).astype(inst.dtype)
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits = (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped << dropped
     if exponent_bits < info.nexp:

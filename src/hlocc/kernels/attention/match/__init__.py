@@ -14,6 +14,7 @@ from contextlib import suppress
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import post_order, users_of
 from hlocc.kernels.attention.match.building import Builder, successors_of
+from hlocc.kernels.attention.match.masks import sink_masks
 from hlocc.kernels.attention.match.matching import match
 from hlocc.kernels.attention.match.region import Region, is_transparent
 from hlocc.kernels.attention.match.splitting import split_shared_sums, split_sinks
@@ -25,40 +26,36 @@ _JOINED = "the scores are concatenated with more than a sink; concatenate the ke
 
 
 def fuse_attention(module: Module, context: Context) -> None:
-    for computation in module.computations():
-        if {"dot", "exponential"} <= {inst.opcode for inst in computation.instructions}:
-            if split_sinks(computation, _exponentiated(computation)):
-                dce(module)
-            if split_shared_sums(computation, _exponentiated_dots(computation)):
-                dce(module)
-            _fuse_in(computation, module, context)
+    if not (candidates := _with_exponentiated_dots(module)):
+        return
+    for computation in candidates:
+        if split_sinks(computation, _exponentiated(computation)):
+            dce(module)
+        if split_shared_sums(computation, _exponentiated_dots(computation)):
+            dce(module)
+    sink_masks(module, _softmax_regions)
+    dce(module)
+    for computation in _with_exponentiated_dots(module):
+        _fuse_in(computation, module, context)
 
 
-def barriers_on_scores(computation: Computation) -> set[Instruction]:
-    """The barriers that keep an attention's scores, which its fused kernels do not store."""
-    users = users_of(computation)
-    regions = (
-        Region(inst, users)
-        for inst in computation.instructions
-        if inst.opcode == "dot" and all(inst.shape.size > x.shape.size > 0 for x in inst.operands)
-    )
-    return {
-        user
-        for region in regions
-        for user in region.consumers
-        if user.opcode == "barrier" and region.has_softmax() and region.has_values()
-    }
+def _with_exponentiated_dots(module: Module) -> list[Computation]:
+    return [computation for computation in module.computations() if _exponentiated_dots(computation)]
 
 
 def fusible_scores(computation: Computation, among: Collection[Instruction]) -> list[Instruction]:
     """The dots among some instructions that give the scores of an attention which can be fused."""
-    users, order = users_of(computation), {inst: n for n, inst in enumerate(computation.instructions)}
-    dots = []
-    for region in (Region(dot, users) for dot in _exponentiated_dots(computation) if dot in among):
+    copies: dict[Instruction, Instruction] = {}
+    for inst in computation.instructions:
+        copies[inst] = inst.with_operands([copies[x] for x in inst.operands])
+    trial = Computation.of("trial", [], copies[computation.root])
+    split_sinks(trial, _exponentiated(trial))
+    trial = Computation.of("trial", [], trial.root)
+    order, fusible = {inst: n for n, inst in enumerate(trial.instructions)}, set()
+    for region in _softmax_regions(trial):
         with suppress(NotFusedError):
-            if region.has_softmax():
-                dots.append(match(region, order).region.dot)
-    return dots
+            fusible.add(match(region, order).region.dot)
+    return [inst for inst, copy in copies.items() if copy in fusible and inst in among]
 
 
 def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
@@ -97,6 +94,12 @@ def _fuse_in(computation: Computation, module: Module, context: Context) -> None
         module.notes.append((dot.location, f"{what} fused: {batch} matrices of {rows} rows and {keys} keys"))
     if replacements:
         _replace(computation, replacements)
+
+
+def _softmax_regions(computation: Computation) -> list[Region]:
+    users = users_of(computation)
+    regions = (Region(dot, users) for dot in _exponentiated_dots(computation))
+    return [region for region in regions if region.has_softmax()]
 
 
 def _exponentiated_dots(computation: Computation) -> list[Instruction]:

@@ -12,7 +12,14 @@ from hlocc.ir import Instruction, ops
 from hlocc.ir.match import splat_value
 from hlocc.ir.shape import other_axes
 from hlocc.kernels.attention.match import layout
-from hlocc.kernels.attention.match.region import INNER, Region, Sink, keeps_elements, reduction_kind
+from hlocc.kernels.attention.match.region import (
+    INNER,
+    Region,
+    Sink,
+    keeps_elements,
+    reduction_kind,
+    rounded_from,
+)
 from hlocc.kernels.attention.match.softmax import ANALYTIC, SAMPLE, Softmax
 from hlocc.kernels.attention.match.terms import Term, parts_with
 from hlocc.loops import index as ix
@@ -52,6 +59,8 @@ def link_to_output(
                 return softmax.value(term)
         if (earlier := place if keeps_elements(inst) else layout.in_operand(inst, place)) is not None:
             return value(inst.operands[0], earlier, distance)
+        if source := rounded_from(inst):
+            return value(source, place, distance)
         if inst.opcode in ANALYTIC and inst.operands[0].dtype.is_float:
             return ANALYTIC[inst.opcode](*(value(x, place, distance) for x in inst.operands))
         if reduction_kind(inst) == "sum" and (wider := _along_depth(inst, place, forward.factor.depth)):

@@ -19,8 +19,8 @@ Users = dict[Instruction, list[Instruction]]
 
 INNER = -1  # the variable along a head's depth
 MATRIX_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)
-_SAME_VALUES = ("convert", "reshape", "transpose", "select")
-_MAX_MASK_TERMS = 48  # terms; a larger mask or bias is computed once and loaded
+_SAME_VALUES = ("convert", "reinterpret", "reshape", "transpose", "select")
+MAX_MASK_TERMS = 48  # terms; a larger mask or bias is computed once and loaded
 _MAX_REGION_SIZE = 160  # instructions; it bounds the depth of recursion
 
 
@@ -46,6 +46,14 @@ def reduction_kind(inst: Instruction) -> str | None:
     if opcode not in ("add", "maximum") or splat_value(start) != identity_of(opcode, inst.dtype):
         return None
     return "sum" if opcode == "add" else "max"
+
+
+def rounded_from(inst: Instruction) -> Instruction | None:
+    """The value of which `inst` takes the bits and gives them back, as `jax.checkpoint` does with what it saves."""
+    if inst.opcode != "reinterpret" or inst.operands[0].opcode != "reinterpret":
+        return None
+    source = inst.operands[0].operands[0]
+    return source if source.dtype is inst.dtype else None
 
 
 def has_term(inst: Instruction) -> bool:
@@ -157,11 +165,12 @@ class Region:
 
     def has_values(self) -> bool:
         """A classifier's loss has a softmax too, but its gradient multiplies only by the first dot's operands."""
-        own = {view.array for view in factors(self.dot, self.matrices[self.dot]) or ()}
+        own = {(view.array, view.place.offset) for view in factors(self.dot, self.matrices[self.dot]) or ()}
         others = (
             x for c in self.consumers if c.opcode == "dot" for x in c.operands if x not in self.matrices
         )
-        return any(_view(x, {}, tuple(range(x.shape.rank))).array not in own for x in others)
+        views = (_view(x, {}, tuple(range(x.shape.rank))) for x in others)
+        return any((view.array, view.place.offset) not in own for view in views)
 
     def find_logits(self) -> Term:
         """Learns from the softmax's maximum which axes are keys, and gives the softmax's input."""
@@ -268,6 +277,8 @@ class Region:
         earlier = place if keeps_elements(inst) else layout.in_operand(inst, place)
         if earlier is not None:
             return self.term(inst.operands[0], earlier, depth + 1)
+        if source := rounded_from(inst):
+            return self.term(source, place, depth + 1)
         if not has_term(inst):
             return None
         make, args = self.terms.make, [self.term(x, place, depth + 1) for x in inst.operands]
@@ -304,7 +315,7 @@ class Region:
             if views and self.upstream in (None, views):
                 self.upstream = views
                 return self.terms.real("upstream")
-        term = self._from_operands(inst, place, depth) if depth < _MAX_MASK_TERMS else None
+        term = self._from_operands(inst, place, depth) if depth < MAX_MASK_TERMS else None
         if term and (term.is_scored or inst.opcode in layout.LAYOUT_OPS or self._is_cheap(term, inst, place)):
             return term
         return self.terms.load(inst, place)
@@ -317,7 +328,7 @@ class Region:
             if part.op == "load" and part.index.variables & (self.rows | self.keys)
         )
         is_matrix = place.variables & self.rows and place.variables & self.keys
-        return len(parts) <= _MAX_MASK_TERMS and read <= (inst.shape.nbytes if is_matrix else 0)
+        return len(parts) <= MAX_MASK_TERMS and read <= (inst.shape.nbytes if is_matrix else 0)
 
 
 def is_transparent(inst: Instruction) -> bool:
