@@ -101,7 +101,7 @@ def _softmaxes(
     """Returns the scores, and all that follows from them before a product with the values."""
     scored: set[Instruction] = set()
     for dot in scores:
-        inside, past = {dot}, set()
+        inside, past = {dot}, set[Instruction]()
         for inst in body:
             if not past.isdisjoint(inst.operands):
                 past.add(inst)

@@ -40,7 +40,8 @@ def _with_slots(inst: Instruction, used: set[int]) -> list[Instruction] | None:
     op = inst.op_as(ops.Loop)
     if not any(map(_is_unfused, op.body.instructions)) or not 0 < _listed_steps(op) <= MAX_LISTED_STEPS:
         return None
-    loop, slots = OpenLoop.of(op, inst.operands), {}
+    loop = OpenLoop.of(op, inst.operands)
+    slots: dict[Instruction, tuple[ops.Slot, int]] = {}  # each with its bytes
     for read in (
         x for x in loop.instructions() if x.opcode == "dynamic-slice" and x.operands[0] in loop.outer
     ):

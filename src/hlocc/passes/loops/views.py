@@ -10,11 +10,11 @@ from hlocc.passes.loops.windows import Window, clamped
 
 
 class View(NamedTuple):
-    """The array `transpose(base[..., index, ...])`, where `index` picks along the axis that `axes` lacks, if any."""
+    """The array `transpose(base[..., layer, ...])`, where `layer` picks along the axis that `axes` lacks, if any."""
 
     base: Instruction
     axes: tuple[int, ...]  # the base's axis for each of the view's
-    index: Instruction | None = None
+    layer: Instruction | None = None
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -51,8 +51,8 @@ class View(NamedTuple):
     def _in_base(self, window: Window) -> Window:
         sizes = dict(zip(self.axes, window.sizes))
         starts = {self.axes[axis]: start for axis, start in window.starts.items()}
-        if self.index:
-            starts[self.stack_axes[0]] = self.index
+        if self.layer:
+            starts[self.stack_axes[0]] = self.layer
         return Window(tuple(sizes.get(axis, 1) for axis in range(self.base.shape.rank)), starts)
 
     def _reshaped(self, dims: tuple[int, ...]) -> "View | None":
@@ -63,14 +63,14 @@ class View(NamedTuple):
             if place is None:
                 return None
             base = build.reshape(self.base, (*dims[:place], whole[stack_axis], *dims[place:]))
-            return View(base, other_axes(len(dims) + 1, [place]), self.index)
+            return View(base, other_axes(len(dims) + 1, [place]), self.layer)
         if [n for n in dims if n != 1] != [n for n in self.dims if n != 1]:
             return None
         kept = [axis for axis, size in enumerate(whole) if size != 1]
         moved = (kept.index(axis) for axis in self.axes if whole[axis] != 1)
         added = iter(range(len(kept), len(kept) + dims.count(1)))
         base = build.reshape(self.base, [whole[axis] for axis in kept] + [1] * dims.count(1))
-        return View(base, tuple(next(added if size == 1 else moved) for size in dims), self.index)
+        return View(base, tuple(next(added if size == 1 else moved) for size in dims), self.layer)
 
     def _updated(self, write: Instruction) -> Instruction:
         window = self._in_base(Window.of(write))
@@ -89,8 +89,8 @@ class View(NamedTuple):
             zip(op.update_window_dims, (own for _, own in sorted(zip(kept, op.update_window_dims))))
         )
         update = build.transpose(update, [sources.get(axis, axis) for axis in range(update.shape.rank)])
-        if self.index:
-            index = clamped(self.index, self.base.dims[self.stack_axes[0]] - 1)
+        if self.layer:
+            index = clamped(self.layer, self.base.dims[self.stack_axes[0]] - 1)
             indices = _with_first_entry(indices, op.index_vector_dim, index)
         op = replace(
             op,
