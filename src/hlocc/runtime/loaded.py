@@ -53,15 +53,26 @@ class LoadedProgram:
         self._constants = device.put(np.frombuffer(program.constants, np.uint8))
         steps = [thunk for thunk in t.walk(thunks) if isinstance(thunk, t.LibraryThunk)]
         self._runs = [self._prepare(step) for step in steps]
-        numbers = {id(step): len(functions) + number for number, step in enumerate(steps)}
-        encoder = commands.Encoder(program, lambda step: numbers[id(step)], self._can_capture)
-        code = encoder.encode(thunks, graphs=device.uses_graphs if use_graphs is None else use_graphs)
+        self._use_graphs = device.uses_graphs if use_graphs is None else use_graphs
+        self._call_numbers = {id(step): len(functions) + number for number, step in enumerate(steps)}
+        self._functions = functions + [id(run) for run in self._runs]
         self._first_result = t.FIRST_PARAMETER + len(program.parameters)
-        self.plan = records.Plan.new(
-            machine=device.machine,
+        self._no_results = bytes(8 * len(program.results))
+        self._plans: list[records.Plan] = []
+        release = partial(_unload, device, self._plans, unload, self._runs)
+        weakref.finalize(self, device.when_idle, release).atexit = False
+        self.thunks, self.plan = thunks, self.plan_of(thunks)
+
+    def plan_of(self, thunks: Sequence[t.Thunk]) -> records.Plan:
+        """The plan that runs these of `self.thunks`."""
+        program = self.program
+        encoder = commands.Encoder(program, lambda step: self._call_numbers[id(step)], self._can_capture)
+        code = encoder.encode(thunks, graphs=self._use_graphs)
+        plan = records.Plan.new(
+            machine=self.device.machine,
             code=Words.new(code),
             length=len(code),
-            functions=Words.new(functions + [id(run) for run in self._runs]),
+            functions=Words.new(self._functions),
             graphs=Words.new([0] * encoder.graph_count),
             graph_count=encoder.graph_count,
             constants=self._constants.address,
@@ -72,9 +83,8 @@ class LoadedProgram:
             donors=Words.new(commands.donors(program)),
             recent_blocks=Words.new([0, 0] * (len(program.results) + 1)) if encoder.graph_count else 0,
         )
-        self._no_results = bytes(8 * len(program.results))
-        release = partial(_unload, device, self.plan, unload, self._runs)
-        weakref.finalize(self, device.when_idle, release).atexit = False
+        self._plans.append(plan)
+        return plan
 
     def _with_own_steps(
         self,
@@ -184,9 +194,11 @@ def checked_argument(value: Any, shape: Shape, number: int) -> np.ndarray:
 _NUMBER_KINDS = {"pred": "b", "signed": "biu", "unsigned": "biu", "float": "biuf", "complex": "biufc"}
 
 
-def _unload(device: Device, plan: records.Plan, unload_kernels: Callable[[], None], _runs: object) -> None:
+def _unload(
+    device: Device, plans: list[records.Plan], unload_kernels: Callable[[], None], _runs: object
+) -> None:
     """Frees a program's graphs and kernels. `_runs` keeps its library calls alive for any queued work."""
-    if plan.graph_count:
+    for plan in plans:
         native_library().function(graphs.discard)(plan.address)
         native_library().function(runner.forget_blocks)(plan.address)
     unload_kernels()

@@ -65,6 +65,14 @@ def execute(plan: Plan, bases: Words) -> int:
     return status
 
 
+def queue(plan: Plan, bases: Words, stream: int, is_capturing: int) -> int:
+    """`runner.queue` for a caller that holds the GIL."""
+    thread = PyEval_SaveThread()
+    status = runner.queue(plan, bases, stream, is_capturing)
+    PyEval_RestoreThread(thread)
+    return status
+
+
 def check_signals(run: Run) -> int:
     state = PyGILState_Ensure()
     status = _hold_exception(run) if PyErr_CheckSignals() else 0

@@ -170,6 +170,7 @@ def _capture(run: Run, command: Graph, entry: Entry, perform: int, loops: int) -
     else:
         status = call_int(gpu.begin_capture, gpu.capture_stream, d.CAPTURE_MODE_RELAXED)
     if not status:
+        stream = run.stream
         run.stream, run.is_capturing = gpu.capture_stream, 1
         status = _perform_body(run, command, perform)
         if loops and not status:
@@ -177,9 +178,9 @@ def _capture(run: Run, command: Graph, entry: Entry, perform: int, loops: int) -
             arguments[2], arguments[3] = address_of(arguments[0]), address_of(arguments[1])
             addresses = address_of(arguments[2])
             status = call_int(gpu.launch, gpu.looping.decide, 1, 1, 1, 1, 1, 1, 0, run.stream, addresses, 0)
-        run.stream, run.is_capturing = gpu.stream, 0
+        run.stream, run.is_capturing = stream, 0
         ended = call_int(gpu.end_capture, gpu.capture_stream, captured if loops else graph.address)
-        status = status or ended or _instantiate(gpu, entry, graph[0], loops)
+        status = status or ended or _instantiate(gpu, entry, graph[0], loops, stream)
     if graph[0]:
         call_int(gpu.destroy_graph, graph[0])
     entry.is_ready = not status
@@ -207,13 +208,13 @@ def _perform_body(run: Run, command: Graph, perform: int) -> int:
     return call(perform, run, begin, command.address + WORD * command.length)
 
 
-def _instantiate(gpu: Gpu, entry: Entry, graph: int, loops: int) -> int:
+def _instantiate(gpu: Gpu, entry: Entry, graph: int, loops: int, stream: int) -> int:
     """A looping graph is never updated, since its kernel holds the handle of its own condition."""
     if entry.executable:
         can_update = gpu.update_graph and not loops
         if can_update and not call_int(gpu.update_graph, entry.executable, graph, stack(WORD), stack(WORD)):
             return 0
-        call_int(gpu.synchronize_stream, gpu.stream)
+        call_int(gpu.synchronize_stream, stream)
         call_int(gpu.destroy_executable_graph, entry.executable)
         entry.executable = 0
     return call_int(gpu.instantiate_graph, address_of(entry.executable), graph, 0)

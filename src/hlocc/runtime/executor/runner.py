@@ -17,15 +17,28 @@ def execute(plan: r.Plan, bases: Words) -> int:
     The caller fills in the parameters' addresses. A result whose address is 0 gets memory from the device's
     allocator, which the caller later releases. To donate a parameter, give its result the same address.
     """
+    gpu = plan.machine.gpu
+    return _run(plan, bases, gpu.stream if gpu else 0, 0, address_of(_with_memory))
+
+
+def queue(plan: r.Plan, bases: Words, stream: int, is_capturing: int) -> int:
+    """`execute` for a caller with memory and a stream of its own, who has filled in all of `bases`.
+
+    While the caller captures that stream, kernels are launched one by one, and so become part of its graph.
+    """
+    return _run(plan, bases, stream, is_capturing, address_of(_perform_all))
+
+
+def _run(plan: r.Plan, bases: Words, stream: int, is_capturing: int, work: int) -> int:
     machine, gpu = plan.machine, plan.machine.gpu
     run = r.Run(stack(r.Run.SIZE))
-    run.plan, run.bases, run.stream, run.is_capturing = plan, bases, gpu.stream if gpu else 0, 0
+    run.plan, run.bases, run.stream, run.is_capturing = plan, bases, stream, is_capturing
     run.countdown, run.next_signal_check = COMMANDS_PER_CLOCK_READ, 0
     locks = gpu and gpu.owner != libc.pthread_self()  # a host callback may run another program
     if locks:
         libc.pthread_mutex_lock(gpu.mutex)
         gpu.owner = libc.pthread_self()
-    status = _activate(gpu) or _with_memory(run)
+    status = _activate(gpu) or call(work, run)
     if locks:
         gpu.owner = 0
         libc.pthread_mutex_unlock(gpu.mutex)
@@ -63,7 +76,7 @@ def _with_memory(run: r.Run) -> int:
             status = _copy(run, bases[donor], results[index], size)
     if plan.recent_blocks and not status:
         _remember_blocks(plan, bases)
-    status = status or _perform(run, plan.code.address, address_of(plan.code[plan.length]))
+    status = status or _perform_all(run)
     if bases[SCRATCH]:
         memory.release(allocator, bases[SCRATCH], plan.temp_bytes)
     for index in range(plan.result_count if status else 0):
@@ -97,6 +110,10 @@ def _remember_blocks(plan: r.Plan, bases: Words) -> None:
     memory.remember(plan.machine.allocator, _recent(plan, plan.result_count), bases[SCRATCH])
     for index in range(plan.result_count):
         memory.remember(plan.machine.allocator, _recent(plan, index), bases[plan.first_result + index])
+
+
+def _perform_all(run: r.Run) -> int:
+    return _perform(run, run.plan.code.address, address_of(run.plan.code[run.plan.length]))
 
 
 def _perform(run: r.Run, begin: int, end: int) -> int:

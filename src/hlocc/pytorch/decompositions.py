@@ -1,0 +1,150 @@
+"""The ops that are written in terms of others while tracing: PyTorch's own decompositions, and a few of ours.
+
+Normalizations and softmaxes are decomposed rather than lowered, so that AOTAutograd can save their small
+statistics for the backward pass and recompute the rest.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+import torch._inductor.inductor_prims  # defines the max pool that saves one byte for each index
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from hlocc.pytorch.lowerings import LOWERINGS
+from hlocc.pytorch.lowerings.table import per_axis
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_BEYOND_CORE = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _log_softmax
+    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax
+    adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward cauchy diagonal_scatter dist elu
+    exponential geometric grid_sampler_2d hardtanh hypot ldexp leaky_relu log_normal narrow_copy native_batch_norm
+    native_group_norm native_layer_norm permute_copy polar rrelu_with_noise_backward special_ndtri tril_indices
+    triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d view_copy
+""".split()
+# Its decomposition returns the weights where its gradient, which has none, expects their log-sum-exp.
+_UNSOUND = {"aten._scaled_dot_product_flash_attention_for_cpu"}
+_MEAN = 1  # ATen's number for that reduction of a loss
+_BAG_MEAN, _BAG_MAX = 1, 2
+
+_OURS: dict[Any, Callable[..., Any]] = {}
+
+
+def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _OURS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    theirs = dict(core_aten_decompositions().items())
+    theirs |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE])
+    kept_whole = {*LOWERINGS, *_UNSOUND, "aten.scaled_dot_product_attention"}
+    return {op: rule for op, rule in theirs.items() if str(op.overloadpacket) not in kept_whole} | _OURS
+
+
+@_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _nll_loss_backward(
+    upstream: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """Compares the classes with the target, which fuses, where PyTorch's scatters into a tensor of zeros."""
+    axis = min(x.dim() - 1, 1)
+    scale = -(upstream / total_weight if reduction == _MEAN else upstream).expand(target.shape)
+    if weight is not None:
+        scale = scale * weight[target.where(target != ignore_index, 0)]
+    scale = scale.where(target != ignore_index, 0)
+    if x.dim() > 1:
+        scale, target = scale.unsqueeze(axis), target.unsqueeze(axis)
+    classes = torch.arange(x.size(axis), device=x.device).view(-1, *[1] * (x.dim() - axis - 1))
+    return scale.where(classes == target, 0)
+
+
+@_decomposes(aten.max_pool2d_with_indices.default)
+def _max_pool(
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    kernel, *steps = (per_axis(values, 2) for values in (kernel, stride or kernel, padding, dilation))
+    if prod(kernel) > torch.iinfo(torch.int8).max:
+        return NotImplemented
+    values, offsets = prims._low_memory_max_pool_with_offsets(x, kernel, *steps, ceil_mode)
+    return values, prims._low_memory_max_pool_offsets_to_indices(offsets, kernel, x.shape[-2:], *steps)
+
+
+@_decomposes(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def _shrink_backward(upstream: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return upstream.masked_fill(x.abs() <= threshold, 0)
+
+
+@_decomposes(aten._cdist_forward.default)
+def _cdist(x: Tensor, y: Tensor, order: float, compute_mode: int | None) -> Tensor:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
+
+
+@_decomposes(aten._pdist_forward.default)
+def _pdist(x: Tensor, order: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], order, -1)
+
+
+@_decomposes(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(upstream: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    others = [axis for axis in range(v.dim()) if axis != dim]
+    direction = v / norms
+    of_g = (upstream * direction).sum(others, keepdim=True) if others else upstream * direction
+    return (g / norms * (upstream - direction * of_g)).to(v.dtype), of_g.to(g.dtype)
+
+
+@_decomposes(aten.masked_scatter_backward.default)
+def _masked_scatter_backward(upstream: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    chosen, count = mask.expand(upstream.shape).flatten(), prod(sizes)
+    places = (chosen.cumsum(0) - 1).where(chosen, count)
+    return upstream.new_zeros(count + 1).index_put([places], upstream.flatten())[:count].view(sizes)
+
+
+@_decomposes(aten._embedding_bag_backward.default)
+def _embedding_bag_backward(
+    upstream: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _bags: Tensor,
+    _sizes: Tensor,
+    winners: Tensor,
+    row_count: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    padding_idx: int = -1,
+) -> Any:
+    """Finds the bags again, since on some devices the forward op leaves those results empty."""
+    if sparse or scale_grad_by_freq:
+        return NotImplemented
+    bags = torch.bucketize(torch.arange(len(indices), device=indices.device), offsets, right=True) - 1
+    counts = ((indices != padding_idx) & (bags < len(upstream))).long()
+    bags = bags.clamp(max=len(upstream) - 1)
+    sizes = counts.new_zeros(len(upstream)).index_put([bags], counts, accumulate=True)[:, None]
+    zeros = upstream.new_zeros(row_count, upstream.size(1))
+    if mode == _BAG_MAX:
+        return zeros.scatter_add(0, winners.long().clamp(min=0), upstream.where(sizes > 0, 0))
+    rows = (upstream / sizes.clamp(min=1) if mode == _BAG_MEAN else upstream)[bags]
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    return zeros.index_put([indices], rows.where(counts[:, None] > 0, 0), accumulate=True)
