@@ -15,15 +15,14 @@ import zlib
 import pytest
 import torch
 from torch._functorch.aot_autograd import aot_function
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from hlocc.errors import UnsupportedError
-from hlocc.pytorch.attention_ops import tracing_attention_whole
-from hlocc.pytorch.decompositions import decompositions
+from hlocc.pytorch.decompositions import decomposing_before_autograd, decompositions
 from hlocc.pytorch.execution import CompiledGraph
 from hlocc.pytorch.graph import from_fx
+from hlocc.pytorch.partition import partition
 from hlocc.pytorch.settings import Settings
 
 DTYPES = ("float32", "bfloat16", "int64")
@@ -34,6 +33,7 @@ ARBITRARY = re.compile(
 )
 # The order of equal elements is unspecified, so their positions are not compared.
 VALUES_ONLY = {"topk", "kthvalue"}
+MULTI_HEAD_DROPOUT = 9  # its place among the arguments
 IN_CI = """
     add div.floor_rounding remainder pow clamp lt where sum var argmax max.reduction_with_dim cumsum sort topk gather
     scatter_reduce.mean index_put __getitem__ as_strided slice_scatter cat diagonal addmm nn.functional.conv2d
@@ -53,7 +53,7 @@ def compiled(function):
     return aot_function(
         function,
         compiler,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
@@ -75,6 +75,8 @@ def check_sample(op, sample, gradients):
     flat, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [x for x in flat if isinstance(x, torch.Tensor)]
     is_arbitrary = ARBITRARY.search(op.name) or sample.kwargs.get("dropout_p")
+    if op.name == "nn.functional.multi_head_attention_forward":
+        is_arbitrary = sample.args[MULTI_HEAD_DROPOUT]
 
     def function(*given):
         given = iter(given)
@@ -91,7 +93,7 @@ def check_sample(op, sample, gradients):
     except Exception as error:
         raise NotTraced from error
     try:
-        with tracing_attention_whole():
+        with decomposing_before_autograd():
             actual = outcome(compiled(function), tensors, gradients)
     except UnsupportedError:
         raise

@@ -177,17 +177,3 @@ def scaled_dot_product_attention(
         query, key, value, order, attn_mask, *noise, dropout_p, is_causal, scale
     )[0]
     return output[0] if is_matrix else output
-
-
-@contextlib.contextmanager
-def tracing_attention_whole() -> Iterator[None]:
-    """Takes over the op for tracing, which alone uses Python kernels. It is gone before a table could see it."""
-    saved = dict(_SDPA.py_kernels)
-    _SDPA.py_kernels[_COMPOSITE] = scaled_dot_product_attention
-    _SDPA._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        _SDPA.py_kernels.clear()
-        _SDPA.py_kernels.update(saved)
-        _SDPA._dispatch_cache.clear()

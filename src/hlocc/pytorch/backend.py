@@ -9,15 +9,14 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from hlocc import toolchain
 from hlocc.collector import collector_paused
-from hlocc.pytorch.attention_ops import tracing_attention_whole
-from hlocc.pytorch.decompositions import decompositions
+from hlocc.pytorch.decompositions import decomposing_before_autograd, decompositions
 from hlocc.pytorch.execution import CompiledGraph
 from hlocc.pytorch.graph import from_fx
 from hlocc.pytorch.launch import target_for
+from hlocc.pytorch.partition import partition
 from hlocc.pytorch.settings import Settings, current_settings
 from hlocc.targets import parse_target
 
@@ -42,7 +41,7 @@ def compile_graph(
         bw_compiler=backward,
         inference_compiler=inference,
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     # The cache's key knows nothing of back ends, and a bundled entry is written only once both graphs exist.
@@ -51,7 +50,7 @@ def compile_graph(
     )
     with (
         collector_paused(),
-        tracing_attention_whole(),
+        decomposing_before_autograd(),
         torch.compiler.config.patch(cache_key_tag=tag),
         aot_config.patch(
             bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False

@@ -4,16 +4,19 @@ Normalizations and softmaxes are decomposed rather than lowered, so that AOTAuto
 statistics for the backward pass and recompute the rest.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._inductor.inductor_prims  # defines the max pool that saves one byte for each index
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from hlocc.pytorch.attention_ops import scaled_dot_product_attention
 from hlocc.pytorch.lowerings import LOWERINGS
 from hlocc.pytorch.lowerings.table import per_axis
 
@@ -22,9 +25,9 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _BEYOND_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _log_softmax
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax
-    adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward cauchy diagonal_scatter dist elu
-    exponential geometric grid_sampler_2d hardtanh hypot ldexp leaky_relu log_normal narrow_copy native_batch_norm
-    native_group_norm native_layer_norm permute_copy polar rrelu_with_noise_backward special_ndtri tril_indices
+    addmv as_strided_copy batch_norm_backward cauchy dist elu
+    exponential geometric grid_sampler_2d hardtanh ldexp leaky_relu log_normal narrow_copy native_batch_norm
+    native_group_norm native_layer_norm permute_copy rrelu_with_noise_backward special_ndtri tril_indices
     triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d view_copy
 """.split()
 # Its decomposition returns the weights where its gradient, which has none, expects their log-sum-exp.
@@ -32,6 +35,7 @@ _UNSOUND = {"aten._scaled_dot_product_flash_attention_for_cpu"}
 _MEAN = 1  # ATen's number for that reduction of a loss
 _BAG_MEAN, _BAG_MAX = 1, 2
 
+_BEFORE_AUTOGRAD = (aten.grid_sampler_2d.default, aten._cdist_forward.default, aten._pdist_forward.default)
 _OURS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -49,6 +53,30 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE])
     kept_whole = {*LOWERINGS, *_UNSOUND, "aten.scaled_dot_product_attention"}
     return {op: rule for op, rule in theirs.items() if str(op.overloadpacket) not in kept_whole} | _OURS
+
+
+@contextlib.contextmanager
+def decomposing_before_autograd() -> Iterator[None]:
+    """Takes over attention, which is gone before a table could see it, and ops whose gradients have no decomposition.
+
+    Only tracing uses the Python kernels that this replaces, so eager mode is not affected.
+    """
+    keys, table = torch._C.DispatchKey, decompositions()
+    kernels = {op: {keys.Autograd: table[op]} for op in _BEFORE_AUTOGRAD}
+    kernels[aten.scaled_dot_product_attention.default] = {
+        keys.CompositeImplicitAutograd: scaled_dot_product_attention
+    }
+    with contextlib.ExitStack() as stack:
+        for op, replacements in kernels.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, replacements))
+            op._dispatch_cache.clear()
+        yield
+
+
+@_decomposes(aten.addbmm.default)
+def _addbmm(addend: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(addend, x.transpose(0, 1).flatten(1), y.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
@@ -95,7 +123,7 @@ def _shrink_backward(upstream: Tensor, x: Tensor, threshold: float) -> Tensor:
 
 
 @_decomposes(aten._cdist_forward.default)
-def _cdist(x: Tensor, y: Tensor, order: float, compute_mode: int | None) -> Tensor:
+def _cdist(x: Tensor, y: Tensor, order: float, compute_mode: int | None = None) -> Tensor:
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
 
 

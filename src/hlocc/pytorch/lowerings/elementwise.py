@@ -329,6 +329,16 @@ def complex_(call: Call, real: Array, imag: Array) -> Array:
     return array.complex_(real, imag)
 
 
+@lowers("polar")
+def polar(call: Call, radius: Array, angle: Array) -> Array:
+    return array.complex_(radius * array.cos(angle), radius * array.sin(angle))
+
+
+@pointwise("hypot")
+def hypot(x: Array, y: Array) -> Array:
+    return abs(array.complex_(x, y))
+
+
 @lowers("_conj _conj_physical")
 def conj(call: Call, x: Array) -> Array:
     return x.conj()

@@ -22,7 +22,7 @@ def empty(call: Call, *_: Any, **__: Any) -> Array:
     return full(call.out.dims, 0, call.out.dtype)
 
 
-@lowers("full full_like fill")
+@lowers("full full_like")
 def filled(call: Call, _: Any, value: Operand, **__: Any) -> Array:
     return cast(value, call.out.dtype).broadcast(call.out.dims)
 
@@ -94,12 +94,6 @@ def permute(call: Call, x: Array, dims: Sequence[int]) -> Array:
     return x.transpose([dim % x.rank for dim in dims])
 
 
-@lowers("transpose t", view=True)
-def transpose(call: Call, x: Array, first: int = 0, second: int = -1) -> Array:
-    swapped = {axis_of(x, first): axis_of(x, second), axis_of(x, second): axis_of(x, first)}
-    return x.transpose([swapped.get(axis, axis) for axis in range(x.rank)])
-
-
 @lowers("expand", view=True)
 def expand(call: Call, x: Array, *_: Any, **__: Any) -> Array:
     return x.broadcast(call.out.dims)
@@ -125,7 +119,7 @@ def select(call: Call, x: Array, dim: int, index: int) -> Array:
     return x[along(axis, index)]
 
 
-@lowers("split split_with_sizes", view=True)
+@lowers("split_with_sizes", view=True)
 def split(call: Call, x: Array, _: Any, dim: int = 0) -> list[Array]:
     axis = axis_of(x, dim)
     edges = itertools.accumulate((shape.dims[axis] for shape in call.shapes), initial=0)
@@ -229,6 +223,19 @@ def select_scatter(call: Call, x: Array, update: Array, dim: int, index: int) ->
         raise UnsupportedError("its index is out of range")
     start = index % x.dims[axis]
     return slice_scatter(call, x, update[(*[slice(None)] * axis, None)], axis, start, start + 1)
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(
+    call: Call, x: Array, update: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
+    if not update.size:
+        return x
+    rows, columns = iota(x.dims, dim1), iota(x.dims, dim2)
+    along_diagonal = dim1 if offset >= 0 else dim2
+    update = cast(update, x.dtype).pad([0], [x.dims[along_diagonal] - update.dims[-1]])
+    axes = [*other_axes(x.rank, (dim1 % x.rank, dim2 % x.rank)), along_diagonal % x.rank]
+    return where((columns - rows).eq(offset), update.broadcast(x.dims, axes), x)
 
 
 @lowers("cat")

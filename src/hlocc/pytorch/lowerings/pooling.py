@@ -13,7 +13,7 @@ from hlocc.ir import array, build, dtypes, ops
 from hlocc.ir.array import Array, full, iota, is_nan, make, where
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import row_major_strides
-from hlocc.pytorch.lowerings.indexing import put_along
+from hlocc.pytorch.lowerings.indexing import put_along, take_along
 from hlocc.pytorch.lowerings.reductions import extreme
 from hlocc.pytorch.lowerings.table import Call, Number, lowers, lowest, padded, per_axis, widened
 
@@ -211,6 +211,23 @@ def _sums_of_runs(x: Array, axis: int, members: np.ndarray) -> Array:
 
 def _per_member(x: Array, axis: int, members: np.ndarray) -> Array:
     return x / array.constant(members.sum(1), x.dtype).broadcast(x.dims, [axis])
+
+
+@lowers("adaptive_max_pool2d adaptive_max_pool3d")
+def adaptive_max_pool(call: Call, x: Array, _: Sizes) -> list[Array]:
+    """A short window repeats its last element, so that all have one size."""
+    first, dims = x.rank - _rank_of(call), call.out.dims
+    inputs = x.dims[first:]
+    places = iota([prod(inputs)], 0, array.index_type(prod(inputs))).reshape(inputs)
+    for axis, (size, count) in enumerate(zip(inputs, dims[first:])):
+        members = _adaptive_members(size, count)
+        lengths = members.sum(1, keepdims=True)
+        runs = members.argmax(1)[:, None] + np.minimum(np.arange(lengths.max()), lengths - 1)
+        places = places.take(array.constant(runs, dtypes.S32), axis).move_axis(axis + 1, -1)
+    places = places.reshape([*dims[first:], places.size // prod(dims[first:])])
+    candidates = x.reshape([*x.dims[:first], prod(inputs)]).take(places, first)
+    best, taps = extreme("GT", candidates, len(dims))
+    return [best, take_along(places.broadcast(candidates.dims), taps[..., None], len(dims))[..., 0]]
 
 
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")

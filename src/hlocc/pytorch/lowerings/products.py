@@ -38,7 +38,9 @@ def addmm(
     alpha: Number = 1,
 ) -> Array:
     """With a `beta` of zero the addend is not read, so its NaNs do not reach the result."""
-    total = matmul(call, x, y, working_type(call.out.dtype))
+    # A plain bias joins the product's kernel, which rounds once. Other factors must not be rounded to 16 bits.
+    is_plain = alpha == beta == 1
+    total = matmul(call, x, y, call.out.dtype if is_plain else working_type(call.out.dtype))
     total = total if alpha == 1 else total * alpha
     addend = cast(addend, total.dtype)
     return total if beta == 0 else total + (addend if beta == 1 else addend * beta)

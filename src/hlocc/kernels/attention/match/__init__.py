@@ -17,6 +17,7 @@ from hlocc.kernels.attention.match.building import Builder, successors_of
 from hlocc.kernels.attention.match.masks import sink_masks
 from hlocc.kernels.attention.match.matching import match
 from hlocc.kernels.attention.match.region import Region, is_transparent
+from hlocc.kernels.attention.match.saved import match_saved, shifted_exponential
 from hlocc.kernels.attention.match.splitting import split_shared_sums, split_sinks
 from hlocc.kernels.attention.match.terms import NotFusedError
 from hlocc.passes.cleanup import dce
@@ -69,16 +70,17 @@ def _fuse_in(computation: Computation, module: Module, context: Context) -> None
     for dot in _exponentiated_dots(computation):
         region = Region(dot, users)
         # A second dot that is added to the scores is a bias, and belongs to the same attention.
-        marks = region.maxima or region.reductions
+        shifted = shifted_exponential(region)
+        marks = [shifted] if shifted else region.maxima or region.reductions
         if joined := [x for x in region.consumers if x.opcode == "concatenate" and x in exponentiated]:
             if taken.isdisjoint(joined) and dot.op_as(ops.Dot).lhs_batch_dims:
                 module.notes.append((dot.location, f"attention is not fused: {_JOINED}"))
             taken.update(joined)
-        if not region.has_softmax() or not taken.isdisjoint(marks):
+        if not (shifted or region.has_softmax()) or not taken.isdisjoint(marks):
             continue
         taken.update(marks)
         try:
-            found = match(region, order)
+            found = match_saved(region, shifted, order) if shifted else match(region, order)
         except NotFusedError as reason:
             if region.has_values() or dot.op_as(ops.Dot).lhs_batch_dims:
                 module.notes.append((dot.location, f"attention is not fused: {reason}"))

@@ -96,7 +96,7 @@ class Builder:
 
     def build(self) -> None:
         found = self._found
-        output, maxima, sums = self._forward()
+        output, maxima, sums = self._saved(found.saved_maxima) if found.saved_maxima else self._forward()
         over_keys = [sink for sink in found.gradients if sink.over_keys]
         over_rows = [sink for sink in found.gradients if not sink.over_keys]
         terms = [use.weight for use in (*found.gradients, *found.matrix_sums)]
@@ -115,6 +115,17 @@ class Builder:
             self.replacements[inst] = _arranged(
                 source, layout.dense(self._by_row), self._renamed(place), inst.shape
             )
+
+    def _saved(self, shift: Instruction) -> tuple[None, Instruction, Instruction]:
+        """Stands in for `_forward`. The weights load their own sums, so the op's second operand is not read."""
+        keys = self._found.region.keys
+        column = Array(shift)[tuple(slice(1 if axis in keys else None) for axis in range(shift.shape.rank))]
+        maxima = (
+            column.transpose(self._batch_axes + self._matrix_axes)
+            .reshape([*self._by_row.values()])
+            .astype(dtypes.F32)
+        )
+        return None, maxima.inst, maxima.flatten().inst
 
     def _forward(self) -> tuple[Term, Instruction, Instruction]:
         """Gives a load of the output, and the rows' maxima and sums."""

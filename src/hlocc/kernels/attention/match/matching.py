@@ -30,6 +30,7 @@ class Match(NamedTuple):
     gradients: list[Sink]
     statistics: dict[Instruction, Statistic]
     matrix_sums: Sequence[MatrixSum] = ()
+    saved_maxima: Instruction | None = None  # shaped as the scores, if another program ran the forward pass
 
 
 def match(region: Region, order: dict[Instruction, int]) -> Match:
@@ -71,12 +72,12 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
     found = Match(
         region, softmax, query, key, forward, value, weight, guard, normalized, gradients, statistics, sums
     )
-    _require_sizes(found)
-    _require_no_cycle(found, order)
+    require_sizes(found)
+    require_no_cycle(found, order)
     return found
 
 
-def _require_sizes(found: Match) -> None:
+def require_sizes(found: Match) -> None:
     region = found.region
     if prod(region.dot.dims[axis] for axis in region.keys) < _MIN_KEYS:
         raise NotFusedError(f"there are fewer than {_MIN_KEYS} keys, so the score matrix is small")
@@ -85,7 +86,7 @@ def _require_sizes(found: Match) -> None:
         raise NotFusedError(f"a head is empty or deeper than {MAX_DEPTH}")
 
 
-def _require_no_cycle(found: Match, order: dict[Instruction, int]) -> None:
+def require_no_cycle(found: Match, order: dict[Instruction, int]) -> None:
     def loaded(terms: Iterable[Term]) -> list[Instruction]:
         return [found.region.terms.array_of(load) for load in parts_with("load", *terms)]
 

@@ -188,6 +188,11 @@ class Region:
         self._follow_statistics()
         return self.term(source, self.matrices[source])
 
+    def set_axes(self, rows: frozenset[int], keys: frozenset[int]) -> None:
+        """Takes the place of `find_logits` where there is no maximum to learn them from."""
+        self.rows, self.keys = rows, keys
+        self._follow_statistics()
+
     def _follow_statistics(self) -> None:
         """Finds all that is computed from the scores by ops that terms can express."""
         self._dependent = {*self.matrices, *self.reductions}
