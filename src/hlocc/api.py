@@ -37,9 +37,10 @@ class Executable:
         self.parameters = [ArraySpec(shape.dims, shape.dtype.numpy) for shape in program.parameters]
         self.results = [ArraySpec(shape.dims, shape.dtype.numpy) for shape in program.results]
 
-    def __call__(self, *arrays: Any, device: str | None = None) -> list[Array]:
+    def __call__(self, *arrays: Any, device: str | None = None, donate: bool = False) -> list[Array]:
+        """With `donate`, earlier results that are passed for donated parameters are overwritten, not copied."""
         request = devices.requested_device(device)
-        return (self._by_request.get(request) or self._load(request))(arrays)
+        return (self._by_request.get(request) or self._load(request))(arrays, donate)
 
     def _load(self, request: str | None) -> LoadedProgram:
         program = devices.best_program(self._programs, request)
@@ -70,10 +71,13 @@ def compile(
 ) -> Executable:
     """Compiles HLO or StableHLO, given as text, a `pathlib.Path` or a `jax.stages.Lowered`.
 
+    It also takes a `torch.export.ExportedProgram`, or the path of a .pt2 file.
+
     Without a `target`, it takes HLOCC_TARGET, else a GPU of this machine, else the CPU.
     With `partition`, a sharded program becomes that of one device, which takes and gives blocks of the arrays.
     """
-    from hlocc.driver import compile_source, resolve_options
+    from hlocc import pytorch
+    from hlocc.driver import compile_module, compile_source, resolve_options
 
     chosen = devices.local_target(devices.default_target() if target is None else target)
     options = resolve_options(
@@ -83,6 +87,8 @@ def compile(
         libraries=libraries,
         autotune=autotune,
     )
+    if pytorch.is_exported(source):
+        return Executable([compile_module(pytorch.read_module(source), chosen, options)])
     program = compile_source(source, chosen, options, fill_constants=fill_constants, partition=partition)
     jax_arguments = getattr(getattr(source, "_lowering", None), "compile_args", {})
     return Executable([program], jax_arguments.get("host_callbacks", ()))

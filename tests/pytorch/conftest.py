@@ -26,3 +26,22 @@ def device():
     import torch
 
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    """Eager mode is the oracle, so it must not round to TF32."""
+    import torch
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    """The modules that the back end compiles during the test."""
+    from hlocc import driver
+
+    seen, compile_module = [], driver.compile_module
+    monkeypatch.setattr(driver, "compile_module", lambda *args: seen.append(args[0]) or compile_module(*args))
+    return seen

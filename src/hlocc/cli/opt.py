@@ -55,7 +55,10 @@ def opt(
         raise UsageError("passes need a verified program, so --no-verify needs --passes none")
     request = Request(file, flags)
     all_families()  # they declare the internal ops, which the input may hold
-    module = frontend.read(request.source, **request.settings, verify=verify)
+    if request.is_pytorch:
+        module = request.module()
+    else:
+        module = frontend.read(request.source, **request.settings, verify=verify)
     if flags.partition and verify:
         module = partition(module)
     if chosen != []:

@@ -12,10 +12,11 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from hlocc import driver, frontend, timings
+from hlocc import driver, frontend, pytorch, timings
 from hlocc.cli.console import format_seconds, remark, table
 from hlocc.errors import UsageError
 from hlocc.ir import Module
+from hlocc.ir.printer import print_module
 from hlocc.options import Options
 from hlocc.program import artifact
 from hlocc.program.thunks import Program
@@ -32,9 +33,11 @@ def option(usage: str, help: str, min: int | None = None) -> Any:
     return typer.Option(*names, metavar=last, help=help, min=min)
 
 
-Source = Annotated[Path, typer.Argument(metavar="FILE", help="HLO or StableHLO; - is standard input.")]
+Source = Annotated[
+    Path, typer.Argument(metavar="FILE", help="HLO, StableHLO or a .pt2; - is standard input.")
+]
 SourceOrArtifact = Annotated[
-    Path, typer.Argument(metavar="FILE", help="HLO, StableHLO or an .hlx; - is standard input.")
+    Path, typer.Argument(metavar="FILE", help="HLO, StableHLO, a .pt2 or an .hlx; - is standard input.")
 ]
 TargetName = Annotated[
     str | None, option("--target -t T", "cpu, gfx... or sm_... [default: this machine's GPU, else cpu]")
@@ -99,9 +102,18 @@ class Request:
     flags: Flags
 
     @functools.cached_property
+    def is_pytorch(self) -> bool:
+        return pytorch.is_exported(self.file)
+
+    @functools.cached_property
+    def _pytorch_module(self) -> Module:
+        with timings.phase("read"):
+            return pytorch.read_module(self.file)
+
+    @functools.cached_property
     def is_artifact(self) -> bool:
         with contextlib.suppress(OSError):
-            if self.file.is_file():  # a pipe can be read only once
+            if self.file.is_file() and not self.is_pytorch:  # a pipe can be read only once
                 with self.file.open("rb") as stream:
                     return stream.read(2) == b"PK"
         return False
@@ -112,12 +124,16 @@ class Request:
             raise UsageError(
                 f"{self.file} is already compiled, and this needs the program's HLO or StableHLO"
             )
+        if self.is_pytorch:
+            return frontend.Source(print_module(self._pytorch_module, locations=True), str(self.file))
         with timings.phase("read"):
             if str(self.file) == "-":
                 return frontend.load_source(sys.stdin.buffer, "<stdin>")
             return frontend.load_source(self.file)
 
     def module(self) -> Module:
+        if self.is_pytorch:
+            return self._pytorch_module
         return driver.read_module(self.source, **self.settings)
 
     @property
@@ -137,6 +153,8 @@ class Request:
         )
 
     def compile(self, target: Target) -> Program:
+        if self.is_pytorch:
+            return driver.compile_module(self._pytorch_module, target, self.options(target))
         return driver.compile_source(self.source, target, self.options(target), **self.settings)
 
     def compilation(self, target: Target, listings: bool = False) -> driver.Compilation:

@@ -8,8 +8,6 @@ graph is left to eager mode.
 A weight is dropped by a hash of one random word for its row and one for its key, so no mask is stored either.
 """
 
-import contextlib
-from collections.abc import Iterator
 from math import inf
 from typing import Any
 

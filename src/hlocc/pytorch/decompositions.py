@@ -32,6 +32,7 @@ _BEYOND_CORE = """
 """.split()
 # Its decomposition returns the weights where its gradient, which has none, expects their log-sum-exp.
 _UNSOUND = {"aten._scaled_dot_product_flash_attention_for_cpu"}
+KEPT_WHOLE = {*LOWERINGS, *_UNSOUND, "aten.scaled_dot_product_attention"}
 _MEAN = 1  # ATen's number for that reduction of a loss
 _BAG_MEAN, _BAG_MAX = 1, 2
 
@@ -51,8 +52,7 @@ def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[...,
 def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs = dict(core_aten_decompositions().items())
     theirs |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE])
-    kept_whole = {*LOWERINGS, *_UNSOUND, "aten.scaled_dot_product_attention"}
-    return {op: rule for op, rule in theirs.items() if str(op.overloadpacket) not in kept_whole} | _OURS
+    return {op: rule for op, rule in theirs.items() if str(op.overloadpacket) not in KEPT_WHOLE} | _OURS
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Splits a specialized graph into pieces that hlocc compiles, and the nodes between them that run in eager mode."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -135,8 +134,6 @@ class Builder:
         return self._bases.get(value, value)
 
     def _results(self, node: Node) -> dict[Value, Array]:
-        if node.packet not in LOWERINGS:
-            raise UnsupportedError("hlocc has no lowering for it")
         written = [x if isinstance(x, Value) and x.spec else None for x in leaves(node.results)]
         shapes = {x: tensors.shape_of(x.tensor) for x in written if x}
         if shapes and not any(shape.size for shape in shapes.values()):
@@ -179,7 +176,7 @@ class Builder:
         results = list(dict.fromkeys(base for base in map(self._base, outputs) if base in self.written))
         roots = [tensors.as_stored(self.arrays[value], value.tensor) for value in (*results, *self.mutated)]
         if conditions := [holds for holds, _ in self.effects.checks]:
-            roots.append(array.stack([*conditions, functools.reduce(Array.__and__, conditions)]))
+            roots.append(array.stack([*conditions, self.effects.all_passed()]))
         entry = Computation.of("main", [], array.pack(roots).inst)
 
         used = set(entry.instructions)
@@ -217,8 +214,8 @@ def _is_host_scalar(spec: TensorSpec) -> bool:
     return spec.device.type == "cpu" and not spec.dims
 
 
-def device_of(node: Node, has_gpu: bool) -> torch.device:
-    """Where a node's kernels would run. Raises `UnsupportedError`, with no message for mere bookkeeping."""
+def require_lowering(node: Node) -> None:
+    """Raises `UnsupportedError` for a node that no lowering takes, with no message for mere bookkeeping."""
     if not isinstance(node.target, Operator):
         raise UnsupportedError("")
     if node.packet not in LOWERINGS and node.packet != _MUTATION:
@@ -230,6 +227,11 @@ def device_of(node: Node, has_gpu: bool) -> torch.device:
     specs = [value.spec for value in values if isinstance(value.spec, TensorSpec) and value.spec.is_static]
     if len(specs) < len(values):
         raise UnsupportedError("a size or a number in it depends on data")
+
+
+def _device_of(node: Node, has_gpu: bool) -> torch.device:
+    """Where a node's kernels run. Beside a GPU, numbers in CPU tensors are left to torch."""
+    specs = [value.tensor for value in (*node.reads, *node.writes) if value.spec]
     devices = {spec.device for spec in specs if not (has_gpu and _is_host_scalar(spec))}
     devices.update(value.tensor.device for value in node.writes if value.spec and devices)
     if len(devices) != 1:
@@ -268,7 +270,8 @@ def split(graph: Graph, settings: Settings) -> list[Piece | Eager]:
 
     for number, node in enumerate(graph.nodes):
         try:
-            if (place := device_of(node, has_gpu)) != device:
+            require_lowering(node)
+            if (place := _device_of(node, has_gpu)) != device:
                 builder, device = close(number), place
             builder.lower(node)
         except UnsupportedError as reason:

@@ -17,6 +17,7 @@ from hlocc.ir import Shape, dtypes
 from hlocc.native.language import Words
 from hlocc.program.kernel import CompiledKernel
 from hlocc.program.thunks import Program
+from hlocc.runtime import dlpack
 from hlocc.runtime.executor import cpython, graphs, memory, runner, uploads
 from hlocc.runtime.executor.records import Allocator, Gpu, Machine, Pool
 
@@ -110,6 +111,22 @@ class Device(abc.ABC):
         self.write(copy.address, data_address(values), values.nbytes)
         return copy
 
+    def dlpack_place(self) -> tuple[int, int]:
+        """DLPack's device type and number."""
+        return dlpack.DEVICE_TYPES["cpu"], 0
+
+    def copy_of(self, address: int, shape: Shape) -> "Array":
+        """A new array with the bytes at an address on this device."""
+        copy = self.empty(shape)
+        self.write(copy.address, address, shape.nbytes)
+        return copy
+
+    def hand_over(self, stream: int | None) -> None:  # noqa: B027
+        """Makes another library's stream, as DLPack numbers it, wait for the work queued so far."""
+
+    def keep_until_done(self, lent: object) -> None:  # noqa: B027
+        """Holds on to another library's memory while the work queued so far may read it."""
+
     def out_of_memory(self, need: str) -> OutOfMemoryError:
         held = format_bytes(self.allocator.in_use)
         return OutOfMemoryError(f"{self.name} is out of memory, with {held} in live arrays: {need}")
@@ -171,7 +188,39 @@ class Array:
         self.device, self.address, self.type, self.nbytes = device, address, shape, nbytes
 
     def __del__(self) -> None:
-        self.device.dead.extend((self.address, self.nbytes))
+        if self.address:
+            self.device.dead.extend((self.address, self.nbytes))
+
+    def live_address(self) -> int:
+        if not self.address:
+            raise UsageError(f"this {self.type} was donated to a call, and its memory now holds a result")
+        return self.address
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack_place()
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Shares the memory, unless `copy` is set or the consumer wants it on the host."""
+        device, host = self.device, (dlpack.DEVICE_TYPES["cpu"], 0)
+        own, place = device.dlpack_place(), tuple(dl_device or device.dlpack_place())
+        if place not in (own, host):
+            raise BufferError(f"an array on {device} cannot be exported to the device {place}")
+        if place == host and (copy or device.vendor != "cpu"):
+            if copy is False:
+                raise BufferError(f"an array on {device} cannot reach the host without a copy")
+            return dlpack.export(np.array(self).reshape(-1).view(np.uint8), self.type, place, max_version)
+        shared = device.copy_of(self.live_address(), self.type) if copy else self
+        device.hand_over(stream)
+        return dlpack.export(
+            host_view(shared.live_address(), self.nbytes, shared), self.type, place, max_version
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -186,6 +235,7 @@ class Array:
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self.live_address()
         if not self.nbytes:
             return np.zeros(self.block_until_ready().shape, dtype or self.dtype)
         if self.device.vendor == "cpu":

@@ -8,6 +8,7 @@ import numpy as np
 from hlocc.ir import DType, Shape, dtypes
 
 DEVICE_TYPES = {"cpu": 1, "nvidia": 2, "amd": 10}  # DLDeviceType
+NO_SYNCHRONIZATION = -1  # as a stream
 
 _TYPE_CODES = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "pred": 6}  # DLDataTypeCode
 _OTHER_FLOATS = "f8e3m4 f8e4m3 f8e4m3b11fnuz f8e4m3fn f8e4m3fnuz f8e5m2 f8e5m2fnuz f8e8m0fnu".split()

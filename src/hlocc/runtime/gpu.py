@@ -11,13 +11,14 @@ import numpy as np
 
 from hlocc import config
 from hlocc.errors import ArtifactError, DeviceError
+from hlocc.ir import Shape
 from hlocc.native import libc
 from hlocc.native.language import WORD, Words
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CompiledKernel
+from hlocc.runtime import dlpack, rocm
 from hlocc.runtime import driver as d
-from hlocc.runtime import rocm
-from hlocc.runtime.device import Device, native_library
+from hlocc.runtime.device import Array, Device, native_library
 from hlocc.runtime.discovery import GpuInfo
 from hlocc.runtime.executor import graphs, memory, uploads
 from hlocc.runtime.executor.records import Allocator, Gpu, Staging
@@ -53,6 +54,7 @@ class GpuDevice(Device):
         self._activator = "set_device" if is_hip else "set_context"
         self._context = info.ordinal if is_hip else driver.get("retain_context", info.ordinal)
         self._process = os.getpid()
+        self._lent: collections.deque[tuple[Event, object]] = collections.deque()
         self.activate()
         self.stream = self.create_stream()
         self.total_bytes = self.memory_info()[1]
@@ -144,6 +146,31 @@ class GpuDevice(Device):
             enable = "enable_peer_device" if self.vendor == "amd" else "enable_peer_context"
             self.driver.attempt(enable, other._context, 0)
 
+    def dlpack_place(self) -> tuple[int, int]:
+        """Nothing else can use the emulator's memory, so it is exchanged through the host."""
+        if self.driver.is_emulated:
+            return super().dlpack_place()
+        return dlpack.DEVICE_TYPES[self.vendor], self.ordinal
+
+    def copy_of(self, address: int, shape: Shape) -> Array:
+        copy = self.empty(shape)
+        self.activate()
+        self.driver.call("copy_on_device", copy.address, address, shape.nbytes, self.stream)
+        return copy
+
+    def hand_over(self, stream: int | None) -> None:
+        if stream != dlpack.NO_SYNCHRONIZATION:
+            Event(self).record().delay(stream or 0)
+
+    def keep_until_done(self, lent: object) -> None:
+        self._lent.append((Event(self).record(), lent))
+        self._give_back_lent()
+
+    def _give_back_lent(self) -> None:
+        with self._lock:
+            while self._lent and self._lent[0][0].is_done():
+                self._lent.popleft()
+
     def read(self, address: int, size: int) -> np.ndarray:
         self.synchronize()
         data = np.empty(size, np.uint8)
@@ -162,6 +189,8 @@ class GpuDevice(Device):
             release()
         if self.failure:
             raise DeviceError(self.failure)
+        if self._lent:
+            self._give_back_lent()
 
     def _take_releases(self) -> list[Callable[[], None]]:
         taken: list[Callable[[], None]] = []

@@ -1,6 +1,8 @@
 """A program that is ready to run on one device."""
 
 import array
+import collections
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,8 +16,8 @@ from hlocc.ir import Shape, dtypes
 from hlocc.native.language import Words
 from hlocc.program import thunks as t
 from hlocc.runtime import callbacks as host_callbacks
-from hlocc.runtime import collectives, commands, libraries, probes
-from hlocc.runtime.device import Array, Device, data_address, format_bytes, native_library
+from hlocc.runtime import collectives, commands, dlpack, libraries, probes
+from hlocc.runtime.device import Array, Device, data_address, format_bytes, host_view, native_library
 from hlocc.runtime.executor import graphs, memory, records, runner
 
 ARGUMENT_ALIGNMENT = 16
@@ -113,14 +115,15 @@ class LoadedProgram:
     def _can_capture(self, step: t.LibraryThunk) -> bool:
         return step.name not in self._calls and libraries.can_capture(step.name, step.config, self.device)
 
-    def __call__(self, arguments: Sequence[Any]) -> list[Array]:
+    def __call__(self, arguments: Sequence[Any], donate: bool = False) -> list[Array]:
+        """With `donate`, each `Array` that is given for a donated parameter gives its memory to a result."""
         device, parameters = self.device, self.program.parameters
         if len(arguments) != len(parameters):
             raise UsageError(f"the program takes {len(parameters)} arguments, but was given {len(arguments)}")
         held: list[Any] = []
         addresses = [
             value.address
-            if type(value) is Array and value.device is device and value.type == shape
+            if type(value) is Array and value.device is device and value.type == shape and value.address
             else self._place(value, number, held)
             for number, (value, shape) in enumerate(zip(arguments, parameters))
         ]
@@ -128,15 +131,53 @@ class LoadedProgram:
         bases.frombytes(self._no_results)
         if device.dead:
             device.collect()
-        if status := device.execute(self.plan.address, bases.buffer_info()[0]):
+        donors = self._donate(arguments, addresses, bases) if donate else ()
+        status = device.execute(self.plan.address, bases.buffer_info()[0])
+        if held and (lent := [x for x in held if isinstance(x, dlpack.Borrowed)]):
+            device.keep_until_done(lent)
+        if status:
             raise self.error(status)
+        for donor in donors:
+            donor.address = 0
         results = zip(bases[self._first_result :], self.program.results, self._result_sizes)
         return [Array(device, address, shape, size) for address, shape, size in results]
+
+    def _donate(
+        self, arguments: Sequence[Any], addresses: list[int], bases: "array.array[int]"
+    ) -> list[Array]:
+        """Points results at their donors. An array that is passed twice must last, so it is copied as usual."""
+        donors, uses = [], collections.Counter(addresses)
+        for parameter, result in self.program.donations.items():
+            value = arguments[parameter]
+            if type(value) is Array and value.address == addresses[parameter] and uses[value.address] == 1:
+                bases[self._first_result + result] = value.address
+                donors.append(value)
+        return donors
+
+    def _borrow(self, value: Any, number: int, held: list[Any]) -> int:
+        """The address of another library's tensor that lies on this GPU."""
+        shape, tensor = self.program.parameters[number], dlpack.borrow(value, self.device.stream)
+        if (found := Shape(tensor.dtype, tensor.dims)) != shape:
+            raise UsageError(f"argument {number} must be {shape}, not {found}")
+        if tensor.strides:
+            raise UsageError(f"argument {number} must be contiguous, but its strides are {tensor.strides}")
+        held.append(tensor)
+        if tensor.address % ARGUMENT_ALIGNMENT == 0:
+            return tensor.address
+        held.append(copy := self.device.copy_of(tensor.address, shape))
+        return copy.address
 
     def _place(self, value: Any, number: int, held: list[Any]) -> int:
         shape = self.program.parameters[number]
         if shape.dtype is dtypes.TOKEN:
             return self._constants.address
+        if type(value) not in (np.ndarray, Array) and hasattr(value, "__dlpack_device__"):
+            with contextlib.suppress(BufferError):  # NumPy may still read what DLPack cannot describe
+                place = tuple(value.__dlpack_device__())
+                if place[0] == dlpack.DEVICE_TYPES["cpu"]:
+                    value = _on_host(dlpack.borrow(value, None))
+                elif place == self.device.dlpack_place():
+                    return self._borrow(value, number, held)
         values = checked_argument(value, shape, number)
         if self.device.vendor == "cpu" and values.flags.c_contiguous:
             address = data_address(values)
@@ -167,6 +208,13 @@ class LoadedProgram:
         )
 
 
+def _on_host(tensor: dlpack.Borrowed) -> np.ndarray:
+    dtype = tensor.dtype.numpy
+    strides = tensor.strides and [stride * dtype.itemsize for stride in tensor.strides]
+    first = host_view(tensor.address, dtype.itemsize, tensor).view(f"V{dtype.itemsize}")
+    return np.lib.stride_tricks.as_strided(first, tensor.dims, strides).view(dtype)
+
+
 def checked_argument(value: Any, shape: Shape, number: int) -> np.ndarray:
     """An argument as an array of exactly the parameter's type, which Python numbers and lists take if they fit."""
     wanted = shape.dtype.numpy
@@ -179,7 +227,7 @@ def checked_argument(value: Any, shape: Shape, number: int) -> np.ndarray:
             and values.dtype.kind in _NUMBER_KINDS[shape.dtype.kind]
         ):
             values = np.asarray(value, wanted)
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise UsageError(f"argument {number} must be {shape}: {error}") from None
     if values.dtype != wanted or values.shape != shape.dims:
         dtype = dtypes.BY_NUMPY.get(values.dtype)

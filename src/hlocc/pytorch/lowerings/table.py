@@ -5,6 +5,7 @@ overloads. Its results are cast to the types that PyTorch inferred, so it may re
 eager mode, it raises `UnsupportedError`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -54,6 +55,9 @@ class Effects:
     seed: Array
     draws: int = 0
     checks: list[tuple[Array, Check]] = field(default_factory=list)
+
+    def all_passed(self) -> Array:
+        return functools.reduce(Array.__and__, (holds for holds, _ in self.checks))
 
 
 @dataclass

@@ -1,0 +1,326 @@
+"""What surrounds the ops: strides, aliases, mutation, sizes, errors and random numbers."""
+
+import copy
+import gc
+import logging
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytorch.comparing import assert_matches_eager, assert_same, compiled
+
+from hlocc.errors import UnsupportedError, UsageError
+from hlocc.runtime import stages
+
+LAYOUTS = {
+    "permuted": lambda x: x.permute(2, 0, 1),
+    "offset": lambda x: x.flatten()[1:61].view(3, 4, 5),
+    "columns": lambda x: x[:, 1:3, 4:],
+    "stepped": lambda x: x[::2, :, 1::3],
+    "expanded": lambda x: x[:, :1].expand(4, 5, 8),
+    "overlapping": lambda x: x[0].unfold(1, 3, 2),
+    "empty": lambda x: x[:0],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(layout, device):
+    x = LAYOUTS[layout](torch.randn(4, 6, 8, device=device)).requires_grad_()
+    assert_matches_eager(lambda x: ((x * x).sum(1), x.sin()), x)
+    assert compiled(torch.sin)(x).stride() == x.sin().stride() or not x.numel()
+
+
+def test_an_offset_may_change_without_a_new_compile(device, modules):
+    data, doubled = torch.randn(8, 12, device=device), compiled(lambda x: x * 2)
+    for row, column in (0, 4), (4, 8), (1, 1), (0, 0):
+        part = data[row : row + 4, column : column + 4]
+        assert torch.equal(doubled(part), part * 2)
+    assert len(modules) == 1
+
+
+def test_channels_last_stays_so_without_transposes(device, modules):
+    from hlocc import driver
+    from hlocc.targets import parse_target
+
+    layers = torch.nn.Conv2d(8, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.ReLU(), torch.nn.Conv2d(16, 8, 3)
+    model = torch.nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+    x = torch.randn(5, 8, 9, 9, device=device).contiguous(memory_format=torch.channels_last)
+    assert_matches_eager(model, x.requires_grad_())
+    assert compiled(model)(x).is_contiguous(memory_format=torch.channels_last)
+    target = parse_target("sm_90")
+    for module in modules:
+        optimized = driver.Compilation(module, target, driver.resolve_options(target)).optimized
+        assert not [x for x in optimized.entry.instructions if x.opcode == "transpose" and x.dims[0] == 5]
+
+
+def test_results_alias_as_in_eager_mode(device):
+    def function(x):
+        y = x + 1
+        return x.t(), y, y[1], x.clone()
+
+    x = torch.zeros(3, 4, device=device)
+    turned, whole, row, clone = compiled(function)(x)
+    x += 5
+    whole += 1
+    assert [part.unique().tolist() for part in (turned, row, clone)] == [[5], [2], [0]]
+
+
+@pytest.mark.parametrize("layout", ["permuted", "offset", "columns"])
+def test_a_mutated_input(layout, device):
+    def function(x, y):
+        before = x * 2
+        x[1].add_(y)
+        x.mul_(3)
+        return before, x + 1
+
+    ours = torch.randn(4, 6, 8, device=device)
+    theirs, y = ours.clone(), torch.ones((), device=device)
+    assert_same(
+        [*compiled(function)(LAYOUTS[layout](ours), y), ours], [*function(LAYOUTS[layout](theirs), y), theirs]
+    )
+
+
+def test_inputs_that_overlap_or_swap(device):
+    def function(a, b, c, d):
+        a.add_(1)
+        old = c.clone()
+        c.copy_(d)
+        d.copy_(old)
+        return a + b
+
+    def run(function):
+        data, c, d = (
+            torch.arange(10.0, device=device),
+            torch.zeros(4, device=device),
+            torch.ones(4, device=device),
+        )
+        return [function(data[:6], data[2:8], c, d), data, c, d]
+
+    assert_same(run(compiled(function)), run(function))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: torch.optim.AdamW(p, foreach=True),
+        pytest.param(lambda p: torch.optim.Adam(p, foreach=False, amsgrad=True), marks=pytest.mark.slow),
+        pytest.param(lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, foreach=True), marks=pytest.mark.slow),
+        pytest.param(lambda p: torch.optim.RMSprop(p, foreach=True), marks=pytest.mark.slow),
+        pytest.param(lambda p: torch.optim.Adagrad(p, foreach=True), marks=pytest.mark.slow),
+        pytest.param(lambda p: torch.optim.NAdam(p, foreach=True), marks=pytest.mark.slow),
+    ],
+)
+def test_a_compiled_optimizer(make, device):
+    def train(model, wrap):
+        optimizer = make(list(model.parameters()))
+
+        @wrap
+        def step():
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=True)
+            optimizer.step()
+
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            step()
+        return list(model.parameters())
+
+    model, x = torch.nn.Linear(4, 2, device=device), torch.randn(5, 4, device=device)
+    assert_same(train(copy.deepcopy(model), compiled), train(model, lambda step: step))
+
+
+def test_autocast(device):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.LayerNorm(32), torch.nn.Linear(32, 4)).to(
+        device
+    )
+    with torch.autocast(device, torch.bfloat16):
+        assert_matches_eager(model, torch.randn(8, 16, device=device), tolerance=2e-2)
+
+
+def test_each_size_is_compiled_once_up_to_a_bound(device, modules, caplog):
+    def function(x):
+        return x.softmax(0).reshape(-1)[1:] * x.size(0)
+
+    ours = compiled(function, dynamic=True, max_specializations=2, allow_eager=True)
+    for rows in 3, 5, 3, 7, 5, 9:
+        x = torch.randn(rows, 4, device=device, requires_grad=True)
+        assert_same(*([y, *torch.autograd.grad(y.square().sum(), x)] for y in (ours(x), function(x))))
+    assert len(modules) == 4
+    assert caplog.text.count("max_specializations") == 1
+
+
+def test_a_python_float_that_changes(device, modules):
+    x, scaled = torch.ones(3, device=device), compiled(lambda x, factor: x * factor + 1)
+    assert [scaled(x, factor)[0].item() for factor in (0.5, 1.5, 2.5, 3.5)] == [1.5, 2.5, 3.5, 4.5]
+    assert len(modules) <= 2
+
+
+def test_an_op_without_a_lowering_runs_between_pieces(device, modules, caplog):
+    def function(x):
+        return torch.special.i1(torch.special.i1(x.sin()) + 1).cos()
+
+    x = torch.randn(5, device=device)
+    with caplog.at_level(logging.WARNING):
+        assert_matches_eager(function, x, allow_eager=True)
+    assert len(modules) == 3
+    assert [record.getMessage() for record in caplog.records if "hlocc" in record.name] == [
+        "hlocc leaves aten.special_i1.default to eager mode, since hlocc has no lowering for it"
+    ]
+    with pytest.raises(UnsupportedError, match="special_i1"):
+        compiled(function)(x)
+
+
+def test_sizes_that_depend_on_data_and_control_flow(device):
+    def function(x):
+        chosen = (x * 2)[x > 0]
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + chosen.sum(),)) + 1
+
+    x = torch.randn(9, device=device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_matches_eager(function, x, allow_eager=True)
+
+
+def test_checkpointed_dropout_uses_one_mask(device):
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=False)
+
+    x = torch.ones(500, device=device, requires_grad=True)
+    y = compiled(function, allow_eager=True)(x)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0] != 0, y != 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x[i],
+        lambda x, i: x[-i - 1],
+        lambda x, i: F.embedding(i, x),
+        lambda x, i: x.index_put([i], x[0]),
+        lambda x, i: x.scatter(0, i[:, None], 1.0),
+        lambda x, i: F.cross_entropy(x[:2], i),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(function):
+    x, ours = torch.randn(4, 4), compiled(function)
+    assert_same([ours(x, torch.tensor([0, 3]))], [function(x, torch.tensor([0, 3]))])
+    for wrong in 4, 2**32:
+        with pytest.raises(
+            (IndexError, RuntimeError), match=r"out of range .* size 4, in aten.* at .*test_calls.py"
+        ):
+            ours(x, torch.tensor([0, wrong]))
+
+
+def test_integer_division(device):
+    x, y = torch.cartesian_prod(*[torch.tensor([-7, -1, 2, 6, 2**40], device=device)] * 2).unbind(1)
+    assert_matches_eager(
+        lambda x, y: (x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x / y), x, y
+    )
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(lambda x: x // x)(torch.arange(3))
+
+
+def test_nans_and_infinities(device):
+    def function(x):
+        pooled = F.max_pool1d(x, 2, 1, 1, return_indices=True)
+        others = (
+            x.relu(),
+            x.sign(),
+            x.clamp(-1, 1),
+            x.softmax(1),
+            x.cummax(1),
+            x % 2,
+            x // 2,
+            x.bool(),
+            x.var(1),
+        )
+        return x.max(1), x.argmin(1), x.sort(stable=True, descending=True), x.topk(2).values, pooled, others
+
+    values = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.5], device=device)
+    assert_matches_eager(function, torch.cartesian_prod(values, values, values))
+
+
+def test_random_numbers_follow_the_generator(device):
+    def draw(x):
+        return F.dropout(x, 0.25), torch.rand_like(x), torch.rand_like(x), torch.randn_like(x)
+
+    x, ours = torch.ones(20_000, device=device, requires_grad=True), compiled(draw)
+    torch.manual_seed(1)
+    first, second = ours(x), ours(x)
+    torch.manual_seed(1)
+    assert all(map(torch.equal, ours(x), first))
+    assert not any(map(torch.equal, first, second))
+    dropped, uniform, other, normal = first
+    assert torch.equal(torch.autograd.grad(dropped.sum(), x)[0], dropped)
+    moments = [(dropped == 0).float().mean(), uniform.mean(), uniform.var(), normal.mean(), normal.var()]
+    correlation = torch.corrcoef(torch.stack([uniform, other]))[0, 1]
+    assert [y.item() for y in (*moments, correlation)] == pytest.approx(
+        [0.25, 0.5, 1 / 12, 0, 1, 0], abs=0.03
+    )
+
+
+def test_activations_are_freed_during_the_backward_pass(device, monkeypatch):
+    saved, alive, queue = [], [], stages.StagedProgram.queue
+
+    def counting(*args):
+        alive.append(sum(reference() is not None for reference in saved))
+        queue(*args)
+
+    def pack(x):
+        saved.append(weakref.ref(x.untyped_storage()))
+        return x
+
+    layers = [layer for _ in range(4) for layer in (torch.nn.Linear(640, 640), torch.nn.ReLU())]
+    model, x = torch.nn.Sequential(*layers).to(device), torch.randn(640, 640, device=device)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        loss = compiled(model)(x).sum()
+    gc.collect()
+    monkeypatch.setattr(stages.StagedProgram, "queue", counting)
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    assert alive[-1] < alive[0]
+    assert_same(gradients, torch.autograd.grad(model(x).sum(), list(model.parameters())), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"mode": "fast"}, "no mode 'fast'"),
+        ({"options": {"triton.cudagraphs": True}}, "no option 'triton.cudagraphs'"),
+        ({"options": {"max_specializations": "8"}}, "must be of type int"),
+    ],
+)
+def test_wrong_options_are_named(keywords, message):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message) as caught:
+        torch.compile(torch.sin, backend="hlocc", **keywords)(torch.ones(2))
+    assert isinstance(caught.value.inner_exception, UsageError)
+
+
+def test_cpu_tensors_on_the_amd_emulator(monkeypatch):
+    from hlocc.runtime.emulated_hip import EmulatedHip
+
+    monkeypatch.setenv("HLOCC_TARGET", "gfx942")
+    monkeypatch.setenv("HLOCC_DEVICE", "emulator")
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 8), torch.nn.BatchNorm1d(8), torch.nn.GELU())
+    twin, tokens = copy.deepcopy(model), torch.tensor([1, 8, 3, 1])
+    assert_matches_eager(model, tokens)
+    twin(tokens), twin(tokens)
+    assert_same(list(model.buffers()), list(twin.buffers()))
+    assert any(isinstance(thing, EmulatedHip) for thing in gc.get_objects() if type(thing) is EmulatedHip)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_side_streams_and_a_callers_graph():
+    model = (
+        torch.nn.Sequential(*[torch.nn.Linear(256, 256), torch.nn.Tanh()] * 4).cuda().requires_grad_(False)
+    )
+    ours, x, graph = compiled(model), torch.randn(64, 256, device="cuda"), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(5):
+            torch.cuda._sleep(10**7)
+            assert_same([ours(x.normal_())], [model(x)])
+    with torch.cuda.graph(graph):
+        y = ours(x)
+    x.normal_()
+    graph.replay()
+    assert_same([y], [model(x)])
