@@ -152,9 +152,8 @@ def scaled_dot_product_attention(
     # The code after this call may view the result in ways that only eager mode's strides allow.
     with disable_proxy_modes_tracing():
         model = as_in_eager_mode()
-    is_matrix = model.dim() == 2
-    if is_matrix:
-        model = model[None]
+        is_matrix = model.dim() == 2
+        model = model[None] if is_matrix else model
     *batch, heads, rows, _ = model.shape
     key_heads = max(x.size(-3) if x.dim() > 2 else 1 for x in (key, value))
     if any(x.dim() > 2 and x.size(-3) not in (1, key_heads) for x in (key, value)):

@@ -16,7 +16,6 @@ from hlocc.pytorch.graph import (
     Operator,
     TensorSpec,
     Value,
-    leaves,
     map_leaves,
     size_readers,
     specialized,
@@ -48,15 +47,19 @@ def _eager_step(node: Node) -> Callable[[Slots], None]:
         (node.target, node.args, node.kwargs),
     )
 
-    def step(slots: Slots) -> None:
-        results = function(*_filled(args, slots), **_filled(kwargs, slots))
-        for value, result in zip(leaves(node.results), leaves(results)):
-            if isinstance(value, Value):
-                # Later views were traced with these strides, from which a real kernel may differ.
-                is_known = isinstance(value.spec, TensorSpec) and value.spec.is_static and result is not None
-                slots[value.slot] = tensors.with_strides(result, value.tensor.strides) if is_known else result
+    return lambda slots: _store(
+        node.results, function(*_filled(args, slots), **_filled(kwargs, slots)), slots
+    )
 
-    return step
+
+def _store(values: Any, result: Any, slots: Slots) -> None:
+    if isinstance(values, list | tuple):
+        for part, element in zip(values, result):
+            _store(part, element, slots)
+    elif isinstance(values, Value):
+        # Later views were traced with these strides, from which a real kernel may differ.
+        is_known = isinstance(values.spec, TensorSpec) and values.spec.is_static and result is not None
+        slots[values.slot] = tensors.with_strides(result, values.tensor.strides) if is_known else result
 
 
 class Specialization:

@@ -154,8 +154,7 @@ class GpuDevice(Device):
 
     def copy_of(self, address: int, shape: Shape) -> Array:
         copy = self.empty(shape)
-        self.activate()
-        self.driver.call("copy_on_device", copy.address, address, shape.nbytes, self.stream)
+        self.copy_from(self, copy.address, address, shape.nbytes)
         return copy
 
     def hand_over(self, stream: int | None) -> None:
