@@ -8,25 +8,30 @@ A back end's own part of a cold compile is its first call less that.
 """
 
 import argparse
-import json
+import contextlib
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
+    "1"  # otherwise an import opens the GPU, which forks cannot share
+)
+
+import torch
+import torch._dynamo
+from torch_workloads import WORKLOADS
 
 BACKENDS = ("eager", "inductor", "hlocc")
 CACHES = ("HLOCC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 WARM_UP_STEPS, BATCHES, BATCH_SECONDS = 4, 5, 0.05
 
 
-def measure(name, size, backend):
-    """Compiles, says so, and waits for a line before it times anything."""
-    import torch
-    import torch._dynamo
-    from torch_workloads import WORKLOADS
-
+def measure(name, backend, size, folder, connection):
+    """Compiles, says so, and waits for its turn before it times anything."""
+    os.environ.update({variable: f"{folder}/{variable}" for variable in CACHES})
     is_gpu = size == "gpu"
     function, args, parameters = WORKLOADS[name](size, "cuda" if is_gpu else "cpu")
 
@@ -55,8 +60,8 @@ def measure(name, size, backend):
     compiled = torch.compile(function, **keywords)
     found = {"cold": seconds(compiled, 1)}
     torch.cuda.empty_cache()
-    print("compiled", flush=True)
-    sys.stdin.readline()
+    connection.send(found)
+    connection.recv()
 
     timed = function if backend == "eager" else compiled
     if is_gpu:
@@ -69,30 +74,31 @@ def measure(name, size, backend):
     actual = [x.clone() for x in step(timed)]
     pairs = [((x.float() - y).norm(), y.float().norm()) for x, y in zip(actual, step(function))]
     error, norm = torch.tensor(pairs).norm(dim=0)
-    print(json.dumps(found | {"error": float(error / norm)}), flush=True)
+    connection.send(found | {"error": float(error / norm)})
+
+
+def start(job, size, folder):
+    """Forks a measurement, and gives its connection. A failed one closes that, after printing why."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    context.Process(target=measure, args=(*job, size, f"{folder}/{'-'.join(job)}", theirs)).start()
+    theirs.close()
+    return ours
 
 
 def run_together(jobs, size):
     """The figures of each pair of a program and a back end, or None where its process failed."""
-    with tempfile.TemporaryDirectory() as folder:
-        processes = {
-            job: subprocess.Popen(
-                [sys.executable, __file__, "--size", size, "--measure", job[1], job[0]],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env=os.environ | {variable: f"{folder}/{number}/{variable}" for variable in CACHES},
-            )
-            for number, job in enumerate(jobs)
-        }
-        ready = {job: process for job, process in processes.items() if process.stdout.readline()}
-        found = dict.fromkeys(jobs)
-        for job, process in ready.items():
-            print(file=process.stdin, flush=True)
-            found[job] = json.loads(process.stdout.readline() or "null")
+    found = dict.fromkeys(jobs)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        connections = {job: start(job, size, folder) for job in jobs}
+        for connection in connections.values():
+            connection.poll(None)
+        for job, connection in connections.items():
+            with contextlib.suppress(EOFError):
+                connection.recv()
+                connection.send("go")
+                found[job] = connection.recv()
             print(*job, found[job], file=sys.stderr, flush=True)
-        for process in processes.values():
-            process.wait()
     return found
 
 
@@ -124,21 +130,16 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*")
+    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--size", choices=("gpu", "cpu", "tiny"), default="cpu")
     parser.add_argument("--backends", default=",".join(BACKENDS))
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--measure", choices=BACKENDS, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.measure:
-        return measure(options.names[0], options.size, options.measure)
-    if not options.names:
-        from torch_workloads import WORKLOADS
-
-        options.names = list(WORKLOADS)
+    for name in options.names:
+        WORKLOADS[name]("tiny", "meta")  # imports the model's code, once for all processes
     jobs, found = [(name, backend) for name in options.names for backend in options.backends.split(",")], {}
-    for start in range(0, len(jobs), options.jobs):
-        found |= run_together(jobs[start : start + options.jobs], options.size)
+    for first in range(0, len(jobs), options.jobs):
+        found |= run_together(jobs[first : first + options.jobs], options.size)
     report(found, options.names)
     sys.exit(None in found.values())
 
