@@ -56,9 +56,10 @@ def test_each_variant_is_fused_in_both_directions(variant, device, modules):
     assert attention_ops(modules) == FUSED
 
 
-def test_the_gradient_of_a_bias(device):
+def test_the_gradient_of_a_bias(device, modules):
     bias = torch.randn(4, ROWS, KEYS, device=device, requires_grad=True)
     assert_matches_eager(F.scaled_dot_product_attention, *inputs(device), bias)
+    assert "matmul" not in attention_ops(modules)[1]
 
 
 def test_the_result_has_the_strides_of_eager_mode(device):

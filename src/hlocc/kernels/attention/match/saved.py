@@ -13,12 +13,14 @@ from hlocc.kernels.attention.match.matching import Match, require_no_cycle, requ
 from hlocc.kernels.attention.match.region import MATRIX_TYPES, Region, dot_axes, factors
 from hlocc.kernels.attention.match.softmax import Softmax
 from hlocc.kernels.attention.match.terms import NotFusedError
+from hlocc.kernels.attention.match.uses import find_uses
 
 
 def shifted_exponential(region: Region) -> Instruction | None:
-    """The region's one `exp(logit - x)`, if it has no reduction and `x` does not come from the scores."""
+    """The region's one `exp(logit - x)`, if it has no softmax and `x` does not come from the scores."""
     found = [inst for inst in region.matrices if inst.opcode == "exponential"]
-    if region.reductions or len(found) != 1 or not any(inst.opcode == "dot" for inst in region.consumers):
+    multiplies = any(inst.opcode == "dot" for inst in region.consumers)
+    if len(found) != 1 or not multiplies or region.has_softmax():
         return None
     difference = found[0].operands[0]
     is_shifted = difference.opcode == "subtract" and difference.operands[1] not in region.matrices
@@ -43,9 +45,8 @@ def match_saved(region: Region, exponential: Instruction, order: dict[Instructio
     region.set_axes(*((right, left) if varying & right else (left, right)))
 
     softmax = Softmax(region.terms, region.term(logits, place))
-    as_exponent = {region.term(exponential, place): softmax.exponent}
-    sinks = [region.sink(inst) for inst in sorted(region.consumers, key=order.__getitem__)]
-    if region.upstream is None:
+    uses = find_uses(region, order)
+    if region.upstream is None or uses.row_reductions:
         raise NotFusedError("the softmax does not subtract the rows' maxima, so it may overflow")
     query, key = region.by_keys(views) or views
     found = Match(
@@ -58,12 +59,17 @@ def match_saved(region: Region, exponential: Instruction, order: dict[Instructio
         weight=softmax.exponent,
         guard=softmax.guard_of(softmax.exponent),
         normalized=False,
-        gradients=[
-            sink._replace(weight=region.terms.replaced(sink.weight, as_exponent.get)) for sink in sinks
-        ],
+        gradients=uses.products,
+        matrix_sums=uses.matrix_sums,
         statistics={},
         saved_maxima=shift,
     )
     require_sizes(found)
     require_no_cycle(found, order)
-    return found
+    as_exponent = {region.term(exponential, place): softmax.exponent}.get
+    return found._replace(
+        gradients=[x._replace(weight=region.terms.replaced(x.weight, as_exponent)) for x in uses.products],
+        matrix_sums=[
+            x._replace(weight=region.terms.replaced(x.weight, as_exponent)) for x in uses.matrix_sums
+        ],
+    )
