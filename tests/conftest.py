@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 import tarfile
@@ -18,6 +19,14 @@ def pytest_configure(config):
         signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["HLOCC_VERIFY_PASSES"] = "1"
     config.addinivalue_line("markers", "slow: runs only with --slow")
+
+
+def pytest_report_header():
+    return (
+        []
+        if importlib.util.find_spec("torch")
+        else ["tests/pytorch is left out, since torch is not installed"]
+    )
 
 
 def pytest_collection_modifyitems(config, items):

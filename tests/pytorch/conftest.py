@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 if importlib.util.find_spec("torch") is None:
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["test_*.py"]  # tests/conftest.py says so in the report's header
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -36,9 +36,16 @@ VARIANTS = {
 }
 
 
+def forward_first(modules):
+    return sorted(modules, key=lambda module: module.name == "backward")
+
+
 def attention_ops(modules):
     target = parse_target("sm_90")
-    optimized = (driver.Compilation(x, target, driver.resolve_options(target)).optimized for x in modules)
+    optimized = (
+        driver.Compilation(x, target, driver.resolve_options(target)).optimized
+        for x in forward_first(modules)
+    )
     wanted = ("attention", "attention-gradient", "matmul")
     return [[x.opcode for x in module.entry.instructions if x.opcode in wanted] for module in optimized]
 
@@ -93,6 +100,6 @@ def test_a_mask_made_from_positions_skips_tiles_in_the_gradient(device, modules)
 
     assert_matches_eager(attention, *inputs(device))
     target = parse_target("sm_90")
-    backward = driver.Compilation(modules[1], target, driver.resolve_options(target)).optimized
+    backward = driver.Compilation(forward_first(modules)[1], target, driver.resolve_options(target)).optimized
     forms = [x.op.form for x in backward.entry.instructions if x.opcode == "attention-gradient"]
     assert [form.scores.skip is not None for form in forms] == [True, True]

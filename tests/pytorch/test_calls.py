@@ -12,6 +12,7 @@ from pytorch.comparing import assert_matches_eager, assert_same, compiled
 
 from hlocc.errors import UnsupportedError, UsageError
 from hlocc.runtime import stages
+from hlocc.runtime.loaded import LoadedProgram
 
 LAYOUTS = {
     "permuted": lambda x: x.permute(2, 0, 1),
@@ -296,8 +297,10 @@ def test_wrong_options_are_named(keywords, message):
 
 
 def test_cpu_tensors_on_the_amd_emulator(monkeypatch):
-    from hlocc.runtime.emulated_hip import EmulatedHip
-
+    ran, run = [], LoadedProgram.__call__
+    monkeypatch.setattr(
+        LoadedProgram, "__call__", lambda *args: ran.append(args[0].device.name) or run(*args)
+    )
     monkeypatch.setenv("HLOCC_TARGET", "gfx942")
     monkeypatch.setenv("HLOCC_DEVICE", "emulator")
     model = torch.nn.Sequential(torch.nn.Embedding(9, 8), torch.nn.BatchNorm1d(8), torch.nn.GELU())
@@ -305,7 +308,7 @@ def test_cpu_tensors_on_the_amd_emulator(monkeypatch):
     assert_matches_eager(model, tokens)
     twin(tokens), twin(tokens)
     assert_same(list(model.buffers()), list(twin.buffers()))
-    assert any(isinstance(thing, EmulatedHip) for thing in gc.get_objects() if type(thing) is EmulatedHip)
+    assert ran == ["the emulator (gfx942)"] * 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

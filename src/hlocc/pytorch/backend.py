@@ -60,4 +60,6 @@ def compile_graph(
 
 
 def _compile(name: str, settings: Settings, module: fx.GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
-    return CompiledGraph(from_fx(module, name), settings)
+    compiled = CompiledGraph(from_fx(module, name), settings)
+    compiled.start_compiling()
+    return compiled

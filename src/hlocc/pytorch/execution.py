@@ -1,5 +1,6 @@
 """A compiled graph, as AOTAutograd calls it and stores it."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -111,6 +112,16 @@ class CompiledGraph(OutputCode):
     def __call__(self, arguments: list[Any]) -> Any:  # type: ignore[override]
         sizes = tuple([read(arguments) for read in self._readers.values()])
         return (self._specializations.get(sizes) or self._specialize(sizes))(arguments)
+
+    def start_compiling(self) -> None:
+        """Compiles a static graph on another thread, so that the workers build both passes' kernels at once."""
+
+        def compile_ahead() -> None:
+            with contextlib.suppress(Exception):  # the first call tries again, and raises it to the caller
+                self._specialize(())
+
+        if not self._readers:
+            threading.Thread(target=compile_ahead, name=f"hlocc {self.graph.name}").start()
 
     def _specialize(self, sizes: tuple[int, ...]) -> Specialization:
         with self._lock, collector_paused():

@@ -35,11 +35,11 @@ def target_for(device: torch.device) -> Target:
     if _is_emulated(device):
         return parse_target(devices.default_target())
     if (name := config.TARGET.get()) and parse_target(name).is_gpu == (device.type != "cpu"):
-        return parse_target(name)
+        return devices.local_target(name)
     if device.type == "cpu":
         return parse_target("cpu")
     gpus = discovery.find_gpus("amd" if torch.version.hip else "nvidia")
-    return parse_target(next(gpu.chip for gpu in gpus if gpu.ordinal == device.index))
+    return devices.local_target(next(gpu.chip for gpu in gpus if gpu.ordinal == device.index))
 
 
 @functools.cache
