@@ -32,7 +32,6 @@ _BEYOND_CORE = """
 """.split()
 # Its decomposition returns the weights where its gradient, which has none, expects their log-sum-exp.
 _UNSOUND = {"aten._scaled_dot_product_flash_attention_for_cpu"}
-KEPT_WHOLE = {*LOWERINGS, *_UNSOUND, "aten.scaled_dot_product_attention"}
 _MEAN = 1  # ATen's number for that reduction of a loss
 _BAG_MEAN, _BAG_MAX = 1, 2
 
@@ -48,11 +47,17 @@ def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[...,
     return register
 
 
+def is_kept_whole(op: torch._ops.OpOverload) -> bool:
+    """An overload that PyTorch itself defines by other ops never is, since a lowering does not know its arguments."""
+    packet = str(op.overloadpacket)
+    return packet in _UNSOUND or (packet in LOWERINGS and not op._can_decompose())
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs = dict(core_aten_decompositions().items())
     theirs |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE])
-    return {op: rule for op, rule in theirs.items() if str(op.overloadpacket) not in KEPT_WHOLE} | _OURS
+    return {op: rule for op, rule in theirs.items() if not is_kept_whole(op)} | _OURS
 
 
 @contextlib.contextmanager

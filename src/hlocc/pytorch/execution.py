@@ -76,9 +76,11 @@ class Specialization:
         for step in reversed(steps):
             expired = {value.slot for value in (*step.reads, *step.writes)} - needed
             needed.update(value.slot for value in step.reads)
-            is_piece = isinstance(step, Piece)
-            run = Launcher(step, settings, expired, graph.activations) if is_piece else _eager_step(step.node)
-            self._steps.insert(0, (run, expired))
+            if isinstance(step, Piece):
+                self._steps.append((Launcher(step, settings, expired, graph.activations), expired))
+            else:
+                self._steps.append((_eager_step(step.node), expired))
+        self._steps.reverse()
 
     def __call__(self, arguments: list[Any]) -> Any:
         slots = self._blank.copy()
@@ -109,7 +111,7 @@ class CompiledGraph(OutputCode):
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledGraph, (self.graph, self.settings)
 
-    def __call__(self, arguments: list[Any]) -> Any:  # type: ignore[override]
+    def __call__(self, arguments: list[Any]) -> Any:
         sizes = tuple([read(arguments) for read in self._readers.values()])
         return (self._specializations.get(sizes) or self._specialize(sizes))(arguments)
 

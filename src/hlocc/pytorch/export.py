@@ -14,7 +14,7 @@ from hlocc.ir import Computation, Module, array, build, dtypes, ops
 from hlocc.ir.array import Array
 from hlocc.pytorch import tensors
 from hlocc.pytorch.attention_ops import scaled_dot_product_attention
-from hlocc.pytorch.decompositions import KEPT_WHOLE, decompositions
+from hlocc.pytorch.decompositions import decompositions, is_kept_whole
 from hlocc.pytorch.graph import Graph, Node, TensorSpec, Value, from_fx, size_readers, specialized
 from hlocc.pytorch.lowerings import cast
 from hlocc.pytorch.lowerings.table import lowest
@@ -38,7 +38,7 @@ def module_of(program: ExportedProgram) -> Module:
     The results are the model's, then the new value of each tensor that it changes, which is donated to it.
     """
     table = torch.export.default_decompositions()
-    for op in [op for op, _ in table.items() if str(op.overloadpacket) in KEPT_WHOLE]:
+    for op in [op for op, _ in table.items() if is_kept_whole(op)]:
         del table[op]
     table.update(
         decompositions() | {torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention}

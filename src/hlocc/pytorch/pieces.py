@@ -142,7 +142,11 @@ class Builder:
             lambda x: self.read(x) if isinstance(x, Value) else x, (node.args, node.kwargs)
         )
         call = Call(
-            node, [x and x.tensor for x in written], self._settings, self.effects, lambda: self._storage(node)
+            node,
+            [x.tensor if x else None for x in written],
+            self._settings,
+            self.effects,
+            lambda: self._storage(node),
         )
         given = LOWERINGS[node.packet](call, *args, **kwargs)
         results = {x: cast(y, shapes[x].dtype) for x, y in zip(written, leaves(given)) if x}

@@ -76,8 +76,8 @@ class _Scores:
 
     def _product(self, x: Array, y: Array, x_axes: tuple[int, ...], y_axes: tuple[int, ...]) -> Array:
         batch = tuple(range(len(self._batch)))
-        summed = (tuple(axis % z.rank for axis in axes) for z, axes in ((x, x_axes), (y, y_axes)))
-        op = ops.Dot(batch, batch, *summed, precision=self._precision)
+        left, right = (tuple(axis % z.rank for axis in axes) for z, axes in ((x, x_axes), (y, y_axes)))
+        op = ops.Dot(batch, batch, left, right, self._precision)
         return make(op, x.astype(self._dtype), y, shape=Shape(working_type(self._dtype)))
 
     def across_depth(self, by_row: Array, by_key: Array) -> Array:

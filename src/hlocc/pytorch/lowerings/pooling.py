@@ -54,8 +54,9 @@ def _max_with_offsets(x: Array, dims: Sizes, windows: Sequence[WindowDim]) -> li
     units = row_major_strides([w.size for w in windows])
     # Where all is -inf, the first tap that is not padding wins.
     skipped = (array.maximum(w.low - iota(dims, axis) * w.stride, 0) for axis, w in zip(axes, windows))
-    first = sum(
-        (n + (w.window_dilation - 1)) / w.window_dilation * u for n, w, u in zip(skipped, windows, units)
+    first = functools.reduce(
+        Array.__add__,
+        ((n + (w.window_dilation - 1)) / w.window_dilation * u for n, w, u in zip(skipped, windows, units)),
     )
     if prod(w.size for w in windows) > _MAX_UNROLLED_TAPS:
         for axis, w in zip(axes, windows):
