@@ -1,12 +1,14 @@
 """The Python interface. Loading and running a program imports none of the compiler."""
 
+import functools
 import os
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hlocc.errors import UsageError
 from hlocc.program import artifact
 from hlocc.program import thunks as t
 from hlocc.runtime import devices
@@ -14,6 +16,11 @@ from hlocc.runtime.callbacks import Callback
 from hlocc.runtime.device import Array, Device
 from hlocc.runtime.loaded import LoadedProgram
 from hlocc.timings import phase
+
+if TYPE_CHECKING:
+    from hlocc.frontend.polymorphic import PolymorphicExport
+
+_MAX_SPECIALIZATIONS = 64  # that stay loaded; the others are still in the cache on disk
 
 
 class ArraySpec(NamedTuple):
@@ -58,6 +65,37 @@ class Executable:
         return f"<Executable {self._program.name} for {self.target}, {len(self.kernels)} kernels>"
 
 
+class PolymorphicExecutable(Executable):
+    """An export with symbolic sizes, which is compiled for the shapes of each call.
+
+    The shapes in `parameters` and `results` hold JAX's symbols. It has no kernels of its own.
+    """
+
+    def __init__(
+        self, export: "PolymorphicExport", target: str, compile_text: Callable[[str], Executable]
+    ) -> None:
+        self._export, self.target, self.kernels, self.temp_bytes = export, target, [], 0
+        self.parameters = [ArraySpec(aval.shape, aval.dtype) for aval in export.exported.in_avals]
+        self.results = [ArraySpec(aval.shape, aval.dtype) for aval in export.exported.out_avals]
+        self._for_shapes = functools.lru_cache(_MAX_SPECIALIZATIONS)(
+            lambda shapes: compile_text(export.text_for(shapes))
+        )
+
+    def __call__(self, *arrays: Any, device: str | None = None) -> list[Array]:
+        return self._for_shapes(tuple(tuple(np.shape(array)) for array in arrays))(*arrays, device=device)
+
+    def specialize(self, **sizes: int) -> Executable:
+        """The executable for these values of the symbols."""
+        return self._for_shapes(tuple(self._export.shapes_for(sizes)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        sizes = ", ".join(f"{symbol}=..." for symbol in self._export.symbols)
+        raise UsageError(f"an .hlx file holds one set of shapes, so save `executable.specialize({sizes})`")
+
+    def __repr__(self) -> str:
+        return f"<Executable for {self.target}, polymorphic in {', '.join(self._export.symbols)}>"
+
+
 def compile(
     source: Any,
     target: str | None = None,
@@ -69,7 +107,7 @@ def compile(
     fill_constants: bool = False,
     partition: bool = False,
 ) -> Executable:
-    """Compiles HLO or StableHLO, given as text, a `pathlib.Path` or a `jax.stages.Lowered`.
+    """Compiles HLO or StableHLO, given as text, a `pathlib.Path`, a `jax.stages.Lowered` or an export.
 
     It also takes a `torch.export.ExportedProgram`, or the path of a .pt2 file.
 
@@ -78,6 +116,7 @@ def compile(
     """
     from hlocc import pytorch
     from hlocc.driver import compile_module, compile_source, resolve_options
+    from hlocc.frontend import Source, load_source
 
     chosen = devices.local_target(devices.default_target() if target is None else target)
     options = resolve_options(
@@ -89,9 +128,17 @@ def compile(
     )
     if pytorch.is_exported(source):
         return Executable([compile_module(pytorch.read_module(source), chosen, options)])
-    program = compile_source(source, chosen, options, fill_constants=fill_constants, partition=partition)
+    build = functools.partial(
+        compile_source, target=chosen, options=options, fill_constants=fill_constants, partition=partition
+    )
+    with phase("read"):
+        loaded = load_source(source)
+    if loaded.polymorphic:
+        return PolymorphicExecutable(
+            loaded.polymorphic, chosen.name, lambda text: Executable([build(Source(text, loaded.filename))])
+        )
     jax_arguments = getattr(getattr(source, "_lowering", None), "compile_args", {})
-    return Executable([program], jax_arguments.get("host_callbacks", ()))
+    return Executable([build(loaded)], jax_arguments.get("host_callbacks", ()))
 
 
 def load(path: str | os.PathLike[str]) -> Executable:

@@ -1,7 +1,6 @@
 """The `hlocc` command."""
 
 import contextlib
-import importlib.metadata
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+import hlocc
 from hlocc.cli import bench, cache, compile, doctor, inspect, opt, run
 from hlocc.cli.console import printable
 from hlocc.cli.request import with_compiler_flags
@@ -37,7 +37,7 @@ _log = logging.getLogger("hlocc")
 def _show_version(wanted: bool) -> None:
     if wanted:
         try:
-            print(f"hlocc {importlib.metadata.version('hlocc')}")
+            print(f"hlocc {hlocc.__version__}")
         except importlib.metadata.PackageNotFoundError:
             print("hlocc (not installed)")
         raise typer.Exit

@@ -71,6 +71,9 @@ class Flags(NamedTuple):
         bool, option("--fill-constants", "Make up the values of elided constants, for benchmarking.")
     ] = False
     partition: Annotated[bool, option("--partition", "Take one device's part of a sharded program.")] = False
+    dims: Annotated[
+        list[str] | None, option("--dim NAME=N", "A symbolic size of an export; repeat for more.")
+    ] = None
 
 
 def with_compiler_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -94,6 +97,15 @@ def with_compiler_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def names(lists: Sequence[str] | None) -> list[str]:
     return [name for text in lists or () for name in text.replace(",", " ").split()]
+
+
+def _sizes(dims: Sequence[str] | None) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in names(dims):
+        name, _, size = text.partition("=")
+        if not size.isdecimal() or sizes.setdefault(name, int(size)) != int(size):
+            raise UsageError(f"--dim takes each name once, with a whole number, as in b=8; not {text!r}")
+    return sizes
 
 
 @dataclass
@@ -127,9 +139,19 @@ class Request:
         if self.is_pytorch:
             return frontend.Source(print_module(self._pytorch_module, locations=True), str(self.file))
         with timings.phase("read"):
-            if str(self.file) == "-":
-                return frontend.load_source(sys.stdin.buffer, "<stdin>")
-            return frontend.load_source(self.file)
+            is_piped = str(self.file) == "-"
+            source = (
+                frontend.load_source(sys.stdin.buffer, "<stdin>")
+                if is_piped
+                else frontend.load_source(self.file)
+            )
+            if export := source.polymorphic:
+                return frontend.Source(
+                    export.text_for(export.shapes_for(_sizes(self.flags.dims))), source.filename
+                )
+        if self.flags.dims:
+            raise UsageError(f"--dim does not apply: {self.file} is not an export of JAX with symbolic sizes")
+        return source
 
     def module(self) -> Module:
         if self.is_pytorch:

@@ -39,7 +39,7 @@ def compile_module(module: Module, target: Target, options: Options, alias: str 
 def compile_source(source: object, target: Target, options: Options, **settings: Any) -> Program:
     """Compiles anything that `frontend.load_source` takes. The keywords are the front end's settings."""
     with phase("read"):
-        text, filename, constants = source = frontend.load_source(source)
+        text, filename, constants, _ = source = frontend.load_source(source)
     with phase("cache"):
         alias = toolchain.cache_key(text, filename, repr(settings), *(x.tobytes() for x in constants))
         if program := ProgramCache(target, options).by_alias(alias):

@@ -25,7 +25,7 @@ _TEXT_PROTO = re.compile(r'hlo_module\s*\{\s*name:|name:\s*"')
 
 def read(source: Any, **settings: Any) -> Module:
     """Returns the verified module in anything that `load_source` takes. The keywords are the fields of `Settings`."""
-    text, filename, constants = load_source(source)
+    text, filename, constants, _ = load_source(source)
     module = parse(text, filename, **settings)
     if constants:
         _bind(module, constants)

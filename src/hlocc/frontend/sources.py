@@ -19,6 +19,7 @@ import numpy as np
 
 from hlocc.errors import ParseError, UnsupportedError, UsageError
 from hlocc.frontend import jax_formats, limits
+from hlocc.frontend.polymorphic import PolymorphicExport, as_polymorphic
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open, b"BZh": bz2.open}
 # UTF-32's marks start with UTF-16's.
@@ -38,6 +39,7 @@ _OTHER_FILES = {  # by a pattern for how they start
 }
 _BINARY = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
 _MLIR_BYTECODE = b"ML\xefR"
+_DYNAMIC_SHAPE = re.compile(r"tensor<[\dx]*\?")
 _CHUNK = 1 << 24
 
 
@@ -46,6 +48,9 @@ class Source(NamedTuple):
     filename: str
     # The values of the first parameters: JAX moves large constants there.
     constants: tuple[np.ndarray, ...] = ()
+    polymorphic: PolymorphicExport | None = (
+        None  # if so, the text has dynamic shapes, and this gives static ones
+    )
 
 
 def load_source(source: Any, filename: str | None = None) -> Source:
@@ -70,7 +75,7 @@ def load_source(source: Any, filename: str | None = None) -> Source:
             return Source(source.read(), name)
         return _from_bytes(_read_all(source, name), name)
     if hasattr(source, "mlir_module"):  # jax.export.Exported
-        return Source(source.mlir_module(), filename or "<jax>")
+        return Source(source.mlir_module(), filename or "<jax>", polymorphic=as_polymorphic(source))
     if hasattr(source, "compiler_ir") and hasattr(source, "as_text"):  # jax.stages.Lowered
         constants = getattr(getattr(source, "_lowering", None), "const_args", ())
         return Source(source.as_text(debug_info=True), filename or "<jax>", tuple(map(np.asarray, constants)))
@@ -177,4 +182,11 @@ def _deserialize(data: bytes, filename: str) -> Source:
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().splitlines()[-1:] or ["JAX crashed"]
         raise ParseError(f"{filename}: the file looks like {what}, but JAX cannot read it: {cause[0][:300]}")
-    return Source(done.stdout.decode(errors="replace"), filename)
+    text = done.stdout.decode(errors="replace")
+    if kind == "export" and _DYNAMIC_SHAPE.search(
+        text
+    ):  # now that it is known to be whole, it is safe to read here
+        from jax import export
+
+        return Source(text, filename, polymorphic=as_polymorphic(export.deserialize(bytearray(data))))
+    return Source(text, filename)
