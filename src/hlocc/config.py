@@ -89,6 +89,7 @@ LIBRARIES = Setting[bool | None]("HLOCC_LIBRARIES", _flag, None)
 GRAPHS = Setting[bool | None]("HLOCC_GRAPHS", _flag, None)
 WORKERS = Setting[int | None]("HLOCC_WORKERS", _count, None)
 CPU_DEVICES = Setting[int | None]("HLOCC_CPU_DEVICES", _count, None)
+PLATFORM_ALIAS = Setting("HLOCC_PLATFORM_ALIAS", _flag, False)
 COLLECTIVE_TIMEOUT = Setting("HLOCC_COLLECTIVE_TIMEOUT", _seconds, 300.0)
 XLA_FLAGS = Setting("XLA_FLAGS", str, "")
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import hlocc
 from hlocc.errors import UnsupportedError
 from hlocc.frontend import parse, read
 from hlocc.interpreter import interpret
@@ -165,3 +166,12 @@ def test_spellings_that_only_people_write():
       return %half, %padded : tensor<2xbf16>, tensor<3xbf16>
     }"""
     assert [x.tolist() for x in interpret(parse(text, custom_calls=()), [])] == [[0.5, 0.5], [0, 1, 2]]
+
+
+def test_an_unknown_op_with_its_own_syntax_is_named():
+    text = """func.func @main(%a: tensor<4xf32>) -> tensor<4xf32> {
+        %0 = linalg.copy ins(%a : tensor<4xf32>) -> tensor<4xf32>
+        return %0 : tensor<4xf32>
+    }"""
+    with pytest.raises(hlocc.Error, match=r"linalg\.copy .* does not support"):
+        parse(text)

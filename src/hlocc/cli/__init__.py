@@ -38,7 +38,7 @@ def _show_version(wanted: bool) -> None:
     if wanted:
         try:
             print(f"hlocc {hlocc.__version__}")
-        except importlib.metadata.PackageNotFoundError:
+        except ModuleNotFoundError:
             print("hlocc (not installed)")
         raise typer.Exit
 

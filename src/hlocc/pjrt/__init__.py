@@ -42,11 +42,12 @@ def make_client() -> Any:
 def _load() -> None:
     from jax._src.lib import xla_client
 
-    from hlocc.pjrt import dlpack, lowerings
+    from hlocc.pjrt import dlpack, lowerings, platforms
     from hlocc.pjrt.plugin import Plugin
 
     plugin = Plugin()
     lowerings.register(plugin.client.target)
+    platforms.register(plugin.client.target)
     dlpack.register(plugin.client)
     xla_client.load_pjrt_plugin_with_c_api(PLATFORM, plugin.capsule())
     xla_client.initialize_pjrt_plugin(PLATFORM)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from hlocc.errors import UnsupportedError
+from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import limits
 from hlocc.frontend.stablehlo.attributes import KEY, QUOTED, SYMBOL, WORD, AttributeReader, Dense
 from hlocc.ir import Shape
@@ -86,7 +86,7 @@ class MlirReader(AttributeReader):
         else:
             name = self.need(WORD, "an operation")[0]
             op = Operation(_canonical(name), position, results)
-            _PRETTY_FORMS.get(op.name, MlirReader._pretty_form)(self, op)
+            _PRETTY_FORMS.get(op.name, MlirReader._common_form)(self, op)
         op.location = self._location()
         return op
 
@@ -116,6 +116,15 @@ class MlirReader(AttributeReader):
             op.bare.append(self.bracketed())
         else:
             op.bare.append(self.attribute())
+
+    def _common_form(self, op: Operation) -> None:
+        """Reads an op that has no reader of its own. Any op may have its own syntax, so a failure names the op."""
+        try:
+            self._pretty_form(op)
+        except ParseError as error:
+            raise ParseError(
+                f"{error}\nEither {op.name} is malformed, or hlocc does not support that op"
+            ) from None
 
     def _pretty_form(self, op: Operation) -> None:
         """Reads the form that most ops have: operands and attributes in any order, then the types."""
