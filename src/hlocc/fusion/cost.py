@@ -9,10 +9,15 @@ from hlocc.ir.graph import users_of
 from hlocc.loops.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
 from hlocc.passes.op_costs import MOVES, op_cost
 from hlocc.passes.pairwise import MIN_REPEATS, pairwise_terms
+from hlocc.passes.strips import normalizing_reductions
 from hlocc.targets import Target
 
 REDUCTIONS = ("reduce", "reduce-window")
 WIDEST_CONCATENATE = 16
+MIN_TILED_SIDE, MIN_TILED_SIZE = (
+    32,
+    1 << 20,
+)  # elements, of a transpose that a GPU keeps apart from reductions
 _MAX_UNROLLED = {"reduce": 4, "reduce-window": 27}  # steps
 _MAX_PAIRWISE_STEPS, _MAX_PAIRWISE_COST = 32, 256
 _MAX_CHAIN = 8  # of updates in place
@@ -52,6 +57,26 @@ def behind_reshapes(inst: Instruction) -> Instruction:
     return inst
 
 
+def _needs_tiles(inst: Instruction) -> bool:
+    """Whether it is a transpose that a GPU should do in tiles, which a kernel with reductions cannot."""
+    if not isinstance(inst.op, ops.Transpose) or inst.op.dimensions[-1] == inst.shape.rank - 1:
+        return False
+    shorter_side = min(inst.dims[-1], inst.operands[0].dims[-1])
+    return shorter_side >= MIN_TILED_SIDE and inst.shape.size >= MIN_TILED_SIZE
+
+
+def _transposes_before(reductions: set[Instruction]) -> set[Instruction]:
+    """The transposes that need tiles, and whose elements reach these reductions."""
+    seen = {x for inst in reductions for x in inst.operands}
+    pending = list(seen)
+    while pending:
+        inst = pending.pop()
+        if inst.op.is_elementwise or inst.opcode == "reshape":
+            pending += [x for x in inst.operands if x not in seen]
+            seen.update(inst.operands)
+    return set(filter(_needs_tiles, seen))
+
+
 def _shifts(inst: Instruction) -> bool:
     """Whether it is a slice of most of its operand, by which a stencil reads a neighbour."""
     return inst.opcode == "slice" and 2 * inst.shape.size > inst.operands[0].shape.size
@@ -80,7 +105,9 @@ class Storage:
     """The values of one computation that are stored. Grouping may later keep a stored value in registers after all."""
 
     def __init__(self, computation: Computation, target: Target, read_only: set[Instruction]) -> None:
-        self.stored: set[Instruction] = set()
+        self.norms = normalizing_reductions(computation) if target.is_gpu else set()
+        self.tiled = _transposes_before(self.norms)  # each is a kernel of its own
+        self.stored = set(self.tiled)
         self.in_place: set[Instruction] = set()
         self.users = users_of(computation)
         self.read_only = read_only

@@ -140,6 +140,10 @@ class Grouping:
         if not _small_enough(stages, [self._forms[stage].body for stage in stages]):
             first.refuse(second, "the kernel would be too large")
             return
+        reduces = any(stage.body.steps for stage in stages)
+        if self._target.is_gpu and reduces and any(stage.body.is_large_transpose() for stage in stages):
+            first.refuse(second, "a large transpose is faster in tiles, apart from any reduction")
+            return
         fitting = (
             (forms, domain)
             for forms in self._common_forms(stages)

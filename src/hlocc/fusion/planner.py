@@ -16,7 +16,6 @@ from hlocc.passes.context import Context
 from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.loops.stacks import overwritten_state
 from hlocc.passes.rounding import mark_rounded_values
-from hlocc.passes.strips import normalizing_reductions
 from hlocc.plan.barriers import barrier_sources
 from hlocc.plan.builder import Lowering, StepBuilder
 from hlocc.plan.steps import Barrier, Launch, Loop, Plan, Step, Switch, Tensor
@@ -48,7 +47,6 @@ class _Planner:
         read_only = {p for number, p in enumerate(computation.parameters) if number not in donations}
         self.storage = Storage(computation, self.target, read_only)
         self.grouping = Grouping(self.target, context.enables("interleaving"))
-        self.norms = normalizing_reductions(computation) if self.target.is_gpu else set()
         self.values: dict[Instruction, list[Tensor]] = {}
 
     def plan(self) -> Plan:
@@ -112,10 +110,11 @@ class _Planner:
         if in_place and inst.operands[2 if inst.opcode == "scatter" else 1].shape.size == 0:
             return [self._value(inst.operands[0])]
         elements = Elements(self.storage.stored)
-        body = lower(elements, inst, self.target, in_place=in_place, normalizes=inst in self.norms)
+        body = lower(elements, inst, self.target, in_place=in_place, normalizes=inst in self.storage.norms)
         inputs = [self._value(operand) for operand in elements.inputs]
         bases = [self._to_overwrite(inst.operands[0])] if in_place else []
-        fuses = self.context.enables("grouping") and (not in_place or self.storage.has_base_to_itself(inst))
+        is_apart = inst in self.storage.tiled or (in_place and not self.storage.has_base_to_itself(inst))
+        fuses = self.context.enables("grouping") and not is_apart
         self.grouping.add_stage(
             Stage(inst, body, inputs, results, bases, fuses, list(elements.computed.values()))
         )

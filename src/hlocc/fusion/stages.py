@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from hlocc.fusion.cost import REDUCTIONS, is_unrolled
+from hlocc.fusion.cost import MIN_TILED_SIDE, MIN_TILED_SIZE, REDUCTIONS, is_unrolled
 from hlocc.fusion.kernel import Store
 from hlocc.ir import Instruction, build, dtypes, ops
 from hlocc.ir.match import combiner_opcode, identity_of
@@ -44,6 +44,18 @@ class Body(NamedTuple):
     @property
     def elements(self) -> int:
         return self.size * self.record * max(self.steps, 1)
+
+    def is_large_transpose(self) -> bool:
+        """Whether it has no reduction, and reads a large array across that array's rows."""
+        if self.steps or self.size < MIN_TILED_SIZE:
+            return False
+        for node in self.nodes:
+            digits = node.index.digits() if node.op == "load" and node.index else []
+            long = [digit for digit in digits if digit.size >= MIN_TILED_SIDE]
+            is_strided = any(digit.unit == 1 and digit.stride >= MIN_TILED_SIDE for digit in long)
+            if is_strided and any(digit.stride == 1 for digit in long):
+                return True
+        return False
 
 
 @dataclass(eq=False)
