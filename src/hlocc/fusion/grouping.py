@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 from hlocc.fusion.assemble import Domain, assemble, natural_domain, place
@@ -18,6 +19,7 @@ _MAX_NODES = 1200
 _MAX_BUFFERS = 48
 _MAX_REDUCTIONS = 8
 _MAX_SEARCH = 128  # groups visited to rule out a cycle; past that, a merge is refused
+_MIN_SHRINKAGE = 32  # from a kernel's domain to a result that counts as small
 _RECENT_READERS = 4
 _MAX_TWO_WAY_COLUMNS = 8192  # columns whose sums fit in one block's registers
 _MIN_TWO_WAY_BATCHES = 128
@@ -234,10 +236,10 @@ class Grouping:
     def _make_adjacent(self, first: _Group, second: _Group) -> bool:
         """Reorders groups so that the two can be one, unless a path through a third runs between them."""
         window = range(first.order + 1, second.order)
-        # A sum that waits for nothing in between can move up any distance, since its result takes little memory.
-        if all(stage.body.steps for stage in second.stages) and all(
-            group.order not in window for group in second.before
-        ):
+        # What waits for nothing in between can move up any distance, if its results take little memory.
+        elements = prod(first.domain)
+        is_small = all(s.body.steps or s.body.size * _MIN_SHRINKAGE <= elements for s in second.stages)
+        if is_small and all(group.order not in window for group in second.before):
             return True
         below = _reach(first, second, lambda group: group.after, window)
         above = None if below is None else _reach(second, first, lambda group: group.before, window)

@@ -16,7 +16,7 @@ MAX_RUN_THREADS = 32  # a run's partial results meet within one wave
 RUN_LANES = 4  # the columns that a thread can always take, if they divide the run
 _MIN_COLUMNS = 8  # of a strip: a memory sector of f32
 _MIN_ROWS = 8
-_MAX_SMALL_STRIP = 1 << 15  # elements; one block is through them sooner than a few more launches are
+_MAX_SMALL_STRIP = 24 << 10  # elements; one block is through them sooner than a few more launches are
 
 
 class Strips(NamedTuple):

@@ -35,10 +35,10 @@ _MAX_COLUMN_SUMS = 32  # in one thread's registers
 _MAX_COLUMN_THREADS = 64  # that share a column
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _MAX_WIDENED_STRIP = 1 << 13  # elements
-_STRIP_ELEMENTS = 32  # that a thread should take
+_STRIP_ELEMENTS, _FEW_STRIP_ELEMENTS = 32, 8  # that a thread should take; fewer if blocks leave the chip idle
 _STREAMED_ELEMENTS = 16  # that a thread loads at a time from a strip that it cannot hold
 _MAX_REGISTERS, _SPARE_REGISTERS, _REGISTER_BYTES = 128, 24, 4  # of a thread that holds a strip
-_MAX_HELD_NODES = 3000  # nodes times elements, in one thread
+_MAX_HELD_NODES = 2000  # nodes times elements, in one thread
 _MAX_SHARED_BYTES = 32 << 10
 
 
@@ -205,29 +205,33 @@ def _strip_tiling(k: KernelBuilder, kernel: FusedKernel, parts: Phases, lanes: i
     tiling = ColumnTiling(rows, lanes, run, batches * columns // run, 1, BLOCK, 1)
     while tiling.across < MAX_RUN_THREADS and _is_too_narrow(k, kernel, tiling):
         tiling = tiling._replace(runs_per_block=2 * tiling.runs_per_block)
-    threads = next_power_of_two(ceil_div(rows * tiling.across * lanes, _STRIP_ELEMENTS))
+    elements = _STRIP_ELEMENTS if tiling.blocks * k.copies > k.target.compute_units else _FEW_STRIP_ELEMENTS
+    threads = next_power_of_two(ceil_div(rows * tiling.across * lanes, elements))
     shared = sum(kernel.nodes[n].dtype.itemsize for sums in parts.column_passes for n in sums.inits)
     while threads * tiling.across * lanes * shared > _MAX_SHARED_BYTES * k.target.wave_size:
         threads //= 2
     threads = k.required_threads or min(max(threads, k.target.wave_size), _MAX_BLOCK)
     terms = [number for sums in parts.column_passes for number in sums.terms]
-    streams = varying_nodes(kernel, ROW).intersection(kernel.direct_loads, reachable(kernel.nodes, terms))
+    varying = varying_nodes(kernel, ROW)
+    streams = varying.intersection(kernel.direct_loads, reachable(kernel.nodes, terms))
     element_registers = sum(ceil_div(kernel.nodes[n].dtype.itemsize, _REGISTER_BYTES) for n in streams)
     # A smaller block can hold more, since fewer threads need spare registers.
     for size in (threads, min(threads, _MAX_BLOCK // 2)):
         each = ceil_div(rows, size // tiling.across)
         registers = min(k.target.register_file_bytes // (size * _REGISTER_BYTES), _MAX_REGISTERS)
         fits = each * lanes * element_registers + _SPARE_REGISTERS <= registers
-        if fits and each * lanes * len(kernel.nodes) <= _MAX_HELD_NODES:
+        if fits and each * lanes * len(varying) <= _MAX_HELD_NODES:
             return tiling._replace(threads=size, unrolled=each, in_registers=True)
     unrolled = max(_STREAMED_ELEMENTS // (lanes * next_power_of_two(len(streams))), 1)
     return tiling._replace(threads=threads, unrolled=min(unrolled, ceil_div(rows, threads // tiling.across)))
 
 
 def _is_too_narrow(k: KernelBuilder, kernel: FusedKernel, tiling: ColumnTiling) -> bool:
-    """A strip must cover whole sectors of memory, and a short one does better with whole lines."""
+    """A strip should cover whole sectors of memory, and a short one whole lines, while there are blocks to spare."""
     columns = tiling.runs_per_block * tiling.run
     width = columns * narrowest_stream(kernel)
     can_grow = 2 * columns * tiling.rows <= _MAX_WIDENED_STRIP
-    has_blocks_to_spare = tiling.blocks * k.copies >= 4 * k.target.compute_units
-    return width < (_LINE_BYTES if can_grow and has_blocks_to_spare else _SECTOR_BYTES)
+    blocks_per_unit = tiling.blocks * k.copies / k.target.compute_units
+    if blocks_per_unit <= 1:
+        return width < VECTOR_BYTES
+    return width < (_LINE_BYTES if can_grow and blocks_per_unit >= 4 else _SECTOR_BYTES)
