@@ -16,7 +16,7 @@ from hlocc.ir import DType
 from hlocc.ir.convolution import FORWARD, Convolution
 from hlocc.ir.shape import row_major_strides
 from hlocc.kernels.convolution.op import MAX_NARROW_SIZE, ImplicitGemmPlan
-from hlocc.kernels.precision import dot_precision
+from hlocc.kernels.precision import TF32_UNBIASING, dot_precision, uses_tf32
 from hlocc.plan.spec import TritonKernel
 from hlocc.targets import Target
 
@@ -45,6 +45,8 @@ _KERNEL = Template("""
         left = tl.load(input + (pixel_offset + patch_offset), inside, 0.0)
         term = step * $DEPTH + tl.arange(0, $DEPTH)[:, None]
         right = tl.load(other + (term.to($INDEX) * pitch + column), (term < terms) & is_feature, 0.0)
+        if $IS_TF32:
+            left, right = left * $TF32_UNBIASING, right * $TF32_UNBIASING
         total = tl.dot(left if $IS_FORWARD else tl.trans(left), right, total, input_precision="$PRECISION")
     row = row_block * $ROWS + tl.arange(0, $ROWS)[:, None]
     offset = (split * rows + row).to($INDEX) * pitch + column
@@ -111,6 +113,8 @@ class ImplicitGemm(TritonKernel):
             "IS_FORWARD": is_forward,
             "INDEX": "tl.int32" if largest < MAX_NARROW_SIZE else "tl.int64",
             "PRECISION": dot_precision(target, c.exact),
+            "IS_TF32": uses_tf32(target, c.dtype, c.exact),
+            "TF32_UNBIASING": TF32_UNBIASING,
             "RESULT": element_type(self.result_type),
             "locate_rows": partial(locate, _PIXELS if is_forward else _PATCH, plan.rows),
             "locate_terms": partial(locate, _PATCH if is_forward else _PIXELS, plan.depth),
