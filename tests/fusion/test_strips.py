@@ -30,11 +30,16 @@ def with_gradients(groups):
     return function
 
 
+def plan_of(function, *shapes):
+    lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    return Compilation(
+        frontend.parse(lowered.as_text()), parse_target(EMULATED[0]), Options(libraries=False)
+    ).plan
+
+
 def passes_over(function, size, *shapes):
     """For each step that touches arrays of this many elements, how many it does."""
-    lowered = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
-    module = frontend.parse(lowered.as_text())
-    plan = Compilation(module, parse_target(EMULATED[0]), Options(libraries=False)).plan
+    plan = plan_of(function, *shapes)
     counts = [
         sum(x.shape.size == size for x in step.arguments) for each in plan.walk() for step in each.steps
     ]
@@ -83,3 +88,27 @@ def test_extreme_values_stay_in_their_own_columns(target):
     x.flat[np.random.default_rng(0).choice(x.size, len(extremes), replace=False)] = extremes
     x[0, -1, -1] = np.nan  # where the threads past the end read
     assert_matches_xla(function, x, target=target)
+
+
+def test_a_group_norm_too_large_for_strips_takes_three_launches():
+    shape, gain = (1, 65536, 128), (128,)
+
+    def norm(x, gain):
+        grouped = x.reshape(1, -1, 32, 4)
+        mean, square = grouped.mean((1, 3), keepdims=True), (grouped**2).mean((1, 3), keepdims=True)
+        return ((grouped - mean) * lax.rsqrt(square - mean**2)).reshape(shape) * gain
+
+    assert len(plan_of(norm, shape, gain).steps) == 3
+
+
+@pytest.mark.parametrize("target", GPUS[:1])
+def test_a_group_norm_whose_rows_are_split(target):
+    assert_matches_xla(lambda x: group_norm(x, 1.0, 0.5, 2), normal(1, 4608, 8), target=target)
+
+
+def test_a_layer_norm_reads_no_large_array_in_strides():
+    plan = plan_of(lambda x, y: jax.nn.standardize(x + y.T), (2048, 512), (512, 2048))
+    assert [{inst.opcode for inst in step.origins} & {"transpose", "reduce"} for step in plan.steps] == [
+        {"transpose"},
+        {"reduce"},
+    ]

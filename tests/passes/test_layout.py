@@ -106,3 +106,9 @@ def test_resizes_keep_extreme_values(height):
     values = np.array([np.inf, -np.inf, np.nan, -0.0, -0.0, -0.0, 0.0, 1.5], np.float32)
     rng = np.random.default_rng(height)
     assert_matches_xla(resized, rng.choice(values, (4, 3)), rng.choice(values, (height, 6)))
+
+
+def test_a_loop_prepares_its_fixed_filter_once():
+    w, x = arguments()
+    (loop,) = (inst for inst in optimized(scanned, x, w) if inst.opcode == "loop")
+    assert not any(inst.opcode == "transpose" for inst in loop.op.body.instructions)

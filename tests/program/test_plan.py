@@ -23,7 +23,7 @@ def mixing_loop(x):
 
 def two_reductions(x):
     def step(_, v):
-        return v.mean(1, keepdims=True)[::-1] + jnp.cos(v[::-1]).mean(0)
+        return v.mean(1, keepdims=True)[::-1] + jnp.cos(v[::-1]).mean(0)[::-1]
 
     return lax.fori_loop(0, 9, step, jnp.tile(x, (4, 1)))
 
@@ -106,7 +106,7 @@ def wait_for_a_reader(steps):
     ],
 )
 def test_the_verifier_finds_a_broken_plan(damage, message):
-    plan = compilation(lambda x: x - x.sum(0)).plan
+    plan = compilation(lambda x: x - x.sum(0)[::-1]).plan
     damage(plan.steps)
     with pytest.raises(InvalidPlanError, match=message):
         verify_plan(plan)

@@ -12,6 +12,7 @@ from hlocc.passes.layout.order import ROW_MAJOR, Layout, from_axes
 from hlocc.passes.layout.ties import AxisOrders, Tie, carried_values, ties_of
 
 Layouts = Mapping[Instruction, Layout]  # a value that is missing is row-major
+_ASSUMED_TRIPS = 16  # of a loop without a trip count
 
 
 def assign_layouts(module: Module, best_orders: AxisOrders) -> Layouts:
@@ -37,6 +38,18 @@ def assign_layouts(module: Module, best_orders: AxisOrders) -> Layouts:
     return layouts
 
 
+def _bytes_in_one_run(computations: list[Computation]) -> dict[Instruction, int]:
+    """Each value's size, times how often the loops around it compute it. Callees come first in the list."""
+    repeats, found = dict[Computation, int](), dict[Instruction, int]()
+    for computation in reversed(computations):
+        own = repeats.get(computation, 1)
+        for inst in computation.instructions:
+            found[inst] = own * inst.shape.nbytes
+            trips = (inst.op.trip_count or _ASSUMED_TRIPS) if isinstance(inst.op, ops.Loop) else 1
+            repeats.update(dict.fromkeys(inst.called(), own * trips))
+    return found
+
+
 class _Graph:
     def __init__(self, computations: list[Computation], wishes: list[tuple[Instruction, Layout]]) -> None:
         self._ties: dict[Instruction, list[Tie]] = defaultdict(list)
@@ -46,6 +59,7 @@ class _Graph:
             self._wishes[x].append(layout)
         loops = [x.op for each in computations for x in each.instructions if isinstance(x.op, ops.Loop)]
         in_loops = {callee for loop in loops for callee in loop.called()}
+        self._bytes = _bytes_in_one_run(computations)
         for computation in computations:
             if computation not in in_loops:
                 self._keep_row_major([*computation.parameters, *computation.results])
@@ -85,10 +99,10 @@ class _Graph:
         total = 0
         for x in region:
             own = layouts.get(x, ROW_MAJOR)
-            total += x.shape.nbytes * len(set(self._wishes[x]) - {own})
+            total += self._bytes[x] * len(set(self._wishes[x]) - {own})
             for tie in self._ties[x]:
                 is_counted_here = tie.source is x or tie.source not in region
                 wanted = tie.implied(layouts.get(tie.source, ROW_MAJOR))
                 if is_counted_here and wanted != layouts.get(tie.target, ROW_MAJOR):
-                    total += min(tie.source.shape.nbytes, tie.target.shape.nbytes)
+                    total += min(self._bytes[tie.source], self._bytes[tie.target])
         return total
