@@ -22,8 +22,14 @@ _LIBRARY_TF32 = {(True, True): 1.0, (False, True): 1.15, (True, False): 1.28, (F
 _GENERATED_TF32, _GENERATED_TF32_ACROSS_K = 1.15, 3.5
 _GENERATED_TF32_OVERHEAD_K = 128  # starting and finishing a block takes as long as this much of K
 # cuBLASLt's TF32 tiles are too large for a small result, and its kernels start slowly.
-_LIBRARY_TF32_FEW_TILES, _LIBRARY_TF32_START_LAUNCHES = 1.35, 0.5
-_LIBRARY_TILE, _FEW_TILES_PER_UNIT = 128, 1.25
+_LIBRARY_TILE = 128
+_LIBRARY_TF32_BY_TILES = (
+    (0.5, 1.7),
+    (1.25, 1.35),
+)  # up to so many tiles for a compute unit, at least so slow
+_LIBRARY_TF32_START_LAUNCHES = 0.5
+# A generated kernel's epilogue overlaps with little, and few threads wait for its loads.
+_EPILOGUE_OPERATION, _EPILOGUE_LOAD = 3.3, 2.3
 
 
 def _matrices(p: Problem) -> list[tuple[View, int]]:
@@ -47,9 +53,10 @@ def library_seconds(p: Problem, target: Target) -> float:
         return _seconds(p, target, 1)
     slowdown = _LIBRARY_TF32[p.lies_along_k("lhs"), p.lies_along_k("rhs")]
     tiles = p.batches * ceil_div(p.m, _LIBRARY_TILE) * ceil_div(p.n, _LIBRARY_TILE)
-    if tiles > _FEW_TILES_PER_UNIT * target.compute_units:
-        return _seconds(p, target, slowdown)
-    return _seconds(p, target, max(slowdown, _LIBRARY_TF32_FEW_TILES), 1 + _LIBRARY_TF32_START_LAUNCHES)
+    for tiles_per_unit, least in _LIBRARY_TF32_BY_TILES:
+        if tiles <= tiles_per_unit * target.compute_units:
+            return _seconds(p, target, max(slowdown, least), 1 + _LIBRARY_TF32_START_LAUNCHES)
+    return _seconds(p, target, slowdown)
 
 
 def generated_seconds(p: Problem, target: Target) -> float:
@@ -70,10 +77,26 @@ def slice_copies_seconds(p: Problem, target: Target) -> float:
     return sum(copy_seconds(nbytes, target) for view, nbytes in _matrices(p) + extras if not view.is_strided)
 
 
-def epilogue_gain(epilogue: Epilogue, p: Problem, target: Target) -> float:
-    """What fusing an epilogue spares: reading the product back, and writing it unless that is stored anyway."""
-    passes = 2 if len(epilogue.outputs) == 1 else 1
-    return target.machine.seconds(launches=1, nbytes=passes * p.result_size * p.result.dtype.itemsize)
+def _loaded_bytes(epilogue: Epilogue, p: Problem) -> int:
+    return p.result_size * sum(x.array.dtype.itemsize for x in epilogue.inputs if x.is_full())
+
+
+def _stored_bytes(epilogue: Epilogue, p: Problem) -> int:
+    return p.result_size * sum(x.dtype.itemsize for x in epilogue.outputs)
+
+
+def epilogue_seconds(
+    fused: Epilogue, whole: Epilogue, p: Problem, target: Target, *, is_generated: bool
+) -> float:
+    """The time of the `whole` epilogue, if the product's kernel does the `fused` part and another the rest."""
+    loaded, stored = _loaded_bytes(fused, p), _stored_bytes(fused, p)
+    operations = _EPILOGUE_OPERATION * fused.operations() * p.result_size if is_generated else 0
+    nbytes, launches = stored + (_EPILOGUE_LOAD * loaded if is_generated else loaded), 0
+    if fused.operations() < whole.operations():
+        written = _stored_bytes(whole, p) - (stored if whole.outputs[0] in fused.outputs else 0)
+        nbytes, launches = nbytes + stored + _loaded_bytes(whole, p) - loaded + written, 1
+    product_bytes = p.result_size * p.result.dtype.itemsize  # counted with the product
+    return target.machine.seconds(launches=launches, nbytes=nbytes - product_bytes, operations=operations)
 
 
 def repays_generating(generated: float, library: float, runs: int, target: Target) -> bool:

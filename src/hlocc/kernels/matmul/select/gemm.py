@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product as combinations
 from typing import NamedTuple
 
@@ -61,18 +62,18 @@ class GemmSelector:
             yield from (Choice((plain,), plan) for plan in tiling.simt_tilings(plain.problem, self.target))
             return
         ours, time = self._best_layout(gemm, cost.generated_seconds)
-        fused, bare = ours.product(ours.epilogues[0]), ours.bare()
-        repeats = self._repeats[Sizes.of(dot)]
-        if not policy.repays_epilogue(fused.problem, self._repeats.total(), repeats):
-            fused = bare
+        bare, repeats = ours.bare(), self._repeats[Sizes.of(dot)]
+        whole = ours.product(ours.epilogues[0])
+        after = partial(cost.epilogue_seconds, whole=whole.epilogue, p=bare.problem, target=self.target)
+        fused = bare
+        if policy.repays_epilogue(bare.problem, self._repeats.total(), repeats):
+            fused = ours.product(min(ours.epilogues, key=partial(after, is_generated=True)))
         avoids_library = policy.prefers_generated(fused.problem, self.target, is_in_loop=self._is_in_loop)
         if not avoids_library and (found := self._library_call(gemm)):
             call, library_time = found
             library_time += cost.slice_copies_seconds(fused.problem, self.target)
-            if fused.epilogue.operations() > call.products[0].epilogue.operations():
-                library_time += cost.epilogue_gain(fused.epilogue, fused.problem, self.target)
-            elif fused.epilogue.operations() < call.products[0].epilogue.operations():
-                time += cost.epilogue_gain(call.products[0].epilogue, fused.problem, self.target)
+            library_time += after(call.products[0].epilogue, is_generated=False)
+            time += after(fused.epilogue, is_generated=True)
             if not cost.repays_generating(
                 time, library_time, policy.runs(repeats, self._is_in_loop), self.target
             ):

@@ -56,7 +56,7 @@ _MAX_PARTIAL_SUM_BYTES = 16 << 10
 _THREADS_TO_HIDE_LATENCY, _THREADS_TO_SATURATE = 400, 600  # on one compute unit
 _LONG_READ_BYTES, _FULL_SPEED_RUN_BYTES = 1 << 20, 256  # of one compute unit
 _MIN_BUSY_SHARE, _TAIL_SHARE = 0.85, 0.05  # of the compute units, and of a block's time
-_OVERHEADS, _TF32_OVERHEADS = _Overheads(32, 32, 256, 12, 1), _Overheads(64, 16, 64, 8, 0.1)
+_OVERHEADS, _TF32_OVERHEADS = _Overheads(32, 32, 256, 8, 1), _Overheads(64, 16, 64, 8, 0.1)
 _SPLITS = (2, 3, 4, 6, 7, 8, 16, 32, 64, 128)
 
 
