@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from hlocc.cli.console import counted, listed
 from hlocc.driver import Compilation
 from hlocc.ir import Instruction
+from hlocc.ir.graph import is_library_file
 from hlocc.plan.steps import Launch, LibraryCall, Plan, Step
 from hlocc.program import thunks as t
 from hlocc.runtime.device import format_bytes
@@ -84,9 +85,9 @@ def summary(thunk: t.Thunk, analysis: Analysis | None = None, limit: int = 5) ->
 
 
 def main_location(thunk: t.Thunk) -> str:
-    return next(
-        (origin.location for origin in reversed(getattr(thunk, "origins", ())) if origin.location), ""
-    )
+    """The line of the last instruction that has one, in the user's own files if possible."""
+    locations = [origin.location for origin in reversed(getattr(thunk, "origins", ())) if origin.location]
+    return min(locations, key=is_library_file, default="")
 
 
 def launch_size(program: t.Program, thunk: Work) -> str:

@@ -27,6 +27,11 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}:{self.column}" if self.column else f"{self.file}:{self.line}"
 
 
+def is_library_file(path: str) -> bool:
+    """Whether a source file belongs to an installed package, and so says less than the line that called it."""
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
 class Literal:
     """An array that compares and hashes by its bits, so that -0 is not 0 and a NaN equals itself."""
 

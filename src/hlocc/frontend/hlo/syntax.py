@@ -1,10 +1,12 @@
 """The syntax of HLO text: shapes, lists of attributes, and the tables of stack frames."""
 
+import contextlib
 import re
 from typing import NamedTuple
 
 from hlocc.frontend.cursor import STRING, Cursor
 from hlocc.ir import Location, Shape, dtypes
+from hlocc.ir.graph import is_library_file
 
 NAME = r"[\w.$-]++"
 ARRAY = r"[a-z]\w*+\[[^\[\]]*+\](?:\{[^{}=]*+\})?"
@@ -150,15 +152,23 @@ class HloReader(Cursor):
         return None
 
     def _frame(self, number: int) -> Location | None:
+        """The innermost line of a stack that is in the user's own files, or else its innermost line."""
+
         def fields(table: str, row: int) -> dict[str, int]:
             return {key: int(value) for key, value in _FIELD.findall(self._tables[table][row])}
 
-        try:
-            place = fields("FileLocations", fields("StackFrames", number)["file_location_id"])
-            file = unquoted(self._tables["FileNames"][place["file_name_id"]])
-            return Location(file, place["line"], place.get("column", 0))
-        except KeyError:
-            return None  # people cut the tables out of dumps
+        innermost = None
+        with contextlib.suppress(KeyError):  # people cut the tables out of dumps
+            while number:
+                frame = fields("StackFrames", number)
+                place = fields("FileLocations", frame["file_location_id"])
+                file = unquoted(self._tables["FileNames"][place["file_name_id"]])
+                location = Location(file, place["line"], place.get("column", 0))
+                if not is_library_file(file):
+                    return location
+                # XLA prints a parent's number plus one, and a parent comes before its child.
+                innermost, number = innermost or location, min(frame["parent_frame_id"], number) - 1
+        return innermost
 
 
 _BARE_KEY = re.compile(r"([A-Za-z_][\w-]*+)\s*=")

@@ -9,6 +9,7 @@ import numpy as np
 from hlocc.frontend import limits, literals
 from hlocc.frontend.cursor import STRING, Cursor
 from hlocc.ir import Location, Shape, dtypes
+from hlocc.ir.graph import is_library_file
 
 WORD = re.compile(r"[A-Za-z_][\w$.]*")
 QUOTED = re.compile(r'"([^"\\]*+(?:\\.[^"\\]*+)*+)"')
@@ -235,14 +236,20 @@ class AttributeReader(Cursor):
         return "loc" + self.bracketed() if self.at("loc(") and self.take("loc") else ""
 
     def source(self, location: str, depth: int = 0) -> Location | None:
-        """Returns the innermost file and line in a `loc(...)`, whose aliases are known once the file is read."""
+        """Returns the innermost line in a `loc(...)`, of the user's own files if it has one.
+
+        Its aliases are known once the file is read.
+        """
         if location not in self._sources:
             self._sources[location] = None
             for file, line, column, alias in _LOCATION_PART.findall(location):
+                found = None
                 if line:
-                    self._sources[location] = Location(unescaped(file[1:-1]), int(line), int(column or 0))
+                    found = Location(unescaped(file[1:-1]), int(line), int(column or 0))
                 elif isinstance(self.aliases.get(alias), str) and depth < limits.NESTING:
-                    self._sources[location] = self.source(self.aliases[alias], depth + 1)
-                if self._sources[location]:
+                    found = self.source(self.aliases[alias], depth + 1)
+                if found and not is_library_file(found.file):
+                    self._sources[location] = found
                     break
+                self._sources[location] = self._sources[location] or found
         return self._sources[location]
