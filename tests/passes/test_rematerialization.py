@@ -70,6 +70,20 @@ def test_attention_is_fused_in_both_loops(layer):
     assert_matches_xla(gradient(layer), *arguments(tokens=256), tolerance=1e-4)
 
 
+def test_attention_is_fused_in_a_scan_of_scans():
+    def block(x, weights):
+        return lax.scan(lambda x, w: (attention(x, w), None), jnp.tanh(x), weights)[0]
+
+    weights, x = arguments(tokens=256)
+    args = np.stack([weights, weights[::-1]]), x
+    opcodes = [
+        x.opcode for each in optimized(gradient(block), *args).computations() for x in each.instructions
+    ]
+    assert "attention-gradient" in opcodes
+    assert compilation(gradient(block), *args).assignment.temp_bytes < 2 * LAYERS * 256 * 256 * 4
+    assert_matches_xla(gradient(block), *args, tolerance=1e-4)
+
+
 def test_a_maximum_is_found_again_among_recomputed_values():
     """The gradient of `max` compares each element with the stacked maximum, and divides by the number of ties."""
 

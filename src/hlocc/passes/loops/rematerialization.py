@@ -6,6 +6,9 @@ Autodiff turns a scan into a forward loop, which stacks every value that the gra
     loop { f(a[j], b[j]) }                             become      loop { f(tanh(s[j]), s[j] * s[j]) }
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +26,7 @@ from hlocc.passes.loops.windows import Window, clamped
 from hlocc.passes.rounding import mark_rounded
 
 Users = dict[Instruction, list[Instruction]]
+Pricing = Callable[[list[Instruction], list[Instruction], list[Instruction]], Prices]
 
 
 class Residual(NamedTuple):
@@ -34,10 +38,26 @@ class Residual(NamedTuple):
 
 
 def rematerialize(module: Module, context: Context, find_scores: FindScores) -> None:
+    price = partial(Prices, target=context.target, find_scores=find_scores)
     for computation in module.computations():
-        done: set[ops.Op] = set()
-        while pair := _next_pair(computation, done):
-            done.update(_rewrite_pair(computation, *pair, context, find_scores))
+        _rewrite_pairs(computation, set(), price)
+
+
+def _rewrite_pairs(computation: Computation, done: set[ops.Op], price: Pricing) -> list[Instruction]:
+    """Rewrites the pairs whose forward loop is not `done`, and returns the results of the new forward loops."""
+    made = []
+    while pair := _next_pair(computation, done):
+        done.add(pair[0].op)
+        if replacements := _rewritten(*pair, users_of(computation), price):
+            results = replacements[pair[0]].operands
+            done.update(x.operands[0].op for x in results if x.opcode == "get-tuple-element")
+            made += results
+            rewrite(computation, partial(_replaced, replacements))
+    return made
+
+
+def _replaced(replacements: dict[Instruction, Instruction], inst: Instruction) -> Instruction | None:
+    return replacements.get(inst) or through_tuple(inst)
 
 
 def _next_pair(computation: Computation, done: set[ops.Op]) -> tuple[Instruction, Instruction] | None:
@@ -52,69 +72,89 @@ def _next_pair(computation: Computation, done: set[ops.Op]) -> tuple[Instruction
     return None
 
 
-def _rewrite_pair(
-    computation: Computation,
-    first: Instruction,
-    second: Instruction,
-    context: Context,
-    find_scores: FindScores,
-) -> list[ops.Op]:
-    """Returns the ops of the forward loop, before and after."""
+def _rewritten(
+    first: Instruction, second: Instruction, users: Users, price: Pricing
+) -> dict[Instruction, Instruction]:
+    """Returns a tuple to replace each of the two loops, unless what they stack is best as it is."""
     forward, backward = (OpenLoop.of(x.op_as(ops.Loop), x.operands) for x in (first, second))
-    users, readers = users_of(computation), backward.users()
     results = {x.op_as(ops.GetTupleElement).index: x for x in users[first]}
     handed_on = {second.operands[x.op_as(ops.GetTupleElement).index] for x in users[second]}
     private = {n: x for n, x in results.items() if users[x] == [second] and x not in handed_on}
-    residuals = _residuals(forward, backward, private, readers)
+    residuals = _residuals(forward, backward, private)
     if not residuals or len(results) != len(users[first]):
-        return [first.op]
-
-    sweep = residuals[0].fill.sweep
+        return {}
+    positions = residuals[0].fill.sweep.positions
     written_at, read_at = _index(residuals[0].fill.write), _index(residuals[0].reads[0])
-    is_exact = np.array_equal(np.asarray(values_by_trip(forward, written_at)), sweep.positions)
-    given = {written_at: _in_range(backward, read_at, len(sweep.positions), written_at)} if is_exact else {}
+    copies = {}
+    if np.array_equal(np.asarray(values_by_trip(forward, written_at)), positions):
+        copies[written_at] = _in_range(backward, read_at, len(positions), written_at)
     used = set(results) - {residual.number for residual in residuals}
-    varying = forward.varying()
-    wanted = [residual.fill.value for residual in residuals]
-    prices = Prices(
-        [x for x in up_to(forward.outer, [*wanted, *forward.updated]) if x in varying],
-        [forward.updated[n] for n in forward.live_state(used)],
-        [r.fill.value for r in residuals if any(_is_multiplied(x, readers) for x in r.reads)],
-        context.target,
-        find_scores,
-    )
-    repeated = values_to_recompute(prices, set(wanted), given)
-    if all(x.opcode == "reshape" for x in repeated):
-        return [first.op]
+
+    body, has_changed = _join(forward, backward, residuals, price)
+    later = replace(backward, outer=backward.outer | set(body))
+    readers = later.users()
+    wanted = [x for x in body if x in readers]
+    own = [forward.updated[n] for n in forward.live_state(used)]
+    prices = price(body, own, [x for x in wanted if _is_multiplied(x, readers)])
+    repeated = values_to_recompute(prices, set(wanted), copies)
+    if not has_changed and all(x.opcode == "reshape" for x in repeated):
+        return {}
 
     mark_rounded(repeated)  # so that both copies give the same number, whatever each is fused with
-    order = [x for x in prices.body if x in repeated]
-    needed = dict.fromkeys([*(x for value in order for x in value.operands), *wanted])
-    numbers = {
-        x: _add_stack(forward, x, written_at, len(sweep.positions))
-        for x in needed
-        if x in varying and x not in repeated and x not in given
-    }
+    needed = {*wanted, *(x for value in repeated for x in value.operands)} - repeated - set(copies)
+    numbers = {x: _add_stack(forward, x, written_at, len(positions)) for x in body if x in needed}
     new = forward.close(used | set(numbers.values()))
-    copies = dict(given)
-    for value, number in numbers.items():
-        part = Window((1, *value.dims), {0: read_at}).read(new[number])
-        copies[value] = build.reshape(part, value.dims)
-    for value in order:
-        copies[value] = value.with_operands([copies.get(x, x) for x in value.operands])
-    recomputed = {read: copies.get(r.fill.value, r.fill.value) for r in residuals for read in r.reads}
-    backward.outer |= forward.outer | {new[number] for number in numbers.values()}
-    backward.substitute(recomputed.get)
-    replacements = {first: build.pack(new), second: build.pack(backward.close())}
-    rewrite(computation, lambda inst: replacements.get(inst) or through_tuple(inst))
-    return [first.op, *(x.operands[0].op for n, x in enumerate(new) if x is not forward.starts[n])]
+    for value in body:
+        if value in numbers:
+            backward.outer.add(stack := new[numbers[value]])
+            copies[value] = build.reshape(Window((1, *value.dims), {0: read_at}).read(stack), value.dims)
+        elif value in repeated:
+            copies[value] = value.with_operands([copies.get(x, x) for x in value.operands])
+    for inst in later.instructions():
+        inst.operands = tuple(copies.get(x, x) for x in inst.operands)
+    backward.test, *backward.updated = (copies.get(x, x) for x in (backward.test, *backward.updated))
+    return {first: build.pack(new), second: build.pack(backward.close())}
 
 
-def _residuals(
-    forward: OpenLoop, backward: OpenLoop, stacks: dict[int, Instruction], readers: Users
-) -> list[Residual]:
+def _join(
+    forward: OpenLoop, backward: OpenLoop, residuals: list[Residual], price: Pricing
+) -> tuple[list[Instruction], bool]:
+    """Lets the backward body use the forward body's values directly, and rewrites the inner loops that this pairs.
+
+    Returns the forward body's values that change from trip to trip, and whether any inner loop has changed.
+    """
+    values = {read: residual.fill.value for residual in residuals for read in residual.reads}
+
+    def joined(inst: Instruction) -> Instruction | None:
+        if inst.opcode == "reshape" and (x := inst.operands[0]).opcode == "reshape":
+            return build.reshape(x.operands[0], inst.dims)
+        return values.get(inst)
+
+    own = set(forward.instructions())
+    backward.substitute(joined)
+    backward.outer |= forward.outer
+    for residual in residuals:
+        forward.updated[residual.number] = forward.state[residual.number]
+    ends = [*forward.updated, *backward.updated, backward.test]
+    made = []
+    if any(map(is_pure_loop, own)):
+        both = Computation.of("both", [], build.pack(ends))
+        others = {x.op for x in both.instructions if x.opcode == "loop" and x not in own}
+        made = _rewrite_pairs(both, others, price)
+        ends, count = list(both.results), len(forward.updated)
+        forward.updated, (*backward.updated, backward.test) = ends[:count], ends[count:]
+        own.update(up_to(forward.outer, made))
+    varying = dict.fromkeys(forward.state[n] for n in forward.changing)
+    for inst in up_to(backward.outer, ends):
+        if inst in own and any(x in varying for x in inst.operands):
+            varying[inst] = None
+    return list(varying), bool(made)
+
+
+def _residuals(forward: OpenLoop, backward: OpenLoop, stacks: dict[int, Instruction]) -> list[Residual]:
     """Returns the largest set of stacks that are all written in one order, and read at one index."""
     groups: list[list[Residual]] = []
+    readers = backward.users()
     carried = {backward.starts[n] for n in backward.changing}
     for number, fill in fills(forward).items():
         if number not in stacks or stacks[number] in carried or not (reads := readers[stacks[number]]):
@@ -152,7 +192,7 @@ def _in_range(loop: OpenLoop, index: Instruction, length: int, like: Instruction
 def _is_multiplied(value: Instruction, users: Users) -> bool:
     return any(
         user.opcode in ("dot", "convolution") or (user.op.is_layout and _is_multiplied(user, users))
-        for user in users[value]
+        for user in users.get(value, ())
     )
 
 
