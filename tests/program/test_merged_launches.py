@@ -26,14 +26,14 @@ WIDE = RNG.standard_normal((4, 160, 200), np.float32)
 def layers(x, y):
     """In each round, a row reduction and a column reduction that need nothing of each other."""
     for _ in range(4):
-        x, y = x[::-1].max(1, keepdims=True), y[::-1].mean(0)
+        x, y = x[::-1].max(1, keepdims=True), y[::-1].mean(0)[::-1]
         x, y = x * jnp.sin(y), x - jnp.cos(y)
     return x, y
 
 
 def scan_whose_kernels_all_read_the_counter(xs):
     def step(h, x):
-        mixed = (h + x).sum(0)
+        mixed = (h + x).sum(0)[::-1]
         h = jnp.tanh(h + mixed * x)
         return h, h
 
