@@ -12,7 +12,7 @@ from hlocc.fusion.stages import Body, Stage
 from hlocc.loops import index as ix
 from hlocc.passes.split_reductions import MIN_TWO_WAY_COLUMNS
 from hlocc.passes.strips import Strips
-from hlocc.plan.steps import Step, Tensor
+from hlocc.plan.steps import Barrier, Step, Tensor
 from hlocc.targets import Target
 
 _MAX_NODES = 1200
@@ -36,6 +36,7 @@ class _Form(NamedTuple):
 @dataclass(eq=False)
 class _Group:
     order: int  # topological
+    barriers: int  # before it in the program
     stages: list[Stage] = field(default_factory=list)
     fixed: Step | None = None  # work that does not fuse
     domain: Domain = (1, 1, 1)
@@ -61,12 +62,13 @@ class Grouping:
         self._forms: dict[Stage, _Form] = {}
         self._writer: dict[Tensor, Stage | _Group] = {}
         self._readers: dict[Tensor, list[Stage]] = {}
-        self._count = 0
+        self._count = self._barriers = 0
         self._last_effect: _Group | None = None
 
     def add_step(self, step: Step) -> None:
         group = self._new_group(step.inputs())
         group.fixed = step
+        self._barriers += isinstance(step.work, Barrier)
         self._writer.update(dict.fromkeys(step.writes, group))
         if step.has_side_effect:
             if self._last_effect:
@@ -116,7 +118,7 @@ class Grouping:
 
     def _new_group(self, inputs: list[Tensor]) -> _Group:
         self._count += 1
-        group = _Group(self._count)
+        group = _Group(self._count, self._barriers)
         self._groups[group] = None
         for value in inputs:
             if writer := self._writer.get(value):
@@ -141,6 +143,9 @@ class Grouping:
         stages = sorted(first.stages + second.stages, key=self._position.__getitem__)
         if not _small_enough(stages, [self._forms[stage].body for stage in stages]):
             first.refuse(second, "the kernel would be too large")
+            return
+        if first.barriers != second.barriers and any(stage.body.steps for stage in first.stages):
+            first.refuse(second, "a reduction's operand would be kept past a barrier")
             return
         reduces = any(stage.body.steps for stage in stages)
         if self._target.is_gpu and reduces and any(stage.body.is_large_transpose() for stage in stages):
