@@ -9,6 +9,7 @@ import random
 from typing import NamedTuple
 
 import numpy as np
+import random_products
 import random_scans
 
 from hlocc.ir import Computation, Module, Shape, build, dtypes, ops
@@ -468,6 +469,9 @@ class Scope:
             self.bounds.setdefault(result, self.bound(before))
         return result
 
+    stacked_product = random_products.stacked_product
+    ragged_product = random_products.ragged_product
+
     def _weights(self, dtype, dims, summed):
         """A matrix as it is, one layer of a stack, or small integers times a scale for each column."""
         choice = self.rng.random()
@@ -612,5 +616,5 @@ OPS = [
     stack stack pairs lanes lanes guarded_write barrier layer layer
     concatenate dynamic_slice dynamic_update_slice dynamic_update_slice gather scatter scatter reduce reduce reduce
     normalize normalize normalize argmax reduce_window scan top_k sort dot loop loop conditional
-    scan_weights scan_positions scan_caches scan_pair""".split()
+    scan_weights scan_positions scan_caches scan_pair stacked_product ragged_product""".split()
 ]

@@ -115,3 +115,32 @@ def test_a_layer_of_stacked_weights_is_not_copied(rows):
 def test_a_long_sum_with_a_small_result_is_split():
     (matmul,), _ = lowered(lambda x, y: x.T @ y, array(65536, 128), array(65536, 128))
     assert matmul.plan.split_k >= 16
+
+
+def test_tf32_operands_are_transposed_where_that_pays():
+    def layer(x, weights, dy):
+        return x @ weights, x.T @ dy
+
+    shapes = (8192, 1024), (1024, 2048), (8192, 2048)
+    args = [array(*shape, dtype=jnp.float32) for shape in shapes]
+    (forward, gradient), _ = lowered(layer, *args, target="sm_90", libraries=True)
+    assert all(map(forward.problems[0].lies_along_k, ("lhs", "rhs")))
+    assert gradient.problems[0].lies_along_k("lhs") != gradient.problems[0].lies_along_k("rhs")
+    (_, gradient), _ = lowered(layer, *args, target="gfx942")
+    assert not any(map(gradient.problems[0].lies_along_k, ("lhs", "rhs")))
+
+
+def test_a_generated_tf32_kernel_takes_weights_through_registers():
+    (matmul,), steps = lowered(
+        jnp.matmul, array(512, 1024, dtype="f"), array(1024, 1024, dtype="f"), target="sm_90"
+    )
+    assert steps == 1 and matmul.problems[0].lies_along_k("rhs")
+
+
+@pytest.mark.parametrize("rows, is_fused", [(256, True), (16384, False)])
+def test_a_long_epilogue_is_fused_only_where_a_launch_counts(rows, is_fused):
+    def function(x, weights, before):
+        return jax.vjp(jax.nn.gelu, before)[1](x @ weights)
+
+    (matmul,), _ = lowered(function, array(rows, 1024), array(1024, 2048), array(rows, 2048), target="sm_90")
+    assert bool(matmul.epilogue) == is_fused

@@ -190,3 +190,20 @@ def test_like_products_share_a_launch(target):
     np.testing.assert_array_equal(
         run(jax.jit(function).lower(x, layers), args, target, libraries=False)[0], expected
     )
+
+
+@pytest.mark.parametrize("target, libraries", [("cpu", False), ("gfx942", False), ("sm_90", True)])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("rows", [1, 64])
+def test_a_scan_over_layers_copies_no_weights(rows, axis, target, libraries):
+    def model(x, gates, ups):
+        def layer(x, weights):
+            gate, up = (x @ w.astype(BF16) for w in weights)
+            return gate * up, None
+
+        return lax.scan(layer, x, [jnp.moveaxis(w, axis, 0) for w in (gates, ups)])[0]
+
+    stack = jax.ShapeDtypeStruct((8, 1024, 1024) if axis == 0 else (1024, 8, 1024), np.float32)
+    module = optimized(model, [jax.ShapeDtypeStruct((rows, 1024), BF16), stack, stack], target, libraries)
+    weights = [x for each in matmuls(module) for x in each.operands if x.shape.size >= 1024 * 1024]
+    assert len(weights) == 2 and all(x.opcode in ("parameter", "read-slot") for x in weights)

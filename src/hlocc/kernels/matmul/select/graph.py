@@ -8,7 +8,7 @@ from hlocc.ir.ops import ELEMENTWISE
 from hlocc.kernels.matmul.select.placement import MOVES
 
 PRODUCTS = ("dot", "grouped-dot")
-_GIVEN = ("parameter", "constant", "get-tuple-element")
+GIVEN = ("parameter", "constant", "read-slot")  # the arrays that no work produces
 _UPDATES = ("dynamic-update-slice", "scatter")
 
 
@@ -53,7 +53,7 @@ class Graph:
 
     def is_in_memory(self, x: Instruction) -> bool:
         """Whether `x` is in memory in any case."""
-        return x.opcode in _GIVEN or x.opcode in _UPDATES or x in self.stored
+        return x.opcode in (*GIVEN, "get-tuple-element", *_UPDATES) or x in self.stored
 
     def is_updated_before(self, x: Instruction, reader: Instruction) -> bool:
         """Whether `reader` waits for an update of `x`, which then could not be made in place."""

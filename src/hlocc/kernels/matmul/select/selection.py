@@ -10,7 +10,7 @@ from hlocc.kernels.matmul.problem import OTHER_SIDE, sum_type
 from hlocc.kernels.matmul.select import policy, tiling
 from hlocc.kernels.matmul.select.batching import batch_free_axes
 from hlocc.kernels.matmul.select.gemm import GemmSelector
-from hlocc.kernels.matmul.select.graph import PRODUCTS, Graph
+from hlocc.kernels.matmul.select.graph import GIVEN, PRODUCTS, Graph
 from hlocc.kernels.matmul.select.grouped import grouped_choice
 from hlocc.kernels.matmul.select.library import BlasSelector
 from hlocc.kernels.matmul.select.lowering import Choice, Product, dot_as_reduce
@@ -22,8 +22,6 @@ from hlocc.loops.elements import scalar_function
 from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
 from hlocc.passes.rounding import mark_rounded_values
-
-_WEIGHTS = ("parameter", "constant")
 
 
 def select_matmuls(module: Module, context: Context) -> None:
@@ -97,7 +95,7 @@ class _Selector:
             product.epilogue.base or self.context.options.autotune
         )
         if may_merge and policy.leaves_room(product.problem, self.target):
-            arrays = tuple(x.dtype if x.opcode in _WEIGHTS else x for x in choice.operands())
+            arrays = tuple(x.dtype if x.opcode in GIVEN else x for x in choice.operands())
             functions = (
                 product.epilogue.function,
                 product.dequantization and product.dequantization.function,
@@ -140,7 +138,7 @@ class _Selector:
         p = product.problem
         shared = (product.lhs, product.indices, dot.dtype, p.batch, p.m, p.k, p.lhs)
         alike = (p.rhs.dtype, p.rhs.narrowed, p.rhs.segment, p.rhs.column == 1)
-        can_merge = product.rhs.opcode in _WEIGHTS and not decoded
+        can_merge = product.rhs.opcode in GIVEN and not decoded
         self._gemvs.setdefault((shared, alike) if can_merge else dot, []).append(product)
 
     def merge(self) -> None:
