@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from attentions import optimized
+from attentions import SINKS, optimized
 from kv_caches import CACHES
 from support import device_of
 
@@ -23,6 +23,11 @@ MASKS = {
     "blocks": lambda i, j, position, flags: i // 70 == j // 70,
     "loaded": lambda i, j, position, flags: flags,
     "causal and loaded": lambda i, j, position, flags: (j <= i) & flags,
+    "stored band": lambda i, j, position, flags: _stored(jnp.abs(i - j) <= 100),
+    "float segments": lambda i, j, position, flags: (
+        _segments(flags[:, :1], 0, "f") >= _segments(flags[:1], 1, "f")
+    ),
+    "segments": lambda i, j, position, flags: _segments(flags[:, :1], 0) == _segments(flags[:1], 1),
     "hash": lambda i, j, position, flags: (i * 1103515245 + j * 123456791 < 0) | (i == j),
     "wrapping sum": lambda i, j, position, flags: j + (2**31 - 70) + position <= i,
     "wrapping negation": lambda i, j, position, flags: -(j - position + (-(2**31) + position)) < i,
@@ -67,11 +72,11 @@ SOFTMAXES = {
 }
 # Batch, rows and keys. On a GPU the long sides are split, or leave the mask out of the inner tiles.
 SIZES = [(2, 40, 40), (1, 130, 150), (2, 150, 131), (1, 70, 200), (1, 3, 600)]
-LARGE_SIZES = [(1, 520, 530), (3, 256, 256), (1, 1100, 20), (1, 20, 1100)]
+LARGE_SIZES = [(1, 520, 530), (4, 520, 530), (3, 256, 256), (1, 1100, 20), (1, 20, 1100)]
 MAGNITUDES = [1, 1, 2.0**4, 2.0**15, 2.0**30, 2.0**48]  # of queries and keys; scores have the square
 TOLERANCES = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 4e-2}
 ROUNDINGS = {"float32": 2.0**-20, "float16": 2.0**-10, "bfloat16": 2.0**-8}
-RESULTS = ("output", "query gradient", "key gradient", "value gradient")
+RESULTS = ("output", "query gradient", "key gradient", "value gradient", "bias gradient", "sink gradient")
 
 
 class RandomAttention(NamedTuple):
@@ -88,20 +93,24 @@ class RandomAttention(NamedTuple):
     magnitude: float
     seed: int
     cache: str = "dense"
+    sink: str | None = None  # takes the place of `softmax`
+    learns_bias: bool = False
 
     def function(self, q, k, v, upstream, position, flags, bias):
-        """The output, and the gradients of the queries, keys and values."""
+        """The output, and the gradients of the queries, keys, values, bias and sinks."""
         i, j = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
         mask = jnp.broadcast_to(MASKS[self.mask](i, j, position, flags), flags.shape)
 
-        def attention(q, k, v):
+        def attention(q, k, v, bias, sinks):
+            bias = bias if self.learns_bias else jax.lax.stop_gradient(bias)
             s = jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=np.float32)
             s = MASKINGS[self.masking](ADJUSTMENTS[self.before](s, bias), mask, self.fill)
-            weights = SOFTMAXES[self.softmax](ADJUSTMENTS[self.after](s, bias), mask)
+            s = ADJUSTMENTS[self.after](s, bias)
+            weights = SINKS[self.sink](s, sinks) if self.sink else SOFTMAXES[self.softmax](s, mask)
             return GUARDS[self.guard](weights, mask, flags).astype(v.dtype) @ v
 
         with jax.default_matmul_precision("highest" if self.dtype == "float32" else "default"):
-            output, pullback = jax.vjp(attention, q, k, v)
+            output, pullback = jax.vjp(attention, q, k, v, bias, 3 * bias[0, : len(q), None, None])
             return output, *pullback(upstream)
 
     def with_caches(self):
@@ -127,6 +136,15 @@ class RandomAttention(NamedTuple):
         return *matrices, np.int32(rng.integers(12)), flags, rng.standard_normal((rows, keys), np.float32)
 
 
+def _stored(mask):
+    """The same, through an op that no kernel can repeat."""
+    return jnp.sort(jnp.stack([mask, mask]), 0)[0]
+
+
+def _segments(flags, axis, dtype="i"):
+    return jnp.cumsum(jnp.cumsum(~flags, axis) % 40 == 39, axis, dtype)
+
+
 def _half(x):
     return x.astype(np.float32).astype(np.float16)
 
@@ -138,9 +156,9 @@ def random_attention(seed, sizes=SIZES):
         return list(choices)[rng.integers(len(choices))]
 
     dtype = pick(["float32", "bfloat16", "bfloat16", "float16"])
-    softmax = pick(SOFTMAXES)
-    # `where=` leaves no NaN in an empty row, so no one tests for it there.
-    guards = [name for name in GUARDS if softmax != "where" or "nan" not in name]
+    softmax, sink = pick(SOFTMAXES), pick([None] * 2 * len(SINKS) + list(SINKS))
+    # `where=` and a sink leave no NaN in an empty row, so no one tests for it there.
+    guards = [name for name in GUARDS if (softmax != "where" and not sink) or "nan" not in name]
     return RandomAttention(
         mask=pick(MASKS),
         fill=pick(FILLS),
@@ -155,6 +173,8 @@ def random_attention(seed, sizes=SIZES):
         magnitude=pick([1, 2.0**4] if dtype == "float16" else MAGNITUDES),
         seed=seed,
         cache=pick(["dense"] * len(CACHES) + list(CACHES)),
+        sink=sink,
+        learns_bias=pick([False, True]),
     )
 
 
@@ -174,6 +194,7 @@ def fault(case, target):
     # leaves a rounding error. It is multiplied by a key or a query, and a key's gradient sums it over the rows.
     residual = ROUNDINGS[case.dtype] * case.depth**0.5 * case.magnitude
     residuals = (0, 10 * residual, (10 + 2 * case.sizes[1] ** 0.5) * residual, 0)
+    residuals += (10 * residual / case.magnitude,) * 2
     for name, ours, theirs, slack in zip(RESULTS, results, interpret(parse(text), arguments), residuals):
         ours, theirs = np.asarray(ours).astype(float), theirs.astype(float)
         is_finite = np.isfinite(theirs)

@@ -32,6 +32,9 @@ CASES = {
     "guard against NaN": {"mask": "first rows empty", "guard": "nan_to_num"},
     "guard with split keys": {"mask": "first rows empty", "guard": "masked_fill", "sizes": (1, 9, 600)},
     "mask that wraps around": {"mask": "wrapping sum", "fill": -1e9},
+    "segments": {"mask": "segments", "sizes": (4, 520, 530), "fill": -1e9},
+    "sink under huge scores": {"sink": "concatenated", "mask": "first rows empty", "magnitude": 2.0**30},
+    "learned bias in empty rows": {"before": "bias", "learns_bias": True, "mask": "first rows empty"},
     "scores near the fill": {"before": "near the fill", "fill": -1e3},
     "scores that outweigh an added fill": {"masking": "add", "fill": -1e9, "magnitude": 2.0**15},
 }
@@ -57,6 +60,17 @@ def test_ordinary_masks_still_skip_tiles(masking, fill):
     case = PLAIN._replace(masking=masking, fill=fill, before="scale", sizes=(1, 20, 520))
     q, k, v, *rest = case.arguments()
     v[:, -1] = np.nan
+    program = jax.jit(lambda *args: case.function(*args)[0], keep_unused=True)
+    (output,) = run(program.lower(q, k, v, *rest), [q, k, v, *rest], NATIVE)
+    np.testing.assert_allclose(output, program(q, k, np.nan_to_num(v), *rest), atol=1e-5)
+
+
+@pytest.mark.parametrize("mask", ["stored band", "segments", "float segments"])
+def test_stored_masks_skip_tiles(mask):
+    case = PLAIN._replace(mask=mask, fill=-1e9, sizes=(4, 512, 800))
+    q, k, v, upstream, position, flags, bias = case.arguments()
+    flags[0], flags[:, 0] = np.arange(800) % 4 > 0, np.arange(512) % 4 > 0
+    v[:, -1], rest = np.nan, [upstream, position, flags, bias]
     program = jax.jit(lambda *args: case.function(*args)[0], keep_unused=True)
     (output,) = run(program.lower(q, k, v, *rest), [q, k, v, *rest], NATIVE)
     np.testing.assert_allclose(output, program(q, k, np.nan_to_num(v), *rest), atol=1e-5)

@@ -21,7 +21,7 @@ from hlocc.dsl.triton import (
 )
 from hlocc.intmath import ceil_div, next_power_of_two
 from hlocc.ir import DType
-from hlocc.ir.dtypes import U8
+from hlocc.ir.dtypes import F32, U8
 from hlocc.kernels.attention import templates
 from hlocc.kernels.attention.form import (
     BATCH,
@@ -44,7 +44,7 @@ from hlocc.kernels.attention.form import (
 )
 from hlocc.kernels.attention.tuning import MAX_TESTED_BLOCKS, MIN_TILE, Tiles, padded
 from hlocc.kernels.fp8 import decoded
-from hlocc.kernels.precision import dot_precision
+from hlocc.kernels.precision import TF32_UNBIASING, dot_precision, uses_tf32
 from hlocc.loops.index import Index
 from hlocc.loops.scalar import Node, loaded_nodes, reachable
 from hlocc.plan.spec import TritonKernel
@@ -54,6 +54,7 @@ _AXIS_NAMES = {ROW: "row", KEY: "key"}
 _STATISTIC_NAMES = dict(zip(STATISTICS, ("maximum", "total", "delta")))
 _LOG2_E = math.log2(math.e)
 _MAX_SCANNED_ROWS = 1024
+_TF32_BITS = -1 << 13
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,10 @@ class _Program:
         if not (self.form.output and self.form.upstream):
             return self._saved("row-delta")
         output, gradient = (self._matrix(matrix, ROW) for matrix in (self.form.output, self.form.upstream[0]))
-        return f"tl.sum({output} * {gradient}.to(tl.float32), 1)"
+        # The delta cancels against `upstream`, so it takes the gradient as the matrix unit does.
+        if self._is_truncated(self.form.upstream[0]):
+            gradient = f"({gradient}.to(tl.int32, bitcast=True) & {_TF32_BITS}).to(tl.float32, bitcast=True)"
+        return self._unbiased(f"tl.sum({output} * {gradient}.to(tl.float32), 1)", self.form.upstream[0])
 
     def _logit(self) -> str:
         if mask := self.mask:
@@ -235,6 +239,15 @@ class _Program:
 
     # Matrix products
 
+    def _is_truncated(self, matrix: Matrix) -> bool:
+        is_wide = self.scores.nodes[matrix.element].dtype is F32
+        return is_wide and uses_tf32(self.target, matrix.dtype, self.scores.exact)
+
+    def _unbiased(self, product: str, *factors: Matrix) -> str:
+        """A product with what TF32 takes from its factors on average put back. Rounding them would spill."""
+        count = sum(map(self._is_truncated, factors))
+        return f"({product} * {TF32_UNBIASING**count})" if count else product
+
     def _zero_sums(self) -> None:
         for number, product in enumerate(self.form.products):
             shape = [self.sizes[self.owned], self._part(product.factor)[1]]
@@ -245,6 +258,8 @@ class _Program:
             weights = (
                 f"{self._padded(self._value(weight, self.tile), '0.0')}.to({element_type(factor.dtype)})"
             )
+            if uses_tf32(self.target, factor.dtype, self.scores.exact):
+                weights = f"{weights} * {TF32_UNBIASING}"
             factors, total = self._matrix(factor, self.swept, self._part(factor)), f"sum{number}"
             self.code.add(
                 f"{total} = tl.dot({weights}, {factors}, {total}, input_precision='{self.precision}')"
@@ -255,7 +270,7 @@ class _Program:
             scope, shape = self._matrix_scope(factor, self.owned, self._part(factor))
             size = self.scores.batch * self.scores.extents[self.owned] * factor.depth
             address = f"out{number} + split * {size} + {self._positions(position, self.owned, scope, shape)}"
-            value = f"sum{number}.to({element_type(self.spec.writes[number])})"
+            value = f"{self._unbiased(f'sum{number}', factor)}.to({element_type(self.spec.writes[number])})"
             self.code.add(f"tl.store({address}, {value}, {scope.mask(self.owned, DEPTH)})")
 
     def _dot(self, name: str, pair: Pair) -> str:
@@ -347,7 +362,7 @@ class _Program:
         code, args = self.code, [scope.values[arg] for arg in node.args]
         by_row = "[:, None]" if self.owned == ROW else "[None, :]"
         if pair := pairs_of(self.form).get(node.op):
-            return self._dot(node.op, pair)
+            return code.let(self._unbiased(self._dot(node.op, pair), *pair.values()))
         if node.op in STATISTICS:
             return code.let(_STATISTIC_NAMES[node.op] + by_row)
         if node.op == "exponent" and isinstance(self.form, Forward):

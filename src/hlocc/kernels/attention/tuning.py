@@ -1,5 +1,6 @@
 """Attention's tile sizes and splits. Every choice here changes only the speed."""
 
+from math import prod
 from typing import NamedTuple
 
 from hlocc.intmath import ceil_div, next_power_of_two, round_down
@@ -21,13 +22,14 @@ MIN_TILE = 16  # the side of the smallest matrix instruction
 MAX_TESTED_BLOCKS = 4096  # a program tests all its tiles for skipping at once
 MIN_SIDE_TO_BRANCH_ON_MASK = 512
 MAX_DEPTH = 576  # the 512 of a latent or an autoencoder, and 64 more for positions
-MIN_GPU_KEYS_TO_MEASURE = 512  # with fewer, bounding the scores costs more than skipping saves
 MAX_ROWS_TO_DEQUANTIZE = 512  # with more, computing the keys and values once is faster
 _MAX_WHOLE_DEPTH = 256  # deeper heads are multiplied in chunks
 _TYPICAL_TILE = 64
 _WIDE_TILE = 128  # a forward program with no more keys than this takes them in one tile
 _GROUP_BYTES = 24 << 20  # what the last level of cache keeps for the matrices of a group
 _CHIPLETS = 8  # programs go to those of a CDNA chip in turn, so a multiple of this keeps a matrix on one
+_MIN_SIDE_TO_MEASURE = 512  # in a smaller matrix, a pass to find bounds costs more than skipping saves
+_MIN_MASK_SHARING = 4  # heads or sequences
 _MIN_KEYS_TO_SPLIT = 512
 _MIN_GRADIENT_SPLIT = 512
 _MAX_SPLITS = 64
@@ -51,6 +53,16 @@ class Tiles(NamedTuple):
 def padded(size: int) -> int:
     """The side of a Triton tile that holds `size` elements."""
     return max(MIN_TILE, next_power_of_two(size))
+
+
+def measures_scores(extents: dict[int, int], target: Target) -> bool:
+    return not target.is_gpu or extents[KEY] >= _MIN_SIDE_TO_MEASURE
+
+
+def max_summarized_mask(extents: dict[int, int]) -> int:
+    """The size of the largest stored mask that is worth a pass to find the tiles which it rules out."""
+    is_long = min(extents[ROW], extents[KEY]) >= _MIN_SIDE_TO_MEASURE
+    return prod(extents.values()) // _MIN_MASK_SHARING if is_long else 0
 
 
 def forward_splits(extents: dict[int, int], target: Target) -> int:

@@ -35,10 +35,19 @@ class Truth(NamedTuple):
 
 
 class Bounds:
-    """Finds the bounds of terms. `measure` may give the range of a score, or of a load that varies within a tile."""
+    """Finds the bounds of terms.
 
-    def __init__(self, terms: Terms, measure: Callable[[Term], tuple[Term, Term]] | None = None) -> None:
-        self._terms, self._measure = terms, measure
+    `summarize` may give the range in a tile of a load that a condition tests. `measure` gives a rougher one for a
+    score or a bias.
+    """
+
+    def __init__(
+        self,
+        terms: Terms,
+        summarize: Callable[[Term], Interval | None] = lambda _: None,
+        measure: Callable[[Term], tuple[Term, Term]] | None = None,
+    ) -> None:
+        self._terms, self._summarize, self._measure = terms, summarize, measure
         self._true = terms.constant(True, dtypes.PRED)
         self._unknown = Truth(terms.constant(False, dtypes.PRED), self._true)
         self._intervals: dict[Term, Interval | None] = {}
@@ -76,14 +85,24 @@ class Bounds:
                     self.selected(condition, "and", *always_pair), self.selected(condition, "or", *ever_pair)
                 )
             return Truth(*(terms.make(term.op, dtypes.PRED, *pair) for pair in (always_pair, ever_pair)))
+        if term.op == "load" and (cell := self._summarize(term)):
+            ever = terms.make("or", dtypes.PRED, terms.negation(cell.holds), cell.high)
+            return Truth(terms.conjunction(cell.holds, cell.low), ever)
         if term.direction:
-            x, y = map(self.interval, term.args)
+            x, y = (self._loaded(arg) or self.interval(arg) for arg in term.args)
             if x and y:
                 always, ever = self._comparison(term.direction, x, y)
                 holds = terms.conjunction(x.holds, y.holds)
                 ever = terms.make("or", dtypes.PRED, terms.negation(holds), ever)
                 return Truth(terms.conjunction(holds, always), ever)
         return self._unknown
+
+    def _loaded(self, term: Term) -> Interval | None:
+        if term.op != "load" or _is_uniform(term) or (cell := self._summarize(term)) is None:
+            return None
+        dtype = dtypes.S64 if term.dtype.is_integer else dtypes.F32
+        low, high = (self._terms.make("convert", dtype, end) for end in (cell.low, cell.high))
+        return Interval(low, high, self._terms.conjunction(cell.holds, self._fits(low, high, term.dtype)))
 
     def _comparison(self, direction: str, x: Interval, y: Interval) -> Truth:
         terms, compare = self._terms, self._terms.compare
@@ -112,8 +131,10 @@ class Bounds:
         if _is_uniform(term):
             value = make("convert", dtype, term)
             return Interval(value, value, self._fits(value, value, term.dtype))
+        if term.op == "load" and not dtype.is_float:
+            return self._loaded(term)
         if term.op in ("score", "load"):
-            if self._measure is None or not dtype.is_float:
+            if self._measure is None:
                 return None
             low, high = self._measure(term)
             return Interval(low, high, self._fits(low, high, dtype))

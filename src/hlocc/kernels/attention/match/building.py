@@ -27,7 +27,7 @@ from hlocc.kernels.attention.match.reading import Reach, Reader
 from hlocc.kernels.attention.match.region import INNER, MATRIX_TYPES, Sink, View
 from hlocc.kernels.attention.match.skipping import Skipping
 from hlocc.kernels.attention.match.softmax import Softmax, vanishes
-from hlocc.kernels.attention.match.terms import Term, Terms, parts_with
+from hlocc.kernels.attention.match.terms import Term, Terms, parts_of
 from hlocc.kernels.attention.match.uses import MatrixSum
 from hlocc.kernels.attention.op import Attention, AttentionGradient
 from hlocc.kernels.fp8 import loadable_fp8
@@ -75,8 +75,13 @@ class Builder:
         self.replacements: dict[Instruction, Instruction] = {}
         region, self._terms = found.region, found.region.terms
         # Rows that a mask compares with the keys come first, so that a tile holds a narrow range of them.
-        masked = layout.variables_of([part.index for part in parts_with("index", found.softmax.logit)])
-        rows = sorted(region.rows, key=lambda axis: (axis not in masked, axis))
+        leaves = [
+            part for part in parts_of([found.softmax.logit]) if part.node.index and not part.dtype.is_float
+        ]
+        counted, masked = (
+            layout.variables_of([x.index for x in leaves if x.op == op]) for op in ("index", "load")
+        )
+        rows = sorted(region.rows, key=lambda axis: (axis not in counted, axis not in masked, axis))
         batch = [axis for axis in range(region.dot.shape.rank) if axis not in region.rows | region.keys]
         # The matrices that a bias's gradient sums are consecutive.
         batch.sort(key=lambda axis: any(axis in use.summed for use in found.matrix_sums))
@@ -89,8 +94,13 @@ class Builder:
             self._axes.update(zip(axes, ix.split(ix.variable(variable, prod(sizes)), sizes)))
         self._by_row = {variable: self.extents[variable] for variable in (BATCH, ROW)}
         queries, keys = (self._written(view.array, view.place)[0] for view in (found.query, found.key))
-        measures = not target.is_gpu or self.extents[KEY] >= tuning.MIN_GPU_KEYS_TO_MEASURE
-        self._skipping = Skipping(self._terms, (queries, keys), found.query.depth, measures=measures)
+        self._skipping = Skipping(
+            self._terms,
+            (queries, keys),
+            found.query.depth,
+            measures=tuning.measures_scores(self.extents, target),
+            max_summarized=tuning.max_summarized_mask(self.extents),
+        )
         products = [use.dot for use in filter(None, [found.forward, *found.gradients])]
         self._reader = Reader(region.users, products, set(successors.values()))
 

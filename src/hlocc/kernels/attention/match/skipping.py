@@ -13,14 +13,15 @@ An infinity or a NaN that lies in a skipped tile is not read, and so does not tu
 
 from collections.abc import Callable
 from functools import cache
-from math import inf
+from math import inf, prod
 
 import numpy as np
 
 from hlocc.ir import Instruction, dtypes
 from hlocc.ir.array import Array
 from hlocc.kernels.attention.form import MAX_SKIPPED_LOGIT
-from hlocc.kernels.attention.match.bounds import Bounds
+from hlocc.kernels.attention.match.bounds import Bounds, Interval
+from hlocc.kernels.attention.match.summaries import summarize
 from hlocc.kernels.attention.match.terms import Term, Terms, parts_with
 from hlocc.loops import index as ix
 
@@ -31,15 +32,30 @@ _ROUNDING_MARGIN = 2  # covers the rounding of a score's products and sums
 class Skipping:
     """Bounds the logits of a tile. `factors` are the arrays of the queries and the keys, of that `depth`.
 
-    Only if it `measures` does it bound scores and biases by their arrays' largest elements.
+    If it `measures`, it bounds scores and biases by their arrays' largest elements. It summarizes stored masks of up
+    to `max_summarized` elements. Each takes a pass over those arrays.
     """
 
     def __init__(
-        self, terms: Terms, factors: tuple[Instruction, Instruction], depth: int, *, measures: bool
+        self,
+        terms: Terms,
+        factors: tuple[Instruction, Instruction],
+        depth: int,
+        *,
+        measures: bool,
+        max_summarized: int,
     ) -> None:
+        def summary(load: Term) -> Interval | None:
+            size = prod(digit.size for digit in load.index.digits())
+            return summarize(terms, load) if size <= max_summarized else None
+
         self._terms, self._factors, self._depth = terms, factors, depth
         self._largest: Callable[[Instruction], Instruction] = cache(_largest_magnitude)
-        self._bounds, self._measured = Bounds(terms), Bounds(terms, self._measure if measures else None)
+        cached = cache(summary)
+        self._bounds, self._measured = (
+            Bounds(terms, cached),
+            Bounds(terms, cached, self._measure if measures else None),
+        )
         self._unbounded = terms.constant(_MAX_FLOAT, dtypes.F32)
         self._highests: dict[tuple[Term, Bounds], Term] = {}
 
@@ -56,7 +72,7 @@ class Skipping:
         for term in parts_with("select", logit):
             if any(arg.op == "constant" for arg in term.args[1:]):
                 condition, first, second = term.args
-                always, ever = self._bounds.truth(condition)
+                always, ever = Bounds(self._terms).truth(condition)
                 kept, when = (first, always) if first.is_scored else (second, self._terms.negation(ever))
                 if "index" in when.ops and kept.is_scored:
                     return term, kept, when
