@@ -35,6 +35,7 @@ from hlocc.passes.loops.rematerialization import rematerialize
 from hlocc.passes.loops.sinking import sink_invariants
 from hlocc.passes.loops.slots import assign_slots
 from hlocc.passes.online_softmax import merge_softmax_reductions
+from hlocc.passes.prefetch import prefetch_gathers
 from hlocc.passes.simplify import simplify
 from hlocc.passes.split_reductions import split_reductions
 from hlocc.plan import calls
@@ -47,6 +48,7 @@ from hlocc.schedule.bufferize import bufferize
 from hlocc.schedule.heap import assign_buffers
 from hlocc.schedule.horizontal import fuse_horizontally
 from hlocc.schedule.order import schedule
+from hlocc.schedule.overlap import overlap_collectives
 from hlocc.schedule.pacing import pace_loops
 from hlocc.schedule.persistent import form_persistent_kernels
 from hlocc.timings import phase
@@ -96,6 +98,7 @@ PASSES = {
     "convolution": Pass(select_convolutions, optional=False),
     "matmul": Pass(select_matmuls, optional=False),
     "combine-collectives": Pass(combine_collectives, optional=True),
+    "prefetch-gathers": Pass(prefetch_gathers, optional=True),
     "simplify": Pass(lambda module, _: simplify(module), optional=True),
     "barriers": Pass(lambda module, _: narrow_barriers(module, barriers_on_scores), optional=True),
     "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
@@ -120,6 +123,7 @@ PIPELINE = (
     *("barriers", "dce", "loops", "guarded-writes", "dce"),
     # These look for one slice of each stack in a trip, so unrolling comes after them.
     *("stacks-in-place", "hoist-bookkeeping", "rematerialize", "sink-invariants", "unroll-loops"),
+    *("prefetch-gathers", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
     *("attention", "slots", "layout", "convolution", "dce", "matmul", "combine-collectives", "dce"),
     *("online-softmax", "split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
@@ -131,6 +135,7 @@ PLAN_PASSES = {
     # Before persistent kernels, which must not hold a wait.
     "pace-loops": PlanPass(lambda plan, _: pace_loops(plan), optional=True, gpu_only=True),
     "schedule": PlanPass(lambda plan, _: schedule(plan), optional=False),
+    "overlap-collectives": PlanPass(lambda plan, _: overlap_collectives(plan), optional=True, gpu_only=True),
     "bufferize": PlanPass(lambda plan, _: bufferize(plan), optional=False),
     # These two see the copies, and no dependence that comes only from reusing scratch memory.
     "persistent-kernels": PlanPass(

@@ -26,6 +26,7 @@ class Analysis:
 
     def __init__(self, compilation: Compilation) -> None:
         self.program, self.optimized = compilation.program, compilation.optimized
+        self.reasons = compilation.module.reasons
         self.steps = {tuple(step.origins): step for step in _steps(compilation.plan)}
         self.stored = {value.origin for step in self.steps.values() for value in step.inputs() + step.writes}
 

@@ -96,5 +96,19 @@ def _description(program: t.Program, analysis: Analysis | None) -> str:
             f"  scratch     {format_bytes(program.temp_bytes)}",
             f"  constants   {format_bytes(len(program.constants))}",
             *(["", table(header, rows)] if rows else []),
+            *_collectives(program, analysis),
         ]
     )
+
+
+def _collectives(program: t.Program, analysis: Analysis | None) -> list[str]:
+    """A table of the collectives in the order that they run, with the larger of each one's operand and result."""
+    reasons = analysis.reasons if analysis else None
+    rows = []
+    for thunk in t.walk(program.thunks):
+        if isinstance(thunk, t.LibraryThunk) and "result_bytes" in (config := thunk.config):
+            size, groups = max(config["operand_bytes"], config["result_bytes"]), config["groups"]
+            why = "-" if reasons is None else reasons.get(thunk.origins[0].name, "the program asks for it")
+            members = len(groups[0]) if groups else "all"
+            rows.append([config["op"], format_bytes(size), members, why, main_location(thunk)])
+    return ["", table(["collective", ">bytes", ">devices", "why", "source"], rows)] if rows else []

@@ -119,6 +119,7 @@ class Step:
     # For a written tensor, the read ones that may share its memory: each element is read before it is written.
     overwrites: dict[Tensor, list[Tensor]] = field(default_factory=dict)
     has_side_effect: bool = False
+    is_asynchronous: bool = False  # it may run, and so needs what it reads, until its result is first used
     after: list["Step"] = field(default_factory=list)  # the barriers that it waits for
     refusals: list[str] = field(default_factory=list)  # why fusion stopped here, for reports
 

@@ -29,15 +29,18 @@ def assign_buffers(plan: Plan) -> None:
 def scratch_lifetimes(steps: list[Step]) -> dict[Buffer, Lifetime]:
     found: dict[Buffer, Lifetime] = {}
     clock = itertools.count(1)
+    in_flight: dict[Buffer, list[Tensor]] = {}  # by an asynchronous step's result, what it reads
 
     def use(values: list[Tensor]) -> None:
         time = next(clock)
-        for value in values:
+        for value in [*values, *(read for x in values for read in in_flight.pop(x.buffer, ()))]:
             if value.buffer.is_scratch and value.buffer.size:
                 found.setdefault(value.buffer, Lifetime(time, time, value)).last = time
 
     def visit(step: Step) -> None:
         use(step.arguments)
+        if step.is_asynchronous:
+            in_flight.update({result.buffer: step.reads for result in step.writes})
         for plan in step.plans:
             for inner in plan.steps:
                 visit(inner)

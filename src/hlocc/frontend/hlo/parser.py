@@ -172,10 +172,13 @@ class _Parser(HloReader):
                 inst = self.shardings.annotation(written) or convert(written)
                 if what := out_of_scope(written, inst, self.settings.custom_calls):
                     self.note_out_of_scope(what, position, source)
-            inst = self.shardings.record(inst, opcode, attrs)
         except (Error, *checked.MALFORMED) as error:
             self._note_error(error, f"{self.location(position)}: {opcode} {name}", source)
             inst = Instruction(ops.AfterAll(), declared.shape if declared else Shape(dtypes.TOKEN))
+        try:
+            inst = self.shardings.record(inst, opcode, attrs)
+        except (Error, *checked.MALFORMED) as error:
+            self._note_error(error, f"{self.location(position)}: {opcode} {name}", source)
         location, pending = source or self.location(position), [inst]
         while pending:
             new = pending.pop()
