@@ -118,6 +118,13 @@ def test_custom_partitioning_and_inspection(mesh):
     assert result.sharding.spec == P("a")
 
 
+def test_a_sharded_program_may_be_printed_and_may_have_no_results(mesh):
+    x = jax.device_put(X, jax.NamedSharding(mesh, P("a")))
+    program = jax.jit(lambda y: lax.with_sharding_constraint(jnp.sin(y), x.sharding))
+    assert "sine" in program.lower(x).compile().as_text()
+    assert jax.jit(lambda _: (), keep_unused=True)(x) == ()
+
+
 def test_an_axis_may_have_any_name(mesh):
     name = 'données>"]}?:('
     line = jax.sharding.Mesh(mesh.devices.ravel(), (name,))

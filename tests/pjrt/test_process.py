@@ -2,9 +2,6 @@
 
 import pytest
 
-import hlocc
-from hlocc.pjrt import make_client
-
 
 def test_the_plugin_is_used_only_when_named(run_script):
     code = "import sys; print(jax.default_backend() != 'hlocc', 'hlocc' in sys.modules)"
@@ -182,25 +179,3 @@ def test_xlas_flag_for_cpu_devices(run_script):
         run_script("print(jax.device_count())", HLOCC_TARGET="cpu", HLOCC_CPU_DEVICES="", XLA_FLAGS=flags)
         == "2\n"
     )
-
-
-def test_several_processes_are_refused(monkeypatch):
-    distributed = pytest.importorskip("jax._src.distributed")
-    monkeypatch.setattr(distributed.global_state, "num_processes", 2)
-    with pytest.raises(hlocc.Error, match=r"jax\.distributed with 2 processes"):
-        make_client()
-
-
-def test_several_emulated_gpus_copy_and_reduce_among_themselves(run_script):
-    code = """
-    from hlocc.runtime import devices
-    from hlocc.targets import parse_target
-    hip = devices.device_for(parse_target("gfx942")).driver.library
-    x = jax.device_put(np.arange(6, dtype=np.float32))
-    hip.bytes_through_host = 0
-    y = jax.device_put(x, jax.devices()[1])
-    assert hip.bytes_through_host == 0 and y.device == jax.devices()[1]
-    print(jax.pmap(lambda row: jax.lax.psum(row, "i"), "i")(np.asarray(y).reshape(2, 3)).tolist())
-    """
-    output = run_script(code, HLOCC_TARGET="gfx942", HLOCC_DEVICE="emulator", HLOCC_CPU_DEVICES="2")
-    assert output.strip() == str([[3.0, 5.0, 7.0]] * 2)

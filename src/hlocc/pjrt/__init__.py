@@ -22,14 +22,8 @@ def make_client() -> Any:
         oldest = ".".join(map(str, OLDEST_JAX))
         raise UnsupportedError(f"hlocc needs JAX {oldest} or newer, and this is JAX {jax.__version__}")
     try:
-        from jax._src.distributed import global_state
         from jax._src.lib import xla_client
 
-        if global_state.num_processes > 1:
-            raise UnsupportedError(
-                f"hlocc does not support jax.distributed with {global_state.num_processes} processes: each "
-                "would see only its own devices. Use one process, which may have several devices"
-            )
         _load()
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-import warnings
+from collections.abc import Sequence
 
 import jax
 from jaxlib.mlir.dialects import stablehlo
@@ -12,6 +12,7 @@ from hlocc.errors import UsageError
 from hlocc.native import libc
 from hlocc.native.language import WORD, Words
 from hlocc.pjrt import PLATFORM, bridge, protocol
+from hlocc.pjrt.distributed import Job
 from hlocc.pjrt.native import buffers, errors, records
 from hlocc.runtime import devices, discovery
 from hlocc.runtime.device import Device, native_library
@@ -36,17 +37,16 @@ def _cpu_device_count() -> int:
 
 def _open_devices(target: Target) -> list[Device]:
     request = devices.requested_device()
+    runtime = "rocm" if target.vendor == "amd" else "cuda"
+    visible = jax.config.values.get(f"jax_{runtime}_visible_devices", "all")  # which `local_device_ids` sets
+    if target.is_gpu and request in (None, "gpu") and visible != "all":
+        return [devices.device_for(target, f"gpu:{ordinal.strip()}") for ordinal in visible.split(",")]
     first = devices.device_for(target, request)
     if not target.is_gpu:
         count = _cpu_device_count()
         return [first] if count == 1 else [devices.host_device(n) for n in range(count)]
     if request == devices.EMULATOR:
         return [devices.device_for(target, f"{request}:{n}") for n in range(_cpu_device_count())]
-    runtime, variable = ("rocm", "HIP") if target.vendor == "amd" else ("cuda", "CUDA")
-    if jax.config.values.get(f"jax_{runtime}_visible_devices", "all") != "all":
-        warnings.warn(
-            f"hlocc ignores jax_{runtime}_visible_devices; set {variable}_VISIBLE_DEVICES", stacklevel=1
-        )
     if request not in (None, "gpu") or devices.local_rank() is not None:
         return [first]
     gpus = [gpu for gpu in discovery.find_gpus(target.vendor) if runs_on(target, gpu.chip)]
@@ -62,40 +62,46 @@ class Client(bridge.Storage):
         driver.resolve_options(self.target)  # so that a bad setting is reported at start-up
         toolchain.start_workers(self.target)
         self.devices = _open_devices(self.target)
+        uses_nccl = isinstance(self.devices[0], GpuDevice) and not self.devices[0].driver.is_emulated
+        self.job = Job(self.target.name, [device.model or device.chip for device in self.devices], uses_nccl)
+        self.by_number = dict(zip(self.job.own, self.devices))  # JAX numbers the devices of all processes
         # Held to queue work on several devices. Were two such pieces queued in different orders on two GPUs,
         # each GPU would wait for the other.
         self.several_devices = threading.Lock()
         # The host's own memory can answer to all three names, so programs that offload arrays run there.
         self.memory_kinds = ("device",) if self.target.is_gpu else ("device", "pinned_host", "unpinned_host")
         self.memories: list[dict[str, int]] = []  # for each device, by kind
-        self.records = [self._describe(number, device) for number, device in enumerate(self.devices)]
-        self.by_address = {record.address: device for record, device in zip(self.records, self.devices)}
+        self.records = [self._describe(number) for number in range(len(self.job.places))]
+        self.by_address = {self.records[number].address: device for number, device in self.by_number.items()}
         self._libraries = bridge.library(), native_library()
         self.layouts = [self._layout(rank) for rank in range(records.MAX_RANK + 1)]
         bridge.state().layouts = Words(self.words(self.layouts))
-        listed = self.words(record.address for record in self.records), len(self.records)
-        memories = [address for by_kind in self.memories for address in by_kind.values()]
+        memories = [address for number in self.job.own for address in self.memories[number].values()]
         self._handle = records.Handle.new(
             answers=self.answers(
                 Client_PlatformName=self.text(PLATFORM),
                 Client_PlatformVersion=self.text(
                     f"{self.target.name} {toolchain.fingerprint(self.target)[:16]}"
                 ),
-                Client_ProcessIndex=0,
-                Client_Devices=listed,
-                Client_AddressableDevices=listed,
+                Client_ProcessIndex=self.job.process,
+                Client_Devices=self.listed(range(len(self.records))),
+                Client_AddressableDevices=self.listed(self.job.own),
                 Client_AddressableMemories=(self.words(memories), len(memories)),
             )
         )
+
+    def listed(self, numbers: Sequence[int]) -> tuple[int, int]:
+        return self.words(self.records[number].address for number in numbers), len(numbers)
 
     def _layout(self, rank: int) -> int:
         text = "{" + ",".join(map(str, reversed(range(rank)))) + "}"
         return self.keep(records.Handle.new(answers=self.answers(Layout_Serialize=self.owned_text(text))))
 
-    def _describe(self, number: int, device: Device) -> records.Device:
+    def _describe(self, number: int) -> records.Device:
         """Builds a device's record, which also serves as its PJRT_DeviceDescription."""
         address = bridge.library().address
-        record = records.Device.new(machine=device.machine)
+        device, place = self.by_number.get(number), self.job.places[number]
+        record = records.Device.new(machine=device.machine) if device else records.Device.new()
         memories = {kind: self._memory(record, number, kind) for kind in self.memory_kinds}
         self.memories.append(memories)
         record.memory = memories["device"]
@@ -107,15 +113,15 @@ class Client(bridge.Storage):
             )
         record.answers = self.answers(
             DeviceDescription_Id=number,
-            DeviceDescription_ProcessIndex=0,
+            DeviceDescription_ProcessIndex=place.process,
             DeviceDescription_Attributes=(0, 0),
-            DeviceDescription_Kind=self.text(device.model or device.chip),
+            DeviceDescription_Kind=self.text(place.model),
             DeviceDescription_DebugString=self.text(f"{PLATFORM}:{number}"),
             DeviceDescription_ToString=self.text(f"HloccDevice(id={number}, target={self.target.name})"),
             Device_GetDescription=record.address,
             Device_GetAttributes=(0, 0, 0, address(errors.do_nothing)),
-            Device_IsAddressable=1,
-            Device_LocalHardwareId=number,
+            Device_IsAddressable=int(device is not None),
+            Device_LocalHardwareId=self.job.own.index(number) if device else -1,
             Device_AddressableMemories=(self.words(memories.values()), len(memories)),
             Device_DefaultMemory=record.memory,
         )
@@ -152,18 +158,26 @@ class Client(bridge.Storage):
         args.client = self._handle.address
 
     def client_lookupdevice(self, args: protocol.Client_LookupDevice) -> None:
-        number = bridge.read_int32(args.id)
-        if not 0 <= number < len(self.records):
-            raise UsageError(f"there is no device {number}")
-        args.device = self.records[number].address
+        args.device = self._look_up(range(len(self.records)), bridge.read_int32(args.id))
 
-    client_lookupaddressabledevice = client_lookupdevice
+    def client_lookupaddressabledevice(self, args: protocol.Client_LookupAddressableDevice) -> None:
+        args.device = self._look_up(self.job.own, bridge.read_int32(args.id))
+
+    def _look_up(self, numbers: Sequence[int], position: int) -> int:
+        if not 0 <= position < len(numbers):
+            raise UsageError(f"there is no device {position}")
+        return self.records[numbers[position]].address
+
+    def own_device(self, address: int) -> Device:
+        if address not in self.by_address:
+            raise UsageError("the device belongs to another process")
+        return self.by_address[address]
 
     def client_defaultdeviceassignment(self, args: protocol.Client_DefaultDeviceAssignment) -> None:
         (ctypes.c_int * args.count).from_address(args.assignment)[:] = range(args.count)
 
     def device_memorystats(self, args: protocol.Device_MemoryStats) -> None:
-        device = self.by_address[args.device]
+        device = self.own_device(args.device)
         start = list(type(args).FIELDS).index("in_use") * WORD
         ctypes.memset(args.address + start, 0, type(args).SIZE - start)
         device.collect()

@@ -29,12 +29,6 @@ from hlocc.xla_flags import PER_PROGRAM_FLAGS
 _NOT_THE_USERS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (hlocc, jax))
 
 
-@functools.cache
-def _team(numbers: tuple[int, ...]) -> list[collectives.LocalMember]:
-    """The members for these devices. All their programs share threads, and on GPUs communicators."""
-    return collectives.local_team(len(numbers))
-
-
 def _warn(message: str) -> None:
     try:
         warnings.warn(message, skip_file_prefixes=_NOT_THE_USERS)
@@ -50,8 +44,8 @@ class Executable(bridge.Storage):
         self._client, self.bytecode, self.options = client, bytecode, options
         assignment = programs.read_assignment(options)
         numbers = [number for replica in assignment.devices for number in replica]
-        if max(numbers) >= len(client.devices):
-            raise UsageError(f"the program needs device {max(numbers)}, and there are {len(client.devices)}")
+        if max(numbers) >= len(client.records):
+            raise UsageError(f"the program needs device {max(numbers)}, and there are {len(client.records)}")
         replicas, partitions = len(assignment.devices), len(assignment.devices[0])
         overrides = programs.read_compiler_options(options)
         if ignored := sorted(overrides.keys() - PER_PROGRAM_FLAGS):
@@ -63,17 +57,15 @@ class Executable(bridge.Storage):
         parameter_kinds = self._kinds(kinds.parameters, len(program.parameters))
         result_kinds = self._kinds(kinds.results, len(program.results))
         parameter_tilings, result_tilings = program.tilings or (None, None)
-        self.members = _team(tuple(numbers))
+        self._program, self.members = program, client.job.team(tuple(numbers))
+        numbers = [numbers[member.rank] for member in self.members]  # only this process's own, from here on
         self.loaded = self._load(program, numbers)
         loaded = [self._describe(one, number, result_kinds) for one, number in zip(self.loaded, numbers)]
         self.record = records.Executable.new(loaded=Words(self.words(loaded)), device_count=len(numbers))
-        places = [(replica, partition) for replica in range(replicas) for partition in range(partitions)]
+        places = [divmod(member.rank, partitions) for member in self.members]
         self.record.answers = self.answers(
             LoadedExecutable_GetExecutable=self.record.address,
-            LoadedExecutable_AddressableDevices=(
-                self.words(client.records[n].address for n in numbers),
-                len(numbers),
-            ),
+            LoadedExecutable_AddressableDevices=client.listed(numbers),
             LoadedExecutable_AddressableDeviceLogicalIds=(self.words(sum(places, ()), "i"), len(places)),
             LoadedExecutable_GetDeviceAssignment=self.owned_text(assignment.serialized),
             Executable_NumReplicas=replicas,
@@ -109,8 +101,8 @@ class Executable(bridge.Storage):
 
     def _load(self, program: Program, numbers: Sequence[int]) -> list[LoadedProgram]:
         def load(position: int) -> LoadedProgram:
-            functions = [callback.on_device(position) for callback in self.callbacks]
-            device = self._client.devices[numbers[position]]
+            functions = [callback.on_device(self.members[position].rank) for callback in self.callbacks]
+            device = self._client.by_number[numbers[position]]
             return LoadedProgram(program, device, callbacks=functions, member=self.members[position])
 
         # Several load side by side, since GPUs wait for each other as they join a communicator.
@@ -134,7 +126,7 @@ class Executable(bridge.Storage):
 
     @functools.cached_property
     def cost_properties(self) -> tuple[int, int]:
-        program, client = self.loaded[0].program, self._client
+        program, client = self._program, self._client
         text, _ = programs.read_program(self.bytecode, with_locations=False)
         module = self.partitioned or frontend.read(
             text, partition=program.partitions > 1, propagates_to=self._propagates_to
@@ -151,7 +143,7 @@ class Executable(bridge.Storage):
         return [kind if kind and kind in known else known[0] for kind in kinds or [None] * count]
 
     def _shardings(self, tilings: Sequence[Tiling] | None) -> tuple[int, int, int]:
-        return (0, 0, 0) if tilings is None else self.texts([to_xla(x).SerializeToString() for x in tilings])
+        return self.texts([to_xla(x).SerializeToString() for x in tilings]) if tilings else (0, 0, 0)
 
     def _layouts(self, shapes: Sequence[Shape]) -> tuple[int, int]:
         if any(shape.rank > records.MAX_RANK for shape in shapes):
@@ -217,9 +209,10 @@ class Executables:
         """The program as JAX gave it: hlocc's optimized form has ops that XLA cannot print."""
         executable, program = self._live[args.executable], protocol.Program(args.program)
         program.format, program.format_size = executable.text(b"mlir")
-        program.size = len(executable.bytecode)
+        code = programs.without_shardy(executable.bytecode)
+        program.size = len(code)
         if program.code:
-            ctypes.memmove(program.code, executable.bytecode, program.size)
+            ctypes.memmove(program.code, code, program.size)
 
     def executable_getcostanalysis(self, args: protocol.Executable_GetCostAnalysis) -> None:
         args.count, args.properties = self._live[args.executable].cost_properties
@@ -264,4 +257,8 @@ class Executables:
         return 0
 
     def explain(self, failure: records.Failure) -> BaseException:
-        return self._live[failure.executable].loaded[failure.position].error(failure.status)
+        executable = self._live[failure.executable]
+        error = executable.loaded[failure.position].error(failure.status)
+        if len(executable.members) == 1:  # which ran without `run_together`
+            executable.members[0].note_failure()
+        return error

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
+from jax._src.lib import _jax, xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from hlocc.pjrt.placement import MemoryKinds, memory_kinds
@@ -23,6 +23,15 @@ def read_program(bytecode: bytes, with_locations: bool) -> tuple[str, MemoryKind
         kinds = memory_kinds(module) if b"memory_kind" in bytecode else MemoryKinds()
         text = module.operation.get_asm(enable_debug_info=with_locations, assume_verified=True)
         return str(text), kinds
+
+
+def without_shardy(bytecode: bytes) -> bytes:
+    """The program with Shardy's ops as custom calls, since XLA can turn it into HLO only in that form."""
+    if b"sdy" not in bytecode:
+        return bytecode
+    text, _ = read_program(bytecode, with_locations=False)
+    computation = _jax.mlir.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=False)
+    return bytes(_jax.mlir.hlo_to_stablehlo(computation.as_serialized_hlo_module_proto()))
 
 
 def with_source_lines(message: str, bytecode: bytes) -> str:

@@ -79,7 +79,7 @@ class Transfers:
         element_type = bridge.read_int32(args.type)
         shape = shape_of(element_type, args.dims, args.rank)
         values = _view(args.data, shape, bridge.read_words(args.strides, args.stride_count))
-        fill = partial(_write, self._client.by_address[device.address], values)
+        fill = partial(_write, self._client.own_device(device.address), values)
         args.buffer = self._new_buffer(device, element_type, args.dims, args.rank, fill)
         records.Buffer(args.buffer).memory = args.memory
 
@@ -102,7 +102,7 @@ class Transfers:
 
     def _copy(self, buffer: records.Buffer, device: records.Device) -> int:
         with self._held(buffer) as source:
-            fill = partial(self._transfer, buffer, source, self._client.by_address[device.address])
+            fill = partial(self._transfer, buffer, source, self._client.own_device(device.address))
             return self._new_buffer(device, buffer.type, buffer.address + buffer.SIZE, buffer.rank, fill)
 
     def _transfer(self, buffer: records.Buffer, source: Device, target: Device, address: int) -> None:

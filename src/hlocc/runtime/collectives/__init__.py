@@ -1,7 +1,7 @@
-"""Collectives over several devices: NCCL or RCCL between GPUs, and MPI or threads between CPUs."""
+"""Collectives over several devices: NCCL or RCCL between GPUs, and MPI, Gloo or threads between CPUs."""
 
-from hlocc.runtime.collectives.members import LocalMember, Member, local_team, run_together
+from hlocc.runtime.collectives.members import Link, LocalMember, Member, local_team, run_together
 from hlocc.runtime.collectives.mpi import world
 from hlocc.runtime.collectives.steps import NAME, Collectives
 
-__all__ = ["NAME", "Collectives", "LocalMember", "Member", "local_team", "run_together", "world"]
+__all__ = ["NAME", "Collectives", "Link", "LocalMember", "Member", "local_team", "run_together", "world"]

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -54,21 +54,37 @@ class Member(abc.ABC):
         self.exchange(dict.fromkeys(group, total), dict(zip(group, np.array_split(values, len(group)))))
 
 
-class _Abandoned(DeviceError):
-    pass
+class Abandoned(DeviceError):
+    """A member stopped because another failed."""
+
+
+class Link(Protocol):
+    """Reaches the members of a team that are in other processes."""
+
+    def exchange(self, rank: int, sends: Parcels, receives: Parcels) -> None: ...
+
+    def abandon(self) -> None:
+        """Frees the members that wait."""
 
 
 class _Team:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.threads = ThreadPoolExecutor(size, "hlocc-device")
+    def __init__(self, size: int, ranks: Sequence[int], link: Link | None) -> None:
+        self.size, self.ranks, self.link = size, ranks, link
+        self.threads = ThreadPoolExecutor(max(len(ranks), 1), "hlocc-device")
         self.lock = threading.Lock()
+        self.is_out_of_step = False
         self.reset()
 
     def reset(self) -> None:
-        self.mail: list[list[queue.SimpleQueue[np.ndarray]]]
-        self.mail = [[queue.SimpleQueue() for _ in range(self.size)] for _ in range(self.size)]
+        self.mail: dict[int, dict[int, queue.SimpleQueue[np.ndarray]]]
+        self.mail = {sender: {rank: queue.SimpleQueue() for rank in self.ranks} for sender in self.ranks}
         self.is_broken = False
+
+    def leave_other_processes(self) -> None:
+        """They are still in the run that failed here, and would take the next one's data for its own."""
+        if self.link:
+            self.is_out_of_step = True
+            self.link.abandon()
 
 
 class LocalMember(Member):
@@ -76,54 +92,73 @@ class LocalMember(Member):
 
     def __init__(self, team: _Team, rank: int) -> None:
         self._team, self.rank, self.size = team, rank, team.size
+        self.spans_processes = team.link is not None
+
+    def note_failure(self) -> None:
+        self._team.leave_other_processes()
 
     def exchange(self, sends: Parcels, receives: Parcels) -> None:
+        team = self._team
+        if team.is_out_of_step:
+            raise Abandoned(
+                "a run on these devices has failed, so this process is out of step with the others"
+            )
         for peer, values in sends.items():
-            if peer != self.rank:
-                self._team.mail[self.rank][peer].put(values.copy())
+            if peer != self.rank and peer in team.mail:
+                team.mail[self.rank][peer].put(values.copy())
+        if team.link:
+            remote = (
+                {n: x for n, x in parcels.items() if n not in team.mail} for parcels in (sends, receives)
+            )
+            team.link.exchange(self.rank, *remote)
         if self.rank in receives:  # not by mail, which threads that share a team of one would mix up
             receives[self.rank][:] = sends[self.rank]
         deadline = time.monotonic() + config.COLLECTIVE_TIMEOUT.get()
         for peer, values in receives.items():
-            while peer != self.rank:
-                if self._team.is_broken:
-                    raise _Abandoned("a collective was abandoned, because another device failed")
+            while peer != self.rank and peer in team.mail:
+                if team.is_broken:
+                    raise Abandoned("a collective was abandoned, because another device failed")
                 try:
-                    values[:] = self._team.mail[peer][self.rank].get(timeout=POLL_SECONDS)
+                    values[:] = team.mail[peer][self.rank].get(timeout=POLL_SECONDS)
                     break
                 except queue.Empty:
                     if time.monotonic() > deadline:
                         raise timed_out(self.rank) from None
 
 
-def local_team(size: int) -> list[LocalMember]:
-    team = _Team(size)
-    return [LocalMember(team, rank) for rank in range(size)]
+def local_team(size: int, ranks: Sequence[int] | None = None, link: Link | None = None) -> list[LocalMember]:
+    """Returns the members of a team that are in this process: all, unless a `link` reaches the rest."""
+    team = _Team(size, range(size) if ranks is None else ranks, link)
+    return [LocalMember(team, rank) for rank in team.ranks]
 
 
 def run_together(members: Sequence[LocalMember], work: Callable[[int], T]) -> list[T]:
-    """Runs `work(rank)` for all of a local team at once. If one fails, the rest stop, and its error is raised."""
+    """Runs `work(n)` for the nth member, for all at once. If one fails, the rest stop, and its error is raised."""
+    if not members:
+        return []
     team = members[0]._team
 
-    def guarded(rank: int) -> T:
+    def guarded(number: int) -> T:
         try:
-            return work(rank)
+            return work(number)
         except BaseException:
             team.is_broken = True
+            team.leave_other_processes()
             raise
 
     with team.lock:
-        futures = [team.threads.submit(guarded, member.rank) for member in members]
+        futures = [team.threads.submit(guarded, number) for number in range(len(members))]
         try:
             wait(futures)
         finally:  # Ctrl-C must not leave the others running on the caller's arrays
             if team.is_broken or not all(future.done() for future in futures):
                 team.is_broken = True
+                team.leave_other_processes()
                 while not all(future.done() for future in futures):
                     with contextlib.suppress(KeyboardInterrupt):
                         wait(futures)
                 team.reset()
     for future in futures:
-        if not isinstance(future.exception(), _Abandoned):
+        if not isinstance(future.exception(), Abandoned):
             future.result()
     return [future.result() for future in futures]

@@ -41,9 +41,8 @@ class Collectives:
         self._ends: dict[int, Event | None] = {}
         self._transport: Transport = ThroughHost(member, device)
         # The emulated RCCL reaches only the threads of this process.
-        if isinstance(device, GpuDevice) and (
-            isinstance(member, LocalMember) or not device.driver.is_emulated
-        ):
+        is_one_process = isinstance(member, LocalMember) and not member.spans_processes
+        if isinstance(device, GpuDevice) and (is_one_process or not device.driver.is_emulated):
             self._transport = device.shared((NAME, member), lambda: Nccl(self._member, device))
 
     def _needs(self, count: int) -> UsageError:
