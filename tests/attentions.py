@@ -160,6 +160,11 @@ def _leading_sink(s, sinks):
     return jax.nn.softmax(joined)[..., 1:]
 
 
+def _shifted_twice(s, sinks):
+    joined = jnp.concatenate([s, jnp.broadcast_to(sinks, (*s.shape[:-1], 1))], -1)
+    return jax.nn.softmax(joined - joined.max(-1, keepdims=True))[..., :-1]
+
+
 def _sink_in_the_sum(s, sinks):
     top = jnp.maximum(s.max(-1, keepdims=True), sinks)
     e = jnp.exp(s - top)
@@ -170,6 +175,7 @@ def _sink_in_the_sum(s, sinks):
 SINKS = {
     "concatenated": _concatenated_sink,
     "leading": _leading_sink,
+    "shifted twice": _shifted_twice,
     "in the sum": _sink_in_the_sum,
     "zero": lambda s, sinks: _sink_in_the_sum(s, 0.0),
 }

@@ -16,6 +16,7 @@ from hlocc.kernels.attention.form import (
     matrices_along,
 )
 from hlocc.kernels.precision import has_matrix_unit
+from hlocc.loops.scalar import reachable
 from hlocc.targets import Target
 
 MIN_TILE = 16  # the side of the smallest matrix instruction
@@ -118,7 +119,10 @@ def gpu_tiles(form: Form, target: Target) -> Tiles:
     if scores.skip is not None:
         group = max(1, _GROUP_BYTES // (2 * swept * head_bytes))
         tiles = tiles._replace(group=round_down(group, _CHIPLETS) or group)
-    while _lds_bytes(form, tiles, head_bytes) > target.lds_bytes and max(tiles.owned, tiles.swept) > MIN_TILE:
+    while (
+        _lds_bytes(form, tiles, head_bytes, target) > target.lds_bytes
+        and max(tiles.owned, tiles.swept) > MIN_TILE
+    ):
         if tiles.stages > 2 or (tiles.stages == 2 and tiles.swept <= 32):
             tiles = tiles._replace(stages=tiles.stages - 1)
         elif tiles.swept >= tiles.owned or tiles.swept > 32:
@@ -162,6 +166,8 @@ def _tensor_core_tiles(form: Form, *, depth: int, head_bytes: int) -> Tiles:
         return Tiles(64, 64, warps=4, stages=2 if head_bytes <= 128 else 1)
     if is_forward and extents[KEY] <= form.splits * _WIDE_TILE:
         return Tiles(64, _WIDE_TILE, warps=4)
+    if is_forward and extents[ROW] <= MIN_TILE and head_bytes <= 128 and _is_paged(form):
+        return Tiles(MIN_TILE, _WIDE_TILE, warps=4, stages=3)
     if head_bytes <= 128 or (is_forward and (depth == 128 or extents[ROW] <= _TYPICAL_TILE)):
         return Tiles(64, 64, warps=4, stages=3)
     if depth == 128:
@@ -173,16 +179,29 @@ def _tensor_core_tiles(form: Form, *, depth: int, head_bytes: int) -> Tiles:
     return Tiles(256, 32, warps=8, stages=2) if pads_no_more else Tiles(128, 32, warps=4, stages=2)
 
 
+def _is_paged(form: Form) -> bool:
+    """Whether the address of a key waits for a load of its own."""
+    nodes = form.scores.nodes
+    parts = (nodes[number] for number in reachable(nodes, [form.scores.key.element]))
+    return any(
+        x.dtype.bits >= 32 and x.dtype.is_integer and x.index and KEY in x.index.variables for x in parts
+    )
+
+
 def _matrices(form: Form) -> set[Matrix]:
     return {*matrices_along(form, ROW), *matrices_along(form, KEY)}
 
 
-def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int) -> int:
+def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int, target: Target) -> int:
     """An upper estimate: the owned matrices, each stage's swept ones and masks, and a tile of weights."""
     loads = (node for node in form.scores.nodes if node.op == "load")
     masks = sum(load.dtype.itemsize for load in loads if load.index and {ROW, KEY} <= load.index.variables)
+    count = max(len(_matrices(form)) - 1, 2)  # of swept tiles, with one that is also kept transposed
     if any(matrix.depth > _MAX_WHOLE_DEPTH for matrix in _matrices(form)):
         head_bytes //= tiles.parts  # no program loads more than its part at once
+        count = len(form.products)
+    elif target.vendor == "nvidia" and all(matrix.dtype.bits == 16 for matrix in _matrices(form)):
+        count = len(matrices_along(form, form.swept))  # tensor cores read these in either order
     owned = tiles.owned * head_bytes * (2 if isinstance(form, Gradient) else 1)
-    swept = tiles.swept * (head_bytes * max(len(_matrices(form)) - 1, 2) + tiles.owned * masks)
+    swept = tiles.swept * (head_bytes * count + tiles.owned * masks)
     return owned + tiles.stages * swept + 4 * tiles.owned * tiles.swept

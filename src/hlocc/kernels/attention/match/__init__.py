@@ -4,8 +4,9 @@
     p = softmax(select(iota >= iota, s * c, -inf))   dq, delta = attention-gradient(max, sum, q, k, do, v, o)
     o = dot(p, v), and three dots of the gradient    dv, dk = attention-gradient(max, sum, delta, q, k, do, v)
 
-`region` follows the scores through the program, `softmax` and `matching` say what each part is, `skipping`
-and `bounds` find the tiles that the mask rules out, and `building` makes the ops.
+`splitting` and `masks` prepare the graph. `region` follows the scores through it, and `uses`, `softmax` and `matching`
+say what each part is. `skipping`, `bounds` and `summaries` find the tiles that the mask rules out, `reading` finds
+where the operands lie, and `building` makes the ops.
 """
 
 from collections.abc import Collection

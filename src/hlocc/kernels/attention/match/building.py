@@ -24,7 +24,7 @@ from hlocc.kernels.attention.form import (
 from hlocc.kernels.attention.match import layout
 from hlocc.kernels.attention.match.matching import Match
 from hlocc.kernels.attention.match.reading import Reach, Reader
-from hlocc.kernels.attention.match.region import INNER, MATRIX_TYPES, Sink, View
+from hlocc.kernels.attention.match.region import INNER, MATRIX_TYPES, View, WeightProduct
 from hlocc.kernels.attention.match.skipping import Skipping
 from hlocc.kernels.attention.match.softmax import Softmax, vanishes
 from hlocc.kernels.attention.match.terms import Term, Terms, parts_of
@@ -107,8 +107,8 @@ class Builder:
     def build(self) -> None:
         found = self._found
         output, maxima, sums = self._saved(found.saved_maxima) if found.saved_maxima else self._forward()
-        over_keys = [sink for sink in found.gradients if sink.over_keys]
-        over_rows = [sink for sink in found.gradients if not sink.over_keys]
+        over_keys = [use for use in found.gradients if use.over_keys]
+        over_rows = [use for use in found.gradients if not use.over_keys]
         terms = [use.weight for use in (*found.gradients, *found.matrix_sums)]
         terms += [statistic.form for statistic in found.statistics.values()]
         needs_delta = any("row-delta" in term.ops for term in terms)
@@ -169,24 +169,24 @@ class Builder:
         return self._terms.load(output, place), maxima, sums
 
     def _gradient(
-        self, swept: int, sinks: list[Sink], statistics: list[Instruction], output: Term | None
+        self, swept: int, uses: list[WeightProduct], statistics: list[Instruction], output: Term | None
     ) -> list[Instruction]:
-        """Replaces the sinks. Gives the op's further results: the rows' deltas, if it is given the output."""
+        """Replaces these products. Gives the op's further results: the rows' deltas, if it is given the output."""
         body, views = _Body(self._terms, self._reader, statistics), self._found.region.upstream
-        splits = tuning.gradient_splits(self.extents, swept, self._target) if sinks else 1
+        splits = tuning.gradient_splits(self.extents, swept, self._target) if uses else 1
         products, lasts = [], []
-        for sink in sinks:
-            last, place = self._destination(sink)
-            weight = body.add(self._in_kernel(sink.weight))
-            products.append(Product(weight, self._matrix(body, sink.factor, sink.dtype), place))
+        for use in uses:
+            last, place = self._destination(use)
+            weight = body.add(self._in_kernel(use.weight))
+            products.append(Product(weight, self._matrix(body, use.factor, use.dtype), place))
             lasts.append(last)
         shapes, upstream, saved = [_in_splits(last.shape, splits) for last in lasts], None, None
-        if views and (output or any("upstream" in sink.weight.ops for sink in sinks)):
+        if views and (output or any("upstream" in use.weight.ops for use in uses)):
             upstream = self._pair(body, *views)
         if output:
             saved = Matrix(body.add(output), self._found.value.depth, dtypes.F32)
             shapes.append(Shape(dtypes.F32, tuple(self._by_row.values())))
-        scores = self._scores(body, [sink.weight for sink in sinks], branches=False)
+        scores = self._scores(body, [use.weight for use in uses], branches=False)
         delta = 2 if len(statistics) > 2 else None
         form = Gradient(scores, swept, tuple(products), upstream, saved, delta, splits)
         results = self._instruction(AttentionGradient(form), body, shapes)
@@ -268,8 +268,8 @@ class Builder:
         dtype = first.array.dtype if first.array.dtype is second.array.dtype else dtypes.F32
         return self._matrix(body, first, dtype), self._matrix(body, second, dtype)
 
-    def _destination(self, sink: Sink) -> tuple[Instruction, Index]:
-        last, place = self._written(sink.dot, sink.result)
+    def _destination(self, use: WeightProduct) -> tuple[Instruction, Index]:
+        last, place = self._written(use.dot, use.result)
         return last, self._renamed(place)
 
     def _written(self, inst: Instruction, place: Index) -> tuple[Instruction, Index]:
@@ -285,8 +285,8 @@ class Builder:
 def successors_of(found: Match) -> dict[Instruction, Instruction]:
     """The transposes and casts that follow each product, of which the kernel writes only the last."""
     successors, users = {}, found.region.users
-    for sink in filter(None, [found.forward, *found.gradients]):
-        last = sink.dot
+    for use in filter(None, [found.forward, *found.gradients]):
+        last = use.dot
         while len(users[last]) == 1:
             user = users[last][0]
             narrows = user.opcode == "convert" and last.dtype is dtypes.F32 and user.dtype in MATRIX_TYPES

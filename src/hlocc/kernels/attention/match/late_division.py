@@ -15,7 +15,7 @@ from hlocc.kernels.attention.match import layout
 from hlocc.kernels.attention.match.region import (
     INNER,
     Region,
-    Sink,
+    WeightProduct,
     keeps_elements,
     reduction_kind,
     rounded_from,
@@ -30,7 +30,7 @@ _MAX_DISTANCE = 24  # ops from the score matrix; anything beyond is taken as arb
 
 
 def link_to_output(
-    region: Region, softmax: Softmax, forward: Sink, weight: Term, gradients: list[Term]
+    region: Region, softmax: Softmax, forward: WeightProduct, weight: Term, gradients: list[Term]
 ) -> None:
     """Tells `softmax` the values that the gradient's inputs have when they come from the forward product."""
     assert region.upstream

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hlocc.ir import Instruction
 from hlocc.kernels.attention.match.late_division import link_to_output
-from hlocc.kernels.attention.match.region import MATRIX_TYPES, Region, Sink, View, factors
+from hlocc.kernels.attention.match.region import MATRIX_TYPES, Region, View, WeightProduct, factors
 from hlocc.kernels.attention.match.softmax import Softmax, find_sink, is_linear
 from hlocc.kernels.attention.match.terms import NotFusedError, Term, parts_with
 from hlocc.kernels.attention.match.uses import MatrixSum, Statistic, find_statistics, find_uses
@@ -22,12 +22,12 @@ class Match(NamedTuple):
     softmax: Softmax
     query: View
     key: View
-    forward: Sink | None  # None where only a gradient recomputes the scores
+    forward: WeightProduct | None  # None where only a gradient recomputes the scores
     value: View
     weight: Term  # of the values: linear in the exponent
     guard: Term  # false where a select drops the weight of an undefined softmax
     normalized: bool
-    gradients: list[Sink]
+    gradients: list[WeightProduct]
     statistics: dict[Instruction, Statistic]
     matrix_sums: Sequence[MatrixSum] = ()
     saved_maxima: Instruction | None = None  # shaped as the scores, if another program ran the forward pass
@@ -42,12 +42,12 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
     if logit.is_reduced:
         raise NotFusedError("the softmax's input depends on another reduction over the keys")
     uses = find_uses(region, order)
-    sinks = uses.products
-    weights = [use.weight for use in (*sinks, *uses.matrix_sums)]
+    products = uses.products
+    weights = [use.weight for use in (*products, *uses.matrix_sums)]
     softmax = Softmax(region.terms, logit, find_sink(logit, weights, region.keys))
 
-    plain = [sink for sink in sinks if "upstream" not in sink.weight.ops]
-    forward = next((sink for sink in plain if sink.over_keys), None)
+    plain = [use for use in products if "upstream" not in use.weight.ops]
+    forward = next((use for use in plain if use.over_keys), None)
     if forward:
         value, weight = forward.factor, softmax.resolved(forward.weight)
     elif region.upstream:
@@ -64,7 +64,7 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
             softmax.expect_gradient(weight)
         elif forward:
             link_to_output(region, softmax, forward, weight, weights)
-    gradients = [sink._replace(weight=softmax.resolved(sink.weight)) for sink in sinks if sink is not forward]
+    gradients = [use._replace(weight=softmax.resolved(use.weight)) for use in products if use is not forward]
     sums = [use._replace(weight=softmax.resolved(use.weight)) for use in uses.matrix_sums]
 
     statistics = find_statistics(region, softmax, uses)
@@ -81,7 +81,7 @@ def require_sizes(found: Match) -> None:
     region = found.region
     if prod(region.dot.dims[axis] for axis in region.keys) < _MIN_KEYS:
         raise NotFusedError(f"there are fewer than {_MIN_KEYS} keys, so the score matrix is small")
-    views = [found.query, found.value, *(region.upstream or ()), *(sink.factor for sink in found.gradients)]
+    views = [found.query, found.value, *(region.upstream or ()), *(use.factor for use in found.gradients)]
     if not all(0 < view.depth <= MAX_DEPTH for view in views):
         raise NotFusedError(f"a head is empty or deeper than {MAX_DEPTH}")
 
@@ -104,6 +104,6 @@ def require_no_cycle(found: Match, order: dict[Instruction, int]) -> None:
         raise NotFusedError("the values depend on the scores")
     inputs = [view.array for view in (*(found.region.upstream or ()), *(s.factor for s in found.gradients))]
     inputs += loaded(use.weight for use in (*found.gradients, *found.matrix_sums))
-    results = [*(sink.dot for sink in found.gradients), *(use.inst for use in found.matrix_sums)]
+    results = [*(use.dot for use in found.gradients), *(use.inst for use in found.matrix_sums)]
     if results and reaches(inputs, results):
         raise NotFusedError("one product of the weights depends on another")

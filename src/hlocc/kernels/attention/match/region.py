@@ -103,7 +103,7 @@ def factors(dot: Instruction, place: Index) -> tuple[View, View] | None:
     return views[0], views[1]
 
 
-class Sink(NamedTuple):
+class WeightProduct(NamedTuple):
     """A dot that multiplies a score matrix by another matrix."""
 
     dot: Instruction
@@ -228,7 +228,7 @@ class Region:
                 return first, second
         return None
 
-    def sink(self, dot: Instruction) -> Sink:
+    def product(self, dot: Instruction) -> WeightProduct:
         if dot.opcode != "dot":
             use = "are a result" if dot.opcode == "tuple" else f"are also used by a {dot.opcode}"
             raise NotFusedError(f"the scores or weights {use}")
@@ -249,7 +249,7 @@ class Region:
         sides = [tuple(at[axis] for axis in free), _inner(other, their_free)]
         result = ix.join([*(at[axis] for axis in batch), *sides[side], *sides[1 - side]], dot.dims)
         self._in_gradient = True
-        return Sink(
+        return WeightProduct(
             dot, gone == self.keys, self.term(matrix, self.matrices[matrix]), factor, other.dtype, result
         )
 

@@ -87,6 +87,8 @@ class Softmax:
         self._values[terms.real("upstream")] = self._random.standard_normal(SAMPLE)
         self._forms = [self.probability, self.exponent, self.total, self.safe_total, self.maximum]
         self._statistics = [self.maximum, self.total, self.safe_total]
+        if sink:  # the maximum of logits that were already shifted
+            self._statistics.append(terms.real("subtract", self.maximum, self.maximum))
 
     def expect_gradient(self, weight: Term) -> None:
         """From now on, also recognizes the logits' gradient of `weight @ values`."""
@@ -218,7 +220,7 @@ class Softmax:
         has_maximum = "max" in ops or any(map(self.is_maximum_with_sink, term.args))
         if term.direction == "EQ" and self.logit in term.args and has_maximum:
             return np.equal(*args)
-        if self.is_maximum_with_sink(term):
+        if self.sink and term.op == "maximum" and "max" in ops:
             return np.maximum(*args)
         if term.op == "is-finite" and has_maximum:
             return np.isfinite(*args)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hlocc.ir import Instruction
 from hlocc.kernels.attention.match import layout
-from hlocc.kernels.attention.match.region import Region, Sink, is_transparent, reduction_kind
+from hlocc.kernels.attention.match.region import Region, WeightProduct, is_transparent, reduction_kind
 from hlocc.kernels.attention.match.softmax import Softmax
 from hlocc.kernels.attention.match.terms import NotFusedError, Term
 from hlocc.loops.index import Index
@@ -27,7 +27,7 @@ class Statistic(NamedTuple):
 
 
 class Uses(NamedTuple):
-    products: list[Sink]
+    products: list[WeightProduct]
     row_reductions: list[Instruction]
     matrix_sums: list[MatrixSum]
 
@@ -38,7 +38,7 @@ def find_uses(region: Region, order: dict[Instruction, int]) -> Uses:
     for inst in sorted([*region.consumers, *region.reductions], key=order.__getitem__):
         try:
             if inst in region.consumers:
-                products.append(region.sink(inst))
+                products.append(region.product(inst))
             else:
                 region.reduction_place(inst)
                 row_reductions.append(inst)
