@@ -16,7 +16,7 @@ from hlocc.options import Options
 from hlocc.targets import parse_target
 from hlocc.toolchain.resources import kernel_resources
 
-CHIPS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1030"]
+CHIPS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201", "gfx1030"]
 TYPES = {"bf16": (jnp.bfloat16, 1e-2), "f16": (np.float16, 2e-3), "f32": (np.float32, 1e-5)}
 
 

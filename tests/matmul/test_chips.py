@@ -13,7 +13,7 @@ from hlocc.targets import parse_target
 from hlocc.toolchain.resources import kernel_resources
 
 INSTRUCTIONS = {"mfma": "v_mfma", "wmma": "v_wmma", "mma": "mma"}
-AMD = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
+AMD = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1201")
 TYPES = {
     "bf16": ml_dtypes.bfloat16,
     "f16": np.float16,

@@ -26,3 +26,4 @@ class TritonSource(NamedTuple):
     warps: int
     stages: int
     backend_options: tuple[tuple[str, Any], ...] = ()
+    uses_buffers: bool = False  # a promise that every access is within 2 GiB after its pointer

@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import NamedTuple
 
+from hlocc.targets.tiles import TileTable
+
 
 class Source(StrEnum):
     MEASURED = "measured"
@@ -46,6 +48,7 @@ class Machine:
     round_trip_seconds: Figure  # what it adds to take a decision outside a kernel
     # How many times as long a product takes in other types, by their names in HLO. fp8 counts as s8.
     slowdowns: tuple[tuple[str, float], ...] = ()
+    tiles: TileTable = TileTable()  # noqa: RUF009
 
     def seconds(
         self,

@@ -6,6 +6,7 @@ rate is three quarters of 64 lanes a compute unit at each clock tick.
 
 from functools import partial
 
+from hlocc.targets import tiles
 from hlocc.targets.machine import Machine, documented, guess, measured
 
 MIB = 1 << 20
@@ -36,6 +37,7 @@ MI100 = _amd(
     vector_rate=guess(8.6e12),
     matrix_rate=documented(184.6e12),
     slowdowns=(("bf16", 2), ("f32", 4), ("f64", 16)),
+    tiles=tiles.CDNA,
 )
 MI250X = _amd(
     card="Instinct MI250X, one die",
@@ -47,6 +49,7 @@ MI250X = _amd(
     vector_rate=guess(9e12),
     matrix_rate=documented(191.5e12),
     slowdowns=(("f32", 4), ("f64", 4)),
+    tiles=tiles.CDNA,
 )
 MI300X = _amd(
     card="Instinct MI300X",
@@ -59,6 +62,7 @@ MI300X = _amd(
     vector_rate=guess(30.6e12),
     matrix_rate=documented(1307e12),
     slowdowns=(("s8", 0.5), ("tf32", 2), ("f32", 8), ("f64", 8)),
+    tiles=tiles.CDNA,
 )
 MI355X = _amd(
     card="Instinct MI355X",
@@ -71,6 +75,7 @@ MI355X = _amd(
     vector_rate=guess(29.5e12),
     matrix_rate=documented(2517e12),
     slowdowns=(("s8", 0.5), ("f32", 16), ("f64", 32)),
+    tiles=tiles.CDNA,
 )
 RX_5700_XT = _amd(
     card="Radeon RX 5700 XT",
@@ -104,6 +109,7 @@ RX_7900_XTX = _amd(
     vector_rate=guess(11.5e12),
     matrix_rate=documented(123e12),
     slowdowns=_WMMA_SLOWDOWNS,
+    tiles=tiles.RDNA3,
 )
 RX_7600 = _amd(
     card="Radeon RX 7600",
@@ -115,6 +121,7 @@ RX_7600 = _amd(
     vector_rate=guess(4.1e12),
     matrix_rate=documented(43.5e12),
     slowdowns=_WMMA_SLOWDOWNS,
+    tiles=tiles.RDNA3,
 )
 RX_9070_XT = _amd(
     card="Radeon RX 9070 XT",
@@ -126,6 +133,7 @@ RX_9070_XT = _amd(
     vector_rate=guess(9.1e12),
     matrix_rate=documented(195e12),
     slowdowns=(("s8", 0.5), ("f32", 8), ("f64", 256)),
+    tiles=tiles.RDNA4,
 )
 
 # APUs share the CPU's memory, whose speed depends on the machine.
@@ -161,6 +169,7 @@ RADEON_890M = _amd(
     vector_rate=guess(2.2e12),
     matrix_rate=guess(23.8e12),
     slowdowns=_WMMA_SLOWDOWNS,
+    tiles=tiles.RDNA3,
 )
 RADEON_8060S = _amd(
     card="Radeon 8060S",
@@ -172,6 +181,7 @@ RADEON_8060S = _amd(
     vector_rate=guess(5.6e12),
     matrix_rate=guess(59.4e12),
     slowdowns=_WMMA_SLOWDOWNS,
+    tiles=tiles.RDNA3,
 )
 
 # It stands for all of NVIDIA's chips, since the thresholds for all were set on it.

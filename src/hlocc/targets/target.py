@@ -50,6 +50,16 @@ class Target:
         return 2 if self.family.startswith("rdna") else 1
 
     @property
+    def dies(self) -> int:
+        """How many L2 caches the compute units are divided among. A partition of a card has fewer."""
+        return max(1, self.machine.dies * self.compute_units // self.machine.compute_units)
+
+    @property
+    def converts_to_bf16(self) -> bool:
+        """Whether one instruction rounds an f32 to a bf16."""
+        return self.vendor == "nvidia" or (self.family == "cdna4" and not self.is_generic)
+
+    @property
     def is_generic(self) -> bool:
         """Whether the code is for a whole AMD family, since LLVM does not know the chip."""
         return self.vendor == "amd" and self.chip.endswith("-generic")

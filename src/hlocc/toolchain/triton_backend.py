@@ -61,7 +61,7 @@ def _identity(value: Any) -> Any:
 
 def _variant(source: TritonSource) -> str:
     constants = [(name, _identity(value)) for name, value in sorted(source.constants.items())]
-    settings = (source.warps, source.stages, source.backend_options)
+    settings = (source.warps, source.stages, source.backend_options, source.uses_buffers)
     return cache_key(repr((_identity(source.function), _signature(source), constants, settings)))
 
 
@@ -81,6 +81,9 @@ def _ast_source(source: TritonSource) -> ASTSource:
     types = dict(zip(passed, parameters))
     signature = {name: types[name][0] if name in types else "constexpr" for name in names}
     hints = {(names.index(name),): [["tt.divisibility", 16]] for name in passed if types[name][1]}
+    if source.uses_buffers:
+        for name in passed[: len(source.pointer_types)]:
+            hints[(names.index(name),)].append(["tt.pointer_range", 32])
     return ASTSource(source.function, signature, source.constants, hints)
 
 

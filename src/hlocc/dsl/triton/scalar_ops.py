@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from hlocc.dsl.triton import amd
 from hlocc.dsl.triton.formats import HALVES, element_type, register_type
 from hlocc.dsl.triton.template import Code
 from hlocc.ir import DType
@@ -41,8 +42,6 @@ _OPS = {
     **dict.fromkeys((BF16, F16, F32), _FLOAT_OPS),
 }
 _ANY_TYPE_OPS = ("constant", "index", "within", "select", "round", "compare", "is-finite")
-# Good to five digits, which is more than a 16-bit result keeps, at a third of the library's cost.
-_COARSE_TANH = "tl.where(tl.abs({0}) < 0.01, {0}, 1.0 - 2.0 / (tl.exp2({0} * 2.8853900817779268) + 1.0))"
 _OPAQUE = 'tl.inline_asm_elementwise("", "=r,0", [{0}], tl.float32, is_pure=True, pack=1)'
 
 
@@ -90,8 +89,15 @@ def apply_node(code: Code, node: Node, args: Sequence[str], *, coarse: bool = Fa
         return code.let(f"{args[0]} {_RELATIONS[direction]} {args[1]}")
     if op == "is-finite":
         return code.let(f"tl.abs({args[0]}) < {literal(math.inf)}")
-    form = _COARSE_TANH if op == "tanh" and (coarse or dtype in HALVES) else _OPS[dtype][op]
-    return code.let(rounded(form.format(*args), dtype) if dtype is F16 else form.format(*args))
+    is_coarse_tanh = op == "tanh" and (coarse or dtype in HALVES)
+    value = _coarse_tanh(code, args[0]) if is_coarse_tanh else _OPS[dtype][op].format(*args)
+    return code.let(rounded(value, dtype) if dtype is F16 else value)
+
+
+def _coarse_tanh(code: Code, x: str) -> str:
+    """Good to five digits, which is more than a 16-bit result keeps, at a third of the library's cost."""
+    rest = amd.quotient(code, "2.0", f"(tl.exp2({x} * {2 * math.log2(math.e)}) + 1.0)")
+    return f"tl.where(tl.abs({x}) < 0.01, {x}, 1.0 - {rest})"
 
 
 def _constant(code: Code, bits: int, dtype: DType) -> str:

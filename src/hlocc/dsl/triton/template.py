@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import count
 
+from hlocc.targets import Target
+
 _HOOK = re.compile(r"\$(\w+)(?:\(([^()]*)\))?")
 
 Hook = str | int | float | Callable[..., str | None]
@@ -20,7 +22,8 @@ Hook = str | int | float | Callable[..., str | None]
 class Code:
     """The statements of a kernel so far. They hold hlocc's own names and numbers, never a user's text."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.lines: list[str] = []
         self.indent = ""
         self.zeros: set[str] = set()  # the float constants that equal zero

@@ -1,5 +1,6 @@
 """What the pipeline takes from this family."""
 
+from hlocc.dsl.triton import amd
 from hlocc.ir import Instruction
 from hlocc.kernels import Family
 from hlocc.kernels.attention.cpu import CpuAttention
@@ -18,9 +19,9 @@ def lower_attention(inst: Instruction, operands: list[Tensor], b: StepBuilder) -
     reads, writes = (tuple(x.shape.dtype for x in tensors) for tensors in (operands, b.results))
     if b.target.is_gpu:
         is_wide = any(x.shape.size >= _MIN_WIDE_SIZE for x in (*operands, *b.results))
-        b.launch(
-            TritonAttention(form, reads, writes, gpu_tiles(form, b.target), is_wide), operands, b.results
-        )
+        uses_buffers = amd.fits_buffers(b.target, max(x.shape.nbytes for x in (*operands, *b.results)))
+        spec = TritonAttention(form, reads, writes, gpu_tiles(form, b.target), is_wide, uses_buffers)
+        b.launch(spec, operands, b.results)
     else:
         b.launch(CpuAttention(form, reads, writes, cpu_tiles(form)), operands, b.results)
     return b.results

@@ -13,6 +13,7 @@ from hlocc.dsl import TritonSource
 from hlocc.dsl.triton import (
     Code,
     Hook,
+    amd,
     apply_node,
     element_type,
     from_storage,
@@ -66,10 +67,11 @@ class TritonAttention(TritonKernel):
     writes: tuple[DType, ...]
     tiles: Tiles
     is_wide: bool  # positions need 64 bits
+    uses_buffers: bool
 
     def emit(self, name: str, target: Target) -> TritonSource:
         form, tiles, program = self.form, self.tiles, _Program(self, target)
-        programs = form.scores.batch * form.splits * program.blocks[program.owned] * tiles.parts
+        programs = program.programs
         if isinstance(form, Forward):
             name, template = "attention", templates.FORWARD
         elif form.stored:
@@ -85,6 +87,7 @@ class TritonAttention(TritonKernel):
         options: dict[str, int] = {"enable_fp_fusion": False}
         if target.matrix_unit == "mfma":
             options["matrix_instr_nonkdim"] = MIN_TILE
+            options["waves_per_eu"] = tiles.occupancy
         return TritonSource(
             function=program.code.kernel(name, [*pointers, *scalars]),
             pointer_types=tuple(pointer_type(U8 if t.is_narrow else t) for t in self.reads + self.writes),
@@ -94,6 +97,7 @@ class TritonAttention(TritonKernel):
             warps=tiles.warps,
             stages=tiles.stages,
             backend_options=tuple(options.items()),
+            uses_buffers=self.uses_buffers,
         )
 
 
@@ -116,11 +120,12 @@ class _Program:
     """The hooks of one kernel. `outer` holds what is computed before the sweep, and `tile` what is within it."""
 
     def __init__(self, spec: TritonAttention, target: Target) -> None:
-        self.spec, self.form, self.scores, self.code = spec, spec.form, spec.form.scores, Code()
+        self.spec, self.form, self.scores, self.code = spec, spec.form, spec.form.scores, Code(target)
         self.swept, self.owned = swept, owned = spec.form.swept, OTHER_AXIS[spec.form.swept]
         self.sizes = {owned: spec.tiles.owned, swept: spec.tiles.swept}
         self.blocks = {axis: ceil_div(self.scores.extents[axis], size) for axis, size in self.sizes.items()}
         self.target, self.precision = target, dot_precision(target, self.scores.exact)
+        self.programs = self.scores.batch * spec.form.splits * self.blocks[owned] * spec.tiles.parts
         self.index_type = "tl.int64" if spec.is_wide else "tl.int32"
         self.skip = self.scores.skip if 1 < self.blocks[swept] <= MAX_TESTED_BLOCKS else None
         self.mask = None if self.skip is None else self.scores.mask
@@ -172,6 +177,7 @@ class _Program:
             "tile_mask": str(self.outer.mask(ROW, KEY)),
             "stores_delta": isinstance(form, Gradient) and form.output is not None,
             "phases": "tl.static_range(1)" if self.skip is None else f"range(tl.where(live < {count}, 2, 1))",
+            "program_id": self._program_id,
             "find_own_block": self._find_own_block,
             "find_live_blocks": self._find_live_blocks,
             "skips": lambda: self._value(self.skip, self.outer),
@@ -187,6 +193,11 @@ class _Program:
             "add_products": self._add_products,
             "store_sums": self._store_sums,
         }
+
+    def _program_id(self) -> str:
+        """Where tiles are skipped, programs differ in length, and their groups spread them over the dies."""
+        dies = self.target.dies if self.scores.skip is None else 1
+        return amd.program_id(self.code, dies, str(self.programs))
 
     def _find_own_block(self) -> None:
         templates.OWN_BLOCK.expand(self.code, self.hooks)
@@ -221,6 +232,7 @@ class _Program:
             unmasked = self._value(mask.kept, self.tile)
             hooks: dict[str, Hook] = {
                 "unmasked": unmasked,
+                "is_amd": self.target.vendor == "amd",
                 "masked": lambda: self._value(mask.select, self.tile.inner()),
             }
             templates.MASK_BRANCH.expand(self.code, hooks)
@@ -255,9 +267,8 @@ class _Program:
 
     def _add_products(self) -> None:
         for number, (weight, factor, _) in enumerate(self.form.products):
-            weights = (
-                f"{self._padded(self._value(weight, self.tile), '0.0')}.to({element_type(factor.dtype)})"
-            )
+            weights = self._padded(self._value(weight, self.tile), "0.0")
+            weights = amd.dot_operand(self.code, weights, factor.dtype)
             if uses_tf32(self.target, factor.dtype, self.scores.exact):
                 weights = f"{weights} * {TF32_UNBIASING}"
             factors, total = self._matrix(factor, self.swept, self._part(factor)), f"sum{number}"
@@ -369,6 +380,8 @@ class _Program:
             return "exponent"
         if node.op == "exponent":
             return code.let(f"tl.exp2(({args[0]} - maximum{by_row}) * {_LOG2_E})")
+        if node.op == "divide" and self.scores.nodes[node.args[1]].op == "row-sum":
+            return code.let(amd.quotient(code, *args))
         if node.index is None:
             return apply_node(code, node, args, coarse=self.scores.query.dtype.bits == 16)
         position = self._index(node.index, scope)

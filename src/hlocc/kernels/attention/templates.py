@@ -103,7 +103,10 @@ KEY_GRADIENT = Template("""
             is_empty |= (tl.load(in0 + batch * $rows + scanned) <= $min_skipping_maximum).to(tl.int32)
         has_empty = tl.max(is_empty, 0) > 0
         first, live = tl.where(has_empty, 0, first), tl.where(has_empty, $swept_blocks, live)
-    for block in range(first + live * split // $splits, first + live * (split + 1) // $splits):
+    # If this loop's start came from the loop above, Triton 3.9 would know no alignment in it, and load by elements.
+    begin = live * split // $splits
+    for step in range(live * (split + 1) // $splits - begin):
+        block = first + begin + step
         row = block * $tile_rows + tl.arange(0, $tile_rows)
         $load_swept_matrices()
         maximum = $saved(row-maximum)
@@ -133,9 +136,10 @@ MATRIX_GRADIENT = Template("""
 # Under a causal mask the last rows and the first keys have most to do, so they start first: those of all the
 # matrices of a group, whose swept operands share the cache.
 OWN_BLOCK = Template("""
-    part = tl.program_id(0) % $parts
-    split = tl.program_id(0) // $parts % $splits
-    program = tl.program_id(0) // ($parts * $splits)
+    number = $program_id()
+    part = number % $parts
+    split = number // $parts % $splits
+    program = number // ($parts * $splits)
     first_batch = program // ($group * $owned_blocks) * $group
     members = tl.minimum($batches - first_batch, $group) if $batches % $group else $group
     turn = program % ($group * $owned_blocks)
@@ -163,6 +167,10 @@ MASK_BRANCH = Template("""
     masked = $unmasked
     if (block < first_idle) | (block >= end_idle):
         masked = $masked()
+    # For AMD, Triton lays out two products for each other only if it sees that one feeds the other, and it does not
+    # look into branches. It drops this select after that.
+    if $is_amd:
+        masked = tl.where(tl.program_id(0) >= 0, masked, $unmasked)
 """)
 
 # LLVM would unroll a loop whose count it knew and hold every chunk in registers, so `one` is a parameter.

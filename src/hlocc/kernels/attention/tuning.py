@@ -26,6 +26,7 @@ MAX_DEPTH = 576  # the 512 of a latent or an autoencoder, and 64 more for positi
 MAX_ROWS_TO_DEQUANTIZE = 512  # with more, computing the keys and values once is faster
 _MAX_WHOLE_DEPTH = 256  # deeper heads are multiplied in chunks
 _TYPICAL_TILE = 64
+_MAX_PLAIN_NODES = 7  # the three matrices, a scale and the softmax
 _WIDE_TILE = 128  # a forward program with no more keys than this takes them in one tile
 _GROUP_BYTES = 24 << 20  # what the last level of cache keeps for the matrices of a group
 _CHIPLETS = 8  # programs go to those of a CDNA chip in turn, so a multiple of this keeps a matrix on one
@@ -49,6 +50,7 @@ class Tiles(NamedTuple):
     chunk: int = 0
     parts: int = 1  # and this many programs share the depth of the results
     group: int = 1  # matrices whose programs take turns
+    occupancy: int = 0  # on AMD, the waves that must fit on a SIMD
 
 
 def padded(size: int) -> int:
@@ -144,14 +146,30 @@ def _largest_tiles(form: Form, target: Target, *, depth: int, head_bytes: int, h
         return Tiles(32, 16, warps=8, chunk=16, parts=parts)
     if target.vendor == "nvidia":
         return _tensor_core_tiles(form, depth=depth, head_bytes=head_bytes)
+    if tiles := _from_table(form, target, head_bytes):
+        return tiles
     held = head_bytes * (2 if is_gradient else 1)
     if target.matrix_unit == "mfma" and depth > _MAX_WHOLE_DEPTH:
         return Tiles(64, 32, warps=4, chunk=64, parts=parts)
     if target.matrix_unit == "mfma":
-        return Tiles(128, 64, warps=4) if held <= 128 else Tiles(64, 32 if held <= 512 else 16, warps=4)
+        return Tiles(64, 32 if held <= 512 else 16, warps=4)
     if held <= 128:
         return Tiles(64, 32, warps=4)
     return Tiles(64, 32 if summed <= 64 or not is_gradient else 16, warps=4, chunk=32, parts=parts)
+
+
+def _from_table(form: Form, target: Target, head_bytes: int) -> Tiles | None:
+    """The family's tiles. RDNA has no spare registers for a tile that is loaded, such as a bias."""
+    table, scores = target.machine.tiles, form.scores
+    if target.matrix_unit == "wmma" and _tile_load_bytes(form):
+        return None
+    gradient = table.query_gradient if form.swept == KEY else table.key_gradient
+    is_plain = len(scores.nodes) <= _MAX_PLAIN_NODES and scores.skip is None and scores.query.dtype.bits == 16
+    for row in table.attention if isinstance(form, Forward) else gradient:
+        has_room = not row.needs_plain_scores or (is_plain and scores.keys % row.swept == 0)
+        if head_bytes <= row.max_head_bytes and has_room:
+            return Tiles(row.owned, row.swept, row.warps, row.stages, row.chunk, occupancy=row.occupancy)
+    return None
 
 
 def _tensor_core_tiles(form: Form, *, depth: int, head_bytes: int) -> Tiles:
@@ -192,10 +210,15 @@ def _matrices(form: Form) -> set[Matrix]:
     return {*matrices_along(form, ROW), *matrices_along(form, KEY)}
 
 
+def _tile_load_bytes(form: Form) -> int:
+    """The bytes that are loaded for each score."""
+    loads = (node for node in form.scores.nodes if node.op == "load")
+    return sum(load.dtype.itemsize for load in loads if load.index and {ROW, KEY} <= load.index.variables)
+
+
 def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int, target: Target) -> int:
     """An upper estimate: the owned matrices, each stage's swept ones and masks, and a tile of weights."""
-    loads = (node for node in form.scores.nodes if node.op == "load")
-    masks = sum(load.dtype.itemsize for load in loads if load.index and {ROW, KEY} <= load.index.variables)
+    masks = _tile_load_bytes(form)
     count = max(len(_matrices(form)) - 1, 2)  # of swept tiles, with one that is also kept transposed
     if any(matrix.depth > _MAX_WHOLE_DEPTH for matrix in _matrices(form)):
         head_bytes //= tiles.parts  # no program loads more than its part at once
@@ -204,4 +227,6 @@ def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int, target: Target) -> int
         count = len(matrices_along(form, form.swept))  # tensor cores read these in either order
     owned = tiles.owned * head_bytes * (2 if isinstance(form, Gradient) else 1)
     swept = tiles.swept * (head_bytes * count + tiles.owned * masks)
+    if target.vendor == "amd" and target.matrix_unit:  # the owned matrices only pass through, into registers
+        return max(owned, tiles.stages * swept + 2 * tiles.owned * tiles.swept)
     return owned + tiles.stages * swept + 4 * tiles.owned * tiles.swept

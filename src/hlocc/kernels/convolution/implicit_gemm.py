@@ -10,10 +10,11 @@ from functools import partial
 from math import prod
 
 from hlocc.dsl import TritonSource
-from hlocc.dsl.triton import Code, Hook, Template, element_type, pointer_type
+from hlocc.dsl.triton import Code, Hook, Template, amd, element_type, pointer_type
 from hlocc.intmath import ceil_div, log2, next_power_of_two
 from hlocc.ir import DType
 from hlocc.ir.convolution import FORWARD, Convolution
+from hlocc.ir.dtypes import F32
 from hlocc.ir.shape import row_major_strides
 from hlocc.kernels.convolution.op import MAX_NARROW_SIZE, ImplicitGemmPlan
 from hlocc.kernels.precision import TF32_UNBIASING, dot_precision, uses_tf32
@@ -26,7 +27,7 @@ Sizes = int | tuple["Sizes", ...]
 
 # Channels and features are counted in vectors, from which Triton learns that they lie together and are aligned.
 _KERNEL = Template("""
-    program = tl.program_id(0)
+    program = $program_id()
     program, column_block = program // column_blocks, program % column_blocks
     program, row_block = program // row_blocks, program % row_blocks
     split, group = program // groups, program % groups
@@ -50,7 +51,8 @@ _KERNEL = Template("""
         total = tl.dot(left if $IS_FORWARD else tl.trans(left), right, total, input_precision="$PRECISION")
     row = row_block * $ROWS + tl.arange(0, $ROWS)[:, None]
     offset = (split * rows + row).to($INDEX) * pitch + column
-    tl.store(result + offset, total.to($RESULT), (row < rows) & is_feature)
+    address, value, mask = result + offset, total.to($RESULT), (row < rows) & is_feature
+    $store(address, value, mask)
 """)
 
 # The corner of each pixel's patch, for one block of pixels.
@@ -88,7 +90,7 @@ class ImplicitGemm(TritonKernel):
     result_type: DType
 
     def emit(self, name: str, target: Target) -> TritonSource:
-        c, plan, code = self.convolution, self.plan, Code()
+        c, plan, code = self.convolution, self.plan, Code(target)
         is_forward, channel_vector = c.kind == FORWARD, min(c.channels, 16 // c.dtype.itemsize)
         row_blocks, column_blocks = (
             ceil_div(c.rows_and_terms[0], plan.rows),
@@ -118,6 +120,10 @@ class ImplicitGemm(TritonKernel):
             "RESULT": element_type(self.result_type),
             "locate_rows": partial(locate, _PIXELS if is_forward else _PATCH, plan.rows),
             "locate_terms": partial(locate, _PATCH if is_forward else _PIXELS, plan.depth),
+            "program_id": partial(
+                amd.program_id, code, target.dies, "row_blocks * column_blocks * groups * splits"
+            ),
+            "store": partial(amd.store_tile, code),
             "divmod": partial(_divmod, code),
         }
         _KERNEL.expand(code, hooks)
@@ -125,7 +131,10 @@ class ImplicitGemm(TritonKernel):
         function = code.kernel(symbol, ["input", "other", "result", *scalars])
         pointers = tuple(map(pointer_type, (c.dtype, c.dtype, self.result_type)))
         grid = (row_blocks * column_blocks * c.groups * plan.splits, 1, 1)
-        return TritonSource(function, pointers, tuple(scalars.values()), {}, grid, plan.warps, plan.stages)
+        source = TritonSource(function, pointers, tuple(scalars.values()), {}, grid, plan.warps, plan.stages)
+        options = amd.gemm_options(target, c.dtype, sums=plan.rows * plan.columns, depth=plan.depth)
+        uses_buffers = amd.fits_buffers(target, largest * plan.splits * F32.itemsize)
+        return source._replace(backend_options=tuple(options.items()), uses_buffers=uses_buffers)
 
     def _sizes(self, channel_vector: int) -> dict[str, Sizes]:
         c, (rows, terms) = self.convolution, self.convolution.rows_and_terms

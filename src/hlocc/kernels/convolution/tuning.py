@@ -73,15 +73,16 @@ def _implicit_gemm_tile(c: Convolution, target: Target) -> ImplicitGemmPlan:
     depth = 128 // c.dtype.itemsize
     if ("tf32" if is_tf32 else c.dtype.name) not in target.matrix_types:
         return ImplicitGemmPlan(rows=64, columns=min(columns, 64), depth=16, warps=8, stages=1)
-    if is_tf32:  # with two warps Triton avoids wgmma, which takes TF32 in one orientation only
+    if is_tf32 and target.vendor == "nvidia":
+        # With two warps Triton avoids wgmma, which takes TF32 in one orientation only.
         rows, columns = (64, 64) if c.features > 32 else (128, 32) if c.features > 16 else (128, 16)
         return ImplicitGemmPlan(rows=rows, columns=columns, depth=depth, warps=2, stages=3)
     if target.vendor == "nvidia":
         warps, stages = 8 if columns == 128 else 4, 3 if target.lds_bytes < 160 << 10 else 4
         return ImplicitGemmPlan(rows=128, columns=columns, depth=depth, warps=warps, stages=stages)
     if target.matrix_unit == "mfma":
-        return ImplicitGemmPlan(rows=128, columns=columns, depth=depth // 2, warps=4, stages=2)
-    return ImplicitGemmPlan(rows=64, columns=min(columns, 64), depth=32, warps=4, stages=1)
+        return ImplicitGemmPlan(rows=128, columns=columns, depth=depth, warps=4, stages=2)
+    return ImplicitGemmPlan(rows=128, columns=columns, depth=32, warps=8 if columns == 128 else 4, stages=2)
 
 
 def cpu_panel_columns(c: Convolution, target: Target) -> int:

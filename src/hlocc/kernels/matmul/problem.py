@@ -172,11 +172,15 @@ class Problem(NamedTuple):
         return self._replace(batch=(parts, *self.batch), k=k, lhs=lhs, rhs=rhs, result=result)
 
     def needs_64_bit_indices(self, split_k: int) -> bool:
+        return self.largest_span(split_k) >= _MAX_32_BIT_SPAN
+
+    def largest_span(self, split_k: int) -> int:
+        """A bound on the position of any element of any array."""
         spans = [self.view(side).span(self.dims(side), self.k) for side in SIDES]
         spans += [view.span(self.result_dims) for view in (self.result, *self.extras)]
         if self.quantized:
             spans += [view.span(self.dims(self.quantized, group)) for view, group in self.scales]
-        return max(spans) * split_k >= _MAX_32_BIT_SPAN
+        return max(spans) * split_k
 
     def vector_length(self, side: Side, limit: int) -> int:
         """How many neighbours in memory of an operand one aligned load can always take."""

@@ -10,7 +10,7 @@ from math import gcd
 from typing import NamedTuple
 
 from hlocc.dsl import TritonSource, triton
-from hlocc.dsl.triton import Code, Hook, Template, element_type
+from hlocc.dsl.triton import Code, Hook, Template, amd, element_type
 from hlocc.intmath import ceil_div, next_power_of_two
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, F8E5M2, F16, F32
@@ -28,7 +28,7 @@ _GEMM = Template("""
     $choose_arrays()
     M, N, K = $M, $N, $K
     down, across = $row_tiles, (N + ($columns - 1)) // $columns
-    tile = tl.program_id(0).to($index_type)
+    tile = $program_id().to($index_type)
     outer = tile // (down * across)
     if $has_outer:
         tile = tile % (down * across)
@@ -99,16 +99,18 @@ class MatrixUnitGemm(TritonKernel):
     def emit(self, name: str, target: Target) -> TritonSource:
         p, t, hooks = self.problem, self.tiling, _Hooks(self, target)
         _GEMM.expand(hooks.code, hooks.table(target))
-        matrices = 1 if p.ragged == "rows" else p.batches
+        itemsize = max(dtype.itemsize for dtype in hooks.pointers.values())
+        options = amd.gemm_options(target, p.operand_type, sums=t.rows * t.columns, depth=t.depth)
         return TritonSource(
             function=hooks.code.kernel("matmul", [*hooks.pointers, *hooks.scalars]),
             pointer_types=tuple(map(triton.pointer_type, hooks.pointers.values())),
             scalars=tuple(hooks.scalars.values()),
             constants={},
-            grid=(t.split_k * matrices * p.row_tiles(t.rows) * ceil_div(p.n, t.columns), self.count, 1),
+            grid=(hooks.programs, self.count, 1),
             warps=t.warps,
             stages=t.stages,
-            backend_options=(("enable_fp_fusion", False),),  # the epilogue names its FMAs
+            backend_options=(("enable_fp_fusion", False), *options.items()),  # the epilogue names its FMAs
+            uses_buffers=self.count == 1 and amd.fits_buffers(target, p.largest_span(t.split_k) * itemsize),
         )
 
 
@@ -132,7 +134,7 @@ class _Hooks:
     """The generated parts of the kernel, and the arguments that they need."""
 
     def __init__(self, spec: MatrixUnitGemm, target: Target) -> None:
-        self.spec, self.p, self.tiling, self.code = spec, spec.problem, spec.tiling, Code()
+        self.spec, self.p, self.tiling, self.code = spec, spec.problem, spec.tiling, Code(target)
         reads = {f"in{n}": dtype for n, dtype in enumerate(operand_types([self.p]))}
         own_results = spec.result_types[: len(spec.result_types) // spec.count]
         self.results = {f"out{n}": dtype for n, dtype in enumerate(own_results)}
@@ -145,6 +147,9 @@ class _Hooks:
         }
         self.scalars: dict[str, int] = {}
         self.batch: list[str] = []
+        p, t = self.p, self.tiling
+        matrices = 1 if p.ragged == "rows" else p.batches
+        self.programs = t.split_k * matrices * p.row_tiles(t.rows) * ceil_div(p.n, t.columns)
         self.overhangs_rows = self.p.m % self.tiling.rows > 0 or self.p.ragged == "rows"
         self.is_tf32 = uses_tf32(target, self.p.operand_type, self.p.exact)
         self.is_wide = self.p.needs_64_bit_indices(self.tiling.split_k)
@@ -170,6 +175,7 @@ class _Hooks:
             "choose_arrays": self._choose_arrays,
             "enter_group": self._enter_group,
             "k_per_split": self._aligned("k_per_split", t.k_per_split(p.k)) if t.split_k > 1 else 0,
+            "program_id": self._program_id,
             "unravel_batch": self._unravel_batch,
             "lhs_pointers": partial(self._operand_pointers, arrays.lhs, p.lhs),
             "rhs_pointers": partial(self._operand_pointers, arrays.rhs[0], p.rhs),
@@ -222,6 +228,11 @@ class _Hooks:
         }
         _GROUP_OF_ROWS.expand(self.code, hooks | sizes | {"rows": self.tiling.rows})
         self.batch = ["group"]
+
+    def _program_id(self) -> str:
+        """Groups differ in size, so their blocks stay spread over the dies."""
+        dies = 1 if self.p.ragged else self.code.target.dies
+        return amd.program_id(self.code, dies, self._count("programs", self.programs) if dies > 1 else "")
 
     def _unravel_batch(self, position: str) -> str:
         """Takes the batch's coordinates from a row-major position, and gives what is left of it."""
@@ -327,7 +338,7 @@ class _Hooks:
             offsets += f" + {split} * {self._aligned('out_size', p.result_size)}"
         place, mask = self.code.let(offsets), _mask(rows.inside, columns.inside)
         for value, (array, dtype) in zip(values, self.results.items()):
-            self.code.add(f"tl.store({array} + {place}, {value}.to({element_type(dtype)}), {mask})")
+            amd.store_tile(self.code, f"{array} + {place}", f"{value}.to({element_type(dtype)})", mask)
 
 
 def _converted(tile: str, stored: DType, dtype: DType) -> str:

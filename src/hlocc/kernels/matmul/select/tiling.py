@@ -6,6 +6,7 @@ from itertools import product
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
+from hlocc.dsl.triton.amd import fits_buffers
 from hlocc.intmath import ceil_div, next_power_of_two, round_up
 from hlocc.ir import dtypes
 from hlocc.kernels.matmul.gpu import gemv, simt
@@ -14,12 +15,8 @@ from hlocc.kernels.matmul.problem import SIDES, VECTOR_BYTES, Problem
 from hlocc.kernels.matmul.select.policy import MAX_THIN_ROWS
 from hlocc.kernels.precision import uses_tf32
 from hlocc.targets import Target
-
-
-class _Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int = 4
+from hlocc.targets.machine import Machine
+from hlocc.targets.tiles import GemmTile
 
 
 class _Overheads(NamedTuple):
@@ -28,26 +25,29 @@ class _Overheads(NamedTuple):
     lhs_load: int  # an element of an operand
     rhs_load: int
     block_k: int  # starting and finishing a block takes as long as this much of K
-    partial_sum: int  # writing one and reading it back
+    partial_sum: float  # writing one and reading it back
     split_launches: float  # adding up the parts of split-K, less what more blocks hide of the latency
 
 
-# The largest first. A thread holds at most 128 sums, or 64 on AMD's chips.
-_SMALL_TILES = (_Tile(64, 64), _Tile(64, 16), _Tile(16, 64))
-_TILES = {
-    "mma": (_Tile(128, 256, warps=8), _Tile(128, 128, warps=8), _Tile(64, 128), *_SMALL_TILES),
-    "mfma": (_Tile(256, 128, warps=8), _Tile(128, 128), *_SMALL_TILES),
-    "wmma": (_Tile(128, 128, warps=8), _Tile(128, 64, warps=8), *_SMALL_TILES),
-}
+# The largest first. A thread holds at most 128 sums. AMD's are in `targets/tiles.py`.
+_SMALL_TILES = (GemmTile(64, 64), GemmTile(64, 16), GemmTile(16, 64))
+_TENSOR_CORE_TILES = (
+    GemmTile(128, 256, warps=8),
+    GemmTile(128, 128, warps=8),
+    GemmTile(64, 128),
+    *_SMALL_TILES,
+)
 _TF32_TILES = (
-    _Tile(128, 256, warps=8),
-    _Tile(128, 128, warps=8),
-    _Tile(64, 128),
-    _Tile(64, 64),
-    _Tile(64, 32),
+    GemmTile(128, 256, warps=8),
+    GemmTile(128, 128, warps=8),
+    GemmTile(64, 128),
+    GemmTile(64, 64),
+    GemmTile(64, 32),
 )
 _MIN_TILE_SIDE, _MAX_ONE_WARP_SIDE = 16, 32
+_MAX_SUMS, _MAX_DEPTH = 1 << 15, 64
 _MIN_THIN_COLUMNS, _MIN_THIN_BYTES, _MIN_NARROWED_THIN_BYTES = 512, 1 << 24, 1 << 22
+_SIMDS, _LONE_WAVE_SLOWDOWN = 4, 1.25  # a guess: no other wave works while one waits at a barrier
 _GROUP_SKEW = 1.5
 _MIN_STEPS_PER_SPLIT = 4
 _MIN_LIBRARY_K_PER_SPLIT = 512
@@ -75,12 +75,26 @@ def _split_ks(p: Problem, depth: int) -> Iterator[int]:
     yield from (n for n in _SPLITS if steps >= _MIN_STEPS_PER_SPLIT * n and _fills(steps, n))
 
 
+def _is_nvidia_tf32(p: Problem, target: Target) -> bool:
+    return target.vendor == "nvidia" and uses_tf32(target, p.operand_type, p.exact)
+
+
+def _derived_overheads(machine: Machine) -> _Overheads:
+    """For a chip on which none were measured, a partial sum costs the traffic of writing and reading it."""
+    traffic = machine.seconds(nbytes=2 * dtypes.F32.itemsize)
+    return _OVERHEADS._replace(partial_sum=traffic / machine.seconds(multiply_adds=1, units=1))
+
+
 def _cost(p: Problem, t: Tiling, target: Target) -> float:
     rounds = ceil_div(_blocks(p, t.rows, t.columns) * t.split_k, target.compute_units)
-    overheads = _TF32_OVERHEADS if uses_tf32(target, p.operand_type, p.exact) else _OVERHEADS
+    overheads = _TF32_OVERHEADS if _is_nvidia_tf32(p, target) else _OVERHEADS
+    if target.vendor == "amd":
+        overheads = _derived_overheads(target.machine)
     loads = overheads.lhs_load * t.rows + overheads.rhs_load * t.columns
     per_k = (t.rows * t.columns + loads) * p.operand_type.itemsize / 2
     cost, launches = rounds * per_k * (p.k / t.split_k + overheads.block_k), 0.0
+    if target.matrix_unit == "mfma" and rounds * t.warps <= _SIMDS:
+        cost *= _LONE_WAVE_SLOWDOWN
     if t.split_k > 1:
         cost, launches = cost + overheads.partial_sum * t.split_k * p.result_size, overheads.split_launches
     return target.machine.seconds(multiply_adds=cost, units=1, launches=launches)
@@ -96,13 +110,26 @@ def _max_sums(p: Problem, target: Target, is_heavy: bool) -> int:
     if matrices > 1 and target.vendor == "amd" and target.registers <= 256:
         return 1 << 13
     converts = p.quantized or not (p.lhs.dtype is p.rhs.dtype is p.operand_type)
-    return 1 << 14 if is_heavy or converts or (itemsize == 1 and target.vendor == "nvidia") else 1 << 15
+    return 1 << 14 if is_heavy or converts or (itemsize == 1 and target.vendor == "nvidia") else _MAX_SUMS
 
 
 def _stage_bytes(p: Problem, rows: int, columns: int, depth: int) -> int:
     """The LDS that one step's tiles take: as they lie in memory, or as they are multiplied if that is wider."""
     lhs, rhs = (max(view.dtype.itemsize, p.operand_type.itemsize) for view in (p.lhs, p.rhs))
     return (rows * lhs + columns * rhs) * depth
+
+
+def _tiles(p: Problem, target: Target, max_sums: int) -> tuple[GemmTile, ...]:
+    """Those whose sums fit the registers."""
+    table = target.machine.tiles
+    tiles = _TENSOR_CORE_TILES if target.vendor == "nvidia" else (*table.gemm, *_SMALL_TILES)
+    if _is_nvidia_tf32(p, target) and min(p.m, p.n) > _MAX_ONE_WARP_SIDE:
+        tiles = _TF32_TILES
+    is_plain = max_sums == _MAX_SUMS and p.operand_type.itemsize == 2 and not (p.extras or p.ragged)
+    if is_plain and fits_buffers(target, p.largest_span(split_k=1) * p.sum_type.itemsize):
+        whole = (t for t in table.plain_gemm if not (p.m % t.rows or p.n % t.columns or p.k % _MAX_DEPTH))
+        return (*whole, *tiles)
+    return tuple(tile for tile in tiles if tile.rows * tile.columns <= max_sums)
 
 
 def _covering(size: int) -> int:
@@ -113,10 +140,9 @@ def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> l
     """All that fit the chip, the best first. A heavy epilogue needs registers beside those of the sums."""
     itemsize, max_sums, tilings = p.operand_type.itemsize, _max_sums(p, target, is_heavy), []
     depth = max((64 if target.matrix_unit == "wmma" else 128) // itemsize, _MIN_TILE_SIDE)
-    is_tf32 = uses_tf32(target, p.operand_type, p.exact)
-    tiles = _TF32_TILES if is_tf32 and min(p.m, p.n) > _MAX_ONE_WARP_SIDE else _TILES[target.matrix_unit]
+    is_tf32, tiles = _is_nvidia_tf32(p, target), _tiles(p, target, max_sums)
     if (side := _covering(max(p.m, p.n))) <= _MAX_ONE_WARP_SIDE:
-        tiles, depth = (_Tile(side, side, warps=1),), max(min(depth, _covering(p.k)), 32 // itemsize)
+        tiles, depth = (GemmTile(side, side, warps=1),), max(min(depth, _covering(p.k)), 32 // itemsize)
     depth = gcd(depth, p.segment_length)
     for rows, columns, warps in tiles:
         stage_bytes = _stage_bytes(p, rows, columns, depth)
@@ -126,7 +152,7 @@ def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> l
             buffers = stages
         else:
             stages, buffers = 2, 3 if target.family == "cdna4" else 1
-        if buffers * stage_bytes <= target.lds_bytes and rows * columns <= max_sums:
+        if buffers * stage_bytes <= target.lds_bytes:
             tiling = MatrixUnit(rows=rows, columns=columns, depth=depth, warps=warps, stages=stages)
             splits = (replace(tiling, split_k=n) for n in _split_ks(p, depth))
             tilings += [_with_tf32_stages(p, t, target) if is_tf32 else t for t in splits]
