@@ -3,6 +3,7 @@
 The counts are static: a branch inside the loop counts as if every trip took it.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ _INSTRUCTION = re.compile(r"(?:@!?%\w+\s+)?([a-z][\w.:]*)\s*(.*)")
 _BRANCH = re.compile(r"s_c?branch|bra\b")
 _MATRIX = re.compile(r"v_mfma|v_wmma|mma\.|wgmma\.mma|tcgen05\.mma")
 _MFMA_SIDE = re.compile(r"v_mfma_\w+?_(\d+)x")
+_SHAPE = re.compile(r"(\d+)[xn](\d+)[xk](\d+)")
+_WARPGROUP = 4  # the warps that share a wgmma
 _ISSUE_CYCLES = 4  # CDNA issues a wave's 64 lanes over four cycles
 
 
@@ -29,6 +32,21 @@ class Mix(NamedTuple):
     def matrix_instructions(self) -> int:
         return self.count(_MATRIX)
 
+    @property
+    def other_instructions(self) -> int:
+        """All but the matrix unit's. PTX's moves are left out, since ptxas drops nearly all."""
+        return self.instructions - self.matrix_instructions - self.count(r"mov\.")
+
+    @property
+    def multiply_adds(self) -> int:
+        """Those of one wave's matrix instructions."""
+        total = 0
+        for opcode, count in self.opcodes.items():
+            if _MATRIX.match(opcode) and (shape := _SHAPE.search(opcode)):
+                waves = _WARPGROUP if opcode.startswith("wgmma") else 1
+                total += count * math.prod(map(int, shape.groups())) // waves
+        return total
+
     def count(self, pattern: str | re.Pattern[str]) -> int:
         """The instructions whose opcode starts with a match of `pattern`."""
         return sum(count for opcode, count in self.opcodes.items() if re.match(pattern, opcode))
@@ -38,7 +56,7 @@ class Mix(NamedTuple):
         """The MFMAs' part of the cycles, at 32 for a 32x32, 16 for a 16x16, and 4 for any other instruction."""
         sides = ((_MFMA_SIDE.match(opcode), count) for opcode, count in self.opcodes.items())
         mfma = sum(int(side[1]) * count for side, count in sides if side)
-        return mfma / (mfma + _ISSUE_CYCLES * (self.instructions - self.matrix_instructions))
+        return mfma / (mfma + _ISSUE_CYCLES * self.other_instructions)
 
 
 def whole_kernel(assembly: str) -> Mix:

@@ -9,7 +9,7 @@ from hlocc.intmath import ceil_div, round_up
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 
-_SIMDS = 4  # in a CDNA compute unit, a pair of RDNA ones, or an NVIDIA multiprocessor
+SIMDS = 4  # in a CDNA compute unit, a pair of RDNA ones, or an NVIDIA multiprocessor
 _AMD_METADATA_NOTE = 32
 _CUBIN_REGISTERS, _CUBIN_STACK_BYTES = 0x2F, 0x11  # attributes in .nv.info
 _CUBIN_SIZED_FORM = 4  # the only form of attribute that has a body
@@ -90,13 +90,13 @@ def _occupancy(used: Resources, block: int, target: Target) -> int:
     waves = min(simd.waves, simd.registers // round_up(max(used.registers, 1), simd.register_granule))
     if target.wave_size == 64 and used.scalar_registers:
         waves = min(waves, _GCN_SCALAR_REGISTERS // used.scalar_registers)
-    blocks = waves * _SIMDS // waves_per_block
+    blocks = waves * SIMDS // waves_per_block
     if target.vendor == "nvidia":
         by_lds = (target.lds_bytes + _NVIDIA_RESERVED_LDS) // (used.lds_bytes + _NVIDIA_RESERVED_LDS)
         blocks = min(blocks, by_lds, 32 if simd.waves == 16 else 16)
     else:
-        units = 1 if target.wave_size == 64 else 2
+        units = target.units_per_block
         blocks = min(blocks, units * target.lds_bytes // max(used.lds_bytes, 1))
         if waves_per_block > 1:
             blocks = min(blocks, units * _AMD_BARRIERS)
-    return ceil_div(blocks * waves_per_block, _SIMDS)
+    return ceil_div(blocks * waves_per_block, SIMDS)
