@@ -126,7 +126,10 @@ def test_inspect_says_why_each_collective_is_there(tmp_path):
     (tmp_path / "m.hlo").write_text(SUMMED)
     output = CliRunner().invoke(app, ["inspect", str(tmp_path / "m.hlo"), "-t", "cpu", "--partition"]).output
     row = " ".join(output.partition("  why  ")[2].splitlines()[1].split())
-    assert row.startswith("reduce-scatter 1.0 KiB 4 dot y is [{}, {}] in terms over")
+    assert (
+        row.startswith("all-to-all 512 B 4 parameter x is [{}, {axis0, axis1}];")
+        and "operand 0 of dot y" in row
+    )
 
 
 @pytest.mark.parametrize(
