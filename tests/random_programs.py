@@ -587,6 +587,9 @@ class Scope:
     def scan_positions(self, x):
         return self._of_scan(random_scans.scan_positions(self, x))
 
+    def unrolled_caches(self, x):
+        return self._of_scan(random_scans.unrolled_caches(self, x))
+
     def scan_pair(self, x):
         return self._of_scan(random_scans.scan_pair(self, x))
 

@@ -179,6 +179,24 @@ def scan_caches(scope, x):
     return build.pack([value, build.transpose(stack, undo) if undo else stack])
 
 
+def unrolled_caches(scope, x):
+    """Layers that update their slices of a stack, and write them back or stack them. Some take another's slice."""
+    if not fits(scope, x):
+        return None
+    rng, layers, axis = scope.rng, scope.rng.randint(2, 3), scope.rng.randint(0, len(x.dims) - 1)
+    first = latest = scope.leaf(Shape(dtypes.S32, with_size(x.dims, axis, layers)))
+    value, pieces = scope.converted(x, dtypes.S32), []
+    is_stacked = rng.random() < 0.5
+    for layer in range(layers):
+        source = first if is_stacked or rng.random() < 0.5 else latest
+        taken, put = (layer if rng.random() < 0.9 else rng.randrange(layers) for _ in range(2))
+        new = _updated(scope, layer_of(source, axis, number(taken)))
+        value, latest = scope.binary(value, new), with_layer(latest, axis, number(put), new)
+        scope.pool.append(value)
+        pieces.append(build.reshape(new, with_size(x.dims, axis, 1)))
+    return build.pack([value, build.concatenate(pieces, axis) if is_stacked else latest])
+
+
 def scan_pair(scope, x):
     """A loop that stacks values of its body, and a second loop that reads them, as under `grad`."""
     if not fits(scope, x):

@@ -25,7 +25,7 @@ from hlocc.passes.context import Context
 from hlocc.passes.dumps import Dumps
 from hlocc.passes.expand import expand
 from hlocc.passes.folding import fold_constants
-from hlocc.passes.guarded_writes import narrow_guards
+from hlocc.passes.guarded_writes import WRITES, narrow_guards
 from hlocc.passes.inline import inline
 from hlocc.passes.layout import choose_layouts
 from hlocc.passes.loops.bookkeeping import hoist_bookkeeping
@@ -74,11 +74,13 @@ def _rematerialize(module: Module, context: Context) -> None:
     rematerialize(module, context, fusible_scores if context.enables("attention") else lambda *_: [])
 
 
-def _on_loops(run: Callable[[Module, Context], None]) -> Pass:
-    """Returns a pass that runs only on a module with loops, and tidies up for the next."""
+def _on_loops(run: Callable[[Module, Context], None], *others: str) -> Pass:
+    """Returns a pass that runs only on a module with loops or these other ops, and tidies up for the next."""
 
     def tidily(module: Module, context: Context) -> None:
-        if any(inst.opcode == "loop" for each in module.computations() for inst in each.instructions):
+        if any(
+            inst.opcode in ("loop", *others) for each in module.computations() for inst in each.instructions
+        ):
             run(module, context)
             if context.enables("simplify"):
                 simplify(module)
@@ -103,7 +105,7 @@ PASSES = {
     "barriers": Pass(lambda module, _: narrow_barriers(module, barriers_on_scores), optional=True),
     "guarded-writes": Pass(lambda module, _: narrow_guards(module), optional=True),
     "loops": _on_loops(optimize_loops),
-    "stacks-in-place": _on_loops(lambda module, _: update_stacks_in_place(module)),
+    "stacks-in-place": _on_loops(lambda module, _: update_stacks_in_place(module), *WRITES),
     "hoist-bookkeeping": _on_loops(lambda module, _: hoist_bookkeeping(module)),
     "rematerialize": _on_loops(_rematerialize),
     "sink-invariants": _on_loops(lambda module, _: sink_invariants(module)),

@@ -78,13 +78,47 @@ def test_each_kind_of_loop(loop):
     assert_in_place(lambda *args: loop(scatter, *args), ARGS)
 
 
-@pytest.mark.parametrize("loop", [as_xs_and_ys, in_two_loops])
+@pytest.mark.parametrize("loop", [as_xs_and_ys, as_state, in_two_loops])
 def test_layers_on_an_inner_axis(loop):
     def function(cache, x, positions):
         cache, x = loop(scatter, cache.swapaxes(0, 1), x, positions)
         return cache.swapaxes(0, 1), x
 
     assert_in_place(function, (CACHE.swapaxes(0, 1).copy(), *ARGS[1:]))
+
+
+def attending(x, cache, positions):
+    cache = scatter(cache, x, positions)
+    return jax.nn.dot_product_attention(x[:, None, None], cache[:, :, None], cache[:, :, None])[
+        :, 0, 0
+    ], cache
+
+
+def written_back(cache, x, positions):
+    for n in range(len(cache)):
+        x, new = attending(x, cache[n], positions)
+        cache = cache.at[n].set(new)
+    return cache, x
+
+
+def stacked_again(cache, x, positions):
+    layers = list(cache)
+    for n, old in enumerate(layers):
+        x, layers[n] = attending(x, old, positions)
+    return jnp.stack(layers), x
+
+
+def stacked_in_a_loop(cache, x, positions):
+    return lax.fori_loop(0, 2, lambda i, state: stacked_again(*state, positions + i), (cache, x))
+
+
+def two_layers_a_trip(cache, x, positions):
+    return lax.scan(lambda x, c: attending(x, c, positions), x, cache, unroll=2)[::-1]
+
+
+@pytest.mark.parametrize("function", [written_back, stacked_again, stacked_in_a_loop, two_layers_a_trip])
+def test_unrolled_layers(function):
+    assert_in_place(function, (normal(4, *CACHE.shape[1:]), *ARGS[1:]))
 
 
 def test_a_cache_that_is_only_read_is_forwarded():

@@ -43,9 +43,13 @@ def _structure(computation: Computation) -> Any:
 def dce(module: Module) -> None:
     """Removes what neither the root nor a side effect needs."""
     for computation in module.computations():
-        live = {computation.root, *computation.parameters}
-        for inst in reversed(computation.instructions):
-            if inst in live or inst.has_side_effect():
-                live.add(inst)
-                live.update(inst.operands)
-        computation.instructions = [inst for inst in computation.instructions if inst in live]
+        remove_dead(computation)
+
+
+def remove_dead(computation: Computation) -> None:
+    live = {computation.root, *computation.parameters}
+    for inst in reversed(computation.instructions):
+        if inst in live or inst.has_side_effect():
+            live.add(inst)
+            live.update(inst.operands)
+    computation.instructions = [inst for inst in computation.instructions if inst in live]

@@ -8,23 +8,25 @@ Transposes before and after the loop cancel, and stacked results that only repea
 """
 
 from functools import partial
-from math import prod
 
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import users_of
-from hlocc.ir.rewrite import rewrite
 from hlocc.ir.shape import other_axes
-from hlocc.passes.cleanup import dce, through_tuple
+from hlocc.passes.cleanup import dce
 from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.loops.open_loop import OpenLoop, is_pure_loop, rewrite_loops
 from hlocc.passes.loops.stacks import Fill, fills, sweep_of
 from hlocc.passes.loops.views import View
 from hlocc.passes.loops.windows import Window
-
-MIN_SLICE_BYTES = (
-    1 << 15
-)  # a smaller one is rewritten within its readers' kernels faster than a launch updates it
-_PICKS = ("dynamic-slice", "slice", "gather")
+from hlocc.passes.loops.write_back import (
+    PICKS,
+    is_plain_write,
+    is_worth_updating,
+    path_to,
+    update_unrolled_layers,
+    views_along,
+    write_directly,
+)
 
 Users = dict[Instruction, list[Instruction]]
 
@@ -33,12 +35,15 @@ def update_stacks_in_place(module: Module) -> None:
     if not any(inst.opcode in WRITES for each in module.computations() for inst in each.instructions):
         return
     for computation in module.computations():
+        update_unrolled_layers(computation)
+    dce(module)
+    for computation in module.computations():
         rewrite_loops(computation, _with_merged_stacks)
     dce(module)
     _cancel_transposes(module.entry)
     dce(module)
     for computation in module.computations():
-        _write_directly(computation)
+        write_directly(computation)
 
 
 # From xs and ys to carried state
@@ -56,7 +61,7 @@ def _with_merged_stacks(inst: Instruction, used: set[int]) -> list[Instruction] 
             read, stack = path[0], path[0].operands[0]
             if not any(x.opcode in WRITES for x in path):
                 known[number] = stack
-            elif read.shape.nbytes >= MIN_SLICE_BYTES:
+            elif is_worth_updating(read):
                 read.operands = (loop.state[number], *Window.of(fill.write).corner())
                 loop.starts[number], has_merged = stack, True
     if not (known or has_merged):
@@ -66,44 +71,12 @@ def _with_merged_stacks(inst: Instruction, used: set[int]) -> list[Instruction] 
 
 def _path_from_input(loop: OpenLoop, fill: Fill) -> list[Instruction] | None:
     """Returns the way to a stacked result's slice from the same slice of an invariant, if it can be in place."""
-    path = _path_to(fill.value)
+    path = path_to(fill.value)
     read = path[0]
     if read.opcode != "dynamic-slice" or read.operands[0] not in loop.outer:
         return None
     is_same_place = read.operands[0].shape == fill.write.shape and fill.sweep.matches(sweep_of(loop, read))
-    return path if is_same_place and _views_along(path) else None
-
-
-def _path_to(value: Instruction) -> list[Instruction]:
-    """Returns the array from which writes and changes of layout make `value`, followed by each of those."""
-    path = [value]
-    while path[-1].opcode in ("reshape", "transpose") or _is_plain_write(path[-1]):
-        path.append(path[-1].operands[0])
-    return path[::-1]
-
-
-def _is_plain_write(inst: Instruction) -> bool:
-    return inst.opcode in WRITES and inst.shape == inst.operands[0].shape and inst.shape.size > 0
-
-
-def _views_along(path: list[Instruction]) -> list[View] | None:
-    """Returns each value on a path from a slice as a view of the stack, if the last lies as the first does."""
-    read, window = path[0], Window.of(path[0])
-    if len(window.starts) != 1 or not read.shape.size:
-        return None
-    [(axis, index)] = window.starts.items()
-    stack = read.operands[0]
-    if read.dims[axis] != 1:
-        return None
-    views = []
-    view: View | None = View(stack, other_axes(stack.shape.rank, [axis]), index)
-    for inst in [build.make("reshape", read, shape=read.shape), *path[1:]]:
-        if (view := view and view.after(inst)) is None:
-            return None
-        views.append(view)
-    last = views[-1]
-    lies_alike = last.is_in_order and prod(last.base.dims[: last.stack_axes[0]]) == prod(stack.dims[:axis])
-    return views if lies_alike else None
+    return path if is_same_place and views_along(path) else None
 
 
 # Transposes around a loop
@@ -144,7 +117,7 @@ def _is_only_indexed(loop: Instruction, number: int) -> bool:
     if op.body.results[number] is value or users_of(op.condition)[op.condition.parameters[number]]:
         return False
     while True:
-        others = [x for x in users[value] if x.opcode not in _PICKS or value in x.operands[1:]]
+        others = [x for x in users[value] if x.opcode not in PICKS or value in x.operands[1:]]
         if len(others) != 1 or others[0].operands.count(value) != 1:
             return False
         [user], place = others, others[0].operands.index(value)
@@ -155,7 +128,7 @@ def _is_only_indexed(loop: Instruction, number: int) -> bool:
             if len(results) != 1:
                 return False
             [value] = results
-        elif _is_plain_write(user) and place == 0:
+        elif is_plain_write(user) and place == 0:
             value = user
         else:
             return False
@@ -195,59 +168,3 @@ def _with_untransposed_state(
     for number in own:
         loop.updated[number] = views[loop.updated[number]].base
     return [build.transpose(x, own[n]) if n in own else x for n, x in enumerate(loop.close(used))]
-
-
-# From writing a slice back to writing the stack
-
-
-def _write_directly(computation: Computation) -> None:
-    writes = [
-        inst
-        for inst in computation.instructions
-        if inst.opcode == "dynamic-update-slice" and inst.operands[1].shape.nbytes >= MIN_SLICE_BYTES
-    ]
-    users = users_of(computation) if writes else {}
-    replacements: dict[Instruction, Instruction] = {}
-    for write in reversed(writes):
-        found = _direct_writes(write, users)
-        if replacements.keys().isdisjoint([*found, write.operands[0]]):
-            replacements |= found
-    if replacements:
-        rewrite(computation, lambda inst: replacements.get(inst) or through_tuple(inst))
-
-
-def _direct_writes(write: Instruction, users: Users) -> dict[Instruction, Instruction]:
-    """Returns what replaces the write back of an updated slice, and each form of that slice which is read."""
-    stack, path = write.operands[0], _path_to(write.operands[1])
-    read = path[0]
-    if read.opcode != "dynamic-slice" or read.operands[0] is not stack or Window.of(read) != Window.of(write):
-        return {}
-    if (views := _views_along(path)) is None:
-        return {}
-    readers = {
-        value: [x for x in users[value] if x is not following or x.operands.count(value) > 1]
-        for value, following in zip(path, [*path[1:], write])
-    }
-    changes = [n for n, value in enumerate(path) if value.opcode in WRITES]
-    is_read_from = [any(readers[value] for value in path[n:]) for n in changes]
-    if any(is_read_from) and len(users[stack]) > 2:
-        return {}  # another reader of the old stack may have to wait for the new slice
-
-    replacements = {write: build.reshape(views[-1].base, stack.dims)}
-    is_result_read = any(user.opcode != "tuple" for user in users[write])
-    is_result_written = any(user.opcode in (*WRITES, "loop", "switch") for user in users[write])
-    for place, (value, view) in enumerate(zip(path, views)):
-        later = [is_read or is_result_read for n, is_read in zip(changes, is_read_from) if n > place]
-        replacements[value] = view.read()
-        # Fusion could move a read past a later write, and the whole stack would be copied to keep its old value.
-        if readers[value] and (any(later) or is_result_written):
-            picks = [x for x in readers[value] if x.opcode in _PICKS]
-            if picks != readers[value]:
-                replacements[value] = _stored(replacements[value])
-            else:
-                replacements |= {x: _stored(x.with_operands(x.operands)) for x in picks}
-    return replacements
-
-
-def _stored(value: Instruction) -> Instruction:
-    return build.element(build.make("barrier", value), 0)
