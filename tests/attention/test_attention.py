@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attentions import SPELLINGS, causal, distance, forms, inputs, mix, optimized, scores, with_gradient
-from support import TARGETS, assert_matches_xla
+from support import TARGETS, assert_matches_xla, normal
 
 import hlocc
 
@@ -142,6 +142,13 @@ def test_logsumexp_comes_from_the_kernel():
         return mix(jax.nn.softmax(s), v), jax.nn.logsumexp(s, -1).transpose(2, 0, 1)
 
     check_fused(attention, *inputs()[:3])
+
+
+def test_a_bias_that_an_earlier_dot_gives():
+    def attention(q, k, v, pairs, projection):
+        return mix(jax.nn.softmax(jnp.einsum("bqkc,ch->bhqk", pairs, projection) + scores(q, k)), v)
+
+    check_fused(attention, *inputs()[:3], normal(2, 70, 83, 4), normal(4, 2))
 
 
 def test_slices_of_one_projection_are_not_copied():

@@ -16,7 +16,7 @@ from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import post_order, users_of
 from hlocc.kernels.attention.match.building import Builder, successors_of
 from hlocc.kernels.attention.match.masks import sink_masks
-from hlocc.kernels.attention.match.matching import match
+from hlocc.kernels.attention.match.matching import Match, match
 from hlocc.kernels.attention.match.region import Region, is_transparent
 from hlocc.kernels.attention.match.saved import match_saved, shifted_exponential
 from hlocc.kernels.attention.match.splitting import split_shared_sums, split_sinks
@@ -60,33 +60,43 @@ def fusible_scores(computation: Computation, among: Collection[Instruction]) -> 
     return [inst for inst, copy in copies.items() if copy in fusible and inst in among]
 
 
-def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
+def _matches(computation: Computation, module: Module) -> list[Match]:
+    """The attentions that can be fused. Each of the others gets a note."""
     users = users_of(computation)
     users[computation.root].append(build.pack([computation.root]))
     order = {inst: number for number, inst in enumerate(computation.instructions)}
     order[users[computation.root][-1]] = len(order)
-    replacements: dict[Instruction, Instruction] = {}
-    taken: set[Instruction] = set()
-    matches, exponentiated = [], _exponentiated(computation)
-    for dot in _exponentiated_dots(computation):
+    exponentiated, matches, taken = _exponentiated(computation), [], set[Instruction]()
+    failures: dict[
+        Instruction, tuple[Instruction, str]
+    ] = {}  # for each softmax, its first dot and the reason
+    # Of several dots that are added up before one softmax, the first that can be gives the scores. Others are biases.
+    for dot in sorted(_exponentiated_dots(computation), key=lambda dot: not _is_batched(dot)):
         region = Region(dot, users)
-        # A second dot that is added to the scores is a bias, and belongs to the same attention.
         shifted = shifted_exponential(region)
         marks = [shifted] if shifted else region.maxima or region.reductions
-        if joined := [x for x in region.consumers if x.opcode == "concatenate" and x in exponentiated]:
-            if taken.isdisjoint(joined) and dot.op_as(ops.Dot).lhs_batch_dims:
-                module.notes.append((dot.location, f"attention is not fused: {_JOINED}"))
-            taken.update(joined)
-        if not (shifted or region.has_softmax()) or not taken.isdisjoint(marks):
-            continue
-        taken.update(marks)
-        try:
-            found = match_saved(region, shifted, order) if shifted else match(region, order)
-        except NotFusedError as reason:
-            if region.has_values() or dot.op_as(ops.Dot).lhs_batch_dims:
-                module.notes.append((dot.location, f"attention is not fused: {reason}"))
-            continue
-        matches.append(found)
+        if not (shifted or region.has_softmax()):
+            joined = [x for x in region.consumers if x.opcode == "concatenate" and x in exponentiated]
+            if joined and _is_batched(dot):
+                failures.setdefault(joined[0], (dot, _JOINED))
+        elif taken.isdisjoint(marks):
+            try:
+                matches.append(match_saved(region, shifted, order) if shifted else match(region, order))
+                taken.update(marks)
+            except NotFusedError as reason:
+                if region.has_values() or _is_batched(dot):
+                    failures.setdefault(marks[0], (dot, str(reason)))
+    unfused = (failure for mark, failure in failures.items() if mark not in taken)
+    module.notes += [(dot.location, f"attention is not fused: {reason}") for dot, reason in unfused]
+    return matches
+
+
+def _is_batched(dot: Instruction) -> bool:
+    return bool(dot.op_as(ops.Dot).lhs_batch_dims)
+
+
+def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
+    matches, replacements = _matches(computation, module), dict[Instruction, Instruction]()
     successors = {inst: user for found in matches for inst, user in successors_of(found).items()}
     for found in matches:
         builder, dot = Builder(found, successors, context.target), found.region.dot
