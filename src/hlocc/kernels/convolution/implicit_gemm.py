@@ -8,16 +8,28 @@ arguments, so that a network needs only a few variants.
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from typing import NamedTuple
 
 from hlocc.dsl import TritonSource
-from hlocc.dsl.triton import Code, Hook, Template, amd, element_type, pointer_type
+from hlocc.dsl.triton import (
+    Code,
+    Hook,
+    Template,
+    amd,
+    apply_function,
+    element_type,
+    from_storage,
+    pointer_type,
+    rounded,
+)
 from hlocc.intmath import ceil_div, log2, next_power_of_two
 from hlocc.ir import DType
 from hlocc.ir.convolution import FORWARD, Convolution
-from hlocc.ir.dtypes import F32
+from hlocc.ir.dtypes import F16, F32
 from hlocc.ir.shape import row_major_strides
 from hlocc.kernels.convolution.op import MAX_NARROW_SIZE, ImplicitGemmPlan
 from hlocc.kernels.precision import TF32_UNBIASING, dot_precision, uses_tf32
+from hlocc.loops.scalar import Function
 from hlocc.plan.spec import TritonKernel
 from hlocc.targets import Target
 
@@ -51,7 +63,8 @@ _KERNEL = Template("""
         total = tl.dot(left if $IS_FORWARD else tl.trans(left), right, total, input_precision="$PRECISION")
     row = row_block * $ROWS + tl.arange(0, $ROWS)[:, None]
     offset = (split * rows + row).to($INDEX) * pitch + column
-    address, value, mask = result + offset, total.to($RESULT), (row < rows) & is_feature
+    mask = (row < rows) & is_feature
+    address, value = result + offset, $finished(total).to($RESULT)
     $store(address, value, mask)
 """)
 
@@ -83,11 +96,20 @@ _PATCH = Template("""
 """)
 
 
+class Extra(NamedTuple):
+    """An array that the epilogue reads."""
+
+    dtype: DType
+    is_whole: bool  # else it has one element for each feature
+
+
 @dataclass(frozen=True)
 class ImplicitGemm(TritonKernel):
     convolution: Convolution
     plan: ImplicitGemmPlan
     result_type: DType
+    epilogue: Function | None = None
+    extras: tuple[Extra, ...] = ()
 
     def emit(self, name: str, target: Target) -> TritonSource:
         c, plan, code = self.convolution, self.plan, Code(target)
@@ -124,17 +146,33 @@ class ImplicitGemm(TritonKernel):
                 amd.program_id, code, target.dies, "row_blocks * column_blocks * groups * splits"
             ),
             "store": partial(amd.store_tile, code),
+            "finished": partial(self._finished, code),
             "divmod": partial(_divmod, code),
         }
         _KERNEL.expand(code, hooks)
         symbol = "convolution" if is_forward else "convolution_filter_gradient"
-        function = code.kernel(symbol, ["input", "other", "result", *scalars])
-        pointers = tuple(map(pointer_type, (c.dtype, c.dtype, self.result_type)))
+        extras = [f"extra{number}" for number in range(len(self.extras))]
+        function = code.kernel(symbol, ["input", "other", *extras, "result", *scalars])
+        types = (c.dtype, c.dtype, *(extra.dtype for extra in self.extras), self.result_type)
+        pointers = tuple(map(pointer_type, types))
         grid = (row_blocks * column_blocks * c.groups * plan.splits, 1, 1)
         source = TritonSource(function, pointers, tuple(scalars.values()), {}, grid, plan.warps, plan.stages)
         options = amd.gemm_options(target, c.dtype, sums=plan.rows * plan.columns, depth=plan.depth)
+        if self.epilogue:  # it names its FMAs
+            options["enable_fp_fusion"] = False
         uses_buffers = amd.fits_buffers(target, largest * plan.splits * F32.itemsize)
         return source._replace(backend_options=tuple(options.items()), uses_buffers=uses_buffers)
+
+    def _finished(self, code: Code, total: str) -> str:
+        if not self.epilogue:
+            return total
+        dtype = self.epilogue.nodes[0].dtype
+        args = [rounded(total, dtype) if dtype is F16 else total]
+        for number, extra in enumerate(self.extras):
+            place = "offset, mask" if extra.is_whole else "column, is_feature"
+            args.append(from_storage(f"tl.load(extra{number} + {place})", extra.dtype))
+        [value] = apply_function(code, self.epilogue, args)
+        return value
 
     def _sizes(self, channel_vector: int) -> dict[str, Sizes]:
         c, (rows, terms) = self.convolution, self.convolution.rows_and_terms

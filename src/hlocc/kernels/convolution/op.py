@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from math import prod
 
-from hlocc.ir import DType, Instruction, Shape, dtypes, ops
-from hlocc.ir.array import Array, full, iota, operands_of, where
+from hlocc.ir import Computation, DType, Instruction, Shape, dtypes, ops
+from hlocc.ir.array import Array, full, iota, make, operands_of, where
 from hlocc.ir.convolution import FILTER_GRADIENT, FORWARD, INPUT_GRADIENT, Algorithm, Convolution
 from hlocc.ir.ops.rules import require
 
+KERNEL_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)  # those of the generated GPU kernels
 MAX_NARROW_SIZE = 1 << 30  # elements that a GPU kernel can index with 32 bits, with room for the padding
 
 
@@ -60,10 +61,13 @@ def _patch_positions(c: Convolution) -> Array:
     return where(inside, position, -1).reshape([c.groups, c.pixels, c.patch])
 
 
-@ops.define("planned-convolution", 2)
+@ops.define("planned-convolution", ops.ONE_OR_MORE)
 class PlannedConvolution(ops.InternalOp):
+    """After its two factors come the epilogue's arrays, each a vector of features or as large as the result."""
+
     convolution: Convolution
     plan: ImplicitGemmPlan | DepthwisePlan | CpuPlan | Algorithm
+    epilogue: Computation | None = None  # of an element of the result, and one of each further operand
 
     @property
     def factor_type(self) -> DType:
@@ -76,6 +80,14 @@ class PlannedConvolution(ops.InternalOp):
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         c, plan = self.convolution, self.plan
         *factors, result = c.operand_and_result_dims
+        extras = self.epilogue.parameters[1:] if self.epilogue else []
+        require(len(operands) == len(factors) + len(extras), "wrong number of operands")
+        require(
+            not self.epilogue or isinstance(plan, ImplicitGemmPlan), "only an implicit GEMM has an epilogue"
+        )
+        for operand, extra in zip(operands[len(factors) :], extras):
+            fits = operand.dtype is extra.dtype and operand.size in (result[-1], prod(result))
+            require(fits, "an operand does not fit the epilogue")
         for operand, dims in zip(operands, factors):
             require(operand.dtype is c.dtype and operand.size == prod(dims), "an operand does not fit")
         splits = 1 if isinstance(plan, Algorithm) else plan.splits
@@ -85,7 +97,7 @@ class PlannedConvolution(ops.InternalOp):
     def decompose(self, inst: Instruction) -> Instruction:
         """A matrix product for each group. The first part of a split sum takes all the terms."""
         c, plan = self.convolution, self.plan
-        first, second = (x.astype(c.sum_type) for x in operands_of(inst))
+        first, second = (x.astype(c.sum_type) for x in operands_of(inst)[:2])
         is_library, positions = isinstance(plan, Algorithm), _patch_positions(c)
 
         def by_group(x: Array) -> Array:
@@ -102,4 +114,9 @@ class PlannedConvolution(ops.InternalOp):
         result = (patches if c.kind == FORWARD else patches.mT) @ by_group(second)
         result = result.mT if is_library and c.kind == FILTER_GRADIENT else result.move_axis(0, 1)
         parts = result.flatten().pad([0], [inst.shape.size - result.size])
+        if self.epilogue:
+            dims = (parts.size // c.output_dims[-1], c.output_dims[-1])
+            arrays = [parts.astype(self.epilogue.parameters[0].dtype), *operands_of(inst)[2:]]
+            arrays = [x.reshape((x.size // dims[1], dims[1])).broadcast(dims) for x in arrays]
+            parts = make(ops.Map(to_apply=self.epilogue), *arrays)
         return parts.reshape(inst.dims).astype(inst.dtype).inst

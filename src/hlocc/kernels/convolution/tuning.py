@@ -14,6 +14,8 @@ from hlocc.targets import Target
 MAX_THIN_GROUP = 8  # channels times features; with no more, a matrix tile would be mostly padding
 MAX_STENCIL_TERMS = 49
 MIN_CHANNELS = 8  # that a matrix kernel loads well
+MIN_EPILOGUE_SIZE = 1 << 19  # elements of a result that repays one more kernel to compile
+MAX_EPILOGUE_OPS, MAX_EPILOGUE_ARRAYS = 32, 1  # an array like the result takes as many registers as that
 _MIN_TERMS_PER_SPLIT = 512
 _CPU_BLOCKS_WANTED = 16
 

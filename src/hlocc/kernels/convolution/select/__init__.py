@@ -5,16 +5,16 @@ from math import prod
 from hlocc.ir import Instruction, Module, build, dtypes, ops
 from hlocc.ir.rewrite import rewrite_module
 from hlocc.kernels.convolution import tuning
-from hlocc.kernels.convolution.op import MAX_NARROW_SIZE
+from hlocc.kernels.convolution.op import KERNEL_TYPES, MAX_NARROW_SIZE
+from hlocc.kernels.convolution.select.epilogues import fuse_epilogues
 from hlocc.kernels.convolution.select.generated import as_depthwise, as_gemm
 from hlocc.kernels.convolution.select.hoisting import hoist_filters
 from hlocc.kernels.convolution.select.library import Library
 from hlocc.kernels.convolution.select.patches import as_dot, convolution_as_product
 from hlocc.kernels.convolution.select.recognition import recognize
 from hlocc.kernels.convolution.select.stencils import as_stencil
+from hlocc.passes.cleanup import dce
 from hlocc.passes.context import Context
-
-_KERNEL_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)
 
 
 def select_convolutions(module: Module, context: Context) -> None:
@@ -24,6 +24,10 @@ def select_convolutions(module: Module, context: Context) -> None:
     rewrite_module(
         module, lambda inst: _select(inst, context, library) if inst.opcode == "convolution" else None
     )
+    dce(module)
+    if context.enables("epilogues"):
+        fuse_epilogues(module)
+        dce(module)
     if context.enables("loops"):
         hoist_filters(module)
 
@@ -32,7 +36,7 @@ def _select(inst: Instruction, context: Context, library: Library) -> Instructio
     arrays, target = (inst, *inst.operands), context.target
     if not all(x.shape.size for x in arrays):
         return build.full(inst.shape, 0)
-    has_kernel = all(x.dtype in _KERNEL_TYPES for x in arrays)
+    has_kernel = all(x.dtype in KERNEL_TYPES for x in arrays)
     if not (has_kernel or all(x.dtype is dtypes.F64 for x in arrays)):
         return convolution_as_product(inst, stores_patches=True)
     call, order = recognize(inst)

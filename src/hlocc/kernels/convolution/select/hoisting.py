@@ -1,12 +1,10 @@
 """Prepares a fixed filter once, in front of the loop that uses it, as in a diffusion model's sampler."""
 
 from hlocc.ir import Instruction, Module, ops
-from hlocc.passes.cleanup import dce
 from hlocc.passes.loops.open_loop import OpenLoop, rewrite_loops
 
 
 def hoist_filters(module: Module) -> None:
-    dce(module)
     for computation in module.computations():
         rewrite_loops(computation, _with_prepared_filters)
 
