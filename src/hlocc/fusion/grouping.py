@@ -1,5 +1,6 @@
 """Merges stages into kernels: producers with their consumers, and readers of one large array."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -20,6 +21,7 @@ _MAX_BUFFERS = 48
 _MAX_REDUCTIONS = 8
 _MAX_SEARCH = 128  # groups visited to rule out a cycle; past that, a merge is refused
 _MIN_SHRINKAGE = 32  # from a kernel's domain to a result that counts as small
+_MAX_STRIP_LOADS = 3  # of one array, for one element
 _RECENT_READERS = 4
 _MAX_TWO_WAY_COLUMNS = 8192  # columns whose sums fit in one block's registers
 _MIN_TWO_WAY_BATCHES = 128
@@ -231,6 +233,8 @@ class Grouping:
         if not levels <= reduced | {None}:
             return False
         if needs_strips or len(runs) > 1:
+            if any(map(_is_costly_in_each_pass, stages)):
+                return False
             return COLUMN not in reduced and len(runs) <= 2 and Strips(*domain, max(runs)).suit(self._target)
         if {ROW, COLUMN} <= reduced:
             fewest = _MIN_TWO_WAY_BATCHES if self._target.is_gpu else 2
@@ -271,6 +275,13 @@ def _reach(
             found[group] = None
             pending.extend(neighbours(group))
     return sorted(found, key=lambda group: group.order)
+
+
+def _is_costly_in_each_pass(stage: Stage) -> bool:
+    """Whether it loads too much for a strip to hold, as a pooling window does, and so had better be stored first."""
+    loads = Counter(node.buffer for node in stage.body.nodes if node.op == "load")
+    large = (count for n, count in loads.items() if stage.inputs[n].shape.size >= stage.body.elements)
+    return max(large, default=0) > _MAX_STRIP_LOADS
 
 
 def _small_enough(stages: list[Stage], bodies: list[Body]) -> bool:
