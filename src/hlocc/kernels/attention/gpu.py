@@ -43,7 +43,7 @@ from hlocc.kernels.attention.form import (
     matrices_along,
     pairs_of,
 )
-from hlocc.kernels.attention.tuning import MAX_TESTED_BLOCKS, MIN_TILE, Tiles, padded
+from hlocc.kernels.attention.tuning import MAX_TESTED_BLOCKS, MAX_WHOLE_DEPTH, MIN_TILE, Tiles, padded
 from hlocc.kernels.fp8 import decoded
 from hlocc.kernels.precision import TF32_UNBIASING, dot_precision, uses_tf32
 from hlocc.loops.index import Index
@@ -221,11 +221,17 @@ class _Program:
         assert isinstance(self.form, Gradient)
         if not (self.form.output and self.form.upstream):
             return self._saved("row-delta")
-        output, gradient = (self._matrix(matrix, ROW) for matrix in (self.form.output, self.form.upstream[0]))
-        # The delta cancels against `upstream`, so it takes the gradient as the matrix unit does.
-        if self._is_truncated(self.form.upstream[0]):
-            gradient = f"({gradient}.to(tl.int32, bitcast=True) & {_TF32_BITS}).to(tl.float32, bitcast=True)"
-        return self._unbiased(f"tl.sum({output} * {gradient}.to(tl.float32), 1)", self.form.upstream[0])
+        output, gradient = self.form.output, self.form.upstream[0]
+        # A deep head is read a part at a time, to fit the registers.
+        width = self._part(output)[1] if output.depth > MAX_WHOLE_DEPTH else padded(output.depth)
+        sums = []
+        for start in range(0, output.depth, width):
+            left, right = (self._matrix(matrix, ROW, (str(start), width)) for matrix in (output, gradient))
+            # The delta cancels against `upstream`, so it takes the gradient as the matrix unit does.
+            if self._is_truncated(gradient):
+                right = f"({right}.to(tl.int32, bitcast=True) & {_TF32_BITS}).to(tl.float32, bitcast=True)"
+            sums.append(f"tl.sum({left} * {right}.to(tl.float32), 1)")
+        return self._unbiased(f"({' + '.join(sums)})", gradient)
 
     def _logit(self) -> str:
         if mask := self.mask:

@@ -24,7 +24,7 @@ MAX_TESTED_BLOCKS = 4096  # a program tests all its tiles for skipping at once
 MIN_SIDE_TO_BRANCH_ON_MASK = 512
 MAX_DEPTH = 576  # the 512 of a latent or an autoencoder, and 64 more for positions
 MAX_ROWS_TO_DEQUANTIZE = 512  # with more, computing the keys and values once is faster
-_MAX_WHOLE_DEPTH = 256  # deeper heads are multiplied in chunks
+MAX_WHOLE_DEPTH = 256  # deeper heads are multiplied in chunks
 _TYPICAL_TILE = 64
 _MAX_PLAIN_NODES = 7  # the three matrices, a scale and the softmax
 _WIDE_TILE = 128  # a forward program with no more keys than this takes them in one tile
@@ -149,7 +149,7 @@ def _largest_tiles(form: Form, target: Target, *, depth: int, head_bytes: int, h
     if tiles := _from_table(form, target, head_bytes):
         return tiles
     held = head_bytes * (2 if is_gradient else 1)
-    if target.matrix_unit == "mfma" and depth > _MAX_WHOLE_DEPTH:
+    if target.matrix_unit == "mfma" and depth > MAX_WHOLE_DEPTH:
         return Tiles(64, 32, warps=4, chunk=64, parts=parts)
     if target.matrix_unit == "mfma":
         return Tiles(64, 32 if held <= 512 else 16, warps=4)
@@ -175,8 +175,8 @@ def _from_table(form: Form, target: Target, head_bytes: int) -> Tiles | None:
 def _tensor_core_tiles(form: Form, *, depth: int, head_bytes: int) -> Tiles:
     """The best of a sweep on an H100."""
     is_forward, extents = isinstance(form, Forward), form.scores.extents
-    if depth > _MAX_WHOLE_DEPTH:
-        parts = padded(depth * len(form.products)) // _MAX_WHOLE_DEPTH
+    if depth > MAX_WHOLE_DEPTH:
+        parts = padded(depth * len(form.products)) // MAX_WHOLE_DEPTH
         return Tiles(64, 64 if is_forward else 32, warps=4, stages=3, chunk=64, parts=max(parts, 1))
     if head_bytes > 256:
         return Tiles(64 if is_forward else 32, 32, warps=4, stages=2)
@@ -220,7 +220,7 @@ def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int, target: Target) -> int
     """An upper estimate: the owned matrices, each stage's swept ones and masks, and a tile of weights."""
     masks = _tile_load_bytes(form)
     count = max(len(_matrices(form)) - 1, 2)  # of swept tiles, with one that is also kept transposed
-    if any(matrix.depth > _MAX_WHOLE_DEPTH for matrix in _matrices(form)):
+    if any(matrix.depth > MAX_WHOLE_DEPTH for matrix in _matrices(form)):
         head_bytes //= tiles.parts  # no program loads more than its part at once
         count = len(form.products)
     elif target.vendor == "nvidia" and all(matrix.dtype.bits == 16 for matrix in _matrices(form)):
