@@ -109,8 +109,7 @@ class Builder:
         output, maxima, sums = self._saved(found.saved_maxima) if found.saved_maxima else self._forward()
         over_keys = [use for use in found.gradients if use.over_keys]
         over_rows = [use for use in found.gradients if not use.over_keys]
-        terms = [use.weight for use in (*found.gradients, *found.matrix_sums)]
-        terms += [statistic.form for statistic in found.statistics.values()]
+        terms = found.gradient_weights + [statistic.form for statistic in found.statistics.values()]
         needs_delta = any("row-delta" in term.ops for term in terms)
         statistics = [maxima, sums]
         if over_keys or needs_delta:

@@ -32,6 +32,10 @@ class Match(NamedTuple):
     matrix_sums: Sequence[MatrixSum] = ()
     saved_maxima: Instruction | None = None  # shaped as the scores, if another program ran the forward pass
 
+    @property
+    def gradient_weights(self) -> list[Term]:
+        return [use.weight for use in self.gradients] + [use.weight for use in self.matrix_sums]
+
 
 def match(region: Region, order: dict[Instruction, int]) -> Match:
     views = factors(region.dot, region.matrices[region.dot])
@@ -43,7 +47,7 @@ def match(region: Region, order: dict[Instruction, int]) -> Match:
         raise NotFusedError("the softmax's input depends on another reduction over the keys")
     uses = find_uses(region, order)
     products = uses.products
-    weights = [use.weight for use in (*products, *uses.matrix_sums)]
+    weights = [use.weight for use in products] + [use.weight for use in uses.matrix_sums]
     softmax = Softmax(region.terms, logit, find_sink(logit, weights, region.keys))
 
     plain = [use for use in products if "upstream" not in use.weight.ops]
@@ -103,7 +107,7 @@ def require_no_cycle(found: Match, order: dict[Instruction, int]) -> None:
     ):
         raise NotFusedError("the values depend on the scores")
     inputs = [view.array for view in (*(found.region.upstream or ()), *(s.factor for s in found.gradients))]
-    inputs += loaded(use.weight for use in (*found.gradients, *found.matrix_sums))
+    inputs += loaded(found.gradient_weights)
     results = [*(use.dot for use in found.gradients), *(use.inst for use in found.matrix_sums)]
     if results and reaches(inputs, results):
         raise NotFusedError("one product of the weights depends on another")

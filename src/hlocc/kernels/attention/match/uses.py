@@ -42,8 +42,8 @@ def find_uses(region: Region, order: dict[Instruction, int]) -> Uses:
             else:
                 region.reduction_place(inst)
                 row_reductions.append(inst)
-        except NotFusedError as reason:
-            others[inst] = reason
+        except NotFusedError as error:
+            others[inst] = error
     sums: dict[Instruction, MatrixSum] = {}
     for user, reason in others.items():
         for found in _matrix_sums(region, user):
