@@ -27,3 +27,14 @@ class TritonSource(NamedTuple):
     stages: int
     backend_options: tuple[tuple[str, Any], ...] = ()
     uses_buffers: bool = False  # a promise that every access is within 2 GiB after its pointer
+
+
+class TritonIrSource(NamedTuple):
+    """A module of Triton IR, whose source locations become the binary's line table."""
+
+    text: str
+    symbol: str  # of its one public function, which takes the pointers
+    grid: tuple[int, int, int]
+    warps: int
+    stages: int
+    backend_options: tuple[tuple[str, Any], ...] = ()

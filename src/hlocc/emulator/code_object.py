@@ -42,6 +42,7 @@ class Kernel:
     descriptor: Descriptor
     metadata: dict[str, Any]
     code: Code
+    image: bytes  # the whole file
 
     @property
     def explicit_arguments(self) -> list[tuple[int, int]]:
@@ -58,14 +59,14 @@ class CodeObject:
         self.kernels: dict[str, Kernel] = {}
         self._memory = memory
         try:
-            self._load(ELFFile(io.BytesIO(image)), chip)
+            self._load(ELFFile(io.BytesIO(image)), image, chip)
         except (ELFError, KeyError, ValueError, struct.error) as error:
             raise EmulatorError(f"not a valid AMD code object: {error}") from error
 
     def unload(self) -> None:
         self._memory.free(self._base)
 
-    def _load(self, elf: Any, chip: Chip) -> None:
+    def _load(self, elf: Any, image: bytes, chip: Chip) -> None:
         if elf["e_machine"] != "EM_AMDGPU" or elf["e_type"] != "ET_DYN":
             raise ValueError("it is not a linked amdgcn ELF file")
         metadata = _metadata(elf)
@@ -99,7 +100,9 @@ class CodeObject:
             offset = offsets[entry[".symbol"]]
             descriptor = Descriptor(*struct.unpack_from("<3I4xq20x3I2H", contents, offset))
             code = Code(contents, base, chip, descriptor.wave_size)
-            self.kernels[entry[".name"]] = Kernel(entry[".name"], base + offset, descriptor, entry, code)
+            self.kernels[entry[".name"]] = Kernel(
+                entry[".name"], base + offset, descriptor, entry, code, image
+            )
 
 
 def _metadata(elf: Any) -> dict[str, Any]:

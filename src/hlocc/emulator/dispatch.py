@@ -11,6 +11,7 @@ from hlocc.emulator.faults import EmulatorError, Fault
 from hlocc.emulator.lds import Lds
 from hlocc.emulator.memory import Array, DeviceMemory, Scratch
 from hlocc.emulator.scheduler import Scheduler, WaveOrder
+from hlocc.emulator.source_lines import source_line
 from hlocc.emulator.waves import EXEC, PRIVATE_APERTURE, SCALAR_COLUMNS, SHARED_APERTURE, TTMP, Waves
 
 Extent = tuple[int, ...]  # x, y and z
@@ -131,9 +132,11 @@ class _Dispatch:
         except Fault as fault:
             wave, lane = divmod(fault.thread or 0, kernel.descriptor.wave_size)
             workgroup = tuple(map(int, _coordinates(workgroups[wave // count], self.grid)))
+            line = source_line(kernel.image, scheduler.pc - kernel.code.span[0])
             raise EmulatorError(
                 f"{fault}\n  in kernel {kernel.name}, workgroup {workgroup}, wave {wave % count}, lane {lane}"
                 f"\n  at +{scheduler.pc - entry:#x}: {kernel.code.disassemble(scheduler.pc)[0]}"
+                + (f"\n  from {line}" if line else "")
             ) from None
 
     def _waves(self, workgroups: Array, entry: int, kernarg: int, packet: int) -> Waves:

@@ -23,6 +23,7 @@ FOLDERS = (
     "scan",
     "scatter",
     "sort",
+    "user",
     "wrapping",
 )
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Literal, Protocol, Self
 
 from hlocc.dsl import KernelBuilder, LlvmSource, TritonSource
+from hlocc.dsl.source import TritonIrSource
 from hlocc.targets import Target
 
 # The compiler that takes a kernel's source, which decides the kind of worker that builds it.
@@ -17,7 +18,7 @@ Backend = Literal["llvm", "triton"]
 class KernelSpec(Protocol):
     backend: ClassVar[Backend]
 
-    def emit(self, name: str, target: Target) -> LlvmSource | TritonSource:
+    def emit(self, name: str, target: Target) -> LlvmSource | TritonSource | TritonIrSource:
         """The kernel's source. This runs in a worker, and only if the cache lacks the kernel."""
 
 
@@ -41,9 +42,9 @@ class LlvmKernel(ABC):
 
 
 class TritonKernel(ABC):
-    """The spec of a kernel for a GPU's matrix units."""
+    """The spec of a kernel for a GPU's matrix units, or of a user's own."""
 
     backend: ClassVar[Backend] = "triton"
 
     @abstractmethod
-    def emit(self, name: str, target: Target) -> TritonSource: ...
+    def emit(self, name: str, target: Target) -> TritonSource | TritonIrSource: ...

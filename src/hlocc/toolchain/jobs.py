@@ -60,11 +60,11 @@ def build_kernel(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKer
 
 
 def build_variant(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKernel:
-    from hlocc.dsl.source import TritonSource
+    from hlocc.dsl.source import LlvmSource
     from hlocc.toolchain.triton_backend import compile_triton
 
     source = spec.emit(name, setting.target)
-    assert isinstance(source, TritonSource)
+    assert not isinstance(source, LlvmSource)
     return compile_triton(source, setting)
 
 

@@ -1,4 +1,4 @@
-"""A Triton kernel to machine code. Only workers import this.
+"""A Triton kernel to machine code. Only workers compile.
 
 It runs Triton's stages itself. `triton.compile` would first hash half a gigabyte of libraries, and then
 write every stage to a second cache.
@@ -11,11 +11,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from triton import knobs
 from triton._C.libtriton import ir
-from triton.backends.compiler import GPUTarget
+from triton.backends.compiler import GPUTarget, Language
 from triton.compiler import ASTSource, make_backend
 
-from hlocc.dsl.source import TritonSource
+from hlocc.dsl.source import TritonIrSource, TritonSource
 from hlocc.errors import ToolchainError
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target, parse_target
@@ -24,20 +25,22 @@ from hlocc.toolchain import binaries
 from hlocc.toolchain.cache import cache_key
 from hlocc.toolchain.jobs import Setting, TritonLaunch
 
+Source = TritonSource | TritonIrSource
+
 _TYPE_NAMES = {"i": "i32", "q": "i64", "f": "fp32"}
 _SCRATCH_POINTERS = (("Q", 0), ("Q", 0))  # Triton ends every parameter list with these two
 
 
 def preload(target: Target) -> None:
     importlib.import_module("triton.compiler.code_generator")
-    backend = _backend(target)
+    backend = backend_for(target)
     backend.get_codegen_implementation(backend.parse_options({}))
     backend.get_module_map()
     backend.hash()  # asks ptxas for its version, or loads AMD's code generator
 
 
 @functools.cache
-def _backend(target: Target) -> Any:
+def backend_for(target: Target) -> Any:
     if target.vendor == "amd":
         return make_backend(GPUTarget("hip", representative(target), target.wave_size))
     return make_backend(GPUTarget("cuda", target.capability, target.wave_size))
@@ -65,7 +68,9 @@ def _variant(source: TritonSource) -> str:
     return cache_key(repr((_identity(source.function), _signature(source), constants, settings)))
 
 
-def launch_of(source: TritonSource) -> TritonLaunch:
+def launch_of(source: Source) -> TritonLaunch:
+    if isinstance(source, TritonIrSource):
+        return TritonLaunch(source.symbol, source.grid, _SCRATCH_POINTERS)
     scalars = tuple((_format(scalar), scalar) for scalar in source.scalars)
     return TritonLaunch(_variant(source), source.grid, scalars + _SCRATCH_POINTERS)
 
@@ -87,7 +92,27 @@ def _ast_source(source: TritonSource) -> ASTSource:
     return ASTSource(source.function, signature, source.constants, hints)
 
 
-def compile_triton(source: TritonSource, setting: Setting) -> CompiledKernel:
+def _new_context(backend: Any) -> Any:
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return context
+
+
+def module_from_ast(ast: ASTSource, backend: Any, options: Any) -> Any:
+    functions = backend.get_codegen_implementation(options)
+    return ast.make_ir(backend.target, options, functions, backend.get_module_map(), _new_context(backend))
+
+
+def _module_from_text(text: str, backend: Any) -> Any:
+    path, context = binaries.job_folder() / "kernel.ttir", _new_context(backend)
+    path.write_text(text)
+    module = ir.parse_mlir_module(str(path), context)
+    module.context = context
+    return module
+
+
+def compile_triton(source: Source, setting: Setting) -> CompiledKernel:
     """The result lacks its grid and scalars."""
     # Each release of Triton refuses some older chips when it lowers to LLVM IR. By then it has chosen layouts
     # that use no matrix unit, so the lowering for a near relative serves.
@@ -111,7 +136,7 @@ def _silenced() -> Iterator[None]:
         os.close(errors)
 
 
-def _stages(source: TritonSource, backend: Any, language: Any) -> tuple[Any, dict[str, Any]]:
+def _stages(source: Source, backend: Any) -> tuple[Any, dict[str, Any]]:
     options = backend.parse_options(
         {
             "num_warps": source.warps,
@@ -122,23 +147,24 @@ def _stages(source: TritonSource, backend: Any, language: Any) -> tuple[Any, dic
         }
     )
     stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, language)
+    backend.add_stages(stages, options, Language.TRITON)
     return options, stages
 
 
-def _compile(source: TritonSource, setting: Setting, stand_in: str | None) -> CompiledKernel:
-    target, backend = setting.target, _backend(setting.target)
-    name = f"{source.function.__name__.strip('_')}_{_variant(source)[:16]}"
-    source.function._repr = lambda _: name  # Triton's hook for the symbol
-    ast = _ast_source(source)
-    options, stages = _stages(source, backend, ast.language)
+def _compile(source: Source, setting: Setting, stand_in: str | None) -> CompiledKernel:
+    target, backend = setting.target, backend_for(setting.target)
+    options, stages = _stages(source, backend)
     if stand_in:
-        stages["llir"] = _stages(source, _backend(parse_target(stand_in)), ast.language)[1]["llir"]
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    functions = backend.get_codegen_implementation(options)
-    code = ast.make_ir(backend.target, options, functions, backend.get_module_map(), context)
+        stages["llir"] = _stages(source, backend_for(parse_target(stand_in)))[1]["llir"]
+    if isinstance(source, TritonIrSource):
+        name, code = source.symbol, _module_from_text(source.text, backend)
+    else:
+        name = f"{source.function.__name__.strip('_')}_{_variant(source)[:16]}"
+        source.function._repr = lambda _: name  # Triton's hook for the symbol
+        code = module_from_ast(_ast_source(source), backend, options)
+    # `retarget` hands Triton's LLVM IR to an older LLVM, which may not read its debug information.
+    is_retargeted = target.is_generic or bool(stand_in)
+    knobs.compilation.disable_line_info = is_retargeted or not isinstance(source, TritonIrSource)
     metadata = {"target": backend.target, **options.__dict__}
     binaries.job_folder()
     made = {}
@@ -148,7 +174,7 @@ def _compile(source: TritonSource, setting: Setting, stand_in: str | None) -> Co
             setting.keep(f"{name}.{'ll' if stage == 'llir' else stage}", code)
         if stage == "llir":
             _check_resources(metadata, target)
-            if target.is_generic or stand_in:
+            if is_retargeted:
                 from hlocc.toolchain.retarget import retarget
 
                 code, made["amdgcn"] = retarget(code, name, setting)
