@@ -24,6 +24,7 @@ from hlocc.passes.collectives import combine_collectives, lower_collectives
 from hlocc.passes.context import Context
 from hlocc.passes.dumps import Dumps
 from hlocc.passes.expand import expand
+from hlocc.passes.ffi import describe_ffi_calls
 from hlocc.passes.folding import fold_constants
 from hlocc.passes.guarded_writes import WRITES, narrow_guards
 from hlocc.passes.inline import inline
@@ -66,6 +67,11 @@ class PlanPass(NamedTuple):
     implied_off_by: tuple[str, ...] = ()  # the passes that take this one with them when they are turned off
 
 
+def _describe_host_calls(module: Module, context: Context) -> None:
+    describe_callbacks(module, context)
+    describe_ffi_calls(module)
+
+
 def _expand(module: Module, context: Context) -> None:
     expand(module, context, all_families().expansions, all_families().custom_calls)
 
@@ -91,7 +97,7 @@ def _on_loops(run: Callable[[Module, Context], None], *others: str) -> Pass:
 
 PASSES = {
     "inline": Pass(lambda module, _: inline(module), optional=False),
-    "callbacks": Pass(describe_callbacks, optional=False),
+    "callbacks": Pass(_describe_host_calls, optional=False),
     "collectives": Pass(lower_collectives, optional=False),
     "expand": Pass(_expand, optional=False),
     "constant-folding": Pass(fold_constants, optional=True),

@@ -13,6 +13,9 @@ def initialize() -> None:
     if "cpu" not in platforms:  # callbacks put their arguments there
         jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))
     xla_bridge.register_backend_factory("hlocc", _make_client, fail_quietly=False)
+    from hlocc.pjrt import ffi
+
+    ffi.watch_registrations()  # before a vendor's plugin takes the handlers that wait for it
 
 
 def _make_client() -> Any:

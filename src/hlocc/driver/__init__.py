@@ -15,6 +15,7 @@ from hlocc.ir import Module
 from hlocc.kernels import all_families
 from hlocc.options import Options
 from hlocc.passes.callbacks import CALLBACK_TARGETS
+from hlocc.passes.ffi import FFI_CALL
 from hlocc.pipeline import OPTIONAL_PASSES, checked_pipeline
 from hlocc.program.thunks import Program
 from hlocc.runtime import devices
@@ -56,7 +57,9 @@ def read_module(source: frontend.Source, more_calls: Iterable[str] = (), **setti
     """Parses a program, and refuses any custom call that the compiler lacks, unless it is among `more_calls`."""
     with phase("parse"):
         return frontend.read(
-            source, custom_calls=CALLBACK_TARGETS.union(all_families().custom_calls, more_calls), **settings
+            source,
+            custom_calls=CALLBACK_TARGETS.union(all_families().custom_calls, [FFI_CALL], more_calls),
+            **settings,
         )
 
 

@@ -36,11 +36,14 @@ def make_client() -> Any:
 def _load() -> None:
     from jax._src.lib import xla_client
 
-    from hlocc.pjrt import dlpack, lowerings, platforms
+    from hlocc.pjrt import cudnn_attention, dlpack, ffi, late_rules, lowerings, platforms
     from hlocc.pjrt.plugin import Plugin
 
     plugin = Plugin()
     lowerings.register(plugin.client.target)
+    late_rules.register(plugin.client.target)
+    cudnn_attention.register()
+    ffi.watch_registrations()
     platforms.register(plugin.client.target)
     dlpack.register(plugin.client)
     xla_client.load_pjrt_plugin_with_c_api(PLATFORM, plugin.capsule())

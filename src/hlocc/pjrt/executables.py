@@ -82,7 +82,9 @@ class Executable(bridge.Storage):
     def _compile(self, partitions: int) -> tuple[MemoryKinds, Program]:
         """Compiles without source locations, which double the text to print and parse, unless NaNs are sought."""
         target = self._client.target
-        text, kinds = programs.read_program(self.bytecode, with_locations=config.FIND_NAN.get())
+        text, kinds = programs.read_program(
+            self.bytecode, with_locations=config.FIND_NAN.get(), vendor=target.vendor
+        )
         text, self.callbacks = callbacks.bind(text)
         if target.is_gpu and '_xla_compute_type = "host"' in text:
             _warn("hlocc ignores compute_on('device_host'): the work stays on the GPU")

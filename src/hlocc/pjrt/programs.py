@@ -9,6 +9,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
 from jaxlib.mlir.dialects import stablehlo
 
+from hlocc.pjrt import ffi
 from hlocc.pjrt.placement import MemoryKinds, memory_kinds
 
 _BUILD_OPTIONS, _DEVICE_ASSIGNMENT = 3, 9  # fields of CompileOptionsProto and ExecutableBuildOptionsProto
@@ -17,10 +18,13 @@ _COMPUTATION_DEVICES, _REPLICA_DEVICE_IDS = 3, 1  # of DeviceAssignmentProto and
 _DEFAULT_EFFORTS = {"optimization_level": 0, "memory_fitting_level": 29}  # XLA's EFFORT_UNKNOWN and EFFORT_O2
 
 
-def read_program(bytecode: bytes, with_locations: bool) -> tuple[str, MemoryKinds]:
+def read_program(bytecode: bytes, with_locations: bool, vendor: str | None = None) -> tuple[str, MemoryKinds]:
+    """With a `vendor`, the calls of FFI handlers for its devices are marked for the compiler."""
     with mlir.make_ir_context() as context:
         module: Any = stablehlo.deserialize_portable_artifact(context, bytecode)
         kinds = memory_kinds(module) if b"memory_kind" in bytecode else MemoryKinds()
+        if vendor:
+            ffi.mark_calls(module, bytecode, vendor)
         text = module.operation.get_asm(enable_debug_info=with_locations, assume_verified=True)
         return str(text), kinds
 

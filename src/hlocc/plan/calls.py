@@ -1,4 +1,4 @@
-"""The steps that need no kernel: host callbacks, collectives and slots."""
+"""The steps that need no kernel: host callbacks, FFI handlers, collectives and slots."""
 
 import json
 
@@ -7,15 +7,31 @@ from hlocc.ir import Instruction, ops
 from hlocc.ir.match import combiner_opcode
 from hlocc.passes.callbacks import CALLBACK
 from hlocc.passes.collectives import COLLECTIVES
+from hlocc.passes.ffi import DESCRIBED_FFI_CALL
 from hlocc.plan.builder import Lowering, StepBuilder
 from hlocc.plan.steps import Slot, Step, Tensor
 
 
 def _lower_custom_call(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
     op = inst.op_as(ops.CustomCall)
+    if op.target == DESCRIBED_FFI_CALL:
+        return _lower_ffi_call(inst, operands, b)
     if op.target != CALLBACK:
         raise UnsupportedError(f"{inst.location}: the custom call {op.target} is not supported")
     step = b.call("callback", json.loads(op.backend_config), operands, b.results)
+    step.has_side_effect = inst.has_side_effect()
+    return b.results
+
+
+def _lower_ffi_call(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    """An aliased operand is its result's base. `places` finds each array of the handler among the step's."""
+    config = json.loads(inst.op_as(ops.CustomCall).backend_config)
+    aliases = dict(config.pop("aliases"))
+    read = [number for number in range(len(operands)) if number not in aliases]
+    results = range(len(read), len(read) + len(b.results))
+    places = [results[aliases[n]] if n in aliases else read.index(n) for n in range(len(operands))]
+    step = b.call("ffi", config | {"places": [*places, *results]}, [operands[n] for n in read], b.results)
+    step.bases = {b.results[result]: operands[operand] for operand, result in aliases.items()}
     step.has_side_effect = inst.has_side_effect()
     return b.results
 

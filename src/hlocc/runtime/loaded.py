@@ -16,7 +16,7 @@ from hlocc.ir import Shape, dtypes
 from hlocc.native.language import Words
 from hlocc.program import thunks as t
 from hlocc.runtime import callbacks as host_callbacks
-from hlocc.runtime import collectives, commands, dlpack, libraries, probes
+from hlocc.runtime import collectives, commands, dlpack, ffi, libraries, probes
 from hlocc.runtime.device import Array, Device, data_address, format_bytes, host_view, native_library
 from hlocc.runtime.executor import graphs, memory, records, runner
 
@@ -97,6 +97,7 @@ class LoadedProgram:
         """Sets up the library steps that the runtime serves itself, and returns the thunks to run."""
         program, thunks = self.program, self.program.thunks
         self._calls["callback"] = partial(host_callbacks.prepare, callbacks)
+        self._calls[ffi.NAME] = ffi.prepare
         if after_step is None and config.FIND_NAN.get():
             after_step = probes.nan_finder(program, self.device)
         if after_step:
