@@ -84,7 +84,8 @@ for value in (1, 2):
     outputs(pair(script, address))
 
 
-@pytest.mark.parametrize("fate", ["time.sleep(600)", pytest.param("os._exit(0)", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["time.sleep(600)", "os._exit(0)"])
 def test_a_peer_that_hangs_or_dies_gives_an_error(fate, address):
     script = f"""
 total = jax.jit(jax.numpy.sum)

@@ -17,17 +17,17 @@ def run(script, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("seeds", [(0, 8), pytest.param((8, 300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [(0, 6), pytest.param((6, 300), marks=pytest.mark.slow)])
 def test_random_programs_with_random_shardings(seeds):
     assert "wrong: []" in run("random_sharded.py", *seeds)
 
 
 @pytest.mark.parametrize(
-    "arguments", [("data", "fsdp", "tensor/scan"), pytest.param(("--values",), marks=pytest.mark.slow)]
+    "arguments", [("data", "fsdp+tensor/scan"), pytest.param(("--values",), marks=pytest.mark.slow)]
 )
 def test_transformer_steps_are_sharded_as_by_xla_and_cost_no_more(arguments):
     cases = list(map(json.loads, run("transformer_steps.py", *arguments).splitlines()))
-    assert len(cases) >= 3
+    assert len(cases) >= 2
     for case in cases:
         assert case["same_shardings"], case
         assert 0 < case["bytes"][0] <= case["bytes"][1], case

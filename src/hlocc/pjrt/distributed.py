@@ -34,6 +34,10 @@ class Place(NamedTuple):
     model: str
 
 
+def _store() -> Any:
+    return global_state.client
+
+
 def _timeout() -> float:
     return min(config.COLLECTIVE_TIMEOUT.get(), _MAX_WAIT_SECONDS)
 
@@ -47,7 +51,7 @@ def _lost(who: str, cause: object) -> DeviceError:
 
 def _fetch(key: str, who: str) -> bytes:
     try:
-        return bytes(global_state.client.blocking_key_value_get_bytes(key, int(1000 * _timeout())))
+        return bytes(_store().blocking_key_value_get_bytes(key, int(1000 * _timeout())))
     except jax.errors.JaxRuntimeError as error:
         raise _lost(who, str(error).partition("\n")[0]) from None
 
@@ -60,10 +64,10 @@ class Job:
         count, self.process = (global_state.num_processes, global_state.process_id)
         self._uses_nccl, self._teams = uses_nccl, dict[tuple[int, ...], list[collectives.LocalMember]]()
         self._gloo = _Gloo()
-        listed = [[target, models]]
+        listed = [(target, models)]
         if count > 1:
             key = "hlocc/devices/{}".format
-            global_state.client.key_value_set_bytes(key(self.process), json.dumps(listed[0]).encode())
+            _store().key_value_set_bytes(key(self.process), json.dumps(listed[0]).encode())
             listed = [json.loads(_fetch(key(n), f"process {n}")) for n in range(count)]
         if len(targets := sorted({name for name, _ in listed})) > 1:
             raise UsageError(f"all processes must compile for one target, not for {' and '.join(targets)}")
@@ -93,7 +97,7 @@ class StoreLink:
 
     def exchange(self, rank: int, sends: Parcels, receives: Parcels) -> None:
         for peer, values in sends.items():
-            global_state.client.key_value_set_bytes(self._next_key(rank, peer), values.tobytes())
+            _store().key_value_set_bytes(self._next_key(rank, peer), values.tobytes())
         for peer, values in receives.items():
             values[:] = np.frombuffer(_fetch(self._next_key(peer, rank), f"rank {peer}"), values.dtype)
 

@@ -9,6 +9,7 @@ from hlocc.ir import Instruction, ops
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.match import combiner_opcode
 from hlocc.ir.shape import other_axes
+from hlocc.passes.expand.custom_calls import config_value
 from hlocc.passes.spmd.factors import Role, Rule, Window
 
 Builder = Callable[[Instruction, Rule], None]
@@ -340,6 +341,8 @@ def _custom_call(inst: Instruction, rule: Rule) -> None:
         _elementwise(inst, rule)
     elif op.target in ("TopK", "mhlo.topk"):
         _share(rule, range(rank - 1))
+    elif op.target == "ApproxTopK":
+        _share(rule, other_axes(rank, [config_value(inst, "reduction_dim")]))
     elif _BATCHED_CALLS.fullmatch(op.target) and len({s.dims[: max(rank - 2, 0)] for s in rule.shapes}) == 1:
         _share(rule, range(rank - 2))
 
