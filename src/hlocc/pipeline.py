@@ -153,7 +153,7 @@ PLAN_PASSES = {
         implied_off_by=("loops",),
     ),
     "horizontal-fusion": PlanPass(lambda plan, _: fuse_horizontally(plan), optional=True, gpu_only=True),
-    "assign-buffers": PlanPass(lambda plan, _: assign_buffers(plan), optional=False),
+    "assign-buffers": PlanPass(lambda plan, context: assign_buffers(plan, context.target), optional=False),
 }
 
 # Parts of a required pass that can be turned off by name, with that pass.

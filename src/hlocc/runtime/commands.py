@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from hlocc.intmath import ceil_div
 from hlocc.program import thunks as t
+from hlocc.runtime.branches import Waits, waits_of
 from hlocc.runtime.executor import records as r
 
 Code = list[int]
@@ -17,14 +18,17 @@ PARTS_PER_GRAPH = 6
 
 
 class Encoder:
-    """`call_number` gives a library step's place in the plan's functions."""
+    """`call_number` gives a library step's place in the plan's functions. With `branches`, graphs may fork."""
 
     def __init__(
         self,
         program: t.Program,
         call_number: Callable[[t.LibraryThunk], int],
         can_capture: Callable[[t.LibraryThunk], bool] = lambda _: True,
+        *,
+        branches: bool = False,
     ) -> None:
+        self.branches = branches
         self.program, self.call_number, self.can_capture = program, call_number, can_capture
         self.is_gpu = program.is_gpu
         self.graph_count = 0
@@ -58,22 +62,28 @@ class Encoder:
     def _graph(self, thunks: Sequence[t.Thunk], predicate: t.Slice | None = None) -> Code:
         if self._launches(thunks) < (1 if predicate else FEWEST_LAUNCHES_IN_GRAPH):
             return self.encode(thunks, graphs=False)
-        return self._replayed(thunks, self._parts(thunks), predicate)
+        return self._replayed(thunks, self._body(thunks), predicate)
 
-    def _parts(self, thunks: Sequence[t.Thunk]) -> Code:
+    def _body(self, thunks: Sequence[t.Thunk]) -> Code:
+        waits = waits_of(thunks) if self.branches else [None] * (len(thunks) + 1)
+        return self._parts(thunks, waits) + _branch(waits[-1])
+
+    def _parts(self, thunks: Sequence[t.Thunk], waits: Sequence[Waits]) -> Code:
         """The body of a graph: smaller graphs, which serve when the whole has never seen its addresses."""
         match thunks:
+            case []:
+                return []
             case [t.WhileThunk(body=body, trip_count=int(count))]:
-                return _command(r.REPEAT, count, *self._part(body))
+                return _branch(waits[0]) + _command(r.REPEAT, count, *self._part(body, self._body(body)))
             case [t.LibraryThunk() as call]:  # replaying it is cheaper than calling Python and the library
-                return self._replayed(thunks, self._one(call, graphs=False))
-            case [] | [_]:
-                return self.encode(thunks, graphs=False)
+                return _branch(waits[0]) + self._replayed(thunks, self._one(call, graphs=False))
+            case [_]:
+                return _branch(waits[0]) + self.encode(thunks, graphs=False)
         size = ceil_div(len(thunks), PARTS_PER_GRAPH)
-        return [word for at in range(0, len(thunks), size) for word in self._part(thunks[at : at + size])]
+        parts = [(thunks[at : at + size], waits[at : at + size]) for at in range(0, len(thunks), size)]
+        return [word for part, own in parts for word in self._part(part, self._parts(part, own))]
 
-    def _part(self, thunks: Sequence[t.Thunk]) -> Code:
-        body = self._parts(thunks)
+    def _part(self, thunks: Sequence[t.Thunk], body: Code) -> Code:
         return body if self._launches(thunks) < FEWEST_LAUNCHES_IN_GRAPH else self._replayed(thunks, body)
 
     def _replayed(self, thunks: Sequence[t.Thunk], body: Code, predicate: t.Slice | None = None) -> Code:
@@ -124,6 +134,10 @@ class Encoder:
 
 def _command(kind: int, *words: int) -> Code:
     return [kind, len(r.Command.FIELDS) + len(words), *words]
+
+
+def _branch(waits: Waits) -> Code:
+    return [] if waits is None else _command(r.BRANCH, len(waits), *waits)
 
 
 def _operands(slices: Sequence[t.Slice]) -> Code:

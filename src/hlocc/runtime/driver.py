@@ -69,6 +69,9 @@ FUNCTIONS = {
     "copy_between_contexts": Function(None, "cuMemcpyPeerAsync", (*[pointer] * 4, c_size_t, pointer)),
     # HIP's leaks memory with each update, and hides a failure, after which the old addresses are replayed.
     "update_graph": Function(None, "cuGraphExecUpdate", (pointer, pointer, pointer, pointer)),
+    "set_capture_dependencies": Function(
+        None, "cuStreamUpdateCaptureDependencies", (pointer, pointer, c_size_t, c_uint)
+    ),
     "get_error_string": Function(None, "cuGetErrorString", (c_int, pointer)),
     "device_name": Function(None, "cuDeviceGetName", (pointer, c_int, c_int)),
     "device_attribute": Function(None, "cuDeviceGetAttribute", (pointer, c_int, c_int)),
@@ -97,6 +100,7 @@ CUDA_ATTRIBUTE_MULTIPROCESSORS = 16
 CUDA_ATTRIBUTE_INTEGRATED = 18
 CUDA_ATTRIBUTE_MAJOR = 75
 CUDA_ATTRIBUTE_MINOR = 76
+CUDA_SET_CAPTURE_DEPENDENCIES = 1
 CUDA_NODE_CONDITIONAL = 13
 CUDA_CONDITIONAL_WHILE = 1
 CUDA_CONDITION_ASSIGN_DEFAULT = 1

@@ -21,7 +21,7 @@ from hlocc.runtime import driver as d
 from hlocc.runtime.device import Array, Device, native_library
 from hlocc.runtime.discovery import GpuInfo
 from hlocc.runtime.executor import graphs, memory, uploads
-from hlocc.runtime.executor.records import Allocator, Gpu, Staging
+from hlocc.runtime.executor.records import MARKS, Allocator, Gpu, Staging
 from hlocc.runtime.loop_graphs import looping
 
 IMAGE_PADDING = 4096  # HIP has been known to read past the end of a module image
@@ -58,12 +58,14 @@ class GpuDevice(Device):
         self.activate()
         self.stream = self.create_stream()
         self.total_bytes = self.memory_info()[1]
+        marks = 0 if is_hip else MARKS
         gpu = Gpu.new(
             **{key: driver.address(key) for key in Gpu.FIELDS if key in driver.functions},
             context=self._context,
             activate=driver.address(self._activator),
             stream=self.stream,
             capture_stream=self.create_stream(),
+            marks=Words.new([driver.get("create_event", d.EVENT_DISABLE_TIMING) for _ in range(marks)]),
             pinned=driver.get("allocate_pinned", WORD, 0),
             is_hip=is_hip,
             staging=Staging.new(

@@ -68,7 +68,12 @@ class LoadedProgram:
     def plan_of(self, thunks: Sequence[t.Thunk]) -> records.Plan:
         """The plan that runs these of `self.thunks`."""
         program = self.program
-        encoder = commands.Encoder(program, lambda step: self._call_numbers[id(step)], self._can_capture)
+        encoder = commands.Encoder(
+            program,
+            lambda step: self._call_numbers[id(step)],
+            self._can_capture,
+            branches=self.device.vendor == "nvidia",
+        )
         code = encoder.encode(thunks, graphs=self._use_graphs)
         plan = records.Plan.new(
             machine=self.device.machine,

@@ -12,6 +12,10 @@ import numpy as np
 from hlocc.intmath import round_up
 from hlocc.plan.steps import Buffer, Plan, Step, Tensor
 from hlocc.program.thunks import ALIGNMENT
+from hlocc.targets import Target
+
+_RESTING_STEPS = 2  # before a small buffer's memory is used again
+_MAX_RESTING_BYTES = 32 << 20
 
 
 @dataclass
@@ -21,8 +25,12 @@ class Lifetime:
     tenant: Tensor  # the first one, for reports
 
 
-def assign_buffers(plan: Plan) -> None:
-    for buffer, offset in pack(scratch_lifetimes(plan.steps)).items():
+def assign_buffers(plan: Plan, target: Target) -> None:
+    lifetimes = scratch_lifetimes(plan.steps)
+    if target.vendor == "nvidia":  # its graphs run neighbouring steps at once, unless they share memory
+        for buffer, life in lifetimes.items():
+            life.last += _RESTING_STEPS if buffer.size <= _MAX_RESTING_BYTES else 0
+    for buffer, offset in pack(lifetimes).items():
         buffer.offset = offset
 
 

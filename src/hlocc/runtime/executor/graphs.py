@@ -22,7 +22,7 @@ from hlocc.native.language import (
 )
 from hlocc.runtime import driver as d
 from hlocc.runtime.executor import last_error
-from hlocc.runtime.executor.records import PYTHON_ERROR, Gpu, Graph, Plan, Run
+from hlocc.runtime.executor.records import MARKS, PYTHON_ERROR, Branch, Gpu, Graph, Plan, Run
 
 ENTRIES = 8
 PAYBACK_REPLAYS = 4  # a graph that is launched less often was not worth its capture
@@ -110,6 +110,23 @@ def replay(run: Run, command: Graph, perform: int) -> int:
     return status
 
 
+def branch(run: Run, command: Branch) -> int:
+    """A step from before this capture needs no wait, since its own graph is launched earlier."""
+    gpu, distances = run.plan.machine.gpu, Words(command.address + Branch.SIZE)
+    if run.stream != gpu.capture_stream:
+        return 0
+    status = call_int(gpu.record_event, gpu.marks[gpu.mark_count % MARKS], run.stream)
+    status = status or call_int(
+        gpu.set_capture_dependencies, run.stream, 0, 0, d.CUDA_SET_CAPTURE_DEPENDENCIES
+    )
+    gpu.mark_count += 1
+    for index in range(command.count):
+        mark = gpu.mark_count - distances[index]
+        if mark >= 0 and not status:
+            status = call_int(gpu.wait_for_event, run.stream, gpu.marks[mark % MARKS], 0)
+    return status
+
+
 def forbid_captures() -> None:
     """Waits for any capture to end, and lets none begin until `allow_captures`."""
     while True:
@@ -164,7 +181,7 @@ def _capture(run: Run, command: Graph, entry: Entry, perform: int, loops: int) -
     """Uses a stream of its own, so that other threads' copies stay out of the graph."""
     gpu, graph, captured = run.plan.machine.gpu, Words(stack(WORD)), stack(WORD)
     arguments = Words(stack(4 * WORD))  # of `Looping.decide`, then their addresses
-    graph[0] = 0
+    graph[0], gpu.mark_count = 0, 0
     if loops:
         status = _begin_loop(gpu, graph, arguments.address)
     else:

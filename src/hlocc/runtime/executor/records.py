@@ -49,10 +49,14 @@ class Gpu(Struct):
     launch_graph: int
     destroy_graph: int
     destroy_executable_graph: int
+    wait_for_event: int
+    set_capture_dependencies: int
     context: int
     activate: int  # makes `context` current on this thread
     stream: int
     capture_stream: int
+    marks: Words  # a ring of events, each for the step before one of a capture's last BRANCH commands
+    mark_count: int  # the BRANCH commands of this capture so far
     pinned: int  # host memory for reading a predicate
     is_hip: int
     staging: Staging  # or null
@@ -122,8 +126,10 @@ class Plan(Struct):
 
 # The code is a list of commands, which may nest. An operand is two words: an allocation and an offset in it,
 # or IMMEDIATE and a value.
-TASKS, LAUNCH, COPY, CALL, REPEAT, WHILE, SWITCH, GRAPH = range(8)
+TASKS, LAUNCH, COPY, CALL, REPEAT, WHILE, SWITCH, GRAPH, BRANCH = range(9)
 IMMEDIATE = -1
+BRANCH_WINDOW = 8  # steps of a graph that may run at once
+MARKS = 2 * BRANCH_WINDOW
 
 
 class Command(Struct):
@@ -174,6 +180,12 @@ class Graph(Command):
     is_iteration: int
     predicate_allocation: int
     predicate_offset: int
+    count: int
+
+
+class Branch(Command):
+    """In a capture, makes the next step wait for just `count` earlier ones. How far back they are follows."""
+
     count: int
 
 

@@ -134,6 +134,8 @@ def _perform_one(run: r.Run, command: r.Command, end: int) -> int:
         return _copy(run, run.bases[ends[0]] + ends[1], run.bases[ends[2]] + ends[3], r.Copy(at).size)
     if kind == r.GRAPH:
         return graphs.replay(run, r.Graph(at), address_of(_perform))
+    if kind == r.BRANCH:
+        return graphs.branch(run, r.Branch(at))
     if kind == r.REPEAT:
         for _ in range(r.Repeat(at).times):
             status = _perform(run, at + r.Repeat.SIZE, end)

@@ -1,0 +1,76 @@
+"""Finds the steps of a graph that may run side by side, since neither touches memory that the other writes.
+
+The Q, K and V projections of a small model then share the chip, and a weight's gradient fills the gaps of the
+backward pass. Only near neighbours overlap, so that their data stays in cache and finding them takes linear time.
+"""
+
+from collections.abc import Sequence
+
+from hlocc.program import thunks as t
+from hlocc.runtime.executor.records import BRANCH_WINDOW
+
+_PURE_LIBRARIES = ("blas_lt", "convolution")  # they touch nothing but their arguments
+_MAX_MEAN_BYTES = (
+    64 << 20
+)  # of a stretch's steps. Larger ones fill the chip, and lose more by forks than they gain
+
+Waits = list[int] | None  # how many steps back those are that a step waits for. 1 is the step before
+
+
+def waits_of(thunks: Sequence[t.Thunk]) -> list[Waits]:
+    """What each step waits for, and last what the end does. It is None where the steps run in a chain."""
+    waits: list[Waits] = []
+    stretch: list[t.Thunk] = []
+    for thunk in (*thunks, None):
+        if thunk and _may_overlap(thunk):
+            stretch.append(thunk)
+        else:
+            is_small = sum(x.size for step in stretch for x in t.slices_of(step)) < _MAX_MEAN_BYTES * len(
+                stretch
+            )
+            found = _waits_in_stretch(stretch) if is_small else []
+            waits += found if any(own != [1] for own in found) else [None] * (len(stretch) + 1)
+            stretch = []
+    return waits
+
+
+def _may_overlap(thunk: t.Thunk) -> bool:
+    if isinstance(thunk, t.LibraryThunk):
+        return thunk.name in _PURE_LIBRARIES
+    return isinstance(thunk, t.KernelThunk | t.CopyThunk)
+
+
+class _Footprint:
+    """The ranges of each allocation that a step touches, and whether it writes them."""
+
+    def __init__(self, thunk: t.Thunk) -> None:
+        first_written = thunk.first_written if isinstance(thunk, t.KernelThunk | t.LibraryThunk) else 1
+        self._ranges: dict[int, list[tuple[int, int, bool]]] = {}
+        for number, (allocation, offset, size) in enumerate(t.slices_of(thunk)):
+            self._ranges.setdefault(allocation, []).append((offset, offset + size, number >= first_written))
+
+    def conflicts(self, other: "_Footprint") -> bool:
+        return any(
+            (writes or other_writes) and start < other_end and other_start < end
+            for allocation in self._ranges.keys() & other._ranges.keys()
+            for start, end, writes in self._ranges[allocation]
+            for other_start, other_end, other_writes in other._ranges[allocation]
+        )
+
+
+def _waits_in_stretch(thunks: Sequence[t.Thunk]) -> list[list[int]]:
+    """A step also waits for the start, and for all steps a window or more before it. None waits twice over."""
+    footprints = [None, *map(_Footprint, thunks), None]  # the start and the end conflict with all
+    ancestors, waits = [0], []  # for each step, a bit for each distance at which one is complete
+    for number, own in enumerate(footprints[1:], 1):
+        complete, distances = 0, []
+        for distance in range(1, min(number, 2 * BRANCH_WINDOW - 1) + 1):
+            other = footprints[number - distance]
+            if complete >> distance & 1:
+                continue
+            if distance >= BRANCH_WINDOW or not own or not other or own.conflicts(other):
+                distances.append(distance)
+                complete |= (ancestors[number - distance] | 1) << distance
+        ancestors.append(complete % (1 << 2 * BRANCH_WINDOW))
+        waits.append(distances)
+    return waits
