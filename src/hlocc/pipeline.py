@@ -11,7 +11,7 @@ from hlocc.ir import Module
 from hlocc.ir.printer import print_module
 from hlocc.ir.verifier import verify
 from hlocc.kernels import all_families
-from hlocc.kernels.attention.match import fuse_attention, fusible_scores
+from hlocc.kernels.attention.match import fuse_attention, fuse_with_gradients, fusible_scores
 from hlocc.kernels.attention.match.barriers import barriers_on_scores
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.convolution.select.recognition import channels_last
@@ -32,7 +32,7 @@ from hlocc.passes.layout import choose_layouts
 from hlocc.passes.loops.bookkeeping import hoist_bookkeeping
 from hlocc.passes.loops.in_place import update_stacks_in_place
 from hlocc.passes.loops.optimize import optimize_loops, unroll_loops
-from hlocc.passes.loops.rematerialization import rematerialize
+from hlocc.passes.loops.rematerialization import AttentionHooks, rematerialize
 from hlocc.passes.loops.sinking import sink_invariants
 from hlocc.passes.loops.slots import assign_slots
 from hlocc.passes.online_softmax import merge_softmax_reductions
@@ -77,7 +77,8 @@ def _expand(module: Module, context: Context) -> None:
 
 
 def _rematerialize(module: Module, context: Context) -> None:
-    rematerialize(module, context, fusible_scores if context.enables("attention") else lambda *_: [])
+    attention = AttentionHooks(partial(fuse_with_gradients, module=module, context=context), fusible_scores)
+    rematerialize(module, context.target, attention if context.enables("attention") else AttentionHooks())
 
 
 def _on_loops(run: Callable[[Module, Context], None], *others: str) -> Pass:

@@ -50,7 +50,7 @@ def stacked_elements(module):
     return sum(new.shape.size for old, new in zip(body.parameters, body.results) if new is not old) / LAYERS
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_only_the_operands_and_results_of_products_are_stacked(reverse):
     function = gradient(mlp, reverse=reverse)
     assert stacked_elements(optimized(function, *arguments())) < 4 * TOKENS * WIDTH
@@ -65,9 +65,17 @@ def test_only_the_operands_and_results_of_products_are_stacked(reverse):
 def test_attention_is_fused_in_both_loops(layer):
     module = optimized(gradient(layer), *arguments(tokens=256))
     forward, backward = ({inst.opcode for inst in loop.op.body.instructions} for loop in loops_of(module))
-    assert "attention" in forward and "attention-gradient" in backward
+    assert "attention" in forward and "attention-gradient" in backward and "attention" not in backward
     assert stacked_elements(module) < 256 * 256
     assert_matches_xla(gradient(layer), *arguments(tokens=256), tolerance=1e-4)
+
+
+def test_a_softmax_that_passes_through_a_concatenation_is_recomputed():
+    function, (weights, x) = gradient(attention, unroll=2), arguments(tokens=256)
+    args = weights[[0, 1, 2, 0]], x
+    backward = loops_of(optimized(function, *args))[1].op.body
+    assert [inst.opcode for inst in backward.instructions].count("attention") == 2
+    assert_matches_xla(function, *args, tolerance=1e-4)
 
 
 def test_attention_is_fused_in_a_scan_of_scans():
@@ -96,7 +104,9 @@ def test_a_maximum_is_found_again_among_recomputed_values():
     assert all(np.isfinite(x.astype(np.float32)).all() for x in results)
 
 
-@pytest.mark.parametrize("target", TARGETS[:2])
+@pytest.mark.parametrize(
+    "target", [TARGETS[0], *(pytest.param(x, marks=pytest.mark.slow) for x in TARGETS[1:])]
+)
 def test_products_read_and_write_slots_without_copies(target):
     function, args = gradient(lambda x, w: jnp.maximum(x @ w, 0)), arguments(tokens=1024)
     plan = compilation(function, *args, target=target).plan

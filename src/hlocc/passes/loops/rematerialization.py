@@ -14,19 +14,27 @@ from typing import NamedTuple
 import numpy as np
 
 from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
-from hlocc.ir.graph import users_of
+from hlocc.ir.graph import post_order, users_of
 from hlocc.ir.rewrite import rewrite
-from hlocc.passes.cleanup import through_tuple
-from hlocc.passes.context import Context
+from hlocc.passes.cleanup import remove_dead, through_tuple
 from hlocc.passes.loops.counting import values_by_trip
 from hlocc.passes.loops.open_loop import OpenLoop, is_pure_loop, up_to
-from hlocc.passes.loops.residuals import FindScores, Prices, values_to_recompute
+from hlocc.passes.loops.residuals import FindScores, Prices, is_product, values_to_recompute
 from hlocc.passes.loops.stacks import Fill, fills
-from hlocc.passes.loops.windows import Window, clamped
+from hlocc.passes.loops.windows import Window, clamped, on_windows, operand_window
 from hlocc.passes.rounding import mark_rounded
+from hlocc.targets import Target
 
 Users = dict[Instruction, list[Instruction]]
-Pricing = Callable[[list[Instruction], list[Instruction], list[Instruction]], Prices]
+
+
+class AttentionHooks(NamedTuple):
+    """What this pass needs of the attention pass. Each hook takes a computation, and the forward body within it."""
+
+    # Fuses attentions with their gradients, so that the rows' statistics are stacked. Says whether it found any.
+    fuse: Callable[[Computation, set[Instruction]], bool] = lambda computation, forward: False
+    # Finds those that can be fused in each loop alone, if the backward one recomputes the whole softmax.
+    find_scores: FindScores = lambda computation, forward: []
 
 
 class Residual(NamedTuple):
@@ -37,18 +45,19 @@ class Residual(NamedTuple):
     reads: list[Instruction]  # in the backward loop
 
 
-def rematerialize(module: Module, context: Context, find_scores: FindScores) -> None:
-    price = partial(Prices, target=context.target, find_scores=find_scores)
+def rematerialize(module: Module, target: Target, attention: AttentionHooks) -> None:
     for computation in module.computations():
-        _rewrite_pairs(computation, set(), price)
+        _rewrite_pairs(computation, set(), target, attention)
 
 
-def _rewrite_pairs(computation: Computation, done: set[ops.Op], price: Pricing) -> list[Instruction]:
+def _rewrite_pairs(
+    computation: Computation, done: set[ops.Op], target: Target, attention: AttentionHooks
+) -> list[Instruction]:
     """Rewrites the pairs whose forward loop is not `done`, and returns the results of the new forward loops."""
     made = []
     while pair := _next_pair(computation, done):
         done.add(pair[0].op)
-        if replacements := _rewritten(*pair, users_of(computation), price):
+        if replacements := _rewritten(*pair, users_of(computation), target, attention):
             results = replacements[pair[0]].operands
             done.update(x.operands[0].op for x in results if x.opcode == "get-tuple-element")
             made += results
@@ -73,7 +82,7 @@ def _next_pair(computation: Computation, done: set[ops.Op]) -> tuple[Instruction
 
 
 def _rewritten(
-    first: Instruction, second: Instruction, users: Users, price: Pricing
+    first: Instruction, second: Instruction, users: Users, target: Target, attention: AttentionHooks
 ) -> dict[Instruction, Instruction]:
     """Returns a tuple to replace each of the two loops, unless what they stack is best as it is."""
     forward, backward = (OpenLoop.of(x.op_as(ops.Loop), x.operands) for x in (first, second))
@@ -90,12 +99,16 @@ def _rewritten(
         copies[written_at] = _in_range(backward, read_at, len(positions), written_at)
     used = set(results) - {residual.number for residual in residuals}
 
-    body, has_changed = _join(forward, backward, residuals, price)
+    own = _join(forward, backward, residuals)
+    has_changed = _rewrite_jointly(forward, backward, own, target, attention)
+    body = _varying(forward, backward, own)
     later = replace(backward, outer=backward.outer | set(body))
     readers = later.users()
     wanted = [x for x in body if x in readers]
-    own = [forward.updated[n] for n in forward.live_state(used)]
-    prices = price(body, own, [x for x in wanted if _is_multiplied(x, readers)])
+    kept = [forward.updated[n] for n in forward.live_state(used)]
+    prices = Prices(
+        body, kept, [x for x in wanted if _is_multiplied(x, readers)], target, attention.find_scores
+    )
     repeated = values_to_recompute(prices, set(wanted), copies)
     if not has_changed and all(x.opcode == "reshape" for x in repeated):
         return {}
@@ -116,39 +129,56 @@ def _rewritten(
     return {first: build.pack(new), second: build.pack(backward.close())}
 
 
-def _join(
-    forward: OpenLoop, backward: OpenLoop, residuals: list[Residual], price: Pricing
-) -> tuple[list[Instruction], bool]:
-    """Lets the backward body use the forward body's values directly, and rewrites the inner loops that this pairs.
-
-    Returns the forward body's values that change from trip to trip, and whether any inner loop has changed.
-    """
+def _join(forward: OpenLoop, backward: OpenLoop, residuals: list[Residual]) -> set[Instruction]:
+    """Lets the backward body use the forward body's values directly, and returns those."""
     values = {read: residual.fill.value for residual in residuals for read in residual.reads}
 
     def joined(inst: Instruction) -> Instruction | None:
         if inst.opcode == "reshape" and (x := inst.operands[0]).opcode == "reshape":
             return build.reshape(x.operands[0], inst.dims)
+        if inst.opcode == "dynamic-slice" and (x := inst.operands[0]).opcode == "broadcast":
+            inner = operand_window(x, Window.of(inst))  # of what an invariant residual has become
+            return on_windows(x, Window.of(inst), x.operands) if inner and not inner.starts else None
         return values.get(inst)
 
     own = set(forward.instructions())
     backward.substitute(joined)
-    backward.outer |= forward.outer
+    forward.outer = set(post_order(forward.outer))
+    backward.outer = set(post_order(backward.outer)) | forward.outer
     for residual in residuals:
         forward.updated[residual.number] = forward.state[residual.number]
-    ends = [*forward.updated, *backward.updated, backward.test]
-    made = []
-    if any(map(is_pure_loop, own)):
-        both = Computation.of("both", [], build.pack(ends))
-        others = {x.op for x in both.instructions if x.opcode == "loop" and x not in own}
-        made = _rewrite_pairs(both, others, price)
-        ends, count = list(both.results), len(forward.updated)
-        forward.updated, (*backward.updated, backward.test) = ends[:count], ends[count:]
-        own.update(up_to(forward.outer, made))
+    return own
+
+
+def _rewrite_jointly(
+    forward: OpenLoop, backward: OpenLoop, own: set[Instruction], target: Target, attention: AttentionHooks
+) -> bool:
+    """Rewrites the inner loops and the attentions that span two joined bodies, and returns whether there were any.
+
+    The new instructions that belong to the forward body are added to its `own`.
+    """
+    if not any(inst.opcode in ("loop", "dot") for inst in own):
+        return False
+    both = Computation.of("both", [], build.pack([*forward.updated, *backward.updated, backward.test]))
+    others = {x.op for x in both.instructions if x.opcode == "loop" and x not in own}
+    made = _rewrite_pairs(both, others, target, attention)
+    remove_dead(both)
+    has_fused = attention.fuse(both, own)
+    remove_dead(both)
+    count = len(forward.updated)
+    forward.updated, (*backward.updated, backward.test) = list(both.results[:count]), both.results[count:]
+    own.update(up_to(forward.outer, [*made, *forward.updated, *(x for x in both.instructions if x in own)]))
+    own.update([x for x in both.instructions if x.opcode == "get-tuple-element" and x.operands[0] in own])
+    return has_fused or bool(made)
+
+
+def _varying(forward: OpenLoop, backward: OpenLoop, own: set[Instruction]) -> list[Instruction]:
+    """Returns the forward body's values that either body needs, and that change from trip to trip."""
     varying = dict.fromkeys(forward.state[n] for n in forward.changing)
-    for inst in up_to(backward.outer, ends):
+    for inst in up_to(backward.outer, [*forward.updated, *backward.updated, backward.test]):
         if inst in own and any(x in varying for x in inst.operands):
             varying[inst] = None
-    return list(varying), bool(made)
+    return list(varying)
 
 
 def _residuals(forward: OpenLoop, backward: OpenLoop, stacks: dict[int, Instruction]) -> list[Residual]:
@@ -191,7 +221,7 @@ def _in_range(loop: OpenLoop, index: Instruction, length: int, like: Instruction
 
 def _is_multiplied(value: Instruction, users: Users) -> bool:
     return any(
-        user.opcode in ("dot", "convolution") or (user.op.is_layout and _is_multiplied(user, users))
+        is_product(user) or (user.op.is_layout and _is_multiplied(user, users))
         for user in users.get(value, ())
     )
 

@@ -2,7 +2,7 @@
 
 Both have a price in bytes of memory traffic, and the cheapest choice is a minimum cut of the body.
 Sums are never computed again, since another kernel may add in another order and its readers would see other
-numbers. The exception is an attention, whose whole softmax is, so that no loop stores its scores.
+numbers. The exception is an attention that is not fused yet: its whole softmax is, so that no loop stores scores.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +17,6 @@ from hlocc.targets import Target
 # Returns those of a computation's dots that give the scores of an attention which will be fused.
 FindScores = Callable[[Computation, Collection[Instruction]], list[Instruction]]
 
-_PRODUCTS = ("dot", "convolution")
 _STACK_BYTES = 64  # the price of one more stack, whatever its size
 
 
@@ -81,6 +80,11 @@ def values_to_recompute(
     return {value for value, vertex in made.items() if vertex in later}
 
 
+def is_product(inst: Instruction) -> bool:
+    """Whether it reads its operands from memory and writes its results there. That includes a fused attention."""
+    return inst.opcode in ("dot", "convolution") or isinstance(inst.op, ops.InternalOp)
+
+
 def _is_repeatable(value: Instruction) -> bool:
     """Whether each element is cheap, and the same wherever it is computed."""
     if isinstance(value.op, ops.Dot):
@@ -118,7 +122,8 @@ def _stored_anyway(
 ) -> set[Instruction]:
     """Returns the operands of products, and their results at each stage of an epilogue."""
     stored = set()
-    for product in (x for x in forward if x.opcode in _PRODUCTS):
+    for product in filter(is_product, forward):
+        stored.update(users[product] if product.shape.is_tuple else ())
         stored.update([product, *map(_behind_layout, product.operands)])
         is_batched = isinstance(product.op, ops.Dot) and bool(product.op.lhs_batch_dims)
         value = product

@@ -38,7 +38,7 @@ def fuse_attention(module: Module, context: Context) -> None:
     sink_masks(module, _softmax_regions)
     dce(module)
     for computation in _with_exponentiated_dots(module):
-        _fuse_in(computation, module, context)
+        _build(_matches(computation, module), computation, module, context)
 
 
 def _with_exponentiated_dots(module: Module) -> list[Computation]:
@@ -58,6 +58,16 @@ def fusible_scores(computation: Computation, among: Collection[Instruction]) -> 
         with suppress(NotFusedError):
             fusible.add(match(region, order).region.dot)
     return [inst for inst, copy in copies.items() if copy in fusible and inst in among]
+
+
+def fuse_with_gradients(
+    computation: Computation, forward: Collection[Instruction], module: Module, context: Context
+) -> bool:
+    """Fuses the attentions among some instructions that have gradients, and returns whether there were any."""
+    found = _matches(computation, Module(module.name, computation))  # `fuse_attention` will note the others
+    matches = [x for x in found if x.gradients and x.forward and x.forward.dot in forward]
+    _build(matches, computation, module, context)
+    return bool(matches)
 
 
 def _matches(computation: Computation, module: Module) -> list[Match]:
@@ -95,8 +105,8 @@ def _is_batched(dot: Instruction) -> bool:
     return bool(dot.op_as(ops.Dot).lhs_batch_dims)
 
 
-def _fuse_in(computation: Computation, module: Module, context: Context) -> None:
-    matches, replacements = _matches(computation, module), dict[Instruction, Instruction]()
+def _build(matches: list[Match], computation: Computation, module: Module, context: Context) -> None:
+    replacements: dict[Instruction, Instruction] = {}
     successors = {inst: user for found in matches for inst, user in successors_of(found).items()}
     for found in matches:
         builder, dot = Builder(found, successors, context.target), found.region.dot
