@@ -8,7 +8,7 @@ import pytest
 
 from hlocc.interpreter import evaluate, interpret
 from hlocc.ir import Computation, Module, Shape, build, dtypes, ops
-from hlocc.kernels.matmul.select import select_matmuls
+from hlocc.kernels.matmul.select import gemm, select_matmuls
 from hlocc.options import Options
 from hlocc.passes.context import Context
 from hlocc.targets import parse_target
@@ -94,7 +94,9 @@ def random_program(rng):
 
 
 @pytest.mark.parametrize("target, libraries", [("gfx942", False), ("sm_90", True), ("cpu", False)])
-def test_random_programs(target, libraries):
+def test_random_programs(target, libraries, monkeypatch):
+    # `evaluate_product` multiplies in f32, so its operands stay f32 too. `test_selection` checks the rounding.
+    monkeypatch.setattr(gemm, "_rounded_to_tf32", lambda x: x * 1)
     rng, context, epilogues = (
         np.random.default_rng(0),
         Context(parse_target(target), Options(libraries=libraries)),

@@ -2,11 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from quantized import QUANTIZED
 
 from hlocc.frontend import parse
+from hlocc.interpreter import interpret
+from hlocc.ir import Computation, Module
 from hlocc.kernels.matmul.plans import BlasLt, MatrixUnit, Simt
 from hlocc.options import Options
 from hlocc.passes.context import Context
@@ -144,3 +147,20 @@ def test_a_long_epilogue_is_fused_only_where_a_launch_counts(rows, is_fused):
 
     (matmul,), _ = lowered(function, array(rows, 1024), array(1024, 2048), array(rows, 2048), target="sm_90")
     assert bool(matmul.epilogue) == is_fused
+
+
+def test_a_computed_tf32_operand_is_rounded_without_bias():
+    def function(x, weights):
+        return abs(x) @ weights
+
+    x = np.random.default_rng(0).uniform(1, 1000, (256, 256)).astype(np.float32)
+    x[0, :4] = np.nan, np.inf, 0, 2047
+    context = Context(parse_target("sm_90"), Options(libraries=False))
+    module = optimize(parse(jax.jit(function).lower(x, x).as_text()), context)
+    (matmul,) = (inst for inst in module.entry.instructions if inst.opcode == "matmul")
+    operand = Computation.of("operand", module.entry.parameters, matmul.operands[1])
+    (rounded,) = interpret(Module("operand", operand), [x, x])
+    assert not (rounded.view(np.uint32) % 2**13).any()
+    np.testing.assert_array_equal(rounded[0, :4], x[0, :4])
+    errors = rounded[1:].astype(float) / x[1:] - 1
+    assert abs(errors).max() < 2**-10 and abs(errors.mean()) < 2**-15

@@ -6,7 +6,8 @@ from functools import partial
 from itertools import product as combinations
 from typing import NamedTuple
 
-from hlocc.ir import DType, Instruction, build, dtypes
+from hlocc.ir import DType, Instruction, dtypes
+from hlocc.ir.array import Array
 from hlocc.kernels.fp8 import FP8
 from hlocc.kernels.matmul.problem import K_AXIS, OTHER_SIDE, SIDES, Problem, Side
 from hlocc.kernels.matmul.select import cost, policy, tiling
@@ -22,6 +23,9 @@ from hlocc.kernels.matmul.select.widening import narrowest_type, widening_to
 from hlocc.kernels.precision import TF32_UNBIASING, has_matrix_unit, uses_tf32
 from hlocc.passes.context import Context
 from hlocc.targets import Target
+
+
+_TF32_BITS = 0xFFFFE000
 
 
 class _Gemm(NamedTuple):
@@ -47,6 +51,7 @@ class GemmSelector:
     ) -> None:
         self.graph, self.context, self.target = graph, context, context.target
         self._library, self._is_in_loop = library, is_in_loop
+        self._rounded: dict[Instruction, Instruction] = {}
         self._repeats = Counter(Sizes.of(inst) for inst in graph.position if inst.opcode == "dot")
         self._unit_fp8 = tuple(t for t in FP8 if t.name in self.target.matrix_types)
         # On chips with WMMA, Triton would turn a NaN into a number as it widens fp8.
@@ -94,18 +99,29 @@ class GemmSelector:
     def _for_tf32(self, product: Product, copies: Sequence[Instruction]) -> Product:
         """Makes a TF32 operand that lies across K the left one, since only that can pass through registers.
 
-        The right one goes from LDS to the matrix unit, which truncates it. If it is a copy, that makes up for it.
+        The right one goes from LDS to the matrix unit, which truncates it. A fused kernel that makes it, as it
+        does the `copies`, rounds it first.
         """
         p = product.problem
         if not uses_tf32(self.target, p.operand_type, p.exact):
             return product
         if p.lies_along_k("lhs") and not p.lies_along_k("rhs"):
             product = product.transposed()
-        if product.rhs not in copies:
+        rhs = product.rhs
+        if (
+            rhs.dtype is not dtypes.F32
+            or product.dequantization
+            or not (rhs in copies or self._rounds_cheaply(rhs))
+        ):
             return product
-        return product._replace(
-            rhs=build.make("multiply", product.rhs, build.full(product.rhs.shape, TF32_UNBIASING))
-        )
+        if rhs not in self._rounded:
+            self._rounded[rhs] = _rounded_to_tf32(Array(rhs)).inst
+        return product._replace(rhs=self._rounded[rhs])
+
+    def _rounds_cheaply(self, x: Instruction) -> bool:
+        """Whether a fused kernel computes `x`, and could store it rounded instead, or as well at little cost."""
+        is_fused = x.op.is_elementwise and x in self.graph.users and x not in self.graph.taken
+        return is_fused and (x.shape.nbytes <= policy.MAX_TWICE_STORED_BYTES or self.graph.feeds_only_dots(x))
 
     def _library_call(self, gemm: _Gemm) -> tuple[Choice, float] | None:
         """The call, if the library can compute the product, and its time with the transposes that it repays."""
@@ -182,3 +198,7 @@ class GemmSelector:
 
 def _lies_along_k(placed: Placed, side: Side) -> bool:
     return (placed.strides() or ())[K_AXIS[side]] == 1
+
+
+def _rounded_to_tf32(x: Array) -> Array:
+    return ((x * TF32_UNBIASING).bits() & _TF32_BITS).view(dtypes.F32)

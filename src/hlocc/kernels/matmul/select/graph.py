@@ -38,6 +38,12 @@ class Graph:
             for user in self.users[inst]
         )
 
+    def feeds_only_dots(self, inst: Instruction) -> bool:
+        return inst not in self._results and all(
+            user.opcode in PRODUCTS or (user.opcode in MOVES and self.feeds_only_dots(user))
+            for user in self.users[inst]
+        )
+
     def ends_in_dots(self, value: Instruction, apart_from: Container[Instruction] = ()) -> bool:
         """Whether all that is made of `value`, element by element, only becomes operands of dots."""
         seen, pending = set[Instruction](), [value]

@@ -13,6 +13,7 @@ from hlocc.targets import Target
 
 MAX_GEMV_ROWS = 8
 MAX_MERGED_PRODUCTS = 4
+MAX_TWICE_STORED_BYTES = 4 << 20
 MAX_TIMED_CHOICES = 10
 MAX_THIN_ROWS = 128  # with so few rows, a kernel reads each element of the other operand once
 _MIN_GEMV_ELEMENTS, _MIN_GEMV_SIDE = 1 << 14, 32  # of the large operand
