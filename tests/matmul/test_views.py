@@ -16,6 +16,9 @@ from hlocc.targets import parse_target
 
 BF16 = jnp.bfloat16
 LAYERS = 3
+on_all = pytest.mark.parametrize(
+    "target", [pytest.param(t, marks=[pytest.mark.slow] if t == "gfx1100" else []) for t in TARGETS]
+)
 # What weights are stored as, what they are cast to, and a magnitude at which the cast rounds.
 CASTS = [
     (np.float32, BF16, 1000),
@@ -107,7 +110,7 @@ def test_random_stacked_weights_are_never_copied(target, libraries):
         np.testing.assert_array_equal(interpret(module, case.args)[0], case.expected())
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@on_all
 @pytest.mark.parametrize("rows", [2, 24])
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(np.float16, marks=pytest.mark.slow)])
 def test_a_cast_in_the_load_rounds_extreme_values(dtype, rows, target):
@@ -125,7 +128,7 @@ def test_a_cast_in_the_load_rounds_extreme_values(dtype, rows, target):
     check(function, [x, weights], expected, target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@on_all
 @pytest.mark.parametrize("spec, rows", [("tmk,tekn->temn", 1), ("temk,tekn->temn", 20)])
 def test_only_the_chosen_experts_are_read(spec, rows, target):
     rng = np.random.default_rng(0)
@@ -148,7 +151,7 @@ def backward_loop(xs, dys, masks):
     return lax.map(lambda layer: layer[0].T @ layer[1] * layer[2], (xs, dys, masks))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@on_all
 def test_a_loop_reads_and_writes_slots(target):
     rng = np.random.default_rng(0)
     xs, dys, masks = (
@@ -175,7 +178,7 @@ def test_a_slice_is_copied_if_its_array_is_updated_before_the_product():
     assert not matmul.op.problems[0].index_types
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@on_all
 def test_like_products_share_a_launch(target):
     def function(x, layers):
         return jnp.concatenate([(x * 2) @ w + bias for w, bias in layers])

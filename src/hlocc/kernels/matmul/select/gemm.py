@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product as combinations
+from itertools import product as cross_product
 from typing import NamedTuple
 
 from hlocc.ir import DType, Instruction, dtypes
@@ -23,7 +23,6 @@ from hlocc.kernels.matmul.select.widening import narrowest_type, widening_to
 from hlocc.kernels.precision import TF32_UNBIASING, has_matrix_unit, uses_tf32
 from hlocc.passes.context import Context
 from hlocc.targets import Target
-
 
 _TF32_BITS = 0xFFFFE000
 
@@ -68,20 +67,21 @@ class GemmSelector:
             return
         ours, time = self._best_layout(gemm, cost.generated_seconds)
         bare, repeats = ours.bare(), self._repeats[Sizes.of(dot)]
-        whole = ours.product(ours.epilogues[0])
-        after = partial(cost.epilogue_seconds, whole=whole.epilogue, p=bare.problem, target=self.target)
+        epilogue_time = partial(
+            cost.epilogue_seconds, whole=ours.epilogues[0], p=bare.problem, target=self.target
+        )
         fused = bare
         if policy.repays_epilogue(bare.problem, self._repeats.total(), repeats):
-            fused = ours.product(min(ours.epilogues, key=partial(after, is_generated=True)))
+            fused = ours.product(min(ours.epilogues, key=partial(epilogue_time, is_generated=True)))
+        time += epilogue_time(fused.epilogue, is_generated=True)
+
         avoids_library = policy.prefers_generated(fused.problem, self.target, is_in_loop=self._is_in_loop)
         if not avoids_library and (found := self._library_call(gemm)):
             call, library_time = found
             library_time += cost.slice_copies_seconds(fused.problem, self.target)
-            library_time += after(call.products[0].epilogue, is_generated=False)
-            time += after(fused.epilogue, is_generated=True)
-            if not cost.repays_generating(
-                time, library_time, policy.runs(repeats, self._is_in_loop), self.target
-            ):
+            library_time += epilogue_time(call.products[0].epilogue, is_generated=False)
+            runs = policy.runs(repeats, is_in_loop=self._is_in_loop)
+            if not cost.repays_generating(time, library_time, runs, self.target):
                 yield call
                 yield from self._generated(call.products[0], bare)
                 return
@@ -108,11 +108,8 @@ class GemmSelector:
         if p.lies_along_k("lhs") and not p.lies_along_k("rhs"):
             product = product.transposed()
         rhs = product.rhs
-        if (
-            rhs.dtype is not dtypes.F32
-            or product.dequantization
-            or not (rhs in copies or self._rounds_cheaply(rhs))
-        ):
+        is_truncated = rhs.dtype is dtypes.F32 and not product.dequantization
+        if not (is_truncated and (rhs in copies or self._rounds_cheaply(rhs))):
             return product
         if rhs not in self._rounded:
             self._rounded[rhs] = _rounded_to_tf32(Array(rhs)).inst
@@ -136,24 +133,28 @@ class GemmSelector:
 
     def _best_layout(self, gemm: _Gemm, estimate: Callable[[Problem, Target], float]) -> tuple[_Gemm, float]:
         """The GEMM with those TF32 operands transposed in front that repay it, and its time."""
-        dot, options = gemm.dot, []
-        for side, placed in gemm.operands.items():
-            options.append([{side: placed}])
-            is_tf32 = uses_tf32(self.target, gemm.dtype, is_exact(dot)) and not gemm.decoded
-            if is_tf32 and placed.array.dtype is gemm.dtype and not _lies_along_k(placed, side):
-                copy = find_operand(dot, side, self.graph, Loads((gemm.dtype,), k_contiguous=True))
-                options[-1] += [{side: copy}] if _lies_along_k(copy, side) else []
         timed = []
-        for first, second in combinations(*options):
-            operands = first | second
+        for lhs, rhs in cross_product(*(self._layouts(gemm, side) for side in SIDES)):
+            operands: dict[Side, Placed] = {"lhs": lhs, "rhs": rhs}
             transposed = tuple(side for side in SIDES if operands[side] is not gemm.operands[side])
             laid_out = gemm._replace(operands=operands, transposed=transposed)
-            copying = sum(
-                cost.copy_seconds(operands[s].array.shape.nbytes, self.target) / self._sharers(dot, s)
-                for s in transposed
-            )
-            timed.append((laid_out, estimate(laid_out.bare().problem, self.target) + copying))
+            time = estimate(laid_out.bare().problem, self.target)
+            for side in transposed:
+                time += cost.copy_seconds(operands[side].array.shape.nbytes, self.target) / self._sharers(
+                    gemm.dot, side
+                )
+            timed.append((laid_out, time))
         return min(timed, key=lambda pair: pair[1])
+
+    def _layouts(self, gemm: _Gemm, side: Side) -> Iterator[Placed]:
+        """An operand as it lies, and a copy along K if that could help."""
+        placed = gemm.operands[side]
+        yield placed
+        is_tf32 = uses_tf32(self.target, gemm.dtype, is_exact(gemm.dot)) and placed.array.dtype is gemm.dtype
+        if is_tf32 and not gemm.decoded and not _lies_along_k(placed, side):
+            copy = find_operand(gemm.dot, side, self.graph, Loads((gemm.dtype,), k_contiguous=True))
+            if _lies_along_k(copy, side):
+                yield copy
 
     def _sharers(self, dot: Instruction, side: Side) -> int:
         """How many dots sum over the same axes of this operand, and so would use one transposed copy."""

@@ -93,7 +93,7 @@ def leaves_room(p: Problem, target: Target) -> bool:
     return p.result_size <= _MAX_SHARED_SUMS_PER_UNIT * target.compute_units
 
 
-def runs(repeats: int, is_in_loop: bool) -> int:
+def runs(repeats: int, *, is_in_loop: bool) -> int:
     """A guess at how often in one call a kernel runs that serves so many dots."""
     return repeats * _USUAL_TRIPS if is_in_loop else repeats
 
