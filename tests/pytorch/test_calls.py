@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from pytorch.comparing import assert_matches_eager, assert_same, compiled
 
 from hlocc.errors import UnsupportedError, UsageError
+from hlocc.pytorch.launch import Launcher
 from hlocc.runtime import stages
 from hlocc.runtime.loaded import LoadedProgram
 
@@ -99,6 +100,28 @@ def test_inputs_that_overlap_or_swap(device):
         return [function(data[:6], data[2:8], c, d), data, c, d]
 
     assert_same(run(compiled(function)), run(function))
+
+
+def test_a_view_of_a_mutated_input_that_outlives_a_piece(device):
+    def function(x):
+        turned = x.t()
+        x.copy_(turned + torch.special.i0e(turned.sin()))
+
+    ours = torch.randn(64, 64, device=device)
+    theirs = ours.clone()
+    compiled(function, allow_eager=True)(ours), function(theirs)
+    assert_same([ours], [theirs])
+
+
+def test_scratch_that_grows_between_stages(device, monkeypatch):
+    sizes, grown = [], Launcher._grown
+    monkeypatch.setattr(Launcher, "_grown", lambda *args: sizes.append(args[2]) or grown(*args))
+    monkeypatch.setattr(stages, "_MIN_SAVED_BYTES", 0)
+    layers = [
+        x for _ in range(4) for x in (torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.AvgPool2d((4, 1)))
+    ]
+    assert_matches_eager(torch.nn.Sequential(*layers).to(device), torch.randn(1, 1024, 16, device=device))
+    assert len(sizes) > 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A compiled graph, as AOTAutograd calls it and stores it."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -129,20 +130,21 @@ class CompiledGraph(OutputCode):
         with self._lock, collector_paused():
             if sizes in self._specializations:
                 return self._specializations[sizes]
-            graph, limit = (
-                specialized(self.graph, dict(zip(self._readers, sizes))),
-                self.settings.max_specializations,
-            )
-            if len(self._specializations) >= limit:
-                self._leave_to_eager(
-                    "further sizes", f"a graph was already compiled for {limit} (max_specializations)"
-                )
-                return Specialization(graph, [Eager(node, "") for node in graph.nodes], self.settings)
+            if len(self._specializations) >= self.settings.max_specializations:
+                return self._uncompiled
+            graph = specialized(self.graph, dict(zip(self._readers, sizes)))
             steps = split(graph, self.settings)
             for step in steps:
                 if isinstance(step, Eager) and step.reason:
                     self._leave_to_eager(step.node.title, step.reason)
             return self._specializations.setdefault(sizes, Specialization(graph, steps, self.settings))
+
+    @functools.cached_property
+    def _uncompiled(self) -> Specialization:
+        """The graph in eager mode, which serves any sizes."""
+        reason = f"a graph was already compiled for {self.settings.max_specializations} (max_specializations)"
+        self._leave_to_eager("further sizes", reason)
+        return Specialization(self.graph, [Eager(node, "") for node in self.graph.nodes], self.settings)
 
     def _leave_to_eager(self, what: str, reason: str) -> None:
         if not self.settings.allow_eager:

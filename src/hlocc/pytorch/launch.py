@@ -63,7 +63,10 @@ class Launcher:
         self._unusual = [
             number
             for number, (value, _, window) in enumerate(piece.arguments)
-            if window or value.tensor.is_lazy or value.tensor.device != piece.device
+            if window
+            or value.tensor.is_lazy
+            or value.tensor.dtype.is_complex
+            or value.tensor.device != piece.device
         ]
         self._layouts: dict[int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = {
             number: (value.tensor.dims, tensors.dense_strides(value.tensor), value.tensor.dtype)
@@ -187,18 +190,13 @@ class Launcher:
         bases, first_result = staged.new_bases(addresses), FIRST_PARAMETER + len(addresses)
         for place, number in enumerate(piece.mutated, first_result + len(piece.results)):
             bases[place] = addresses[number]
-        if self._is_gpu:
-            stream, is_capturing = (
-                torch._C._cuda_getCurrentRawStream(piece.device.index),
-                torch.cuda.is_current_stream_capturing(),
-            )
-            scratch = empty((staged.program.temp_bytes,), (1,), torch.uint8)
-            bases[SCRATCH] = scratch.data_ptr()
-        else:
-            # On the CPU torch caches no memory, so its scratch would be mapped and faulted in on each call.
-            stream, is_capturing, scratch = 0, False, staged.device.empty(staged.program.temp_bytes)
-            bases[SCRATCH] = scratch.address
+        stream = torch._C._cuda_getCurrentRawStream(piece.device.index) if self._is_gpu else 0
+        is_capturing = self._is_gpu and torch.cuda.is_current_stream_capturing()
+        scratch = None
         for stage in staged.stages:
+            if stage.scratch_bytes:
+                scratch = self._grown(scratch, stage.scratch_bytes)
+                bases[SCRATCH] = scratch.data_ptr()
             for number in stage.new_results:
                 results[number] = result = empty(*self._layouts[number])
                 bases[first_result + number] = result.data_ptr()
@@ -206,6 +204,16 @@ class Launcher:
             for number in stage.spent_parameters:
                 arguments[number] = None
         return results
+
+    def _grown(self, scratch: Tensor | None, size: int) -> Tensor:
+        """On the CPU torch caches no memory, so its scratch would be mapped and faulted in on each call."""
+        if self._is_gpu:
+            grown = self._empty((size,), (1,), torch.uint8)
+        else:
+            grown = torch.from_numpy(np.asarray(self._staged.device.empty(size)))
+        if scratch is not None:
+            grown[: len(scratch)].copy_(scratch)
+        return grown
 
     def _run_emulated(self, arguments: list[Any], addresses: list[int]) -> list[Any]:
         """The emulator has memory of its own, so the tensors are copied there and back."""

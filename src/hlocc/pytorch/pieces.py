@@ -256,6 +256,23 @@ def _is_pure(node: Node) -> bool:
     return op.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in op.tags
 
 
+def _is_viewed(value: Value, steps: list[Piece | Eager]) -> bool:
+    """Whether one of the steps made a view of `value`, through which a later module could read it."""
+    return any(
+        any(view.base is value for view in step.views)
+        if isinstance(step, Piece)
+        else value in step.reads
+        and isinstance(step.node.target, Operator)
+        and _returns_alias(step.node.target)
+        for step in steps
+    )
+
+
+def _returns_alias(target: Operator) -> bool:
+    op = target.resolve()
+    return not isinstance(op, torch._ops.OpOverload) or op.is_view
+
+
 def split(graph: Graph, settings: Settings) -> list[Piece | Eager]:
     """The steps that compute a graph, in order."""
     everything = (value.spec for node in graph.nodes for value in node.writes)
@@ -267,9 +284,8 @@ def split(graph: Graph, settings: Settings) -> list[Piece | Eager]:
 
     def close(number: int) -> Builder:
         if builder.nodes:
-            steps.append(
-                builder.finish(device, {x for x in builder.written if last_read.get(x, -1) >= number})
-            )
+            wanted = {value for value in builder.written if last_read.get(value, -1) >= number}
+            steps.append(builder.finish(device, wanted))
         return Builder(graph, settings)
 
     for number, node in enumerate(graph.nodes):
@@ -277,6 +293,8 @@ def split(graph: Graph, settings: Settings) -> list[Piece | Eager]:
             require_lowering(node)
             if (place := _device_of(node, has_gpu)) != device:
                 builder, device = close(number), place
+            if node.packet == _MUTATION and _is_viewed(node.args[0], steps):
+                raise UnsupportedError("")  # a module may overwrite only memory that it knows by one name
             builder.lower(node)
         except UnsupportedError as reason:
             # One that needs nothing from the open piece runs before it, and so does not cut it in two.

@@ -67,9 +67,12 @@ def _matrix_sums(region: Region, user: Instruction) -> list[MatrixSum]:
 
 
 def _chain(region: Region, inst: Instruction) -> list[Instruction]:
-    """The matrix `inst`, and each one before it for as long as just one operand comes from the scores."""
+    """The matrix `inst`, and each one of the gradient before it, while just one operand comes from the scores."""
     chain = [inst]
     while len(scored := [x for x in chain[-1].operands if region.is_from_scores(x)]) == 1:
+        place = region.matrices.get(scored[0])
+        if place is not None and "upstream" not in region.term(scored[0], place).ops:
+            break
         chain += scored
     return chain
 
