@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Collection
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,13 @@ from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda, _re
 from hlocc import config, driver
 from hlocc.program.thunks import FIRST_PARAMETER, SCRATCH
 from hlocc.pytorch import tensors
+from hlocc.pytorch.arguments import Placer
 from hlocc.pytorch.pieces import Piece
 from hlocc.pytorch.settings import Settings
 from hlocc.runtime import devices, discovery
 from hlocc.runtime.device import Device
 from hlocc.runtime.host import HostDevice
-from hlocc.runtime.loaded import ARGUMENT_ALIGNMENT, LoadedProgram
+from hlocc.runtime.loaded import LoadedProgram
 from hlocc.runtime.stages import StagedProgram
 from hlocc.targets import Target, parse_target
 
@@ -47,6 +47,15 @@ def _host(threads: int) -> Device:
     return HostDevice(0, threads)
 
 
+def _result_layouts(piece: Piece) -> dict[int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]:
+    """The sizes, strides and type of each of the module's results that needs new memory, by its number."""
+    specs = (value.tensor for value in piece.results)
+    layouts = {number: (x.dims, tensors.dense_strides(x), x.dtype) for number, x in enumerate(specs)}
+    if piece.checks:
+        layouts[len(piece.results) + len(piece.mutated)] = (len(piece.checks) + 1,), (1,), torch.bool
+    return layouts
+
+
 class Launcher:
     """Calls a piece with the values in a list of slots, and leaves its results there.
 
@@ -59,25 +68,8 @@ class Launcher:
         self._piece, self._is_gpu = piece, piece.device.type != "cpu"
         self._empty = _empty_strided_cuda if self._is_gpu else _empty_strided_cpu
         self._slots = [argument.value.slot for argument in piece.arguments]
-        self._strides = [argument.strides for argument in piece.arguments]
-        self._unusual = [
-            number
-            for number, (value, _, window) in enumerate(piece.arguments)
-            if window
-            or value.tensor.is_lazy
-            or value.tensor.dtype.is_complex
-            or value.tensor.device != piece.device
-        ]
-        self._layouts: dict[int, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = {
-            number: (value.tensor.dims, tensors.dense_strides(value.tensor), value.tensor.dtype)
-            for number, value in enumerate(piece.results)
-        }
-        if piece.checks:
-            self._layouts[len(piece.results) + len(piece.mutated)] = (
-                (len(piece.checks) + 1,),
-                (1,),
-                torch.bool,
-            )
+        self._placer = Placer(piece.arguments, piece.device)
+        self._layouts = _result_layouts(piece)
         self._gapped = [value for value in piece.results if not tensors.is_dense(value.tensor)]
         self._views = [
             (view.slot, base.slot, base.tensor.strides, view.tensor.dims, view.tensor.strides, distance)
@@ -85,7 +77,7 @@ class Launcher:
             for distance in [view.tensor.offset - base.tensor.offset]
         ]
         bases = {base.slot for _, base in piece.views}
-        self._expired_early = [slot for slot in self._slots if slot in expired and slot not in bases]
+        self._expired_early = {slot for slot in self._slots if slot in expired and slot not in bases}
         self._releasable = [
             number
             for number, slot in enumerate(self._slots)
@@ -140,7 +132,7 @@ class Launcher:
         originals = [arguments[number] for number in piece.mutated]
         for slot in self._expired_early:
             slots[slot] = None
-        addresses = self._addresses(arguments)
+        addresses = self._placer.addresses(arguments)
         if piece.has_seed:
             arguments.append(torch.empty((), dtype=torch.int64, device=piece.device).random_())
             addresses.append(arguments[-1].data_ptr())
@@ -150,39 +142,6 @@ class Launcher:
             if arguments[number] is not original:
                 original.detach().copy_(arguments[number])
         return results
-
-    def _addresses(self, arguments: list[Tensor]) -> list[int]:
-        """Where the module finds each argument. One that it cannot read in place is replaced by a copy."""
-        addresses = list(map(Tensor.data_ptr, arguments))
-        doubtful: Collection[int] = self._unusual
-        is_misaligned = functools.reduce(int.__or__, addresses, 0) % ARGUMENT_ALIGNMENT
-        if is_misaligned or list(map(Tensor.stride, arguments)) != self._strides:
-            doubtful = [
-                number
-                for number, (tensor, strides) in enumerate(zip(arguments, self._strides))
-                if addresses[number] % ARGUMENT_ALIGNMENT
-                or tensor.stride() != strides
-                or number in self._unusual
-            ]
-        for number in doubtful:
-            arguments[number], addresses[number] = self._placed(arguments[number], number)
-        return addresses
-
-    def _placed(self, tensor: Tensor, number: int) -> tuple[Tensor, int]:
-        value, strides, window = self._piece.arguments[number]
-        spec = value.tensor
-        if spec.device != self._piece.device:
-            tensor = torch.full((), tensor.item(), dtype=spec.dtype, device=self._piece.device)
-        tensor = tensors.with_strides(tensor.resolve_conj().resolve_neg(), strides)
-        lead, size = (window.lead, prod(window.block)) if window else (0, spec.size)
-        start, address = tensor.storage_offset() - lead, tensor.data_ptr() - lead * spec.dtype.itemsize
-        room = tensor.untyped_storage().nbytes() // spec.dtype.itemsize
-        if 0 <= start <= room - size and not address % ARGUMENT_ALIGNMENT:
-            return tensor, address
-        block = self._empty((size,), (1,), spec.dtype)
-        copy = _reinterpret_tensor(block, spec.dims, strides, lead)
-        tensors.copy_into(copy, tensor)
-        return copy, block.data_ptr()
 
     def _run_in_stages(self, arguments: list[Any], addresses: list[int]) -> list[Any]:
         piece, staged, empty = self._piece, self._staged, self._empty
@@ -242,4 +201,5 @@ class Launcher:
 
 
 def _wait_before_unloading(device: torch.device, _staged: StagedProgram) -> None:
+    """The runtime waits only for its own stream, so this keeps the program loaded until torch's are idle."""
     torch.cuda.synchronize(device)
