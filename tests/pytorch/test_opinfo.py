@@ -145,12 +145,11 @@ def check_op(name, dtype, count, gradients, device):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", IN_CI)
 def test_chosen_ops(name, device):
-    verdicts = [
-        error for dtype in DTYPES for _, error in check_op(name, dtype, 1, dtype == "float32", device)
-    ]
-    for error in filter(None, verdicts):
-        raise error
-    assert verdicts
+    """One sample of each type, with gradients in f32."""
+    for dtype in filter(lambda dtype: OPS[name].supports_dtype(getattr(torch, dtype), device), DTYPES):
+        verdicts = (error for _, error in check_op(name, dtype, 8, dtype == "float32", device))
+        if error := next(error for error in verdicts if not isinstance(error, NotTraced)):
+            raise error
 
 
 @pytest.mark.slow

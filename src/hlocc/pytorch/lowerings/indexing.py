@@ -60,6 +60,12 @@ def index_select(call: Call, x: Array, dim: int, index: Array) -> Array:
     return x.take(checked(call, index.flatten(), x.dims[axis]), axis).reshape(call.out.dims)
 
 
+@lowers("take")
+def take(call: Call, x: Array, index: Array) -> Array:
+    _require_elements(x)
+    return x.flatten().take(checked(call, index, x.size, from_end=True))
+
+
 def take_along(x: Array, positions: Array, axis: int) -> Array:
     """`numpy.take_along_axis`, for arrays that agree on all other axes."""
     batch = other_axes(x.rank, [axis])
