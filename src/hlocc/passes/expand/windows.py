@@ -8,6 +8,7 @@ from hlocc.intmath import ceil_div
 from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, full, index_type, iota, make, operands_of, pack, trace, unpack, where
 from hlocc.ir.attributes import WindowDim
+from hlocc.ir.match import combiner_opcode, is_positive_zero
 from hlocc.ir.shape import row_major_strides
 from hlocc.passes.expand.basic import vectorize
 
@@ -61,13 +62,17 @@ def _gather_form(op: ops.SelectAndScatter, x: Array, source: Array, total: Array
     for axis, w in enumerate(window):
         in_cell = in_cell + iota(cells, 2 * axis + 1, winner.dtype) * steps[axis] if w.stride > 1 else in_cell
     winner, source = (y.broadcast(cells, range(0, len(cells), 2)) for y in (winner, source))
+    sums_from_zero = combiner_opcode(op.scatter) == "add" and is_positive_zero(total.inst)
     for shifts in product(*(reversed(range(overlap)) for overlap in overlaps)):
         low = [shift * w.stride - w.low for shift, w in zip(shifts, window)]
         high = [size - before - n for size, before, n in zip(x.dims, low, covered)]
         offset = sum(shift * w.stride * step for shift, w, step in zip(shifts, window, steps))
-        chosen = winner.eq(in_cell + offset).reshape(covered).pad(low, high, False)
-        combined = vectorize(op.scatter, [total, source.reshape(covered).pad(low, high)])[0]
-        total = where(chosen, combined, total)
+        chosen = winner.eq(in_cell + offset)
+        if sums_from_zero:  # adding zeros changes nothing then, and each partial sum is read just once
+            total = total + where(chosen, source, 0).reshape(covered).pad(low, high)
+        else:
+            combined = vectorize(op.scatter, [total, source.reshape(covered).pad(low, high)])[0]
+            total = where(chosen.reshape(covered).pad(low, high, False), combined, total)
     return total
 
 
