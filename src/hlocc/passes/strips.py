@@ -15,7 +15,7 @@ from hlocc.targets import Target
 MAX_RUN_THREADS = 32  # a run's partial results meet within one wave
 RUN_LANES = 4  # the columns that a thread can always take, if they divide the run
 _MIN_COLUMNS = 8  # of a strip: a memory sector of f32
-_MIN_ROWS = 8
+_MIN_ROWS, _MAX_ROWS = 8, 1 << 13  # a longer strip leaves the cache between passes, and then gains nothing
 _MAX_SMALL_STRIP = 24 << 10  # elements; one block is through them sooner than a few more launches are
 
 
@@ -29,7 +29,7 @@ class Strips(NamedTuple):
 
     def suit(self, target: Target) -> bool:
         """Whether a block for each strip keeps the chip busy, or has so little to do that it need not."""
-        if not target.is_gpu or self.columns < _MIN_COLUMNS or self.rows < _MIN_ROWS:
+        if not target.is_gpu or self.columns < _MIN_COLUMNS or not _MIN_ROWS <= self.rows <= _MAX_ROWS:
             return False
         width = round_up(_MIN_COLUMNS, self.run)
         fills_chip = 4 * self.batches * self.columns >= 3 * width * target.compute_units
