@@ -12,12 +12,15 @@ from hlocc.ir.dtypes import BF16, F16, F32, PRED, U32
 from hlocc.targets import Target
 
 ATOMIC_VECTOR_LANES = 4
+_PAIRED_ATOMICS = {F16: ("cdna2", "cdna3", "cdna4", "rdna4"), BF16: ("cdna3", "cdna4", "rdna4")}
 _INTEGER_OPS = {"add": "add", "and": "and", "or": "or", "xor": "xor", "maximum": "max", "minimum": "min"}
 
 
 def has_vector_atomic_add(target: Target, dtype: DType) -> bool:
-    """Whether one instruction adds ATOMIC_VECTOR_LANES floats, as on Hopper and later."""
-    return dtype in (F32, BF16, F16) and target.capability >= 90
+    """Whether the chip adds ATOMIC_VECTOR_LANES floats at once, as Hopper does, or in pairs, as some of AMD's do."""
+    return target.family in _PAIRED_ATOMICS.get(dtype, ()) or (
+        dtype in (F32, BF16, F16) and target.capability >= 90
+    )
 
 
 def atomic_add(place: Ref, value: Value) -> Value:
@@ -34,7 +37,11 @@ def atomic_combine(
     `has_vector_atomic_add`.
     """
     dtype = place.dtype
-    if value.lanes > 1:
+    if value.lanes > 1 and k.target.vendor == "amd":
+        halves = formats.to_storage(value, dtype).bitcast(dtype)
+        for lane in range(0, value.lanes, 2):
+            _read_modify_write("fadd", place.at(lane), halves[lane : lane + 2])
+    elif value.lanes > 1:
         _add_vector(place, value)
     elif opcode == "add" and dtype.is_float and dtype.bits in BY_VENDOR[k.target.vendor].float_atomic_bits:
         _read_modify_write("fadd", place, value.to(dtype))
@@ -63,7 +70,7 @@ def _read_modify_write(op: str, place: Ref, value: Value) -> Value:
     if place.writer.target.is_gpu and place.pointer.space != SHARED:
         vendor = BY_VENDOR[place.writer.target.vendor]
         text += vendor.atomic_promises + (vendor.float_atomic_promises if op == "fadd" else "")
-    return Value(place.writer, place.writer.effect(text), value.dtype)
+    return Value(place.writer, place.writer.effect(text), value.dtype, value.lanes)
 
 
 def _add_vector(place: Ref, value: Value) -> None:

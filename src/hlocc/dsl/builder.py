@@ -13,6 +13,7 @@ from hlocc.dsl.abi import SHARED_POOL, Abi, CpuAbi, GpuAbi, Parameter, Subroutin
 from hlocc.dsl.control import ControlFlow
 from hlocc.dsl.functions import minimum
 from hlocc.dsl.intrinsics import BY_VENDOR
+from hlocc.dsl.lanes import exchange
 from hlocc.dsl.ref import GENERIC, MAX_ALIGNMENT, SHARED, Pointer, Ref
 from hlocc.dsl.scalar_ops import apply_node
 from hlocc.dsl.source import LlvmSource
@@ -230,15 +231,22 @@ class KernelBuilder(ControlFlow):
 
     def shuffle(self, value: Value, lane: Integer) -> Value:
         """The value that another lane of the wave holds."""
-        if value.lanes > 1:
-            return map_lanes(lambda part: self.shuffle(part, lane), value)
-        if value.dtype.bits == 64:
-            return self.shuffle(value.bitcast(U32), lane).bitcast(value.dtype)
         vendor = BY_VENDOR[self.target.vendor]
-        word = value.bitcast(U32) if value.dtype.is_float else value.to(U32)
-        text = vendor.shuffle.format(word=word, lane=self.constant(lane) * vendor.shuffle_lane_scale)
-        moved = Value(self._writer, self._writer.effect(text), U32)
-        return moved.bitcast(value.dtype) if value.dtype.is_float else moved.to(value.dtype)
+
+        def move(word: Value) -> Value:
+            text = vendor.shuffle.format(word=word, lane=self.constant(lane) * vendor.shuffle_lane_scale)
+            return Value(self._writer, self._writer.effect(text), U32)
+
+        return _by_words(value, move)
+
+    def shuffle_xor(self, value: Value, mask: int) -> Value:
+        """The value of the lane whose number differs from this one's by the one bit of `mask`."""
+
+        def move(word: Value) -> Value:
+            moved = exchange(word, mask)
+            return self.shuffle(word, self.lane ^ mask) if moved is None else moved
+
+        return _by_words(value, move)
 
     # Kernels inside a GPU kernel
 
@@ -256,3 +264,13 @@ class KernelBuilder(ControlFlow):
         """Runs one block of a subroutine."""
         operands = [*(str(argument.pointer) for argument in arguments), str(self.constant(block))]
         self._writer.statement(f"call void @{subroutine.name}({', '.join(operands)})")
+
+
+def _by_words(value: Value, move: Callable[[Value], Value]) -> Value:
+    """Moves a value of any type between lanes, 32 bits at a time."""
+    if value.lanes > 1:
+        return map_lanes(lambda part: _by_words(part, move), value)
+    if value.dtype.bits == 64:
+        return _by_words(value.bitcast(U32), move).bitcast(value.dtype)
+    moved = move(value.bitcast(U32) if value.dtype.is_float else value.to(U32))
+    return moved.bitcast(value.dtype) if value.dtype.is_float else moved.to(value.dtype)

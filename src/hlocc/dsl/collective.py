@@ -36,7 +36,7 @@ def reduce_wave(
 ) -> list[Value]:
     """A butterfly over the lanes that are `stride` apart, in each aligned run of `width`. All get the result."""
     for bit in range(log2(stride), log2(width)):
-        values = combine(values, [k.shuffle(value, k.lane ^ 1 << bit) for value in values])
+        values = combine(values, [k.shuffle_xor(value, 1 << bit) for value in values])
     return list(values)
 
 

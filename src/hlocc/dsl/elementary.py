@@ -2,9 +2,9 @@
 
 import math
 
-from hlocc.dsl.functions import copysign, sqrt
+from hlocc.dsl.functions import copysign, fma, select, sqrt
 from hlocc.dsl.intrinsics import BY_VENDOR
-from hlocc.dsl.value import Value, call_pure, map_lanes, promote
+from hlocc.dsl.value import Value, call_pure, intrinsic, map_lanes, promote
 from hlocc.dsl.vector_math import VECTOR_FUNCTIONS
 from hlocc.ir.dtypes import F32
 
@@ -30,6 +30,8 @@ def elementary(op: str, *operands: Value, coarse: bool = False) -> Value:
             op, args = "exp2", [x * math.log2(math.e)]
         if op in instructions:
             return map_lanes(lambda *lane: lane[0].derive(instructions[op].format(*lane)), *args)
+        if op == "tanh" and coarse:
+            return map_lanes(_coarse_tanh, x)
     if op == "sqrt":
         return sqrt(x)
     if op == "divide":
@@ -37,6 +39,12 @@ def elementary(op: str, *operands: Value, coarse: bool = False) -> Value:
     if not target.is_gpu and (op, x.dtype) in VECTOR_FUNCTIONS:
         return VECTOR_FUNCTIONS[op, x.dtype](*args)
     return _from_library(_C_NAMES.get(op, op), args)
+
+
+def _coarse_tanh(x: Value) -> Value:
+    """For AMD, which has no such instruction: good to five digits, from its own `exp2` and reciprocal."""
+    grown = intrinsic("amdgcn.exp2", x * (2 * math.log2(math.e)))
+    return select(abs(x) < 0.01, x, fma(intrinsic("amdgcn.rcp", grown + 1.0), -2.0, 1.0))
 
 
 def _from_library(name: str, args: list[Value]) -> Value:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from hlocc.dsl.functions import isnan, opaque, select
+from hlocc.dsl.functions import fma, isnan, opaque, select
 from hlocc.dsl.value import Value, constant
 from hlocc.dsl.writer import Writer
 from hlocc.ir import DType, dtypes
 from hlocc.ir.dtypes import BF16, F16, F32, F64, PRED, S8, U8, U16, U32
 
 _QUIET_NAN_BIT = 1 << 22  # of an f32
+_VANISHING = 2.0**-60
 
 
 def register_type(dtype: DType) -> DType:
@@ -40,14 +41,33 @@ def to_storage(value: Value, dtype: DType) -> Value:
         (value.name, dtype)
     ):  # a copy needs no rounding, and keeps a NaN's bits
         return Value(value.writer, bits, U16, value.lanes)
+    if dtype is BF16 and _rounds_by_fma(value):
+        return (_nearest_bf16(value).bitcast(U32) >> 16).to(U16)
     if dtype is F16 or (dtype is BF16 and value.writer.target.is_gpu):
         return value.to(dtype).bitcast(U16)
     if dtype is not BF16:
         return value.bitcast(storage_type(dtype))
     # To nearest even. LLVM would call the C runtime for each element.
     word = value.bitcast(U32)
-    nearest = word + ((word >> 16 & 1) + 0x7FFF)
-    return (select(isnan(value), word | _QUIET_NAN_BIT, nearest) >> 16).to(U16)
+    return (select(isnan(value), word | _QUIET_NAN_BIT, _carried(word)) >> 16).to(U16)
+
+
+def _carried(word: Value) -> Value:
+    """The bits of an f32 that is no NaN, changed so that their upper half is the nearest bf16, ties to even."""
+    return word + ((word >> 16 & 1) + 0x7FFF)
+
+
+def _rounds_by_fma(value: Value) -> bool:
+    target = value.writer.target
+    return value.dtype is F32 and target.is_gpu and not target.converts_to_bf16
+
+
+def _nearest_bf16(value: Value) -> Value:
+    """An f32 rounded to a bf16's digits, in four instructions where LLVM takes six.
+
+    The carry may turn a NaN into a number. Adding a vanishing part of the value restores it, and changes no other.
+    """
+    return fma(value, _VANISHING, (_carried(value.bitcast(U32)) & 0xFFFF0000).bitcast(F32))
 
 
 def rounded(value: Value, dtype: DType) -> Value:
@@ -55,6 +75,10 @@ def rounded(value: Value, dtype: DType) -> Value:
     if dtype is F16 and value.writer.target.vendor == "amd":
         # LLVM 22 would join a product and this rounding in a `v_fma_mix` that adds +0, so that -0 became +0.
         value = opaque(value)
+    if dtype is BF16 and _rounds_by_fma(value) and (value.name, dtype) not in value.writer.widened_from:
+        nearest = _nearest_bf16(value)
+        value.writer.widened_from[nearest.name, dtype] = (nearest.bitcast(U32) >> 16).to(U16).name
+        return nearest
     return from_storage(to_storage(value, dtype), dtype) if dtype in (BF16, F16) else value
 
 

@@ -12,10 +12,12 @@ from hlocc.dsl.value import (
     intrinsic,
     map_lanes,
     promote,
+    vector,
 )
 from hlocc.intmath import log2
 from hlocc.ir import DType
-from hlocc.ir.dtypes import PRED
+from hlocc.ir.dtypes import BF16, F32, PRED
+from hlocc.targets import Target
 
 
 def select(condition: Condition, if_true: Operand, if_false: Operand) -> Value:
@@ -159,3 +161,23 @@ def iota(first: Value, lanes: int) -> Value:
     """The vector `first, first + 1, ...`."""
     steps = ", ".join(str(constant(first.writer, lane, first.dtype)) for lane in range(lanes))
     return first if lanes == 1 else Value(first.writer, f"<{steps}>", first.dtype, lanes) + first
+
+
+def fma_each(xs: Sequence[Value], ys: Sequence[Value], zs: Sequence[Value]) -> list[Value]:
+    """The `fma` of each three scalars, two at a time on the chips that have packed f32 instructions."""
+    if zs[0].dtype is not F32 or len(zs) % 2 or zs[0].writer.target.family not in ("cdna2", "cdna3", "cdna4"):
+        return [fma(*each) for each in zip(xs, ys, zs)]
+    pairs = (fma(*(vector(values[n : n + 2]) for values in (xs, ys, zs))) for n in range(0, len(zs), 2))
+    return [lane for pair in pairs for lane in pair]
+
+
+def has_bf16_dot(target: Target) -> bool:
+    return target.family in ("cdna4", "rdna3", "rdna4") and not target.is_generic
+
+
+def bf16_dot(xs: Value, ys: Value, total: Value) -> Value:
+    """Adds the products of two vectors, given as the bits of bf16s, to an f32. It needs `has_bf16_dot`."""
+    for lane in range(0, xs.lanes, 2):
+        x, y = (bits[lane : lane + 2].bitcast(BF16) for bits in (xs, ys))
+        total = total.derive(f"call float @llvm.amdgcn.fdot2.f32.bf16({x}, {y}, {total}, i1 false)")
+    return total

@@ -66,7 +66,7 @@ AMD = Intrinsics(
     float_atomic_bits=(32, 64),
     library_function="__ocml_{name}_f{bits}",
     f32_functions={"exponential": "call float @llvm.exp({0})", "log": "call float @llvm.log({0})"},
-    coarse_functions={},
+    coarse_functions={"exp2": "call float @llvm.exp2({0})"},
     loses_signed_zero=("expm1", "log1p"),
 )
 

@@ -12,8 +12,21 @@ from itertools import accumulate, product
 from math import gcd
 from operator import add
 
-from hlocc.dsl import Integer, KernelBuilder, Ref, Value, apply_function, fma, minimum, select, unravel
+from hlocc.dsl import (
+    Integer,
+    KernelBuilder,
+    Ref,
+    Value,
+    apply_function,
+    bf16_dot,
+    fma_each,
+    has_bf16_dot,
+    minimum,
+    select,
+    unravel,
+)
 from hlocc.intmath import ceil_div, log2
+from hlocc.ir.dtypes import BF16, F32
 from hlocc.kernels.matmul.gpu import views
 from hlocc.kernels.matmul.plans import Gemv
 from hlocc.kernels.matmul.problem import VECTOR_BYTES, Problem, name_operands, operand_types
@@ -138,6 +151,8 @@ class _Thread:
 
     def multiply(self, at: Value, a: list[Value], b: list[Value], sums: list[Value]) -> list[Value]:
         """Adds the product of the pieces that were fetched at this offset along K."""
+        if self._multiplies_pairs():
+            return [bf16_dot(x, y, total) for (x, y), total in zip(product(a, b), sums)]
         p, dequantize = self.p, self.spec.dequantize
         lhs = [x for bits in a for x in views.unpack(bits, p.lhs, p.sum_type)]
         rhs = [views.unpack(bits, p.rhs, p.sum_type) for bits in b]
@@ -145,8 +160,16 @@ class _Thread:
         for n, row in enumerate(rhs if self.is_row_major else map(list, zip(*rhs))):
             if dequantize:
                 row = [apply_function(dequantize, args)[0] for args in zip(row, *scales)]
-            sums = [fma(x, y, total) for (x, y), total in zip(product(lhs[n :: self.depth], row), sums)]
+            xs, ys = zip(*product(lhs[n :: self.depth], row))
+            sums = fma_each(xs, ys, sums)
         return sums
+
+    def _multiplies_pairs(self) -> bool:
+        """Whether both operands are pairs of bf16s along K, which some chips multiply without unpacking."""
+        is_plain = all(view.dtype is BF16 and not view.narrowed for view in (self.p.lhs, self.p.rhs))
+        lies_along_k = not self.is_row_major and self.lhs_run == self.depth and self.depth % 2 == 0
+        is_direct = self.spec.dequantize is None and self.p.sum_type is F32
+        return is_plain and lies_along_k and is_direct and has_bf16_dot(self.k.target)
 
     def reduce_and_store(self, sums: list[Value]) -> None:
         """Adds up the threads that share columns: within a wave by shuffles, and across waves through LDS."""
@@ -177,11 +200,11 @@ def _reduce_scatter(k: KernelBuilder, sums: list[Value], masks: list[int]) -> tu
     first = k.constant(0)
     for mask in masks:
         if len(sums) % 2:
-            sums = [total + k.shuffle(total, k.lane ^ mask) for total in sums]
+            sums = [total + k.shuffle_xor(total, mask) for total in sums]
             continue
         half, is_upper = len(sums) // 2, k.thread & mask != 0
         sums = [
-            select(is_upper, high, low) + k.shuffle(select(is_upper, low, high), k.lane ^ mask)
+            select(is_upper, high, low) + k.shuffle_xor(select(is_upper, low, high), mask)
             for low, high in zip(sums, sums[half:])
         ]
         first = select(is_upper, first + half, first)
