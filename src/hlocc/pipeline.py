@@ -11,6 +11,7 @@ from hlocc.ir import Module
 from hlocc.ir.printer import print_module
 from hlocc.ir.verifier import verify
 from hlocc.kernels import all_families
+from hlocc.kernels.attention.autotuning import autotune_attention
 from hlocc.kernels.attention.match import fuse_attention, fuse_with_gradients, fusible_scores
 from hlocc.kernels.attention.match.barriers import barriers_on_scores
 from hlocc.kernels.convolution.select import select_convolutions
@@ -38,6 +39,7 @@ from hlocc.passes.loops.slots import assign_slots
 from hlocc.passes.online_softmax import merge_softmax_reductions
 from hlocc.passes.prefetch import prefetch_gathers
 from hlocc.passes.simplify import simplify
+from hlocc.passes.small_products import keep_small_products_exact
 from hlocc.passes.split_reductions import split_reductions
 from hlocc.plan import calls
 from hlocc.plan.builder import Lowering
@@ -102,7 +104,11 @@ PASSES = {
     "collectives": Pass(lower_collectives, optional=False),
     "expand": Pass(_expand, optional=False),
     "constant-folding": Pass(fold_constants, optional=True),
+    "small-products": Pass(
+        lambda module, context: keep_small_products_exact(module, context.target), optional=True
+    ),
     "attention": Pass(fuse_attention, optional=True),
+    "autotune-attention": Pass(autotune_attention, optional=True),
     "layout": Pass(lambda module, _: choose_layouts(module, channels_last), optional=True),
     "convolution": Pass(select_convolutions, optional=False),
     "matmul": Pass(select_matmuls, optional=False),
@@ -126,7 +132,7 @@ PASSES = {
 }
 
 PIPELINE = (
-    *("inline", "dce", "callbacks", "collectives", "expand"),
+    *("inline", "dce", "callbacks", "collectives", "expand", "small-products"),
     *("simplify", "constant-folding", "simplify", "cse", "dce"),
     # After folding, since a counted loop may lose its counter, and its condition then means nothing.
     *("barriers", "dce", "loops", "guarded-writes", "dce"),
@@ -134,7 +140,8 @@ PIPELINE = (
     *("stacks-in-place", "hoist-bookkeeping", "rematerialize", "sink-invariants", "unroll-loops"),
     *("prefetch-gathers", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
-    *("attention", "slots", "layout", "convolution", "dce", "matmul", "combine-collectives", "dce"),
+    *("attention", "autotune-attention"),
+    *("slots", "layout", "convolution", "dce", "small-products", "matmul", "combine-collectives", "dce"),
     *("online-softmax", "split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
 

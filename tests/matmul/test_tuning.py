@@ -54,3 +54,35 @@ def test_a_tuned_product_is_another_kernel_and_right(device, monkeypatch):
     usual, tuned = (driver.Compilation(parse(text), TARGET, OPTIONS, d).program for d in (Offline(), device))
     assert usual.kernels[0].binary != tuned.kernels[0].binary
     np.testing.assert_allclose(np.asarray(api.Executable([tuned])(x, device="emulator")[0]), x @ x, atol=1e-4)
+
+
+def attention_gradient(x):
+    def attention(q, k, v):
+        return jax.nn.softmax(q @ k.T) @ v
+
+    return jax.vjp(attention, x, x * 0.5, x + 1)[1](x)[1]
+
+
+def convolution(x):
+    x = x.reshape(1, 40, 16)
+    return jax.lax.conv_general_dilated(
+        x, x[0, :24].reshape(3, 16, 8), (1,), "SAME", None, None, ("NHC", "HIO", "NHC")
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("function", [convolution, pytest.param(attention_gradient, marks=pytest.mark.slow)])
+def test_other_families_are_tuned_too(function, device, monkeypatch):
+    x = np.random.default_rng(0).standard_normal((40, 16), np.float32)
+    text = jax.jit(function).lower(x).as_text()
+    script(monkeypatch, range(30, 0, -1))
+    usual, tuned = (driver.Compilation(parse(text), TARGET, OPTIONS, d).program for d in (Offline(), device))
+    assert {kernel.binary for kernel in usual.kernels} != {kernel.binary for kernel in tuned.kernels}
+    np.testing.assert_allclose(
+        np.asarray(api.Executable([tuned])(x, device="emulator")[0]), function(x), atol=1e-4
+    )
+
+
+def test_the_environment_turns_autotuning_on(monkeypatch):
+    monkeypatch.setenv("HLOCC_AUTOTUNE", "1")
+    assert driver.resolve_options(parse_target("cpu")).autotune

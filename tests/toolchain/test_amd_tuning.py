@@ -1,6 +1,7 @@
 """No AMD card times the kernels, so these hold what can be counted in their code."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -10,6 +11,8 @@ import pytest
 from support import assert_matches_xla, normal
 
 from hlocc import driver
+from hlocc.cli.analysis import Analysis
+from hlocc.cli.estimate import Estimator
 from hlocc.frontend import parse
 from hlocc.intmath import round_up
 from hlocc.kernels.matmul.gpu.matrix_unit import MatrixUnitGemm
@@ -105,7 +108,7 @@ def test_the_largest_tile_and_the_order_of_blocks(chip, monkeypatch):
     assert_matches_xla(jnp.dot, *args, target=chip, tolerance=1e-3)
 
 
-@on_chips("gfx942")
+@on_chips()
 def test_attention_in_its_largest_tiles(chip, monkeypatch):
     monkeypatch.setattr("hlocc.kernels.attention.tuning._TYPICAL_TILE", 128)
     q, k, v = (normal(1, 128, 9, 128, dtype=jnp.bfloat16, seed=seed) for seed in range(3))
@@ -121,3 +124,40 @@ def test_the_products_of_a_transformer_fill_the_chip(monkeypatch):
     specs = [spec for spec in compiled.assignment.specs if isinstance(spec, MatrixUnitGemm)]
     grids = [np.prod(spec.emit("k", compiled.target).grid) for spec in specs]
     assert min(blocks / round_up(blocks, 304) for blocks in grids) >= 0.75
+
+
+@pytest.mark.slow
+def test_large_f32_products_use_tf32_unless_told_not_to():
+    x, w = normal(256, 1024), normal(1024, 256)
+    for precision, rows, is_tf32 in ((None, 256, True), ("highest", 256, False), (None, 32, False)):
+        kernels = compilation(partial(jnp.dot, precision=precision), (x[:rows], w), "gfx942").kernels
+        assert any("xf32" in kernel.assembly for kernel in kernels) == is_tf32
+    assert_matches_xla(jnp.dot, x, w, target="gfx942", tolerance=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function", [lambda x: attention(x, x, x), lambda x: layer(x, x[0, :128].reshape(2, 2, 64, 32))]
+)
+def test_other_families_use_tf32(function):
+    x = normal(1, 1024, 1, 64)
+    assert any("xf32" in kernel.assembly for kernel in compilation(function, [x], "gfx942").kernels)
+    assert_matches_xla(function, x, target="gfx942", tolerance=2e-3)
+
+
+def layer(x, w):
+    images = jnp.tile(x.reshape(1, 32, 32, 64), (5, 1, 1, 1))
+    return jax.lax.conv_general_dilated(images, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+def test_estimates_name_what_bounds_a_kernel():
+    """The MI300X moves at most 5.3 TB/s, and does at most 1,307 TFLOP/s."""
+    cases = [
+        (jnp.dot, [bf16(8192, 8192)] * 2, "matrix", 2 * 8192**3 / 1307e12),
+        (jnp.add, [bf16(1 << 28)] * 2, "memory", 6 * 2**28 / 5.3e12),
+        (jnp.add, [bf16(64)] * 2, "launch", 2e-6),
+    ]
+    for function, args, bound, least in cases:
+        compiled = compilation(function, args, "gfx942")
+        estimate = Estimator(Analysis(compiled), compiled.target).step(*compiled.program.thunks)
+        assert estimate.bound == bound and least < estimate.seconds < 2 * least

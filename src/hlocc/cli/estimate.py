@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hlocc.cli.analysis import Analysis, Work
+from hlocc.cli.console import format_seconds
 from hlocc.cli.work import bytes_moved
 from hlocc.intmath import ceil_div, round_up
 from hlocc.ir import Instruction
@@ -24,11 +25,11 @@ from hlocc.toolchain.hot_loop import hot_loop, whole_kernel
 from hlocc.toolchain.resources import SIMDS, kernel_resources
 
 _QUEUED_LAUNCH = 0.7  # of a launch's time; the rest overlaps the kernel before it
-_UNHIDDEN = 0.35  # of the times that are not the longest
+_UNHIDDEN = 0.5  # of the times that are not the longest
 _SUSTAINED_BANDWIDTH = 0.8  # of a peak that was not measured
 _CACHED_SHARE = 0.25  # a step that moves no more of the cache's size finds its operands there
-_LIBRARY_EFFICIENCY, _KERNEL_EFFICIENCY = 0.7, 0.8  # of the matrix unit's peak
-_LIBRARY_LATENCIES = 12  # to fill and drain its pipeline
+_LIBRARY_EFFICIENCY, _KERNEL_EFFICIENCY = 0.62, 0.8  # of the matrix unit's peak
+_LIBRARY_LATENCIES = 14  # to fill and drain its pipeline
 _BYTES_IN_FLIGHT = 32  # for each thread
 _VISITED_SHARE = 0.55  # of the tiles, under a mask that skips some; a causal one leaves about this many
 
@@ -44,6 +45,10 @@ class Estimator:
     def __init__(self, analysis: Analysis, target: Target) -> None:
         self._analysis, self._target, self._machine = analysis, target, target.machine
         self._kernels: dict[int, _Kernel] = {}
+
+    def describe(self, program: t.Program) -> str:
+        time, units = format_seconds(self.total(program.thunks)), self._target.compute_units
+        return f"{time} a call, not measured, for {units} compute units with the speeds of the {self._machine.card}"
 
     def total(self, thunks: Iterable[t.Thunk]) -> float:
         """A loop without a trip count counts once, and a conditional as its slowest branch."""

@@ -1,5 +1,6 @@
 """`hlocc inspect`."""
 
+import statistics
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -16,7 +17,8 @@ from hlocc.cli.analysis import (
     title,
     work_of,
 )
-from hlocc.cli.console import counted, remark, say, table
+from hlocc.cli.console import counted, format_seconds, remark, say, table
+from hlocc.cli.estimate import Estimator
 from hlocc.cli.request import Request, choose_target, option, require_writable, write_file
 from hlocc.driver import Compilation
 from hlocc.errors import ParseError
@@ -35,22 +37,25 @@ def inspect(
     *,
     flags: shared.Flags,
 ) -> None:
-    """Show each kernel's source ops, launch size, registers, LDS, spills and occupancy."""
+    """Show each kernel's source ops, launch size, registers, LDS, spills, occupancy and estimated time."""
     request = Request(file, flags)
     require_writable(html, file)
-    analysis = None
+    analysis = estimator = None
     if request.is_artifact:
         programs = request.programs(target)
     else:
         chip = choose_target(target)
-        analysis = Analysis(Compilation(_module(request), chip, request.options(chip), listings=bool(html)))
+        analysis = Analysis(
+            Compilation(_module(request), chip, request.options(chip), listings=bool(html) or chip.is_gpu)
+        )
         programs = [analysis.program]
+        estimator = Estimator(analysis, chip) if chip.is_gpu else None
     if html:
         program = devices.best_program(programs)
         write_file(html, report.page(program, analysis, request.source if analysis else None))
         remark(f"wrote {html} for {program.target}")
         return
-    say("\n\n".join(_description(program, analysis) for program in programs))
+    say("\n\n".join(_description(program, analysis, estimator) for program in programs))
     if analysis and analysis.optimized.notes:
         say("\nnotes")
         for (location, note), count in Counter(analysis.optimized.notes).items():
@@ -74,17 +79,28 @@ def _shapes(shapes: list[Shape]) -> str:
     return f"{shown} and {len(shapes) - _SHAPES_SHOWN:,} more" if len(shapes) > _SHAPES_SHOWN else shown
 
 
-def _description(program: t.Program, analysis: Analysis | None) -> str:
+def _description(program: t.Program, analysis: Analysis | None, estimator: Estimator | None) -> str:
     uses: dict[object, list[t.KernelThunk | t.LibraryThunk]] = {}
     for thunk in work_of(program):
         key = thunk.kernel if isinstance(thunk, t.KernelThunk) else (thunk.name, repr(thunk.config))
         uses.setdefault(key, []).append(thunk)
     resources = ["registers", "LDS", "spills", "occupancy"] if program.is_gpu else []
-    header = ["kernel", ">uses", "launch", *(f">{key}" for key in resources), "ops", "source"]
+    header = [
+        "kernel",
+        ">uses",
+        "launch",
+        *(f">{key}" for key in resources),
+        *([">estimate", "bound by"] if estimator else []),
+        "ops",
+        "source",
+    ]
     rows = []
     for first, *others in uses.values():
         used = resources_of(program, first)
         figures = [used.get(key, "-") for key in resources]
+        if estimator:
+            each = [estimator.step(thunk) for thunk in (first, *others)]
+            figures += [format_seconds(statistics.fmean(x.seconds for x in each)), max(each).bound]
         name, launch = title(program, first), launch_size(program, first)
         rows.append([name, 1 + len(others), launch, *figures, summary(first, analysis), main_location(first)])
     kernels, steps = counted(len(program.kernels), "kernel"), counted(sum(map(len, uses.values())), "step")
@@ -95,6 +111,7 @@ def _description(program: t.Program, analysis: Analysis | None) -> str:
             f"  results     {_shapes(program.results)}",
             f"  scratch     {format_bytes(program.temp_bytes)}",
             f"  constants   {format_bytes(len(program.constants))}",
+            *([f"  estimate    {estimator.describe(program)}"] if estimator else []),
             *(["", table(header, rows)] if rows else []),
             *_collectives(program, analysis),
         ]

@@ -22,6 +22,7 @@ from hlocc.program.thunks import Program
 from hlocc.runtime import devices, probes
 from hlocc.runtime.collectives import world
 from hlocc.runtime.loaded import LoadedProgram
+from hlocc.targets import parse_target
 from hlocc.timings import phase
 
 _INTERPRETER = "interpreter"
@@ -191,7 +192,7 @@ def _print_in_full(role: str, values: Sequence[np.ndarray]) -> None:
 def _float_bits(module: Module, program: Program | None) -> int:
     """The precision that the program's results can be held to."""
     bits = 64
-    may_use_tf32 = program is not None and program.target.startswith("sm_")
+    may_use_tf32 = program is not None and "tf32" in parse_target(program.target).matrix_types
     for inst in (inst for computation in module.computations() for inst in computation.instructions):
         dtype = dtypes.real_part(inst.dtype)
         if dtype.is_float and inst.opcode not in ("parameter", "constant"):

@@ -78,6 +78,7 @@ def resolve_options(
         libraries = config.LIBRARIES.get()
     if libraries is None:
         libraries = target.vendor != "amd" or devices.is_here(target)
+    autotune = autotune or config.AUTOTUNE.get()
     if autotune and not devices.is_here(target):
         raise UsageError(f"autotuning times kernels, so it needs a {target.name} in this machine")
     warn_of_ignored_flags()

@@ -51,7 +51,9 @@ _rdna4 = partial(Family, "rdna4", wave_size=32, matrix_unit="wmma", matrix_types
 FAMILIES = [
     _cdna("cdna1", "908", "908", None, m.MI100, simd=_GCN_SIMD, matrix_types=(*_NARROW, "f32")),
     _cdna("cdna2", "90a", "90a", None, m.MI250X, matrix_types=_WIDE),
-    _cdna("cdna3", "94[2-9a-f]", "942", "gfx9-4-generic", m.MI300X, matrix_types=_WIDE + _FP8_FNUZ),
+    _cdna(
+        "cdna3", "94[2-9a-f]", "942", "gfx9-4-generic", m.MI300X, matrix_types=(*_WIDE, "tf32", *_FP8_FNUZ)
+    ),
     _cdna("cdna4", "95.", "950", "gfx9-4-generic", m.MI355X, matrix_types=_WIDE + _FP8, lds_bytes=160 * KIB),
     _gcn5("906", "906", None, m.RADEON_VII, modes=_BOTH),
     _gcn5("90[29c]", "902 909 90c", "gfx9-generic", m.VEGA_8, modes=("xnack",)),

@@ -62,7 +62,7 @@ MI300X = _amd(
     vector_rate=guess(30.6e12),
     matrix_rate=documented(1307e12),
     slowdowns=(("s8", 0.5), ("tf32", 2), ("f32", 8), ("f64", 8)),
-    tiles=tiles.CDNA,
+    tiles=tiles.CDNA3,
 )
 MI355X = _amd(
     card="Instinct MI355X",
@@ -75,7 +75,7 @@ MI355X = _amd(
     vector_rate=guess(29.5e12),
     matrix_rate=documented(2517e12),
     slowdowns=(("s8", 0.5), ("f32", 16), ("f64", 32)),
-    tiles=tiles.CDNA,
+    tiles=tiles.CDNA3,
 )
 RX_5700_XT = _amd(
     card="Radeon RX 5700 XT",

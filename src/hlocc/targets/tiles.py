@@ -41,27 +41,31 @@ class TileTable(NamedTuple):
 CDNA = TileTable(
     gemm=(GemmTile(256, 128, warps=8), GemmTile(128, 128), GemmTile(128, 64)),
     plain_gemm=(GemmTile(256, 256, warps=8),),
-    attention=(
-        AttentionTile(256, 128, 64, occupancy=2, needs_plain_scores=True),
-        AttentionTile(256, 128, 64),
-    ),
+    attention=(AttentionTile(256, 128, 64),),
     query_gradient=(AttentionTile(128, 128, 64), AttentionTile(256, 128, 32)),
     key_gradient=(AttentionTile(128, 128, 64), AttentionTile(256, 128, 32)),
+)
+CDNA3 = CDNA._replace(
+    attention=(AttentionTile(256, 128, 64, occupancy=2, needs_plain_scores=True), *CDNA.attention)
+)
+_PLAIN_WMMA_ATTENTION = (
+    AttentionTile(128, 128, 64, warps=8, needs_plain_scores=True),
+    AttentionTile(256, 128, 32, warps=8, stages=2, needs_plain_scores=True),
 )
 # Each lane holds all of a row of an operand here, which takes twice the registers of RDNA 4.
 RDNA3 = TileTable(
     gemm=(GemmTile(128, 128, warps=8), GemmTile(128, 64, warps=8)),
     plain_gemm=(GemmTile(256, 128, warps=8),),
     attention=(
-        AttentionTile(128, 128, 64, warps=8),
-        AttentionTile(256, 128, 32, warps=8, stages=2, needs_plain_scores=True),
+        *_PLAIN_WMMA_ATTENTION,
+        AttentionTile(128, 128, 32, warps=8),
         AttentionTile(256, 128, 32, warps=8, chunk=64),
     ),
-    query_gradient=(AttentionTile(128, 128, 32, warps=8),),
+    query_gradient=(AttentionTile(128, 128, 32, warps=8, chunk=32),),
     key_gradient=(AttentionTile(128, 64, 16),),
 )
 RDNA4 = RDNA3._replace(
-    attention=(*RDNA3.attention[:2], AttentionTile(256, 128, 32, warps=8)),
+    attention=(*_PLAIN_WMMA_ATTENTION, AttentionTile(256, 128, 32, warps=8)),
     query_gradient=(AttentionTile(128, 128, 32, warps=8), AttentionTile(256, 64, 16)),
     key_gradient=(AttentionTile(128, 64, 32),),
 )

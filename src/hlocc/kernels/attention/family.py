@@ -20,7 +20,9 @@ def lower_attention(inst: Instruction, operands: list[Tensor], b: StepBuilder) -
     if b.target.is_gpu:
         is_wide = any(x.shape.size >= _MIN_WIDE_SIZE for x in (*operands, *b.results))
         uses_buffers = amd.fits_buffers(b.target, max(x.shape.nbytes for x in (*operands, *b.results)))
-        spec = TritonAttention(form, reads, writes, gpu_tiles(form, b.target), is_wide, uses_buffers)
+        spec = TritonAttention(
+            form, reads, writes, inst.op.tiles or gpu_tiles(form, b.target), is_wide, uses_buffers
+        )
         b.launch(spec, operands, b.results)
     else:
         b.launch(CpuAttention(form, reads, writes, cpu_tiles(form)), operands, b.results)

@@ -24,6 +24,7 @@ from hlocc.kernels.attention.form import (
     Product,
     pairs_of,
 )
+from hlocc.kernels.attention.tuning import Tiles
 from hlocc.loops.index import LOADED, QUOTIENT, Atom, Index
 from hlocc.loops.scalar import Node
 
@@ -118,6 +119,7 @@ def _flops(form: Form) -> int:
 @ops.define("attention", ops.ONE_OR_MORE)
 class Attention(ops.InternalOp):
     form: Forward
+    tiles: Tiles | None = None  # a GPU's, if autotuning chose them
 
     @property
     def factor_type(self) -> DType:
@@ -162,6 +164,7 @@ class Attention(ops.InternalOp):
 @ops.define("attention-gradient", ops.ONE_OR_MORE)
 class AttentionGradient(ops.InternalOp):
     form: Gradient
+    tiles: Tiles | None = None
 
     @property
     def factor_type(self) -> DType:

@@ -134,6 +134,27 @@ def gpu_tiles(form: Form, target: Target) -> Tiles:
     return tiles
 
 
+def candidate_tiles(form: Form, target: Target) -> list[Tiles]:
+    """The default tiles and their neighbours, for autotuning. One that overflows LDS drops out when compiled.
+
+    No tile is so low that Triton would take another matrix instruction for it. The parts of a split sum
+    end where tiles do, and can be compared only if those stay.
+    """
+    first, extents = gpu_tiles(form, target), form.scores.extents
+    others = [first._replace(stages=n) for n in (first.stages - 1, first.stages + 1) if n > 0]
+    others.append(first._replace(warps=4 if first.warps > 4 else 8))
+    if form.splits == 1:
+        if first.owned < extents[OTHER_AXIS[form.swept]]:
+            others.append(first._replace(owned=2 * first.owned, warps=8))
+        if first.owned > _TYPICAL_TILE:
+            others.append(first._replace(owned=first.owned // 2, warps=4))
+        if first.swept < extents[form.swept]:
+            others.append(first._replace(swept=2 * first.swept))
+        if first.swept >= _TYPICAL_TILE:
+            others.append(first._replace(swept=first.swept // 2))
+    return [first, *(tiles._replace(occupancy=0) for tiles in others)]
+
+
 def _largest_tiles(form: Form, target: Target, *, depth: int, head_bytes: int, has_unit: bool) -> Tiles:
     """What fits the registers. A gradient holds twice as many matrices."""
     is_gradient, summed = isinstance(form, Gradient), depth * len(form.products)

@@ -1,5 +1,6 @@
 """The thresholds and tile sizes that decide how a convolution runs. None of them is needed for a right result."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import gcd
 
@@ -60,8 +61,22 @@ def depthwise_plan(c: Convolution, target: Target) -> DepthwisePlan:
     return DepthwisePlan(groups=groups, outputs=outputs, taps=taps, splits=splits)
 
 
-def implicit_gemm_plan(c: Convolution, target: Target) -> ImplicitGemmPlan:
-    plan = _implicit_gemm_tile(c, target)
+# What autotuning tries. The first is the default.
+GemmVariant = Callable[[ImplicitGemmPlan], ImplicitGemmPlan]
+GEMM_VARIANTS: tuple[GemmVariant, ...] = (
+    lambda plan: plan,
+    lambda plan: replace(plan, rows=plan.rows // 2, warps=min(plan.warps, 4)),
+    lambda plan: replace(plan, rows=plan.rows * 2, warps=min(plan.warps * 2, 8)),
+    lambda plan: replace(plan, columns=max(plan.columns // 2, 16)),
+    lambda plan: replace(plan, depth=max(plan.depth // 2, 16)),
+    lambda plan: replace(plan, stages=plan.stages - 1 or 2),
+)
+
+
+def implicit_gemm_plan(
+    c: Convolution, target: Target, variant: GemmVariant = GEMM_VARIANTS[0]
+) -> ImplicitGemmPlan:
+    plan = variant(_implicit_gemm_tile(c, target))
     blocks = c.groups * ceil_div(c.rows_and_terms[0], plan.rows) * ceil_div(c.features, plan.columns)
     to_fill = target.compute_units * (8 if plan.warps == 2 else 2)
     wanted = 1 if 4 * blocks > to_fill and c.kind == FORWARD else to_fill // blocks

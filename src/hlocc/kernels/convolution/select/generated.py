@@ -26,15 +26,15 @@ def as_depthwise(call: Call, result_type: DType, target: Target) -> Instruction:
     return build.convert(_planned(call, tuning.depthwise_plan(c, target), c, dtype), result_type)
 
 
-def as_gemm(call: Call, result_type: DType, target: Target) -> Instruction:
+def as_gemm(call: Call, result_type: DType, target: Target, variant: tuning.GemmVariant) -> Instruction:
     if call.convolution.kind == INPUT_GRADIENT:
-        return _by_phases(call, result_type, target)
+        return _by_phases(call, result_type, target, variant)
     return build.convert(
-        _on_gpu(call, result_type, target) if target.is_gpu else _on_cpu(call, target), result_type
+        _on_gpu(call, result_type, target, variant) if target.is_gpu else _on_cpu(call, target), result_type
     )
 
 
-def _by_phases(call: Call, result_type: DType, target: Target) -> Instruction:
+def _by_phases(call: Call, result_type: DType, target: Target, variant: tuning.GemmVariant) -> Instruction:
     """An input gradient as a forward convolution that multiplies no inserted zeros.
 
     Input `q * stride + phase - pad` meets only the taps `j * stride + phase`, at the outputs `q - j`. So each
@@ -58,7 +58,7 @@ def _by_phases(call: Call, result_type: DType, target: Target) -> Instruction:
         kind=FORWARD, channels=c.features, features=prod(phases) * c.channels, axes=tuple(axes)
     )
     weights = flipped(build.reshape(weights, dense.filter_dims), range(rank))
-    result = as_gemm(Call(dense, call.first, weights), result_type, target)
+    result = as_gemm(Call(dense, call.first, weights), result_type, target, variant)
 
     result = build.reshape(result, (*dense.output_dims[:-1], c.groups, *phases, c.channels))
     order = _interleaved(range(1, rank + 1), range(rank + 2, 2 * rank + 2))
@@ -99,7 +99,7 @@ def _planned(
     return _resized(result, last, c.groups, original.features)
 
 
-def _on_gpu(call: Call, result_type: DType, target: Target) -> Instruction:
+def _on_gpu(call: Call, result_type: DType, target: Target, variant: tuning.GemmVariant) -> Instruction:
     """Channels and features are padded to whole vectors, so that every load is one."""
     (original, x, other), last = call, len(call.convolution.axes) + 1
     channels = round_up(original.channels, 4 if original.channels <= 4 else 16 // original.dtype.itemsize)
@@ -107,7 +107,7 @@ def _on_gpu(call: Call, result_type: DType, target: Target) -> Instruction:
     other = _resized(other, last, c.groups, c.features)
     if c.kind == FORWARD:
         other = _resized(other, last - 1, 1, channels)
-    plan = tuning.implicit_gemm_plan(c, target)
+    plan = tuning.implicit_gemm_plan(c, target, variant)
     dtype = result_type if plan.splits == 1 else dtypes.F32
     return _planned(Call(c, _resized(x, last, c.groups, channels), other), plan, original, dtype)
 
