@@ -86,7 +86,11 @@ class GemmSelector:
                 yield from self._generated(call.products[0], bare)
                 return
         copies = [ours.operands[side].array for side in ours.transposed]
-        yield from self._generated(fused, bare, copies)
+        generated = self._generated(fused, bare, copies)
+        yield next(generated)
+        if found := self._library_call(gemm):  # only autotuning asks for more than the first
+            yield found[0]
+        yield from generated
 
     def _generated(
         self, fused: Product, bare: Product, copies: Sequence[Instruction] = ()
