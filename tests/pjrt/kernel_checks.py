@@ -191,6 +191,11 @@ def triton_decorators_and_references():
     assert [int(value) for value in sums(x, np.int32(7))] == [7 - 3 * x.sum(), -3 * x.sum(), 7]
 
 
+def triton_on_constants():
+    """The constant folder must leave the kernel to run."""
+    assert_close(jax.jit(lambda: triton_softmax_of(jnp.zeros((5, 100))))(), np.full((5, 100), 0.01))
+
+
 def saved_and_loaded():
     x = normal(5, 100)
     lowered = triton_softmax_of.lower(x)

@@ -16,7 +16,7 @@ from support import EMULATED, TARGETS, device_of  # noqa: E402
 
 GPUS = [target for target in TARGETS if target != "cpu"]
 PALLAS = ["pallas_matmul", "pallas_layer_norm", "pallas_attention", "pallas_in_place_in_a_scan"]
-TRITON = ["triton_softmax", "triton_decorators_and_references", "saved_and_loaded"]
+TRITON = ["triton_softmax", "triton_decorators_and_references", "triton_on_constants", "saved_and_loaded"]
 
 
 @pytest.fixture

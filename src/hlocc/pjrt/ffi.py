@@ -130,7 +130,8 @@ def _axis_orders(values: Any, layouts: Any) -> list[list[int]]:
 def _attribute(attribute: Any) -> dict[str, Any]:
     """The form that `runtime.ffi.frames` reads. Numbers keep their types, since handlers check those."""
     if isinstance(attribute, ir.DictAttr):
-        return {"kind": "dictionary", "value": {entry.name: _attribute(entry.attr) for entry in attribute}}
+        entries = [attribute[number] for number in range(len(attribute))]
+        return {"kind": "dictionary", "value": {entry.name: _attribute(entry.attr) for entry in entries}}
     if isinstance(attribute, ir.StringAttr):
         return {"kind": "string", "value": attribute.value_bytes.hex()}
     text = str(attribute)

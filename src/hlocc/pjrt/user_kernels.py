@@ -6,7 +6,7 @@ Each rule imports what it needs, since a program that calls for one has loaded t
 import importlib.util
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -94,7 +94,7 @@ def _pallas_code(
         lowered = lowering.lower_jaxpr_to_triton_module(
             jaxpr, grid_mapping, _PALLAS_PLATFORMS[target.vendor], capability, mlir_ctx=ctx.module_context
         )
-    x, y, z, *_unused = [*lowered.grid, 1, 1, 1]
+    x, y, z = [*lowered.grid, 1, 1, 1][:3]
     return TritonCode(
         text=_CACHE_HINT.sub("", lowered.module.operation.get_asm(enable_debug_info=True)),
         vendor=target.vendor,
@@ -165,7 +165,7 @@ def lower_triton_call(
 
 
 # By the name of the primitive.
-RULES = {
+RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "pallas_call": lower_pallas_call,
     "mpmd_map": lower_mpmd_map,
     "mosaic_gpu_p": lower_mosaic_gpu,

@@ -58,6 +58,9 @@ def _store(values: Any, result: Any, slots: Slots) -> None:
     if isinstance(values, list | tuple):
         for part, element in zip(values, result):
             _store(part, element, slots)
+    elif isinstance(values, dict):
+        for key, part in values.items():
+            _store(part, result[key], slots)
     elif isinstance(values, Value):
         # Later views were traced with these strides, from which a real kernel may differ.
         is_known = isinstance(values.spec, TensorSpec) and values.spec.is_static and result is not None

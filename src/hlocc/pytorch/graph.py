@@ -153,7 +153,7 @@ def from_fx(module: fx.GraphModule, name: str) -> Graph:
             constants[known[node]] = constant
         elif node.op == "output":
             outputs = map_leaves(argument, node.args[0])
-        elif node.target is operator.getitem and isinstance(known[node.args[0]], list | tuple):
+        elif node.target is operator.getitem and isinstance(known[node.args[0]], list | tuple | dict):
             known[node] = known[node.args[0]][node.args[1]]
         else:
             known[node] = map_leaves(new_value, node.meta.get("val"))

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.ir import Instruction, Shape, ops
-from hlocc.ir.array import Array, make, unpack
+from hlocc.ir.array import Array, make, operands_of, unpack
 from hlocc.ir.ops.base import ANY_NUMBER
 from hlocc.ir.ops.rules import require
 
@@ -56,7 +56,7 @@ class TritonCode(NamedTuple):
 
 @ops.define("triton-kernel", ANY_NUMBER)
 class TritonCall(ops.InternalOp):
-    """Gives a tuple. It has no meaning in plain HLO, so the interpreter cannot run it."""
+    """Gives a tuple. In plain HLO it is only its custom call, so the interpreter cannot run it."""
 
     code: TritonCode
 
@@ -76,7 +76,9 @@ class TritonCall(ops.InternalOp):
         return declared
 
     def decompose(self, inst: Instruction) -> Instruction:
-        raise UnsupportedError("the reference interpreter cannot run a Triton kernel")
+        return make(
+            ops.CustomCall(CUSTOM_CALL, self.code.to_json()), *operands_of(inst), shape=inst.shape
+        ).inst
 
 
 def from_custom_call(inst: Instruction, *operands: Array) -> list[Array]:
