@@ -103,6 +103,17 @@ def test_a_dump_runs_whole_with_a_warning_unless_it_is_partitioned(tmp_path):
     assert part.tilings.results[0].slices(1) == (slice(16, 32), slice(0, 4))
 
 
+def test_shardys_dump_keeps_its_meshes_when_turned_back_into_stablehlo():
+    def function(x):
+        return jax.lax.with_sharding_constraint(x * 2, NamedSharding(jax.typeof(x).sharding.mesh, P("a")))
+
+    dump = lowered(function, ((8, 4), P("a"))).compiler_ir("hlo").as_serialized_hlo_module_proto()
+    program = compilation(jax._src.lib._jax.mlir.hlo_to_stablehlo(dump)).program
+    assert program.tilings.parameters[0].block_shape == (2, 4)
+    x = integers(8, 4)
+    np.testing.assert_array_equal(run_on_all(program, [x])[0], x * 2)
+
+
 def test_a_dump_that_xla_has_partitioned_is_left_alone():
     text = SUMMED.replace("ENTRY e", "ENTRY main.3_spmd")
     assert [x.dims for x in compilation(text).module.entry.parameters] == [(64, 8), (8, 4)]

@@ -7,7 +7,7 @@ from hlocc.frontend import checked, limits, literals
 from hlocc.frontend.annotations import ANNOTATIONS, Annotations
 from hlocc.frontend.donations import pair_donors
 from hlocc.frontend.settings import Settings
-from hlocc.frontend.sharding import parse_mesh
+from hlocc.frontend.sharding import parse_mesh, parse_named_meshes
 from hlocc.frontend.stablehlo import shardings
 from hlocc.frontend.stablehlo.attributes import SYMBOL
 from hlocc.frontend.stablehlo.forms import FORMS, composite
@@ -91,6 +91,9 @@ class _Importer:
         self.depth = 0
 
     def module(self, top: Operation) -> Module:
+        # A module that has been through HLO keeps Shardy's meshes and shardings as strings.
+        exported = top.attrs.get("mhlo.frontend_attributes", {})
+        self.annotations.meshes = parse_named_meshes(exported.get("xla.sdy.meshes", ""))
         for op in top.regions[0].operations:
             if op.name == "func.func":
                 if self.functions.setdefault(op.attrs["sym_name"], op) is not op:

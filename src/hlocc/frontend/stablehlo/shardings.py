@@ -30,15 +30,17 @@ def annotation(annotations: Annotations, op: Operation, operands: Sequence[Instr
     return annotations.custom_call(custom_call_target(op), operands, result_shape(op), attrs)
 
 
+def _shardy_text(attrs: Mapping[str, Any]) -> str:
+    return attrs.get("sdy.sharding") or attrs.get("mhlo.frontend_attributes", {}).get("xla.sdy.sharding", "")
+
+
 def signature(
     annotations: Annotations, main: Operation, entry: Computation, propagates_to: tuple[bool, bool]
 ) -> Signature:
     def side(key: str, shapes: Sequence[Shape], is_free: bool) -> tuple[Sharding | None, ...]:
-        listed: Sequence[Mapping[str, str]] = main.attrs.get(key) or [{}] * len(shapes)
+        listed: Sequence[Mapping[str, Any]] = main.attrs.get(key) or [{}] * len(shapes)
         return tuple(
-            annotations.first(
-                attrs.get("sdy.sharding", ""), "" if shape.is_tuple else attrs.get("mhlo.sharding", "")
-            )
+            annotations.first(_shardy_text(attrs), "" if shape.is_tuple else attrs.get("mhlo.sharding", ""))
             or (None if is_free else Sharding())
             for shape, attrs in zip(shapes, listed, strict=True)
             for _ in shape.leaves()
