@@ -112,3 +112,11 @@ def test_a_layer_norm_reads_no_large_array_in_strides():
         {"transpose"},
         {"reduce"},
     ]
+
+
+def test_a_gather_of_rows_is_no_transpose():
+    def embedded(table, tokens):
+        rows = table[tokens.astype(np.int32)]
+        return rows, jax.nn.standardize(rows)
+
+    assert passes_over(embedded, 4096 * 512, (1000, 512), (4096,)) == [2]

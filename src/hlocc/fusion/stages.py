@@ -51,7 +51,7 @@ class Body(NamedTuple):
             return False
         for node in self.nodes:
             digits = node.index.digits() if node.op == "load" and node.index else []
-            long = [digit for digit in digits if digit.size >= MIN_TILED_SIDE]
+            long = [d for d in digits if d.atom.kind == ix.VARIABLE and d.size >= MIN_TILED_SIDE]
             is_strided = any(digit.unit == 1 and digit.stride >= MIN_TILED_SIDE for digit in long)
             if is_strided and any(digit.stride == 1 for digit in long):
                 return True
