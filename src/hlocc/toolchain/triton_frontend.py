@@ -132,7 +132,7 @@ class _Signature:
             self.arguments.append(value.argument)
             return "*" + _ELEMENT_TYPES[value.element]
         if isinstance(value, int | float):
-            self.arguments.append(Argument("scalar", value))
+            self.arguments.append(Argument("scalar", str(int(value) if isinstance(value, bool) else value)))
             return parameter.annotation_type or _scalar_type(value)
         raise UnsupportedError(f"the argument {parameter.name} of a Triton kernel cannot be {value!r}")
 

@@ -26,7 +26,7 @@ class UserKernel(TritonKernel):
     text: str
     pointers: int  # how many the step has
     # For each parameter of the user's function: whether it is a pointer, and its place among those or its value.
-    arguments: tuple[tuple[bool, int | float], ...]
+    arguments: tuple[tuple[bool, int | str], ...]
     grid: tuple[int, int, int]
     warps: int
     stages: int
@@ -65,8 +65,11 @@ class UserKernel(TritonKernel):
         return f"  tt.func public @{symbol}({parameters}) {{\n{lines}  }} {_NO_LINE}\n"
 
 
-def _literal(value: int | float, kind: str) -> str:
+def _literal(value: int | str, kind: str) -> str:
     """Floats are written as their bits, which also serves infinities and NaNs."""
-    if kind in _FLOAT_FORMATS:
-        return "0x" + struct.pack(_FLOAT_FORMATS[kind], value).hex()
-    return str(int(value))
+    try:
+        if kind in _FLOAT_FORMATS:
+            return "0x" + struct.pack(_FLOAT_FORMATS[kind], float(value)).hex()
+        return str(int(value))
+    except (ValueError, OverflowError):
+        raise InvalidProgramError(f"a kernel's parameter of type {kind} cannot be {value}") from None

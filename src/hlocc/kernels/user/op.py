@@ -17,7 +17,7 @@ class Argument(NamedTuple):
     """What a parameter of the kernel gets: the address of an operand or a result, by its number, or a scalar."""
 
     kind: Literal["operand", "result", "scalar"]
-    value: int | float
+    value: int | str  # a scalar is text, so that 0.0 and -0.0 are not equal
 
 
 class TritonCode(NamedTuple):
@@ -64,7 +64,7 @@ class TritonCall(ops.InternalOp):
         results = declared.leaves()
         numbers = {"operand": range(len(operands)), "result": range(len(results))}
         for kind, value in self.code.arguments:
-            is_known = isinstance(value, int | float) if kind == "scalar" else value in numbers.get(kind, ())
+            is_known = isinstance(value, str) if kind == "scalar" else value in numbers.get(kind, ())
             require(is_known, f"there is no {kind} {value}")
         for operand, result in self.code.aliases:
             is_known = operand in numbers["operand"] and result in numbers["result"]
