@@ -75,10 +75,7 @@ class Comparison:
             starting = [
                 starters.submit(self._timer, name) for name in options.backends if not options.check_only
             ]
-            if options.suite:
-                if not options.time_only:
-                    suite.Checker(self).check_all()
-            elif options.check_only or not self.setup.cross_target:
+            if not options.suite and (options.check_only or not self.setup.cross_target):
                 self._prepare_and_check()
         try:
             for name, future in zip(options.backends, starting):
@@ -89,6 +86,8 @@ class Comparison:
         finally:
             for timer in self.timers.values():
                 timer.close()
+        if options.suite and not options.time_only:
+            suite.Checker(self).check_all()
         self._save()
         print(f"{'FAILED' if self.failed else 'done'} after {time.perf_counter() - self.started:.0f} s")
 

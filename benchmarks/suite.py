@@ -1,7 +1,7 @@
 """Checks and times a folder of real models beside XLA, for `compare.py --suite`.
 
 Their arrays are too large to pass through files, so each process makes its own inputs, and results are compared
-on a sample of each output.
+on a sample of each output. A timed run leaves its sample behind, so that no model is compiled twice.
 """
 
 import os
@@ -32,10 +32,20 @@ def sample(setup, path, backend_name):
     backends.start("xla" if wide else backend_name, setup, shares_device=True)
     model = models.KINDS[path.suffix](path, setup.size, wide)
     run, _ = model.compile()
-    results = [np.asarray(result).reshape(-1) for result in run(model.arguments())]
+    return _some_elements(run(model.arguments()))
+
+
+def _some_elements(results):
+    arrays = (np.asarray(result).reshape(-1) for result in results)
     return [
-        x[np.random.default_rng(0).integers(x.size, size=SAMPLES)] if x.size > SAMPLES else x for x in results
+        x[np.random.default_rng(0).integers(x.size, size=SAMPLES)] if x.size > SAMPLES else x for x in arrays
     ]
+
+
+def _kept_sample(setup, model, backend_name):
+    """Only XLA's samples outlive the run, since hlocc changes between runs."""
+    folder = setup.folder if backend_name in ("reference", "xla") else setup.folder / "caches"
+    return folder / f"{model}.{backend_name}"
 
 
 class Checker:
@@ -62,13 +72,12 @@ class Checker:
                         self.comparison.judge(model, name, *deviations)
 
     def _samples(self, model, name):
-        path, kept = self.comparison.options.suite[model], self.comparison.setup.folder / f"{model}.{name}"
+        path, kept = self.comparison.options.suite[model], _kept_sample(self.comparison.setup, model, name)
         if kept.exists():
             return pickle.loads(kept.read_bytes())
         with self._large if is_large(path) else threading.Lock():
             samples = self.comparison.alone(sample, path, name)
-        if name in ("reference", "xla"):
-            kept.write_bytes(pickle.dumps(samples))
+        kept.write_bytes(pickle.dumps(samples))
         return samples
 
 
@@ -83,7 +92,7 @@ class Timer(measure.Timer):
 
     def __init__(self, setup, backend_name, paths):
         super().__init__(setup, backend_name, [])
-        self.paths = paths
+        self.paths, self.backend_name = paths, backend_name
 
     def time(self, workload):
         path = self.paths[workload]
@@ -91,8 +100,13 @@ class Timer(measure.Timer):
         arguments = jax.block_until_ready(model.arguments())
         start = time.perf_counter()
         run, temp_bytes = model.compile()
-        result_bytes = sum(x.nbytes for x in jax.block_until_ready(run(arguments)))
+        results = jax.block_until_ready(run(arguments))
         first = time.perf_counter() - start
+        result_bytes = sum(x.nbytes for x in results)
+        _kept_sample(self.setup, workload, self.backend_name).write_bytes(
+            pickle.dumps(_some_elements(results))
+        )
+        del results
         steady = self._steady_seconds(run, [arguments])
         return {
             "compile_s": first - steady,
