@@ -125,6 +125,27 @@ def test_a_sharded_program_may_be_printed_and_may_have_no_results(mesh):
     assert jax.jit(lambda _: (), keep_unused=True)(x) == ()
 
 
+RARER_OPS = {
+    "ragged": lambda x: jax.grad(
+        lambda w: (lax.ragged_dot(x.reshape(16, 4), w, np.int32([5, 0, 9])) ** 2).sum()
+    )(x[:3, :, 2:].repeat(2, 2)),
+    "cholesky": lambda x: jnp.linalg.cholesky(x @ x.mT + jnp.eye(4)),
+    "solve": lambda x: jnp.linalg.solve(x + 9 * jnp.eye(4), x),
+    "fft": jnp.fft.rfft,
+    "approximate top-k": lambda x: lax.approx_max_k(x, 2)[0],
+    "narrow lookup": lambda x: x.astype(jnp.float8_e4m3fn)[np.uint8([3, 0])].astype(jnp.float32),
+    "stateful bits": lambda x: x + jax.random.bits(jax.random.key(1, impl="rbg"), x.shape) % 7,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RARER_OPS)
+def test_rarer_ops_on_shards_agree_with_xla(name, mesh):
+    x, program = np.sin(X).reshape(4, 4, 4), jax.jit(RARER_OPS[name])
+    found = program(jax.device_put(x, jax.NamedSharding(mesh, P("a", "b"))))
+    np.testing.assert_allclose(found, program(jax.device_put(x, jax.devices("cpu")[0])), rtol=1e-4, atol=1e-4)
+
+
 def test_an_axis_may_have_any_name(mesh):
     name = 'données>"]}?:('
     line = jax.sharding.Mesh(mesh.devices.ravel(), (name,))
