@@ -85,6 +85,13 @@ static ffi::Error Record(Floats x) {
 }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(record, Record, ffi::Ffi::Bind().Arg<Floats>());
 
+static ffi::Error Ordered(ffi::Token, Floats x, ffi::Result<ffi::Token>, FloatsOut y) {
+  y->typed_data()[0] = -x.typed_data()[0];
+  return ffi::Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ordered, Ordered,
+                              ffi::Ffi::Bind().Arg<ffi::Token>().Arg<Floats>().Ret<ffi::Token>().Ret<Floats>());
+
 // Exchanges an array's halves by way of scratch memory.
 template <typename Copy>
 static ffi::Error SwapHalves(Copy copy, ffi::ScratchAllocator& scratch, Floats x, FloatsOut y) {

@@ -28,7 +28,7 @@ def library(tmp_path_factory, devices):
     flags = ["-std=c++17", "-shared", "-fPIC", "-w", "-I", jax.ffi.include_dir()]
     subprocess.run(["c++", *flags, source, "-o", path, "-ldl"], check=True)
     library, capsule = ctypes.CDLL(path), jax.ffi.pycapsule
-    for name in ("polynomial", "add_places", "increment", "record"):
+    for name in ("polynomial", "add_places", "increment", "record", "ordered"):
         jax.ffi.register_ffi_target(name, capsule(library[name]))
     jax.ffi.register_ffi_target("swap", capsule(library.swap_on_cpu))
     for platform in ("CUDA", "ROCM"):
@@ -104,6 +104,13 @@ def test_a_call_without_results_runs_for_its_effect(library):
     jax.jit(lambda x: jax.lax.scan(lambda _, row: (record(row) or None, None), None, x))(GRID)
     jax.effects_barrier()
     assert ctypes.c_float.in_dll(library, "recorded").value == GRID[:, 0].sum()
+
+
+@on_cpu
+def test_tokens():
+    token, x = jax.lax.create_token, np.float32(3)
+    call = jax.jit(lambda x: jax.ffi.ffi_call("ordered", [jax.typeof(token()), jax.typeof(x)])(token(), x)[1])
+    assert call(x) == -3
 
 
 def test_a_handler_between_kernels_with_scratch_memory():

@@ -84,9 +84,7 @@ class _Functions:
 
     def get_state(self, call: Any) -> None:
         if call.stage not in call.context.states:
-            raise UsageError(
-                f"no {abi.STAGES[call.stage]} stage has made a state; register the handler after jax.devices()"
-            )
+            raise UsageError(f"the handler has no {abi.STAGES[call.stage]} stage that made a state")
         _, call.state = call.context.states[call.stage]
 
     def allocate(self, call: Any) -> None:
