@@ -24,7 +24,6 @@ from hlocc.targets.machine import Source
 from hlocc.toolchain.hot_loop import hot_loop, whole_kernel
 from hlocc.toolchain.resources import SIMDS, kernel_resources
 
-_QUEUED_LAUNCH = 0.7  # of a launch's time; the rest overlaps the kernel before it
 _UNHIDDEN = 0.5  # of the times that are not the longest
 _SUSTAINED_BANDWIDTH = 0.8  # of a peak that was not measured
 _CACHED_SHARE = 0.25  # a step that moves no more of the cache's size finds its operands there
@@ -68,7 +67,7 @@ class Estimator:
         nbytes, computed = bytes_moved(thunk, self._analysis), self._analysis.instructions(thunk)
         products = [inst for inst in computed if inst.op.factor_type]
         times = {"memory": self._traffic(nbytes)}
-        start = self._machine.seconds(launches=_QUEUED_LAUNCH)
+        start = self._machine.seconds(launches=1)
         if isinstance(thunk, t.KernelThunk):
             times |= self._kernel_times(self._kernel(thunk.kernel), nbytes, computed, products)
         elif products:

@@ -24,6 +24,7 @@ from hlocc.targets.amd import representative
 from hlocc.toolchain import binaries
 from hlocc.toolchain.cache import cache_key
 from hlocc.toolchain.jobs import Setting, TritonLaunch
+from hlocc.toolchain.resources import kernel_resources
 
 Source = TritonSource | TritonIrSource
 
@@ -113,7 +114,23 @@ def _module_from_text(text: str, backend: Any) -> Any:
 
 
 def compile_triton(source: Source, setting: Setting) -> CompiledKernel:
-    """The result lacks its grid and scalars."""
+    """The result lacks its grid and scalars.
+
+    On AMD a pipelined loop prefetches into registers. If that makes it spill, it is compiled again without.
+    """
+    kernel = _compile_for_chip(source, setting)
+    if setting.target.vendor == "amd" and source.stages > 1 and _scratch_bytes(kernel, setting):
+        plain = _compile_for_chip(source._replace(stages=1), setting)
+        return min(kernel, plain, key=lambda each: _scratch_bytes(each, setting))
+    return kernel
+
+
+def _scratch_bytes(kernel: CompiledKernel, setting: Setting) -> int:
+    used = kernel_resources(kernel, setting.target)
+    return used.scratch_bytes if used else 0
+
+
+def _compile_for_chip(source: TritonSource, setting: Setting) -> CompiledKernel:
     # Each release of Triton refuses some older chips when it lowers to LLVM IR. By then it has chosen layouts
     # that use no matrix unit, so the lowering for a near relative serves.
     stand_in = setting.target.triton_stand_in
