@@ -7,6 +7,7 @@ from hlocc import driver
 from hlocc.targets import parse_target
 
 ROWS, KEYS = 24, 40
+IN_CI = {"boolean mask", "bias", "grouped", "bf16"}
 
 
 def inputs(device, heads=(2, 4), key_heads=(2, 4), depth=16, dtype=torch.float32):
@@ -53,7 +54,9 @@ def attention_ops(modules):
 FUSED = [["attention"], ["attention-gradient", "attention-gradient"]]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [x if x in IN_CI else pytest.param(x, marks=pytest.mark.slow) for x in VARIANTS]
+)
 def test_each_variant_is_fused_in_both_directions(variant, device, modules):
     args, keywords = VARIANTS[variant](device)
     tolerance = 2e-2 if variant == "bf16" else 2e-5

@@ -264,6 +264,12 @@ def test_nans_and_infinities(device):
     assert_matches_eager(function, torch.cartesian_prod(values, values, values))
 
 
+def test_the_variance_of_many_short_floats_far_from_zero(device):
+    x = (torch.randn(3, 20_000, device=device) * 4 + 300).bfloat16()
+    x[1, 10_000], x[2] = 0, 300
+    assert_matches_eager(lambda x: torch.var_mean(x.float(), 1)[0], x, tolerance=5e-3)
+
+
 def test_random_numbers_follow_the_generator(device):
     def draw(x):
         return F.dropout(x, 0.25), torch.rand_like(x), torch.rand_like(x), torch.randn_like(x)

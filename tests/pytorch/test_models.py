@@ -106,9 +106,8 @@ def test_a_benchmark_program(name, device):
         assert_matches_eager(function, *args, parameters=parameters, tolerance=2e-4)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "unet" else pytest.param(name, marks=slow) for name in ARCHITECTURES]
-)
+@slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_architecture(name, device):
     model, inputs = ARCHITECTURES[name]()
     # With so few images, batch statistics would magnify rounding errors.

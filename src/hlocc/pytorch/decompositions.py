@@ -153,6 +153,26 @@ def _masked_scatter_backward(upstream: Tensor, mask: Tensor, sizes: Sequence[int
     return upstream.new_zeros(count + 1).index_put([places], upstream.flatten())[:count].view(sizes)
 
 
+def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
+    """Finds the bags again, since on some devices the forward op leaves that result empty."""
+    return torch.bucketize(torch.arange(len(indices), device=indices.device), offsets, right=True) - 1
+
+
+@_decomposes(aten._embedding_bag_per_sample_weights_backward.default)
+def _sample_weights_backward(
+    upstream: Tensor,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _bags: Tensor,
+    mode: int,
+    padding_idx: int = -1,
+) -> Tensor:
+    bags = _bag_of_each(indices, offsets)
+    products = (upstream[bags.clamp(max=len(upstream) - 1)] * weight[indices]).sum(1)
+    return products.where((indices != padding_idx) & (bags < len(upstream)), 0)
+
+
 @_decomposes(aten._embedding_bag_backward.default)
 def _embedding_bag_backward(
     upstream: Tensor,
@@ -168,10 +188,9 @@ def _embedding_bag_backward(
     per_sample_weights: Tensor | None,
     padding_idx: int = -1,
 ) -> Any:
-    """Finds the bags again, since on some devices the forward op leaves those results empty."""
     if sparse or scale_grad_by_freq:
         return NotImplemented
-    bags = torch.bucketize(torch.arange(len(indices), device=indices.device), offsets, right=True) - 1
+    bags = _bag_of_each(indices, offsets)
     counts = ((indices != padding_idx) & (bags < len(upstream))).long()
     bags = bags.clamp(max=len(upstream) - 1)
     sizes = counts.new_zeros(len(upstream)).index_put([bags], counts, accumulate=True)[:, None]
