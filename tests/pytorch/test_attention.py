@@ -72,6 +72,17 @@ def test_the_gradient_of_a_bias(device, modules):
     assert "matmul" not in attention_ops(modules)[1]
 
 
+def test_keys_that_were_just_written_to_a_cache(device):
+    def attention(q, k, v):
+        cache = k.new_zeros(2, 2, 4, KEYS + 8, 16)
+        keys, values = cache[0], cache[1]
+        places = torch.arange(KEYS, device=device) + 3
+        keys.index_copy_(2, places, k), values.index_copy_(2, places, v)
+        return F.scaled_dot_product_attention(q, keys, values)
+
+    assert_matches_eager(attention, *(x.detach() for x in inputs(device)))
+
+
 def test_the_result_has_the_strides_of_eager_mode(device):
     def attention(*args):
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in args))

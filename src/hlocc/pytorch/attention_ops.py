@@ -131,6 +131,15 @@ torch.library.register_fake("hlocc::attention_backward", _empty_gradients, lib=_
 torch.library.register_autograd("hlocc::attention", _gradients, setup_context=_save, lib=_library)
 
 
+def _stand_in(x: Tensor | None) -> Tensor | None:
+    """A new tensor like `x`. To use `x` itself might apply its pending mutations, which must be traced."""
+    if x is None:
+        return None
+    return torch.empty_strided(
+        x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad
+    )
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -142,22 +151,21 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    def as_in_eager_mode() -> Tensor:
-        args = query, key, value, attn_mask, dropout_p, is_causal
-        return _SDPA._op_dk(_COMPOSITE, *args, scale=scale, enable_gqa=enable_gqa)
+    def as_in_eager_mode(*operands: Tensor | None) -> Tensor:
+        return _SDPA._op_dk(_COMPOSITE, *operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     tensors = query, key, value
     if any(x.is_nested or guard_or_false(x.numel() == 0) for x in tensors):
-        return as_in_eager_mode()
+        return as_in_eager_mode(*tensors, attn_mask)
     # The code after this call may view the result in ways that only eager mode's strides allow.
     with disable_proxy_modes_tracing():
-        model = as_in_eager_mode()
+        model = as_in_eager_mode(*map(_stand_in, (*tensors, attn_mask)))
         is_matrix = model.dim() == 2
         model = model[None] if is_matrix else model
     *batch, heads, rows, _ = model.shape
     key_heads = max(x.size(-3) if x.dim() > 2 else 1 for x in (key, value))
     if any(x.dim() > 2 and x.size(-3) not in (1, key_heads) for x in (key, value)):
-        return as_in_eager_mode()
+        return as_in_eager_mode(*tensors, attn_mask)
     query, key, value = (
         x if x.shape[:-2] == (*batch, count) else x.expand(*batch, count, -1, -1)
         for x, count in zip(tensors, (heads, key_heads, key_heads))
