@@ -14,7 +14,14 @@ import copy, sys, torch, torch.distributed as dist
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
 torch.manual_seed(0)
-model = torch.nn.Sequential(*(x for _ in range(3) for x in (torch.nn.Linear(600, 600), torch.nn.Tanh())))
+
+class Model(torch.nn.Sequential):  # Dynamo does not start a graph in torch's own code
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+model = Model(*(x for _ in range(3) for x in (torch.nn.Linear(600, 600), torch.nn.Tanh())))
 twin, batches = copy.deepcopy(model), torch.randn(2, 4, 600)
 parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
 ours = torch.compile(parallel, backend="hlocc", options={"allow_eager": False})

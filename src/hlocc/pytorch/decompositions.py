@@ -98,7 +98,7 @@ def _nll_loss_backward(
     axis = min(x.dim() - 1, 1)
     scale = -(upstream / total_weight if reduction == _MEAN else upstream).expand(target.shape)
     if weight is not None:
-        scale = scale * weight[target.where(target != ignore_index, 0)]
+        scale = scale * weight.take(target.where(target != ignore_index, 0))
     scale = scale.where(target != ignore_index, 0)
     if x.dim() > 1:
         scale, target = scale.unsqueeze(axis), target.unsqueeze(axis)
