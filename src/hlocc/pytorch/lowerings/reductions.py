@@ -101,11 +101,8 @@ def var_mean(
     was_short = any(inst.dtype.bits == 16 for inst in (x.inst, *_converted_from(x)))
     x = widened(x)
     if was_short and count >= _MIN_ONE_PASS_VARIANCE:
-        # Distances from one sample give both moments in a single pass. What cancels is far below 16-bit precision.
-        sample = x[
-            tuple(slice(n // 2, n // 2 + 1) if a in axes else slice(None) for a, n in enumerate(x.dims))
-        ]
-        distance = x - (pivot := where(array.is_finite(sample), sample, 0))
+        # Distances from a typical element give both moments in one pass, and little cancels.
+        distance = x - (pivot := _typical_element(x, axes))
         drift = distance.sum(*axes, keepdims=True) / count
         squares = array.maximum((distance * distance).sum(*axes, keepdims=True) - drift * drift * count, 0)
         centre = pivot + drift
@@ -115,6 +112,21 @@ def var_mean(
         squares = (distance * distance.conj()).real.sum(*axes)
     freedom = max(count - (1 if correction is None else correction), 0)
     return [(squares / freedom).reshape(call.out.dims), centre.reshape(call.out.dims)]
+
+
+def _typical_element(x: Array, axes: Sequence[int]) -> Array:
+    """The median of three elements, which one outlier cannot move far, or zero if that is not finite."""
+
+    def at(quarter: int) -> Array:
+        starts = {axis: x.dims[axis] * quarter // 4 for axis in axes}
+        return x[
+            tuple(slice(starts[a], starts[a] + 1) if a in starts else slice(None) for a in range(x.rank))
+        ]
+
+    first, second, third = map(at, (1, 2, 3))
+    low, high = array.minimum(first, second), array.maximum(first, second)
+    median = array.maximum(low, array.minimum(high, third))
+    return where(array.is_finite(median), median, 0)
 
 
 def _converted_from(x: Array) -> Sequence[Instruction]:
