@@ -37,8 +37,8 @@ class StagedProgram:
         device.synchronize()  # the constants were copied on the device's own stream
 
         self.stages = [
-            Stage(loaded.plan_of(loaded.thunks[steps.start : steps.stop]), *rest)
-            for steps, *rest in plan_stages(program, loaded.thunks, releasable)
+            Stage(loaded.plan_of(loaded.thunks[steps.start : steps.stop]), scratch_bytes, born, spent)
+            for steps, scratch_bytes, born, spent in plan_stages(program, loaded.thunks, releasable)
         ]
 
     def new_bases(self, parameters: Sequence[int]) -> "array.array[int]":
