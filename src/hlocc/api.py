@@ -81,8 +81,9 @@ class PolymorphicExecutable(Executable):
             lambda shapes: compile_text(export.text_for(shapes))
         )
 
-    def __call__(self, *arrays: Any, device: str | None = None) -> list[Array]:
-        return self._for_shapes(tuple(tuple(np.shape(array)) for array in arrays))(*arrays, device=device)
+    def __call__(self, *arrays: Any, device: str | None = None, donate: bool = False) -> list[Array]:
+        executable = self._for_shapes(tuple(tuple(np.shape(array)) for array in arrays))
+        return executable(*arrays, device=device, donate=donate)
 
     def specialize(self, **sizes: int) -> Executable:
         """The executable for these values of the symbols."""
