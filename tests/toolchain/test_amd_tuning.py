@@ -157,7 +157,7 @@ def test_estimates_name_what_bounds_a_kernel():
     cases = [
         (jnp.dot, [bf16(8192, 8192)] * 2, "matrix", 2 * 8192**3 / 1307e12),
         (jnp.add, [bf16(1 << 28)] * 2, "memory", 6 * 2**28 / 5.3e12),
-        (jnp.add, [bf16(64)] * 2, "launch", 2e-6),
+        (jnp.add, [bf16(64)] * 2, "launch", 4e-6),
     ]
     for function, args, bound, least in cases:
         compiled = compilation(function, args, "gfx942")

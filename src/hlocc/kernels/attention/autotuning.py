@@ -14,7 +14,7 @@ _TYPICAL_STATISTICS = {"row-maximum": 1.0, "row-sum": 8.0}
 
 def autotune_attention(module: Module, context: Context) -> None:
     def tuned(inst: Instruction) -> Instruction | None:
-        if not isinstance(inst.op, Attention | AttentionGradient):
+        if not isinstance(inst.op, Attention | AttentionGradient) or inst.op.tiles:
             return None
         ops = [replace(inst.op, tiles=tiles) for tiles in candidate_tiles(inst.op.form, context.target)]
         best = ops[context.device.fastest([_alone(op, inst) for op in ops])]
