@@ -15,7 +15,7 @@ class PolymorphicExport:
         from jax._src.export.shape_poly import all_dim_vars
 
         self.exported = exported
-        self.symbols: list[str] = all_dim_vars(exported.in_avals)
+        self.symbols: list[str] = list(all_dim_vars(exported.in_avals))
 
     def shapes_for(self, sizes: Mapping[str, int]) -> Shapes:
         """The shapes of the arguments, given the value of each symbol."""

@@ -130,7 +130,7 @@ def _scratch_bytes(kernel: CompiledKernel, setting: Setting) -> int:
     return used.scratch_bytes if used else 0
 
 
-def _compile_for_chip(source: TritonSource, setting: Setting) -> CompiledKernel:
+def _compile_for_chip(source: Source, setting: Setting) -> CompiledKernel:
     # Each release of Triton refuses some older chips when it lowers to LLVM IR. By then it has chosen layouts
     # that use no matrix unit, so the lowering for a near relative serves.
     stand_in = setting.target.triton_stand_in

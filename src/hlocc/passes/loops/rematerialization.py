@@ -54,7 +54,7 @@ def _rewrite_pairs(
     computation: Computation, done: set[ops.Op], target: Target, attention: AttentionHooks
 ) -> list[Instruction]:
     """Rewrites the pairs whose forward loop is not `done`, and returns the results of the new forward loops."""
-    made = []
+    made: list[Instruction] = []
     while pair := _next_pair(computation, done):
         done.add(pair[0].op)
         if replacements := _rewritten(*pair, users_of(computation), target, attention):

@@ -121,7 +121,7 @@ def _stored_anyway(
     forward: list[Instruction], users: dict[Instruction, list[Instruction]]
 ) -> set[Instruction]:
     """Returns the operands of products, and their results at each stage of an epilogue."""
-    stored = set()
+    stored: set[Instruction] = set()
     for product in filter(is_product, forward):
         stored.update(users[product] if product.shape.is_tuple else ())
         stored.update([product, *map(_behind_layout, product.operands)])
