@@ -37,8 +37,8 @@ class Waves:
         return np.unpackbits(words.view(np.uint8), axis=1, bitorder="little").view(bool)
 
     def set_mask(self, column: int, bits: Array) -> None:
-        words = np.packbits(self.spread(bits), axis=1, bitorder="little").view(np.uint32)
-        self.set_scalars(column, words)
+        packed = np.packbits(self.spread(bits), axis=1, bitorder="little")
+        self.set_scalars(column, np.ascontiguousarray(packed).view(np.uint32))
 
     def set_scalars(self, column: int, words: Array) -> None:
         end = column + words.shape[1]
