@@ -163,6 +163,9 @@ class Comparison:
             f"  [{time.perf_counter() - self.started:.0f} s]",
             flush=True,
         )
+        if not verdict.passed:
+            wrong = [n for n, pair in enumerate(zip(ours, xla)) if not accuracy.judge(*zip(pair)).passed]
+            print(f"{len(wrong)} of its {len(ours)} outputs are past their bounds: {wrong[:20]}", flush=True)
         self._save()
 
     # One at a time

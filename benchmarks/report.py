@@ -1,6 +1,6 @@
-"""Prints the tables of docs/performance.md from the JSON files of compare.py, and draws its chart.
+"""Prints the tables of docs/reference/performance.md from the JSON files of compare.py, and draws its chart.
 
-python benchmarks/report.py docs/performance.svg "H100=gpu.json" "CPU=cpu.json"
+python benchmarks/report.py docs/reference/performance.svg "H100=gpu.json" "CPU=cpu.json"
 """
 
 import json
