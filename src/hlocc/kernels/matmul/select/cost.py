@@ -60,7 +60,7 @@ def library_seconds(p: Problem, target: Target) -> float:
 
 
 def generated_seconds(p: Problem, target: Target) -> float:
-    if not uses_tf32(target, p.operand_type, p.exact):
+    if not (uses_tf32(target, p.operand_type, p.exact) and target.vendor == "nvidia"):
         return _seconds(p, target, _GENERATED)
     if not any(map(p.lies_along_k, SIDES)):
         return _seconds(p, target, _GENERATED_TF32_ACROSS_K)
