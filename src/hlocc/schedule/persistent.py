@@ -62,7 +62,9 @@ def _as_kernel(step: Step, loop: Loop, target: Target) -> Step | None:
         workspace = Tensor(Shape(U8, (size,)), step.origins[-1], buffer=Buffer(size))
         writes[workspace.buffer] = workspace
     given = (value for value in used if value.buffer not in writes and value.buffer not in offsets)
-    reads = {value.buffer: outer.get(value.buffer, value) for value in given}
+    # An inner loop's unchanging state may be a constant, under the name of its body's parameter.
+    sources = {value.buffer: value for s in steps for value in s.reads if value.literal} | outer
+    reads = {value.buffer: sources.get(value.buffer, value) for value in given}
     count = len(reads) + len(writes)
     if count > _MAX_ARGUMENTS:
         return None
