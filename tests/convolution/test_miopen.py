@@ -240,8 +240,14 @@ DUMP = """ENTRY e {
 }"""
 
 
-@pytest.mark.parametrize("autotune", [False, True])
-@pytest.mark.parametrize("route", ["fresh", "cached", "saved", "dump"])
+@pytest.mark.parametrize(
+    "route, autotune",
+    [
+        pytest.param(route, autotune, marks=pytest.mark.slow if autotune and route != "saved" else ())
+        for route in ("fresh", "cached", "saved", "dump")
+        for autotune in (False, True)
+    ],
+)
 def test_scratch_survives(route, autotune, install, monkeypatch, tmp_path):
     library = install()
     monkeypatch.setattr(library.device, "time", lambda work: (work(), float(library.runs[-1] == FRUGAL))[1])

@@ -218,9 +218,8 @@ def unmasked_kernel(x, out, BLOCK: tl.constexpr):
 def assert_faults_at(line, function, x):
     with pytest.raises(jax.errors.JaxRuntimeError) as caught:
         jax.block_until_ready(function(x))
-    assert re.search(
-        rf"(?s)write of \d+ bytes is out of bounds.*{re.escape(__file__)}:{line}\b", str(caught.value)
-    )
+    expected = rf"(?s)write of \d+ bytes is out of bounds.*{re.escape(__file__)}:{line}\b"
+    assert re.search(expected, str(caught.value)), caught.value
 
 
 def triton_fault():
