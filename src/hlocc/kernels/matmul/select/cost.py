@@ -8,6 +8,7 @@ from math import prod
 from hlocc.intmath import ceil_div
 from hlocc.kernels.matmul.problem import SIDES, Problem, View
 from hlocc.kernels.matmul.select.epilogue import Epilogue
+from hlocc.kernels.matmul.select.tiling import is_nvidia_tf32
 from hlocc.kernels.precision import uses_tf32
 from hlocc.targets import Target
 
@@ -60,7 +61,7 @@ def library_seconds(p: Problem, target: Target) -> float:
 
 
 def generated_seconds(p: Problem, target: Target) -> float:
-    if not (uses_tf32(target, p.operand_type, p.exact) and target.vendor == "nvidia"):
+    if not is_nvidia_tf32(p, target):
         return _seconds(p, target, _GENERATED)
     if not any(map(p.lies_along_k, SIDES)):
         return _seconds(p, target, _GENERATED_TF32_ACROSS_K)

@@ -75,7 +75,7 @@ def _split_ks(p: Problem, depth: int) -> Iterator[int]:
     yield from (n for n in _SPLITS if steps >= _MIN_STEPS_PER_SPLIT * n and _fills(steps, n))
 
 
-def _is_nvidia_tf32(p: Problem, target: Target) -> bool:
+def is_nvidia_tf32(p: Problem, target: Target) -> bool:
     return target.vendor == "nvidia" and uses_tf32(target, p.operand_type, p.exact)
 
 
@@ -87,7 +87,7 @@ def _derived_overheads(machine: Machine) -> _Overheads:
 
 def _cost(p: Problem, t: Tiling, target: Target) -> float:
     rounds = ceil_div(_blocks(p, t.rows, t.columns) * t.split_k, target.compute_units)
-    overheads = _TF32_OVERHEADS if _is_nvidia_tf32(p, target) else _OVERHEADS
+    overheads = _TF32_OVERHEADS if is_nvidia_tf32(p, target) else _OVERHEADS
     if target.vendor == "amd":
         overheads = _derived_overheads(target.machine)
     loads = overheads.lhs_load * t.rows + overheads.rhs_load * t.columns
@@ -123,7 +123,7 @@ def _tiles(p: Problem, target: Target, max_sums: int) -> tuple[GemmTile, ...]:
     """Those whose sums fit the registers."""
     table = target.machine.tiles
     tiles = _TENSOR_CORE_TILES if target.vendor == "nvidia" else (*table.gemm, *_SMALL_TILES)
-    if _is_nvidia_tf32(p, target) and min(p.m, p.n) > _MAX_ONE_WARP_SIDE:
+    if is_nvidia_tf32(p, target) and min(p.m, p.n) > _MAX_ONE_WARP_SIDE:
         tiles = _TF32_TILES
     is_plain = max_sums == _MAX_SUMS and p.operand_type.itemsize == 2 and not (p.extras or p.ragged)
     if is_plain and fits_buffers(target, p.largest_span(split_k=1) * p.sum_type.itemsize):
@@ -140,7 +140,7 @@ def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> l
     """All that fit the chip, the best first. A heavy epilogue needs registers beside those of the sums."""
     itemsize, max_sums, tilings = p.operand_type.itemsize, _max_sums(p, target, is_heavy), []
     depth = max((64 if target.matrix_unit == "wmma" else 128) // itemsize, _MIN_TILE_SIDE)
-    is_tf32, tiles = _is_nvidia_tf32(p, target), _tiles(p, target, max_sums)
+    is_tf32, tiles = is_nvidia_tf32(p, target), _tiles(p, target, max_sums)
     if (side := _covering(max(p.m, p.n))) <= _MAX_ONE_WARP_SIDE:
         tiles, depth = (GemmTile(side, side, warps=1),), max(min(depth, _covering(p.k)), 32 // itemsize)
     depth = gcd(depth, p.segment_length)
