@@ -29,19 +29,21 @@ class Verdict(NamedTuple):
     bound: float
 
 
-def deviation(actual, expected):
+def deviation(actual, expected, dtype=None):
+    """`dtype` names the output's type, where `actual` only stands for the output."""
     actual = np.asarray(actual)
+    dtype = dtype or actual.dtype.name
     if actual.shape != expected.shape:
-        return Deviation(actual.dtype.name, math.inf)
-    if actual.dtype.name not in TOLERANCES:
-        return Deviation(actual.dtype.name, 0.0 if np.array_equal(actual, expected) else math.inf)
+        return Deviation(dtype, math.inf)
+    if dtype not in TOLERANCES:
+        return Deviation(dtype, 0.0 if np.array_equal(actual, expected) else math.inf)
     actual, expected, difference, size = actual.reshape(-1), expected.reshape(-1), 0.0, 0.0
     for start in range(0, actual.size, _CHUNK):
         ours, theirs = (x[start : start + _CHUNK].astype(np.float64) for x in (actual, expected))
         difference += float(np.square(ours - theirs).sum())
         size += float(np.square(theirs).sum())
     error = math.sqrt(difference / size) if size else math.inf if difference else 0.0
-    return Deviation(actual.dtype.name, math.inf if math.isnan(error) else error)
+    return Deviation(dtype, math.inf if math.isnan(error) else error)
 
 
 def judge(ours, xla):

@@ -21,6 +21,7 @@ class Setup(NamedTuple):
     through_jax: bool  # hlocc as a JAX back end, not through hlocc.compile
     folder: Path  # holds the inputs and the references
     kept_caches: Path | None = None  # otherwise every process starts with empty ones
+    preallocates: bool = False  # XLA takes most of the device at once, as its largest scratch arrays need
 
 
 class Compiled(NamedTuple):
@@ -111,7 +112,7 @@ def start(name, setup, shares_device):
     for variable in ("HLOCC_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
         os.environ[variable] = str(caches / variable)
     jax.config.update("jax_enable_compilation_cache", False)
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(setup.preallocates and name == "xla").lower()
     if shares_device:
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # frees at once
     if name == "xla":

@@ -170,14 +170,14 @@ class Comparison:
 
     # One at a time
 
-    def _timer(self, name):
+    def _timer(self, name, preallocates=False):
         if name not in self.timers:
-            timer = Worker(self.options.timeout)
+            timer, setup = Worker(self.options.timeout), self.setup._replace(preallocates=preallocates)
             kind, programs = (
                 (suite.Timer, self.options.suite) if self.options.suite else (measure.Timer, list(self.rows))
             )
             try:
-                device = timer.call(measure.start_timer, kind, self.setup, name, programs)
+                device = timer.call(measure.start_timer, kind, setup, name, programs)
             except Failure:
                 timer.close()
                 raise
@@ -191,6 +191,17 @@ class Comparison:
         except Failure:
             self.timers.pop(name).close()  # a device fault spoils the whole process
             raise
+
+    def _time(self, name, workload):
+        """A large model gets a process of its own and no other, since allocators keep the device's memory."""
+        if not (self.options.suite and suite.is_large(self.options.suite[workload])):
+            return self._ask(name, "time", workload)
+        while self.timers:
+            self.timers.popitem()[1].close()
+        self._timer(name, preallocates=True)
+        times = self._ask(name, "time", workload)
+        self.timers.pop(name).close()
+        return times
 
     def _time_all(self):
         names = [name for name in self.options.backends if name in self.timers]
@@ -218,10 +229,8 @@ class Comparison:
         for workload, row in self.rows.items():
             for name in names:
                 with self.reporting(f"timing {workload} on {name}", row[name]):
-                    row[name] |= self._ask(name, "time", workload)
+                    row[name] |= self._time(name, workload)
                     print(_line(workload, name, *_cells(row[name], row[names[0]], bandwidth)), flush=True)
-                    if self.options.suite and suite.is_large(self.options.suite[workload]):
-                        self.timers.pop(name).close()  # its allocator keeps the device's memory
             self._save()
         self.report["summary"] = {name: self._summarize(name, names[0]) for name in names[1:]}
 

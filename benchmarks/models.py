@@ -17,15 +17,22 @@ from jaxlib import _hlo
 
 _PARAMETER = re.compile(r"^\s*%?(\S+) = (\w+)\[([\d,]*)\]\S* parameter\((\d+)\)", re.M)
 _TYPES = {"pred": "bool", "bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
-# By a parameter's name, the mean and the deviation of its values. These keep every layer's outputs near 1, and
-# Adam's step a smooth function of the gradient.
+# By a parameter's name, the mean and the deviation of its values. A script's own values give way to the first list,
+# whose parameters decide whether a rounding can change the result.
+_SENSITIVE = [
+    (r"[._]nu[._\[]", 1e-4, 1e-5),  # from moments of zero, Adam's step is the sign of the gradient
+    (r"[._]mu[._\[]", 0.0, 1e-4),
+    (r"token_embed|'embed'", 0.0, 1.0),
+    (r"self_attention_+query", 0.0, 0.002),  # MaxText folds the scale of the scores into these weights
+]
+# The rest keep every layer's outputs near 1.
 _DISTRIBUTIONS = [
-    (r"_nu_", 1e-4, 1e-5),
-    (r"_mu_", 0.0, 1e-4),
+    *_SENSITIVE,
     (r"(scale|var|weight)_*(\.\d+)?$", 1.0, 0.05),
     (r"^img|cache", 0.0, 1.0),
     (r"", 0.0, 0.02),
 ]
+_POOL = 1_000_003  # values that are repeated to fill an array; a prime, so that no two rows are equal
 _VARIED_INTEGERS = r"label|ids|^dec\b|tokens"  # others are positions and lengths, and are 1
 
 
@@ -92,11 +99,21 @@ class Dump:
         return run, executable.get_compiled_memory_stats().temp_size_in_bytes
 
 
+def _conditioned(path, array):
+    name = jax.tree_util.keystr(path)
+    for pattern, mean, deviation in _SENSITIVE:
+        if re.search(pattern, name) and jnp.issubdtype(array.dtype, jnp.floating):
+            values = np.random.default_rng(list(name.encode())).standard_normal(min(array.size, _POOL))
+            return jnp.asarray(np.resize((mean + deviation * values).astype(array.dtype), array.shape))
+    return array
+
+
 class Script:
     """With `wide`, bf16 arguments become f32, and every product is exact."""
 
     def __init__(self, path, size, wide=False):
         function, arguments = runpy.run_path(str(path))["build"](size)
+        arguments = jax.tree.map_with_path(_conditioned, arguments)
         if wide:
             jax.config.update("jax_default_matmul_precision", "highest")
             arguments = jax.tree.map(
