@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hlocc.errors import UnsupportedError, UsageError
-from hlocc.interpreter import combining, elementwise, movement, numerical
+from hlocc.interpreter import combining, elementwise, factorizations, movement, numerical
 from hlocc.interpreter.random_bits import generate_bits, threefry
 from hlocc.interpreter.values import Meaning, NDArray, Value, convert, leaves, one_or_tuple, widest
 from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
@@ -17,6 +17,7 @@ _PLAIN: dict[str, Meaning] = {
     **elementwise.MEANINGS,
     **movement.MEANINGS,
     **numerical.MEANINGS,
+    **factorizations.MEANINGS,
     "rng-bit-generator": generate_bits,
 }
 # On scalars, these mean the same when each scalar is replaced by an array.

@@ -35,6 +35,7 @@ def register(target: Target) -> None:
         linalg.geqp3_p: lapack.lowering(lapack.geqp3),
         linalg.tridiagonal_solve_p: _tridiagonal_solve,
         linalg.lu_p: _lu,
+        linalg.ormqr_p: _ormqr,
         lax.ragged_dot_general_p: _ragged_dot,
         debugging.inspect_sharding_p: partitioning.lower_inspection,
     }
@@ -106,6 +107,16 @@ def _lu(ctx: Any, a: Any) -> Sequence[Any]:
     if ctx.avals_in[0].dtype.kind == "c":  # JAX's form is blocked, and hlocc's is not for these
         return mlir.lower_fun(linalg._lu_python, multiple_results=True)(ctx, a)
     return mlir.custom_call("LuDecomposition", result_types=tensor_types(ctx.avals_out), operands=[a]).results
+
+
+def _ormqr(ctx: Any, *operands: Any, **params: bool) -> Sequence[Any]:
+    return mlir.custom_call(
+        "Reflect",
+        result_types=tensor_types(ctx.avals_out),
+        operands=operands,
+        backend_config=json.dumps({name: bool(flag) for name, flag in params.items()}),
+        api_version=1,
+    ).results
 
 
 def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:

@@ -11,6 +11,7 @@ from hlocc.ir.shape import Shape, other_axes
 
 Precision = typing.Literal["default", "high", "highest"]  # the higher of the two operands'
 Transposition = typing.Literal["NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"]
+SvdFactors = typing.Literal["none", "reduced", "complete"]  # complete ones are square
 
 
 @abstract
@@ -90,9 +91,22 @@ class Convolution(Op):
         return Shape(declared.dtype, tuple(dims[axis] for axis in range(rank)))
 
 
-def _require_square(a: Shape) -> None:
+def _require_matrices(a: Shape) -> None:
     require(a.dtype.is_float or a.dtype.is_complex, f"the op is not defined for {a.dtype}")
-    require(a.rank >= 2 and a.dims[-1] == a.dims[-2], f"{a} is not a batch of square matrices")
+    require(a.rank >= 2, f"{a} is not a batch of matrices")
+
+
+def _require_square(a: Shape) -> None:
+    _require_matrices(a)
+    require(a.dims[-1] == a.dims[-2], f"{a} is not a batch of square matrices")
+
+
+def _for_each_matrix(a: Shape, dtype: dtypes.DType, *dims: int) -> Shape:
+    return Shape(dtype, (*a.dims[:-2], *dims))
+
+
+def _real_type(a: Shape) -> dtypes.DType:
+    return dtypes.real_part(a.dtype) if a.dtype.is_complex else a.dtype
 
 
 @define("cholesky", 1, core=True)
@@ -120,6 +134,97 @@ class TriangularSolve(Op):
             f"the matrix {a} does not fit the right-hand side {b}",
         )
         return b
+
+
+@define("lu", 1)
+class Lu(Op):
+    """LU with partial pivoting, as LAPACK's getrf.
+
+    Gives both factors in one matrix, the row that each step exchanged (from zero), and the final order of the rows.
+    """
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        [a] = operands
+        _require_matrices(a)
+        numbers = (_for_each_matrix(a, dtypes.S32, size) for size in (min(a.dims[-2:]), a.dims[-2]))
+        return Shape.tuple_of([a, *numbers])
+
+
+@define("qr", 1)
+class Qr(Op):
+    """Householder QR, as LAPACK's geqrf. Gives R with the reflectors below it, and their scales tau."""
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        [a] = operands
+        _require_matrices(a)
+        return Shape.tuple_of([a, _for_each_matrix(a, a.dtype, min(a.dims[-2:]))])
+
+
+def _require_reflectors(a: Shape, taus: Shape) -> None:
+    _require_matrices(a)
+    require(
+        taus.rank > 0 and taus == _for_each_matrix(a, a.dtype, taus.dims[-1]),
+        "expected a vector of scales for each matrix",
+    )
+    require(taus.dims[-1] <= min(a.dims[-2:]), "there are more scales than columns or rows")
+
+
+@define("householder-product", 2)
+class HouseholderProduct(Op):
+    """The first columns of the product of the reflectors that `qr` gives, as LAPACK's orgqr."""
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        a, taus = operands
+        _require_reflectors(a, taus)
+        require(a.dims[-1] <= a.dims[-2], "there are more columns than rows")
+        return a
+
+
+@define("reflect", 3)
+class Reflect(Op):
+    """Q C, or with Q's adjoint, where Q is the square product of the reflectors that `qr` gives, as LAPACK's ormqr."""
+
+    adjoint: bool = False
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        a, taus, c = operands
+        _require_reflectors(a, taus)
+        require((c.dtype, c.dims[:-1]) == (a.dtype, a.dims[:-1]), f"the reflectors {a} do not fit {c}")
+        return c
+
+
+@define("eigh", 1)
+class Eigh(Op):
+    """The eigenvectors (as columns) and eigenvalues of a Hermitian matrix, of which one triangle is read.
+
+    Both are NaN for a matrix that is not finite.
+    """
+
+    lower: bool = False
+    ascending: bool = True  # or else in any order
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        [a] = operands
+        _require_square(a)
+        return Shape.tuple_of([a, _for_each_matrix(a, _real_type(a), a.dims[-1])])
+
+
+@define("svd", 1)
+class Svd(Op):
+    """The singular values in descending order, and then perhaps U and the adjoint of V.
+
+    All are NaN for a matrix that is not finite.
+    """
+
+    factors: SvdFactors = "reduced"
+
+    def infer(self, operands: Shapes, declared: Shape) -> Shape:
+        [a] = operands
+        _require_matrices(a)
+        (m, n), count = a.dims[-2:], min(a.dims[-2:])
+        sizes = {"none": [], "reduced": [(m, count), (count, n)], "complete": [(m, m), (n, n)]}[self.factors]
+        factors = (_for_each_matrix(a, a.dtype, *dims) for dims in sizes)
+        return Shape.tuple_of([_for_each_matrix(a, _real_type(a), count), *factors])
 
 
 @define("fft", 1)

@@ -19,7 +19,6 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg.columns import fits_registers
 from hlocc.kernels.linalg.triangular import PANEL, columns_of, in_panels, require_panels, rows_of
 
 
@@ -51,26 +50,14 @@ def _reflected(x: Array, j: Array, column: Array, tau: Array) -> Array:
 
 
 def qr(a: Array) -> list[Array]:
-    """As LAPACK's geqrf: R with the reflectors below it, and their factors tau."""
-    if a.size and fits_registers(a.dims[-2], a.dims[-1], a.dtype):
-        return unpack(make(Qr(), a))
-    return _qr_by_columns(a)
+    return unpack(make(ops.Qr(), a))
 
 
-@ops.define("qr", 1)
-class Qr(ops.InternalOp):
-    """`qr` of small real matrices."""
-
-    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
-        [a] = operands
-        require_panels(a, 0)
-        return Shape.tuple_of([a, Shape(a.dtype, (*a.dims[:-2], min(a.dims[-2:])))])
-
-    def decompose(self, inst: Instruction) -> Instruction:
-        return pack(_qr_by_columns(*operands_of(inst))).inst
+def householder_product(a: Array, taus: Array) -> Array:
+    return make(ops.HouseholderProduct(), a, taus)
 
 
-def _qr_by_columns(a: Array) -> list[Array]:
+def qr_by_columns(a: Array) -> list[Array]:
     count = min(a.dims[-2:])
     taus = full([*a.dims[:-2], count], 0, a.dtype)
 
@@ -91,37 +78,18 @@ def _qr_by_columns(a: Array) -> list[Array]:
     return for_loop(count, step, [a, taus]) if a.size else [a, taus]
 
 
-def householder_product(a: Array, taus: Array) -> Array:
-    """As LAPACK's orgqr: the first columns of the product of the reflectors that `qr` gives."""
-    if taus.size and fits_registers(a.dims[-2], a.dims[-1], a.dtype):
-        return make(HouseholderProduct(), a, taus)
-    return _product_by_columns(a, taus)
+def product_by_columns(a: Array, taus: Array) -> Array:
+    return reflect_by_columns(a, taus, identity(a), adjoint=False)
 
 
-@ops.define("householder-product", 2)
-class HouseholderProduct(ops.InternalOp):
-    """`householder_product` of small real matrices."""
-
-    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
-        a, taus = operands
-        require(
-            taus.rank > 0 and taus.dims[:-1] == a.dims[:-2], "expected a vector of scales for each matrix"
-        )
-        require_panels(a, taus.dims[-1])
-        return a
-
-    def decompose(self, inst: Instruction) -> Instruction:
-        return _product_by_columns(*operands_of(inst)).inst
-
-
-def _product_by_columns(a: Array, taus: Array) -> Array:
+def reflect_by_columns(a: Array, taus: Array, c: Array, adjoint: bool) -> Array:
     count = taus.dims[-1]
 
-    def step(i: Array, q: Array, a: Array, taus: Array) -> list[Array]:
-        j = count - 1 - i
-        return [_reflected(q, j, a.at(-1, j), taus.at(-1, j)[..., None]), a, taus]
+    def step(i: Array, c: Array, a: Array, taus: Array) -> list[Array]:
+        j = i if adjoint else count - 1 - i
+        return [_reflected(c, j, a.at(-1, j), taus.at(-1, j)[..., None]), a, taus]
 
-    return for_loop(count, step, [identity(a), a, taus])[0] if taus.size else identity(a)
+    return for_loop(count, step, [c, a, taus.conj() if adjoint else taus])[0] if taus.size else c
 
 
 def _exchanged(x: Array, j: Array, other: Array) -> Array:
@@ -131,11 +99,7 @@ def _exchanged(x: Array, j: Array, other: Array) -> Array:
     return where(rows_of(x).eq(j), picked, where(is_other, x.at(-2, j), x))
 
 
-def lu(a: Array) -> list[Array]:
-    """As LAPACK's getrf: both factors in one matrix, and the row that each step exchanged, from zero.
-
-    Last comes the order of the rows after those exchanges.
-    """
+def lu_by_panels(a: Array) -> list[Array]:
     (rows, columns), count = a.dims[-2:], min(a.dims[-2:])
     if a.dtype.is_complex or not a.size:
         factors, pivots = _lu_by_columns(a)

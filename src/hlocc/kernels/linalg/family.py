@@ -4,21 +4,21 @@ from hlocc.kernels import Family
 from hlocc.kernels.linalg.cholesky import lower_cholesky, lower_cholesky_panels
 from hlocc.kernels.linalg.lapack_calls import HANDLERS
 from hlocc.kernels.linalg.lu import lower_lu
+from hlocc.kernels.linalg.methods import METHODS, expand_factorization
 from hlocc.kernels.linalg.small import lower_householder_product, lower_jacobi, lower_qr
 from hlocc.kernels.linalg.solve import lower_solve
-from hlocc.kernels.linalg.triangular import expand_cholesky, expand_solve
 
 FAMILY = Family(
     lowerings={
         "cholesky": lower_cholesky,
         "cholesky-panels": lower_cholesky_panels,
-        "householder-product": lower_householder_product,
+        "small-householder-product": lower_householder_product,
         "jacobi-sweeps": lower_jacobi,
         "lu-panels": lower_lu,
-        "qr": lower_qr,
+        "small-qr": lower_qr,
         "triangular-solve": lower_solve,
         "solve-panels": lower_solve,
     },
-    expansions={"cholesky": expand_cholesky, "triangular-solve": expand_solve},
+    expansions=dict.fromkeys(METHODS, expand_factorization),
     custom_calls=HANDLERS,
 )

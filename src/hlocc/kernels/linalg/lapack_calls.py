@@ -8,11 +8,12 @@ from hlocc.ir.array import (
     iota,
     is_nan,
     make,
+    unpack,
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg import decompositions, jacobi
-from hlocc.kernels.linalg.triangular import as_matrices, columns_of, rows_of
+from hlocc.kernels.linalg import decompositions
+from hlocc.kernels.linalg.triangular import columns_of, rows_of
 from hlocc.passes.expand.custom_calls import Handler, config_value, result_shape
 
 _TRANSPOSITIONS: dict[int, ops.Transposition] = {
@@ -39,41 +40,34 @@ def _eigh(inst: Instruction, a: Array) -> list[Array]:
         len(flags) == 2 and all(map(str.isdecimal, flags)), "the backend_config must start with two numbers"
     )
     lower, ascending = (int(flag) != 0 for flag in flags)
-    return jacobi.eigh(as_matrices(a), lower, ascending)
+    return unpack(make(ops.Eigh(lower, ascending), a))
 
 
 def _syevd(inst: Instruction, a: Array) -> list[Array]:
-    v, w = jacobi.eigh(as_matrices(a), _is_lower(inst), ascending=True)
+    v, w = unpack(make(ops.Eigh(_is_lower(inst)), a))
     return [v, w, _failed(w, -1)]
 
 
 def _geqrf(inst: Instruction, a: Array) -> list[Array]:
-    return decompositions.qr(as_matrices(a, square=False))
+    return decompositions.qr(a)
 
 
 def _orgqr(inst: Instruction, a: Array, taus: Array) -> list[Array]:
-    a = as_matrices(a, square=False)
-    require(
-        taus.rank == a.rank - 1 and taus.dims[:-1] == a.dims[:-2],
-        "expected a vector of scales for each matrix",
-    )
-    require(
-        taus.dims[-1] <= a.dims[-1] <= a.dims[-2], "there are more scales than columns, or columns than rows"
-    )
     return [decompositions.householder_product(a, taus.astype(a.dtype))]
 
 
 def _ormqr(inst: Instruction, a: Array, taus: Array, c: Array) -> list[Array]:
-    [q] = _orgqr(inst, as_matrices(a, square=False).pad([0], [a.dims[-2] - a.dims[-1]]), taus)
-    require(c.rank == q.rank, "the matrices differ in rank")
-    q = q.conj().mT if config_value(inst, "transpose") else q
-    return [q @ c if config_value(inst, "left") else c @ q]
+    require(c.rank >= 2, "expected matrices")
+    adjoint = bool(config_value(inst, "transpose"))
+    if config_value(inst, "left"):
+        return [make(ops.Reflect(adjoint), a, taus, c)]
+    return [make(ops.Reflect(not adjoint), a, taus, c.conj().mT).conj().mT]
 
 
 def _svd(inst: Instruction, a: Array) -> list[Array]:
     """hlocc's own call, with the results of JAX's primitive: the values, and then perhaps U and V's adjoint."""
-    results = jacobi.svd(as_matrices(a, square=False), bool(config_value(inst, "full_matrices")))
-    return results[: len(inst.shape.leaves())]
+    factors: ops.SvdFactors = "complete" if config_value(inst, "full_matrices") else "reduced"
+    return unpack(make(ops.Svd(factors if len(inst.shape.leaves()) > 1 else "none"), a))
 
 
 def _gesvd(inst: Instruction, a: Array) -> list[Array]:
@@ -83,7 +77,7 @@ def _gesvd(inst: Instruction, a: Array) -> list[Array]:
     """
     first, second = result_shape(inst, 2), result_shape(inst, 3)
     complete = all(len(set(factor.dims[-2:])) == 1 for factor in (first, second))
-    values, u, vt = jacobi.svd(as_matrices(a, square=False), complete)
+    values, u, vt = unpack(make(ops.Svd("complete" if complete else "reduced"), a))
     factors = [
         u,
         vt.conj().mT if inst.op_as(ops.CustomCall).target.endswith(("gesvdj_ffi", "gesvdp_ffi")) else vt,
@@ -104,11 +98,11 @@ def _gtsv(inst: Instruction, below: Array, middle: Array, above: Array, b: Array
 
 
 def _lu(inst: Instruction, a: Array) -> list[Array]:
-    return decompositions.lu(as_matrices(a, square=False))
+    return unpack(make(ops.Lu(), a))
 
 
 def _getrf(inst: Instruction, a: Array) -> list[Array]:
-    factors, pivots, _ = decompositions.lu(as_matrices(a, square=False))
+    factors, pivots, _ = unpack(make(ops.Lu(), a))
     count = pivots.dims[-1]
     zeros = where(decompositions.diagonal(factors).eq(0), iota([count]), count)
     return [factors, pivots + 1, (zeros.reduce("minimum", count, -1) + 1) % (count + 1)]
@@ -145,6 +139,7 @@ HANDLERS: dict[str, Handler] = {
     "Eigh": _eigh,
     "Qr": _geqrf,
     "Svd": _svd,
+    "Reflect": _ormqr,
     "ProductOfElementaryHouseholderReflectors": _orgqr,
     "LuDecomposition": _lu,
 }

@@ -99,17 +99,15 @@ def in_panels(a: Array) -> tuple[Array, int]:
     return a.pad([0, 0], [rows - a.dims[-2], pitch - a.dims[-1]]), columns
 
 
-def expand_cholesky(inst: Instruction, context: Context) -> Array | None:
-    if inst.op_as(ops.Cholesky).lower and _has_kernel(Array(inst)) and inst.shape.size:
+def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None:
+    lower = op.lower
+    if lower and _has_kernel(a):
         return None
-    a, lower = as_matrices(Array(inst.operands[0])), inst.op_as(ops.Cholesky).lower
-    if not a.size:
-        return a.astype(inst.dtype)
     factor = _factor(a if lower else a.mT, context.target.is_gpu)
     # As in XLA, a matrix that is not positive definite gives NaN throughout.
     sound = (rows_of(a).ne(columns_of(a)) | (factor.real > 0)).reduce("and", True, -2, -1, keepdims=True)
     factor = where(sound, factor, complex(np.nan, np.nan) if a.dtype.is_complex else np.nan)
-    return (factor if lower else factor.mT).astype(inst.dtype)
+    return [factor if lower else factor.mT]
 
 
 def _factor(a: Array, on_gpu: bool) -> Array:
@@ -143,15 +141,11 @@ def _has_solver(a: Array, on_gpu: bool) -> bool:
     return _has_kernel(a, _BLOCK if on_gpu else _MAX_SIZE_SOLVED_ON_CPU)
 
 
-def expand_solve(inst: Instruction, context: Context) -> Array | None:
+def solve(op: ops.TriangularSolve, context: Context, a: Array, b: Array) -> list[Array] | None:
     on_gpu = context.target.is_gpu
-    (a, b), op = operands_of(inst), inst.op_as(ops.TriangularSolve)
-    if op == _forward_substitution(op.unit_diagonal) and _has_solver(a, on_gpu) and b.size:
+    if op == _forward_substitution(op.unit_diagonal) and _has_solver(a, on_gpu):
         return None
-    a, b = as_matrices(a), as_matrices(b, square=False)
     left, mode = op.left_side, op.transpose_a
-    if not b.size:
-        return b.astype(inst.dtype)
     # x a = b is a' x' = b', and an upper triangle read backwards is a lower one.
     transposed = (mode != "NO_TRANSPOSE") == left
     a, b = a.conj() if mode == "ADJOINT" else a, b if left else b.mT
@@ -160,7 +154,7 @@ def expand_solve(inst: Instruction, context: Context) -> Array | None:
         a, b = a.flip(-2, -1), b.flip(-2)
     x = _substitute(a, b, op.unit_diagonal, on_gpu)
     x = x.flip(-2) if backwards else x
-    return (x if left else x.mT).astype(inst.dtype)
+    return [x if left else x.mT]
 
 
 def _substitute(a: Array, b: Array, unit_diagonal: bool, on_gpu: bool) -> Array:

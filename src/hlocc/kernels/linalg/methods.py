@@ -1,0 +1,59 @@
+"""The one place that chooses how a factorization or a triangular solve runs.
+
+A method takes the op, the context and the operands, and gives the results, or None to leave them to the next. Its
+operands are never empty, and are f32, f64, c64 or c128. It may use any of these ops, which are expanded in turn.
+"""
+
+from collections.abc import Callable, Sequence
+
+from hlocc.ir import Instruction, dtypes, ops
+from hlocc.ir.array import Array, full, iota, make, operands_of, pack_like, unpack
+from hlocc.kernels.linalg import decompositions, in_registers, jacobi, triangular
+from hlocc.passes.context import Context
+
+Method = Callable[..., Sequence[Array] | None]
+
+
+def _svd_by_jacobi(op: ops.Svd, context: Context, a: Array) -> list[Array]:
+    results = jacobi.svd(a, complete=op.factors == "complete")
+    return results[:1] if op.factors == "none" else results
+
+
+# Best first. A `cholesky` or `triangular-solve` that no method takes is one that has a kernel as it is.
+METHODS: dict[str, tuple[Method, ...]] = {
+    "cholesky": (triangular.cholesky,),
+    "triangular-solve": (triangular.solve,),
+    "lu": (lambda op, context, a: decompositions.lu_by_panels(a),),
+    "qr": (in_registers.qr, lambda op, context, a: decompositions.qr_by_columns(a)),
+    "householder-product": (
+        in_registers.householder_product,
+        lambda op, context, a, taus: [decompositions.product_by_columns(a, taus)],
+    ),
+    "reflect": (lambda op, context, *operands: [decompositions.reflect_by_columns(*operands, op.adjoint)],),
+    "eigh": (lambda op, context, a: jacobi.eigh(a, op.lower, op.ascending),),
+    "svd": (_svd_by_jacobi,),
+}
+
+
+def expand_factorization(inst: Instruction, context: Context) -> Array | None:
+    operands, shapes = operands_of(inst), inst.shape.leaves()
+    if not all(x.size for x in operands):
+        return pack_like(inst, _of_empty_operands(inst))
+    if operands[0].dtype.bits < 32:
+        wide = unpack(make(inst.op, *(x.astype(dtypes.F32) for x in operands)))
+        return pack_like(inst, [x.astype(shape.dtype) for x, shape in zip(wide, shapes)])
+    for method in METHODS[inst.opcode]:
+        if results := method(inst.op, context, *operands):
+            return pack_like(inst, results)
+    return None
+
+
+def _of_empty_operands(inst: Instruction) -> list[Array]:
+    """The results are empty too, but for an order of rows and an orthogonal factor, which change nothing."""
+    if isinstance(inst.op, ops.Reflect):
+        return operands_of(inst)[2:]
+    blanks = [full(shape.dims, 0, shape.dtype) for shape in inst.shape.leaves()]
+    return [
+        iota(x.dims, -1) if x.dtype.is_integer else decompositions.identity(x) if x.size else x
+        for x in blanks
+    ]
