@@ -69,12 +69,6 @@ def work_of(program: t.Program) -> list[Work]:
     return [thunk for thunk in t.walk(program.thunks) if isinstance(thunk, t.KernelThunk | t.LibraryThunk)]
 
 
-def title(program: t.Program, thunk: t.Thunk) -> str:
-    if isinstance(thunk, t.KernelThunk):
-        return program.kernels[thunk.kernel].name
-    return thunk.name if isinstance(thunk, t.LibraryThunk) else "copy"
-
-
 def summary(thunk: t.Thunk, analysis: Analysis | None = None, limit: int = 5) -> str:
     """The ops of a step that say most about it, with counts."""
     opcodes = [

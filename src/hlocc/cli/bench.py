@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from hlocc import driver
 from hlocc.cli import request as shared
 from hlocc.cli import work
-from hlocc.cli.analysis import Analysis, main_location, summary, title
+from hlocc.cli.analysis import Analysis, main_location, summary
 from hlocc.cli.arrays import random_inputs
 from hlocc.cli.console import counted, format_seconds, remark, say, table
 from hlocc.cli.request import Request, choose_target, option, require_writable, write_file
@@ -144,7 +144,7 @@ def _table(
             share = f"{floor / each:.0%}"
         rows.append(
             [
-                *(title(program, thunk), f"{len(group):,}", format_seconds(each), f"{spent / whole:.1%}"),
+                *(program.title(thunk), f"{len(group):,}", format_seconds(each), f"{spent / whole:.1%}"),
                 *(format_bytes(moved), f"{moved / each / 1e9:,.1f}"),
                 *((f"{operations:.3g}", f"{operations / each / 1e9:,.1f}") if operations else ("-", "-")),
                 *(share, summary(thunk, analysis, 3), main_location(thunk)),
@@ -172,7 +172,7 @@ def _trace(program: t.Program, analysis: Analysis | None, samples: list[observe.
                 "tid": 1,
                 "ts": start * 1e6,
                 "dur": seconds * 1e6,
-                "name": title(program, thunk),
+                "name": program.title(thunk),
                 "args": {"ops": ops[id(thunk)], "source": main_location(thunk)},
             }
         )

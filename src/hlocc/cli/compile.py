@@ -6,7 +6,7 @@ from typing import Annotated
 
 from hlocc import aot
 from hlocc.cli import request as shared
-from hlocc.cli.analysis import summary, title
+from hlocc.cli.analysis import summary
 from hlocc.cli.console import counted, remark, table
 from hlocc.cli.request import Request, choose_target, option, require_writable, write_file
 from hlocc.errors import UsageError
@@ -127,7 +127,7 @@ def _buffers(program: t.Program) -> str:
             pieces, split = [place(piece) for piece in t.slices_of(thunk)], getattr(thunk, "first_written", 1)
             steps.append(
                 (
-                    title(program, thunk),
+                    program.title(thunk),
                     summary(thunk),
                     f"{' '.join(pieces[:split])} -> {' '.join(pieces[split:])}",
                 )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlocc.cli.analysis import Analysis, Work, title
+from hlocc.cli.analysis import Analysis, Work
 from hlocc.cli.comparison import Tolerance, Verdict, compare, widened
 from hlocc.driver import Compilation
 from hlocc.driver.cache import make_names_distinct
@@ -114,7 +114,7 @@ def first_difference(
                 origin = t.Origin(inst.name, value.origin.opcode, str(inst.location or ""))
                 iteration = f" in iteration {run - 1}" if len(kept) > 1 else ""
                 found.append(
-                    f"{title(analysis.program, thunk)}, which stores {origin}{iteration}: {verdict.detail}"
+                    f"{analysis.program.title(thunk)}, which stores {origin}{iteration}: {verdict.detail}"
                 )
                 return
 

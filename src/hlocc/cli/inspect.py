@@ -14,7 +14,6 @@ from hlocc.cli.analysis import (
     main_location,
     resources_of,
     summary,
-    title,
     work_of,
 )
 from hlocc.cli.console import counted, format_seconds, remark, say, table
@@ -101,7 +100,7 @@ def _description(program: t.Program, analysis: Analysis | None, estimator: Estim
         if estimator:
             each = [estimator.step(thunk) for thunk in (first, *others)]
             figures += [format_seconds(statistics.fmean(x.seconds for x in each)), max(each).bound]
-        name, launch = title(program, first), launch_size(program, first)
+        name, launch = program.title(first), launch_size(program, first)
         rows.append([name, 1 + len(others), launch, *figures, summary(first, analysis), main_location(first)])
     kernels, steps = counted(len(program.kernels), "kernel"), counted(sum(map(len, uses.values())), "step")
     return "\n".join(

@@ -9,7 +9,7 @@ from importlib import resources
 from typing import Any
 
 from hlocc.cli import work
-from hlocc.cli.analysis import Analysis, Work, launch_size, main_location, resources_of, summary, title
+from hlocc.cli.analysis import Analysis, Work, launch_size, main_location, resources_of, summary
 from hlocc.frontend import Source
 from hlocc.ir.printer import Printer
 from hlocc.pipeline import lowerings
@@ -128,7 +128,7 @@ def _steps(
         locations = dict.fromkeys(re.sub(r"(:\d+):\d+$", r"\1", place) for place in places)
         steps.append(
             {
-                "title": title(program, thunk),
+                "title": program.title(thunk),
                 "ops": summary(thunk, analysis),
                 "source": main_location(thunk),
                 "kernel": kernel,

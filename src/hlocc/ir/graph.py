@@ -22,9 +22,16 @@ class Location(NamedTuple):
     file: str
     line: int
     column: int = 0
+    op_name: str = ""  # the framework's, after its scopes, as in `jit(step)/encoder/dot_general`
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}" if self.column else f"{self.file}:{self.line}"
+
+    def called_from(self, call: "Location | None") -> "Location":
+        """Completes the name of an op in a shared function, which JAX gives without the scopes of the call."""
+        if not (call and call.op_name) or self.op_name.partition("/")[0] == call.op_name.partition("/")[0]:
+            return self
+        return self._replace(op_name=f"{call.op_name}/{self.op_name}".rstrip("/"))
 
 
 def is_library_file(path: str) -> bool:

@@ -34,6 +34,7 @@ def _flatten(
     packed: bool,
     shapes: Sequence[Shape] = (),
     numbers: Sequence[int] = (),
+    call_site: Location | None = None,
 ) -> Computation:
     """Returns an inlined copy.
 
@@ -46,6 +47,7 @@ def _flatten(
     for number, (_, original) in zip(numbers, own):
         parameters[number].name, parameters[number].location = original.name, original.location
     inliner = _Inliner(list(parameters), scalars, keeps_barriers=packed)
+    inliner.call_site = call_site
     supply = (parameters[number] for number in numbers)
     results = _leaves(inliner.call(source, [_regroup(p.shape, supply) for p in source.parameters]))
     root = inliner.add(build.pack(results)) if packed or len(results) != 1 else results[0]
@@ -100,7 +102,10 @@ class _Inliner:
         return self._add_as(inst, op, inst.shape, operands)
 
     def _add_as(self, inst: Instruction, op: ops.Op, shape: Shape, operands: list[Tree]) -> Instruction:
-        return self.add(Instruction(op, shape, _leaves(operands), inst.name, inst.location or self.call_site))
+        return self.add(Instruction(op, shape, _leaves(operands), inst.name, self._location(inst)))
+
+    def _location(self, inst: Instruction) -> Location | None:
+        return inst.location.called_from(self.call_site) if inst.location else self.call_site
 
     def _variadic(self, inst: Instruction, op: ops.Op, operands: list[Tree]) -> Tree:
         """Adds an op that returns the leaves of `inst` as a flat tuple."""
@@ -108,7 +113,7 @@ class _Inliner:
         return _regroup(inst.shape, (self.add(part) for part in build.unpack(copy)))
 
     def _inlined(self, inst: Instruction, callee: Computation, operands: list[Tree]) -> Tree:
-        outer, self.call_site = self.call_site, inst.location or self.call_site
+        outer, self.call_site = self.call_site, self._location(inst)
         results, self.call_site = self.call(callee, operands), outer
         return results
 
@@ -118,7 +123,10 @@ class _Inliner:
         return self.scalars[callee]
 
     def _loop(self, op: ops.Iteration) -> ops.Loop:
-        condition, body = (_flatten(callee, self.scalars, packed=True) for callee in (op.condition, op.body))
+        condition, body = (
+            _flatten(callee, self.scalars, packed=True, call_site=self.call_site)
+            for callee in (op.condition, op.body)
+        )
         condition.root = condition.instructions.pop().operands[0]
         trip_count = op.trip_count if isinstance(op, ops.Loop) else None
         return ops.Loop(condition, body, trip_count, has_side_effect=_has_side_effect([condition, body]))
@@ -129,7 +137,7 @@ class _Inliner:
         shapes = [x.shape for x in numbers]
         arguments = given if isinstance(op, ops.Conditional) else [given] * len(op.branches)
         branches = tuple(
-            _flatten(branch, self.scalars, True, shapes, [numbers[x] for x in _leaves(own)])
+            _flatten(branch, self.scalars, True, shapes, [numbers[x] for x in _leaves(own)], self.call_site)
             for branch, own in zip(op.branches, arguments)
         )
         return ops.Switch(branches, has_side_effect=_has_side_effect(branches)), [selector, *numbers]

@@ -1,7 +1,7 @@
 """hlocc as a back end of JAX, through the PJRT C API.
 
 The plumbing is `protocol` (the layouts), `native` (what must be fast, or must not take the GIL) and `bridge`
-(the table that joins them). The meaning is in `client`, `executables` and `transfers`. `lowerings`,
+(the table that joins them). The meaning is in `client`, `executables`, `transfers` and `profiler`. `lowerings`,
 `callbacks`, `lapack` and `dlpack` give JAX what it has only for platforms that it knows.
 """
 
@@ -34,7 +34,7 @@ def make_client() -> Any:
 
 @functools.cache
 def _load() -> None:
-    from jax._src.lib import xla_client
+    from jax._src.lib import _profiler, xla_client
 
     from hlocc.pjrt import cudnn_attention, dlpack, ffi, late_rules, lowerings, platforms
     from hlocc.pjrt.plugin import Plugin
@@ -46,5 +46,7 @@ def _load() -> None:
     ffi.watch_registrations()
     platforms.register(plugin.client.target)
     dlpack.register(plugin.client)
-    xla_client.load_pjrt_plugin_with_c_api(PLATFORM, plugin.capsule())
+    capsule = plugin.capsule()
+    xla_client.load_pjrt_plugin_with_c_api(PLATFORM, capsule)
+    _profiler.register_plugin_profiler(capsule)
     xla_client.initialize_pjrt_plugin(PLATFORM)

@@ -27,6 +27,7 @@ _DO_NOTHING = (
     "Layout_Destroy",
     "Error_ForEachPayload",
 )
+_STREAMING_PROFILER_SLOTS = 3  # for reading a trace while it is being recorded
 _ERROR_CODES = {
     hlocc_errors.UnsupportedError: protocol.UNIMPLEMENTED,
     hlocc_errors.OutOfMemoryError: protocol.RESOURCE_EXHAUSTED,
@@ -160,6 +161,13 @@ class Bridge(Storage):
         for name, function in protocol.FUNCTIONS.items():
             tables.setdefault(function.extension, {})[function.slot] = self._entry(name)
         core, missing = tables.pop(None), library().address(errors.unimplemented)
+        profiler = [self._entry(name) for name in ("Error_Destroy", "Error_Message", "Error_GetCode")]
+        profiler += [*tables[protocol.PROFILER_EXTENSION].values(), *[missing] * _STREAMING_PROFILER_SLOTS]
+        # That extension holds the address of its table, and a field that only arguments use.
+        tables[protocol.PROFILER_EXTENSION] = {
+            0: self.words([WORD * (2 + len(profiler)), 0, *profiler]),
+            1: 0,
+        }
         chain = 0
         for extension, table in tables.items():
             chain = self.words([WORD * (3 + len(table)), extension or 0, chain, *table.values()])

@@ -1,6 +1,7 @@
 """The client, its devices and their memories."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Sequence
 
@@ -187,6 +188,8 @@ class Client(bridge.Storage):
             allocator.peak,
             allocator.in_use + allocator.cached,
         )
-        args.has_peak = args.has_pool = 1
-        if isinstance(device, GpuDevice):
-            args.limit, args.has_limit = device.total_bytes, 1
+        args.allocations, args.largest = allocator.allocations, allocator.largest
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        args.limit = device.total_bytes if isinstance(device, GpuDevice) else host_bytes
+        args.has_peak = args.has_pool = args.has_allocations = args.has_largest = args.has_limit = 1
+        args.has_reserved = args.has_peak_reserved = 1  # hlocc sets no memory aside, so both are 0

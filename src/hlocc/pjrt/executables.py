@@ -5,7 +5,7 @@ import functools
 import os
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,8 +21,9 @@ from hlocc.pjrt.client import Client
 from hlocc.pjrt.costs import costs
 from hlocc.pjrt.native import errors, execution, records
 from hlocc.pjrt.placement import MemoryKinds, to_xla
-from hlocc.program.thunks import Program
+from hlocc.program.thunks import Program, Thunk
 from hlocc.runtime import collectives
+from hlocc.runtime.executor.records import Plan
 from hlocc.runtime.loaded import LoadedProgram
 from hlocc.xla_flags import PER_PROGRAM_FLAGS
 
@@ -53,15 +54,20 @@ class Executable(bridge.Storage):
         honoured = {name: value for name, value in overrides.items() if name in PER_PROGRAM_FLAGS}
         self._options = driver.resolve_options(client.target, xla_overrides=honoured)
         self._propagates_to = programs.read_propagation(options)
-        kinds, program = self._compile(partitions)
+        self._is_sharded = partitions > 1
+        kinds, program = self._compile()
         parameter_kinds = self._kinds(kinds.parameters, len(program.parameters))
         result_kinds = self._kinds(kinds.results, len(program.results))
         parameter_tilings, result_tilings = program.tilings or (None, None)
-        self._program, self.members = program, client.job.team(tuple(numbers))
+        self.program, self.members = program, client.job.team(tuple(numbers))
         numbers = [numbers[member.rank] for member in self.members]  # only this process's own, from here on
         self.loaded = self._load(program, numbers)
-        loaded = [self._describe(one, number, result_kinds) for one, number in zip(self.loaded, numbers)]
-        self.record = records.Executable.new(loaded=Words(self.words(loaded)), device_count=len(numbers))
+        self._records = [
+            self._describe(one, number, result_kinds) for one, number in zip(self.loaded, numbers)
+        ]
+        self.record = records.Executable.new(
+            loaded=Words(self.words(self._records)), device_count=len(numbers)
+        )
         places = [divmod(member.rank, partitions) for member in self.members]
         self.record.answers = self.answers(
             LoadedExecutable_GetExecutable=self.record.address,
@@ -79,7 +85,7 @@ class Executable(bridge.Storage):
             **self._properties(program),
         )
 
-    def _compile(self, partitions: int) -> tuple[MemoryKinds, Program]:
+    def _compile(self) -> tuple[MemoryKinds, Program]:
         """Compiles without source locations, which double the text to print and parse, unless NaNs are sought."""
         target = self._client.target
         text, kinds = programs.read_program(
@@ -95,7 +101,7 @@ class Executable(bridge.Storage):
                 self.partitioned = partitioning.read_partitioned(text, self._propagates_to)
                 return kinds, driver.compile_module(self.partitioned, target, self._options)
             return kinds, driver.compile_source(
-                text, target, self._options, partition=partitions > 1, propagates_to=self._propagates_to
+                text, target, self._options, partition=self._is_sharded, propagates_to=self._propagates_to
             )
         except Error as error:
             error.args = (programs.with_source_lines(str(error), self.bytecode),)
@@ -126,9 +132,26 @@ class Executable(bridge.Storage):
         )
         return self.keep(record)
 
+    def use_plans(self, plans: Sequence[Plan]) -> None:
+        """From the next call on, each device runs its plan of these."""
+        for address, plan in zip(self._records, plans, strict=True):
+            records.Loaded(address).plan = plan
+
+    @functools.cached_property
+    def located_thunks(self) -> tuple[Thunk, ...]:
+        """The thunks with the user's names and lines, for which the passes run again. No kernel is compiled."""
+        target = self._client.target
+        text, _ = programs.read_program(self.bytecode, with_locations=True, vendor=target.vendor)
+        module = self.partitioned or driver.read_module(
+            frontend.Source(callbacks.bind(text)[0], "<text>"),
+            partition=self._is_sharded,
+            propagates_to=self._propagates_to,
+        )
+        return driver.Compilation(module, target, self._options).assignment.thunks
+
     @functools.cached_property
     def cost_properties(self) -> tuple[int, int]:
-        program, client = self._program, self._client
+        program, client = self.program, self._client
         text, _ = programs.read_program(self.bytecode, with_locations=False)
         module = self.partitioned or frontend.read(
             text, partition=program.partitions > 1, propagates_to=self._propagates_to
@@ -189,10 +212,20 @@ class Executables:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._live: dict[int, Executable] = {}
+        self._observer: Callable[[Executable], None] | None = None
+
+    def observe(self, observer: Callable[[Executable], None] | None) -> None:
+        """Calls `observer` with each executable that is loaded now, and with each new one until it is replaced."""
+        self._observer = observer
+        if observer:
+            for executable in list(self._live.values()):
+                observer(executable)
 
     def _add(self, bytecode: bytes, options: bytes) -> int:
         executable = Executable(self._client, bytecode, options)
         self._live[executable.record.address] = executable
+        if observer := self._observer:
+            observer(executable)
         return executable.record.address
 
     def client_compile(self, args: protocol.Client_Compile) -> None:

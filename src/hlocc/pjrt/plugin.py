@@ -6,6 +6,7 @@ from typing import Any
 from hlocc.pjrt.bridge import Bridge
 from hlocc.pjrt.client import Client
 from hlocc.pjrt.executables import Executables
+from hlocc.pjrt.profiler import Profiler
 from hlocc.pjrt.transfers import Transfers
 
 
@@ -13,7 +14,8 @@ class Plugin:
     def __init__(self) -> None:
         self.client = Client()
         executables = Executables(self.client)
-        self._bridge = Bridge([self.client, executables, Transfers(self.client)], executables.explain)
+        servers = [self.client, executables, Transfers(self.client), Profiler(self.client, executables)]
+        self._bridge = Bridge(servers, executables.explain)
 
     def capsule(self) -> Any:
         # JAX still calls while Python exits, so nothing that it points into may ever be freed.

@@ -134,6 +134,15 @@ _SHARDINGS = """
 0   Executable_ParameterShardings     executable count texts sizes
 1   Executable_OutputShardings        executable count texts sizes
 """
+# From profiler_c_api.h. These structs have no extension pointer, but those for its errors are like the ones above.
+_PROFILER = """
+0   Profiler_Create                   options options_size profiler
+1   Profiler_Destroy                  profiler
+2   Profiler_Start                    profiler
+3   Profiler_Stop                     profiler
+4   Profiler_CollectData              profiler buffer size
+"""
+PROFILER_EXTENSION = 1
 _OTHER_STRUCTS = {
     "NamedValue": "name name_size type value count",
     "Program": "code size format format_size",
@@ -150,7 +159,7 @@ class Function(NamedTuple):
 
 FUNCTIONS = {
     name: Function(extension, int(slot), tuple(fields))
-    for extension, table in ((None, _CORE), (4, _LAYOUTS), (19, _SHARDINGS))
+    for extension, table in ((None, _CORE), (4, _LAYOUTS), (19, _SHARDINGS), (PROFILER_EXTENSION, _PROFILER))
     for slot, name, *fields in map(str.split, table.strip().splitlines())
 }
 NUMBERS = {name: number for number, name in enumerate(FUNCTIONS)}
@@ -159,9 +168,8 @@ NUMBERS = {name: number for number, name in enumerate(FUNCTIONS)}
 @functools.cache
 def struct(name: str) -> Any:
     fields = FUNCTIONS[name].fields if name in FUNCTIONS else _OTHER_STRUCTS[name].split()
-    return type(
-        name, (Struct,), {"__annotations__": dict.fromkeys(("struct_size", "extension", *fields), int)}
-    )
+    header = ("struct_size",) if name.startswith("Profiler_") else ("struct_size", "extension")
+    return type(name, (Struct,), {"__annotations__": dict.fromkeys((*header, *fields), int)})
 
 
 def __getattr__(name: str) -> Any:

@@ -153,6 +153,12 @@ class Program:
     def is_gpu(self) -> bool:
         return not self.target.startswith("cpu")
 
+    def title(self, thunk: Thunk) -> str:
+        """The name of a step's kernel or library call."""
+        if isinstance(thunk, KernelThunk):
+            return self.kernels[thunk.kernel].name
+        return thunk.name if isinstance(thunk, LibraryThunk) else "copy"
+
     def writes_constants(self) -> bool:
         """Whether a kernel writes to the constants, among which the state of `rng` lies."""
         steps = (thunk for thunk in walk(self.thunks) if isinstance(thunk, KernelThunk))

@@ -15,6 +15,7 @@ FEWEST_LAUNCHES_IN_GRAPH = 3  # a graph launch costs about as much as two kernel
 MOST_UNROLLED_LAUNCHES = 512  # a longer counted loop replays a graph of some iterations
 LAUNCHES_PER_LOOP_GRAPH = 128
 PARTS_PER_GRAPH = 6
+STAMP = "stamp"  # the name of the library step that stands for this command
 
 
 class Encoder:
@@ -107,6 +108,8 @@ class Encoder:
             launch = (*kernel.grid, kernel.block, kernel.dynamic_lds_bytes)
             kind_of_kernel = r.LAUNCH if self.is_gpu else r.TASKS
             return _command(kind_of_kernel, thunk.kernel, len(operands) // 2, *launch, *operands)
+        if isinstance(thunk, t.LibraryThunk) and thunk.name == STAMP:
+            return _command(r.STAMP, thunk.config["log"], thunk.config["step"])
         if isinstance(thunk, t.LibraryThunk):
             operands = _operands(thunk.arguments)
             return _command(r.CALL, self.call_number(thunk), len(thunk.arguments), 0, 0, 0, 0, 0, *operands)

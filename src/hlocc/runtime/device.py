@@ -18,14 +18,14 @@ from hlocc.native.language import Words
 from hlocc.program.kernel import CompiledKernel
 from hlocc.program.thunks import Program
 from hlocc.runtime import dlpack
-from hlocc.runtime.executor import cpython, graphs, memory, runner, uploads
+from hlocc.runtime.executor import cpython, graphs, memory, runner, stamps, uploads
 from hlocc.runtime.executor.records import Allocator, Gpu, Machine, Pool
 
 T = TypeVar("T")
 
 
 def native_library() -> native.Library:
-    return native.load(runner, memory, graphs, uploads, cpython)
+    return native.load(runner, memory, graphs, uploads, stamps, cpython)
 
 
 def format_bytes(size: float) -> str:

@@ -65,7 +65,7 @@ class LoadedProgram:
         weakref.finalize(self, device.when_idle, release).atexit = False
         self.thunks, self.plan = thunks, self.plan_of(thunks)
 
-    def plan_of(self, thunks: Sequence[t.Thunk]) -> records.Plan:
+    def plan_of(self, thunks: Sequence[t.Thunk], *, allows_graphs: bool = True) -> records.Plan:
         """The plan that runs these of `self.thunks`."""
         program = self.program
         encoder = commands.Encoder(
@@ -74,7 +74,7 @@ class LoadedProgram:
             self._can_capture,
             branches=self.device.vendor == "nvidia",
         )
-        code = encoder.encode(thunks, graphs=self._use_graphs)
+        code = encoder.encode(thunks, graphs=self._use_graphs and allows_graphs)
         plan = records.Plan.new(
             machine=self.device.machine,
             code=Words.new(code),

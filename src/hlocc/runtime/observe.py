@@ -1,7 +1,6 @@
 """Runs a program step by step, to time each step or to look at what it wrote."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +9,10 @@ import numpy as np
 from hlocc.ir import Shape, dtypes
 from hlocc.program import thunks as t
 from hlocc.runtime.device import Array, Device
-from hlocc.runtime.gpu import Event, GpuDevice
+from hlocc.runtime.gpu import GpuDevice
 from hlocc.runtime.loaded import LoadedProgram, checked_argument
 from hlocc.runtime.probes import Step, written_arrays
+from hlocc.runtime.timeline import Span, Timeline
 
 _COPY_BYTES = 256 << 20
 _EMULATED_COPY_BYTES = 1 << 20
@@ -41,35 +41,32 @@ def watch(
 
 
 def profile(program: t.Program, device: Device, arrays: Sequence[Any]) -> list[Sample]:
-    """Times a second, warm run: by events between the steps on a GPU, and by the clock on the CPU."""
-    gpu = device if isinstance(device, GpuDevice) else None
-    marks: list[tuple[Step, Any]] = []
-    spare: list[Event] = []
-
-    def mark() -> Any:
-        return (spare.pop() if spare else Event(gpu, timed=True)).record() if gpu else time.perf_counter()
-
-    run = LoadedProgram(program, device, after_step=lambda thunk, _: marks.append((thunk, mark())))
+    """Times each step of a second, warm run."""
+    run, timeline = LoadedProgram(program, device), Timeline.of(device)
     arguments = [
         value
         if (isinstance(value, Array) and value.device is device) or not shape.nbytes
         else device.put(checked_argument(value, shape, number))
         for number, (value, shape) in enumerate(zip(arrays, program.parameters))
     ]
-    run(arguments)
-    device.synchronize()
-    count = len(marks)
-    spare += [event for _, event in marks if gpu]
-    marks.clear()
-    if gpu and not gpu.driver.is_emulated:
-        # With work ahead of it, the GPU does not wait for the host between short steps.
-        copy = _copier(device)
-        for _ in range(min(count // _STEPS_QUEUED_PER_COPY + 1, _MAX_COPIES)):
-            copy()
-    origin = mark()
-    run(arguments)
-    ends = [end.seconds_since(origin) if gpu else end - origin for _, end in marks]
-    return [Sample(thunk, start, end - start) for (thunk, _), start, end in zip(marks, [0.0, *ends], ends)]
+    # With work ahead of it, a GPU does not wait for the host between short steps.
+    copy = (
+        _copier(device) if isinstance(device, GpuDevice) and not device.driver.is_emulated else lambda: None
+    )
+
+    def recorded(copies: int) -> list[Span]:
+        run.plan = timeline.watch(run)
+        timeline.start()
+        try:
+            for _ in range(copies):
+                copy()
+            run(arguments)
+        finally:
+            spans = timeline.stop()
+        return spans
+
+    spans = recorded(min(len(recorded(0)) // _STEPS_QUEUED_PER_COPY + 1, _MAX_COPIES))
+    return [Sample(x.thunk, (x.start - spans[0].start) / 1e9, (x.end - x.start) / 1e9) for x in spans]
 
 
 def copy_bandwidth(device: Device) -> float:

@@ -9,7 +9,7 @@ from hlocc.frontend.donations import pair_donors
 from hlocc.frontend.hlo.attributes import plain_value
 from hlocc.frontend.hlo.forms import convert, out_of_scope
 from hlocc.frontend.hlo.shardings import HloShardings
-from hlocc.frontend.hlo.syntax import ARRAY, NAME, Declared, HloReader
+from hlocc.frontend.hlo.syntax import ARRAY, NAME, Declared, HloReader, op_name
 from hlocc.frontend.hlo.values import HloValue, Written
 from hlocc.frontend.settings import Settings
 from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
@@ -163,7 +163,8 @@ class _Parser(HloReader):
         else:
             operands = self.items(")", lambda: self._operand(body))
         attrs = {} if nested or not self.at(",") else self._attributes()
-        source = self.source(attrs.pop("metadata")) if "metadata" in attrs else None
+        metadata = attrs.pop("metadata", "")
+        source = self.source(metadata) if metadata else None
         try:
             if inside or opcode == "constant":
                 inst = self._leaf(opcode, inside, declared, name)
@@ -180,6 +181,8 @@ class _Parser(HloReader):
         except (Error, *checked.MALFORMED) as error:
             self._note_error(error, f"{self.location(position)}: {opcode} {name}", source)
         location, pending = source or self.location(position), [inst]
+        if metadata:
+            location = location._replace(op_name=op_name(metadata))
         while pending:
             new = pending.pop()
             if new.location is None:

@@ -25,6 +25,7 @@ _SIMPLE_VALUE = re.compile(rf"{_FLAT_BRACES}|{STRING}|{_MESH_GROUPS}|{_WORD}", r
 _TABLE = re.compile(r"(FileNames|FunctionNames|FileLocations|StackFrames)\b(?!\s*[({])")
 _ROW = re.compile(rf"(\d{{1,9}})\s+({STRING}|\{{[^{{}}]*\}})")
 _SOURCE_FILE = re.compile(rf"source_file=({STRING})")
+_OP_NAME = re.compile(rf"op_name=({STRING})")
 _FIELD = re.compile(r"(\w+)=(\d{1,9})\b")
 _FRAME = re.compile(r"stack_frame_id=(\d{1,9})")
 _SOURCE_LINE = re.compile(r"source_line=(\d{1,9})")
@@ -63,6 +64,10 @@ def unquoted(text: str) -> str:
     if "\\" not in text:
         return text[1:-1]
     return _ESCAPE.sub(character, text[1:-1].encode(errors="replace")).decode(errors="replace")
+
+
+def op_name(metadata: str) -> str:
+    return unquoted(found[1]) if (found := _OP_NAME.search(metadata)) else ""
 
 
 class HloReader(Cursor):

@@ -24,6 +24,7 @@ _RANGE = re.compile(r"(-?\d{1,19})\s*:\s*(-?\d{1,19})(?:\s*:\s*(-?\d{1,19}))?")
 _CONV_LABELS = re.compile(r"\[([^\[\]]*+)\]\s*x\s*\[([^\]]*+)\]\s*->\s*\[([^\]]*+)\]")
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 _LOCATION_ALIAS = re.compile(r"loc\(#\w+\)")
+_OP_NAME = re.compile(rf"loc\((?:fused\[)?(?:({STRING})(?!:)|(#[\w$.]+))")
 _LOCATION_PART = re.compile(rf"({STRING})(?::(\d{{1,9}})(?::(\d{{1,9}}))?)?|(#[\w$.]+)")
 
 _ELEMENT_TYPES = {
@@ -234,6 +235,16 @@ class AttributeReader(Cursor):
         if found := self.match(_LOCATION_ALIAS):
             return found[0]
         return "loc" + self.bracketed() if self.at("loc(") and self.take("loc") else ""
+
+    def op_name(self, location: str) -> str:
+        """Returns the name that a `loc(...)` starts with, or "" if it starts with a line."""
+        for _ in range(limits.NESTING):
+            if not (found := _OP_NAME.match(location)):
+                break
+            if found[1]:
+                return unescaped(found[1][1:-1])
+            location = str(self.aliases.get(found[2]))
+        return ""
 
     def source(self, location: str, depth: int = 0) -> Location | None:
         """Returns the innermost line in a `loc(...)`, of the user's own files if it has one.

@@ -245,6 +245,8 @@ class _Importer:
         location = self.reader.source(op.location)
         if location is None and not (op.location and op.position in self.in_callees):
             location = self.reader.location(op.position)
+        if location and op.location:
+            location = location._replace(op_name=self.reader.op_name(op.location))
         pending = [result, *values]
         while pending:
             inst = pending.pop()

@@ -138,6 +138,8 @@ def discard(allocator: Allocator) -> None:
 
 def _count_use(allocator: Allocator, size: int) -> None:
     allocator.peak = max(allocator.peak, atomic_add(allocator.in_use, size) + size)
+    allocator.allocations += 1
+    allocator.largest = max(allocator.largest, size)
 
 
 def _class_of(size: int) -> int:

@@ -75,6 +75,8 @@ class Allocator(Struct):
     cached: int
     in_use: int
     peak: int
+    allocations: int  # so far
+    largest: int
 
 
 class Pool(Struct):
@@ -126,7 +128,7 @@ class Plan(Struct):
 
 # The code is a list of commands, which may nest. An operand is two words: an allocation and an offset in it,
 # or IMMEDIATE and a value.
-TASKS, LAUNCH, COPY, CALL, REPEAT, WHILE, SWITCH, GRAPH, BRANCH = range(9)
+TASKS, LAUNCH, COPY, CALL, REPEAT, WHILE, SWITCH, GRAPH, BRANCH, STAMP = range(10)
 IMMEDIATE = -1
 BRANCH_WINDOW = 8  # steps of a graph that may run at once
 MARKS = 2 * BRANCH_WINDOW
@@ -187,6 +189,13 @@ class Branch(Command):
     """In a capture, makes the next step wait for just `count` earlier ones. How far back they are follows."""
 
     count: int
+
+
+class Stamp(Command):
+    """Adds the time to a `stamps.Log`."""
+
+    log: int
+    step: int
 
 
 class Run(Struct):

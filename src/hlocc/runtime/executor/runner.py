@@ -3,7 +3,7 @@
 from hlocc.native import libc
 from hlocc.native.language import WORD, Words, address_of, call, call_int, load8, load32, stack
 from hlocc.program.thunks import CONSTANTS, SCRATCH
-from hlocc.runtime.executor import graphs, last_error, memory, threads
+from hlocc.runtime.executor import graphs, last_error, memory, stamps, threads
 from hlocc.runtime.executor import records as r
 
 COMMANDS_PER_CLOCK_READ = 16
@@ -136,6 +136,8 @@ def _perform_one(run: r.Run, command: r.Command, end: int) -> int:
         return graphs.replay(run, r.Graph(at), address_of(_perform))
     if kind == r.BRANCH:
         return graphs.branch(run, r.Branch(at))
+    if kind == r.STAMP:
+        return stamps.stamp(run, r.Stamp(at))
     if kind == r.REPEAT:
         for _ in range(r.Repeat(at).times):
             status = _perform(run, at + r.Repeat.SIZE, end)
