@@ -102,7 +102,7 @@ def test_an_old_dump_with_signatures_and_typed_operands():
     )
     x = normal(2, 3)
     assert_close(interpret(module, [x, np.int32([0, 1])]), [x[:, 1:].sum(1)])
-    assert module.entry.root.location == Location("dir/mé.py", 7)
+    assert module.entry.root.location == Location("dir/mé.py", 7, op_name="a, {b")
 
 
 def test_an_element_of_a_tuple_may_be_written_in_place_and_keeps_its_layout():
