@@ -104,8 +104,6 @@ def _tridiagonal_solve(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]
 
 
 def _lu(ctx: Any, a: Any) -> Sequence[Any]:
-    if ctx.avals_in[0].dtype.kind == "c":  # JAX's form is blocked, and hlocc's is not for these
-        return mlir.lower_fun(linalg._lu_python, multiple_results=True)(ctx, a)
     return mlir.custom_call("LuDecomposition", result_types=tensor_types(ctx.avals_out), operands=[a]).results
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlocc.targets import Target
 
-HIPBLASLT, MIOPEN = "hipBLASLt", "MIOpen"
+HIPBLAS, HIPBLASLT, HIPSOLVER, MIOPEN = "hipBLAS", "hipBLASLt", "hipSOLVER", "MIOpen"
 
 
 def hip_version(major: int, minor: int) -> int:

@@ -19,28 +19,8 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg.triangular import PANEL, columns_of, in_panels, require_panels, rows_of
-
-
-def squared(x: Array) -> Array:
-    return (x * x.conj()).real
-
-
-def smallest_normal(x: Array) -> float:
-    return float(np.finfo(x.dtype.numpy).tiny)
-
-
-def largest(x: Array, *axes: int) -> Array:
-    """A scale that keeps sums of squares from overflowing or vanishing."""
-    return abs(x).reduce("maximum", smallest_normal(x), *axes, keepdims=True)
-
-
-def identity(x: Array) -> Array:
-    return rows_of(x).eq(columns_of(x)).astype(x.dtype).broadcast(x.dims)
-
-
-def diagonal(x: Array) -> Array:
-    return where(rows_of(x).eq(columns_of(x)), x, 0).sum(-1)[..., : min(x.dims[-2:])]
+from hlocc.kernels.linalg.matrices import columns_of, identity, largest, rows_of, squared
+from hlocc.kernels.linalg.triangular import PANEL, in_panels, require_panels
 
 
 def _reflected(x: Array, j: Array, column: Array, tau: Array) -> Array:
@@ -155,13 +135,16 @@ def _lu_by_columns(a: Array) -> list[Array]:
 
 
 def permutation(pivots: Array, size: int) -> Array:
-    """The order of the rows after the exchanges that `lu` lists."""
+    """The order of the rows after the exchanges that `lu` lists. Each row follows them back to where it came from."""
+    count = pivots.dims[-1]
 
-    def step(j: Array, order: Array, pivots: Array) -> list[Array]:
-        return [_exchanged(order, j, pivots.at(-1, j)[..., None]), pivots]
+    def step(i: Array, order: Array, pivots: Array) -> list[Array]:
+        j = count - 1 - i
+        other = pivots.at(-1, j)
+        return [where(order.eq(j), other, where(order.eq(other), j, order)), pivots]
 
-    order = iota([*pivots.dims[:-1], size, 1], -2)
-    return (for_loop(pivots.dims[-1], step, [order, pivots])[0] if pivots.size else order)[..., 0]
+    order = iota([*pivots.dims[:-1], size], -1)
+    return for_loop(count, step, [order, pivots])[0] if pivots.size else order
 
 
 def tridiagonal_solve(below: Array, middle: Array, above: Array, b: Array) -> Array:

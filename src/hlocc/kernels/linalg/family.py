@@ -7,6 +7,7 @@ from hlocc.kernels.linalg.lu import lower_lu
 from hlocc.kernels.linalg.methods import METHODS, expand_factorization
 from hlocc.kernels.linalg.small import lower_householder_product, lower_jacobi, lower_qr
 from hlocc.kernels.linalg.solve import lower_solve
+from hlocc.kernels.linalg.vendor import lower_solver_call
 
 FAMILY = Family(
     lowerings={
@@ -17,6 +18,7 @@ FAMILY = Family(
         "lu-panels": lower_lu,
         "small-qr": lower_qr,
         "triangular-solve": lower_solve,
+        "solver-call": lower_solver_call,
         "solve-panels": lower_solve,
     },
     expansions=dict.fromkeys(METHODS, expand_factorization),

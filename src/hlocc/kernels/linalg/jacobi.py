@@ -27,16 +27,17 @@ from hlocc.ir.array import (
 )
 from hlocc.ir.ops.rules import require
 from hlocc.kernels.linalg.columns import fits_registers
-from hlocc.kernels.linalg.decompositions import (
+from hlocc.kernels.linalg.decompositions import householder_product, qr
+from hlocc.kernels.linalg.matrices import (
+    columns_of,
     diagonal,
-    householder_product,
     identity,
     largest,
-    qr,
+    rows_of,
     smallest_normal,
     squared,
 )
-from hlocc.kernels.linalg.triangular import columns_of, require_panels, rows_of
+from hlocc.kernels.linalg.triangular import require_panels
 
 MAX_SWEEPS = 30
 

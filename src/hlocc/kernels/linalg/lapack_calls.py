@@ -13,7 +13,7 @@ from hlocc.ir.array import (
 )
 from hlocc.ir.ops.rules import require
 from hlocc.kernels.linalg import decompositions
-from hlocc.kernels.linalg.triangular import columns_of, rows_of
+from hlocc.kernels.linalg.matrices import columns_of, diagonal, rows_of
 from hlocc.passes.expand.custom_calls import Handler, config_value, result_shape
 
 _TRANSPOSITIONS: dict[int, ops.Transposition] = {
@@ -104,7 +104,7 @@ def _lu(inst: Instruction, a: Array) -> list[Array]:
 def _getrf(inst: Instruction, a: Array) -> list[Array]:
     factors, pivots, _ = unpack(make(ops.Lu(), a))
     count = pivots.dims[-1]
-    zeros = where(decompositions.diagonal(factors).eq(0), iota([count]), count)
+    zeros = where(diagonal(factors).eq(0), iota([count]), count)
     return [factors, pivots + 1, (zeros.reduce("minimum", count, -1) + 1) % (count + 1)]
 
 

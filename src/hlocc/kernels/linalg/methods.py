@@ -8,7 +8,16 @@ from collections.abc import Callable, Sequence
 
 from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.array import Array, full, iota, make, operands_of, pack_like, unpack
-from hlocc.kernels.linalg import decompositions, in_registers, jacobi, triangular
+from hlocc.kernels.linalg import (
+    decompositions,
+    householder,
+    in_registers,
+    jacobi,
+    spectral,
+    triangular,
+    vendor,
+)
+from hlocc.kernels.linalg.matrices import identity
 from hlocc.passes.context import Context
 
 Method = Callable[..., Sequence[Array] | None]
@@ -21,17 +30,18 @@ def _svd_by_jacobi(op: ops.Svd, context: Context, a: Array) -> list[Array]:
 
 # Best first. A `cholesky` or `triangular-solve` that no method takes is one that has a kernel as it is.
 METHODS: dict[str, tuple[Method, ...]] = {
-    "cholesky": (triangular.cholesky,),
-    "triangular-solve": (triangular.solve,),
-    "lu": (lambda op, context, a: decompositions.lu_by_panels(a),),
-    "qr": (in_registers.qr, lambda op, context, a: decompositions.qr_by_columns(a)),
+    "cholesky": (vendor.cholesky, triangular.cholesky),
+    "triangular-solve": (vendor.solve, triangular.solve),
+    "lu": (vendor.lu, lambda op, context, a: decompositions.lu_by_panels(a)),
+    "qr": (in_registers.qr, vendor.qr, householder.qr),
     "householder-product": (
         in_registers.householder_product,
-        lambda op, context, a, taus: [decompositions.product_by_columns(a, taus)],
+        vendor.householder_product,
+        householder.householder_product,
     ),
-    "reflect": (lambda op, context, *operands: [decompositions.reflect_by_columns(*operands, op.adjoint)],),
-    "eigh": (lambda op, context, a: jacobi.eigh(a, op.lower, op.ascending),),
-    "svd": (_svd_by_jacobi,),
+    "reflect": (householder.reflect,),
+    "eigh": (vendor.eigh, spectral.eigh, lambda op, context, a: jacobi.eigh(a, op.lower, op.ascending)),
+    "svd": (spectral.svd, _svd_by_jacobi),
 }
 
 
@@ -53,7 +63,4 @@ def _of_empty_operands(inst: Instruction) -> list[Array]:
     if isinstance(inst.op, ops.Reflect):
         return operands_of(inst)[2:]
     blanks = [full(shape.dims, 0, shape.dtype) for shape in inst.shape.leaves()]
-    return [
-        iota(x.dims, -1) if x.dtype.is_integer else decompositions.identity(x) if x.size else x
-        for x in blanks
-    ]
+    return [iota(x.dims, -1) if x.dtype.is_integer else identity(x) if x.size else x for x in blanks]

@@ -5,11 +5,11 @@ A real block has kernels of its own, and may be large. A complex one is a loop o
 
 import numpy as np
 
-from hlocc.errors import InvalidProgramError
 from hlocc.intmath import ceil_div, round_up
 from hlocc.ir import Instruction, Shape, dtypes, ops
-from hlocc.ir.array import Array, concatenate, for_loop, iota, make, operands_of, sqrt, where
+from hlocc.ir.array import Array, concatenate, for_loop, make, operands_of, sqrt, where
 from hlocc.ir.ops.rules import require
+from hlocc.kernels.linalg.matrices import columns_of, rows_of
 from hlocc.passes.context import Context
 
 PANEL = 32  # columns
@@ -63,22 +63,6 @@ class SolvePanels(ops.InternalOp):
 
 def _forward_substitution(unit_diagonal: bool) -> ops.TriangularSolve:
     return ops.TriangularSolve(left_side=True, lower=True, unit_diagonal=unit_diagonal)
-
-
-def as_matrices(x: Array, square: bool = True) -> Array:
-    """`x` in a type to compute in."""
-    if x.rank < 2 or (square and x.dims[-1] != x.dims[-2]) or x.dtype.kind not in ("float", "complex"):
-        raise InvalidProgramError(f"expected {'square ' * square}float matrices, found {x.inst.shape}")
-    return x.astype(dtypes.F32) if x.dtype.bits < 32 else x
-
-
-def rows_of(x: Array) -> Array:
-    """Row numbers, which broadcast against the matrices `x`."""
-    return iota([x.dims[-2], 1])
-
-
-def columns_of(x: Array) -> Array:
-    return iota([x.dims[-1]])
 
 
 def _half(n: int) -> int:

@@ -9,9 +9,11 @@ A handler module defines:
     the stream to queue work on, which differs from call to call.
 `answer(question, device) -> dict`
     Serves `context.device.ask` while compiling. A question is a configuration, and the answer has `supported`.
+`can_capture(config, device) -> bool`
+    Only if a graph cannot hold every step.
 
-`Run` must only queue work: it is called once for real, then once under stream capture, and after that the graph is
-replayed without it.
+A `Run` that a graph holds must only queue work: it is called once for real, then once under stream capture, and
+after that the graph is replayed without it.
 """
 
 import importlib
@@ -30,6 +32,7 @@ Run = Callable[[Sequence[int], int], None]
 _HANDLERS = {
     "blas_lt": "hlocc.runtime.libraries.blas_lt",
     "convolution": "hlocc.runtime.libraries.convolution",
+    "solver": "hlocc.runtime.libraries.solver",
 }
 
 
@@ -72,6 +75,8 @@ def prepare(name: str, config: dict[str, Any], device: Device) -> Run:
 
 def can_capture(name: str, config: dict[str, Any], device: Device) -> bool:
     """Whether a graph replays the step rightly."""
+    if hasattr(handler(name), "can_capture"):
+        return bool(handler(name).can_capture(config, device))
     if device.vendor != "amd" or device.driver_version >= rocm.FIRST_HIP_THAT_CAPTURES_MIOPEN:
         return True
     return bool(handler(name).describe(config).library != rocm.MIOPEN)
