@@ -13,7 +13,7 @@ from hlocc.frontend.stablehlo.attributes import SYMBOL
 from hlocc.frontend.stablehlo.forms import FORMS, composite
 from hlocc.frontend.stablehlo.operations import convert_operation, custom_call_target, is_plain_op
 from hlocc.frontend.stablehlo.syntax import MlirReader, Operation, Region
-from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
+from hlocc.ir import Computation, Instruction, Location, Module, Shape, build, ops
 from hlocc.ir.graph import post_order
 
 _CONSTANTS = ("stablehlo.constant", "chlo.constant", "sdy.constant", "arith.constant")
@@ -69,6 +69,16 @@ def _is_constant(value: Instruction) -> bool:
     return (value.operands[0] if value.opcode == "broadcast" else value).opcode == "constant"
 
 
+def _follows_from_shapes(op: Operation, result: Instruction, operands: list[Instruction]) -> bool:
+    """Whether the operation became one instruction, which only its text and its operands' shapes decided."""
+    if op.name in _CONSTANTS:
+        is_plain = not any(getattr(value, "is_resource", False) for value in (*op.bare, *op.attrs.values()))
+    else:
+        is_plain = op.name == "func.call" or (is_plain_op(op.name) and op.name not in FORMS)
+    is_alone = list(result.operands) == operands and [result.shape] == op.types
+    return is_plain and is_alone and op.name != "stablehlo.custom_call"
+
+
 def _copy_of_constant(value: Instruction) -> Instruction:
     copies: dict[Instruction, Instruction] = {}
     for inst in post_order([value]):
@@ -89,6 +99,7 @@ class _Importer:
         # JAX gives its library's shared functions no source line. Inlining gives them their caller's.
         self.in_callees: set[int] = set()
         self.depth = 0
+        self.checked: dict[tuple[int | Shape, ...], Instruction] = {}  # by form and operand shapes
 
     def module(self, top: Operation) -> Module:
         # A module that has been through HLO keeps Shardy's meshes and shardings as strings.
@@ -152,7 +163,8 @@ class _Importer:
                 self.reader.note_out_of_scope(
                     f"the op {op.name}", op.position, self.reader.source(op.location)
                 )
-            self._survey(op.regions)
+            if op.regions:
+                self._survey(op.regions)
 
     def _donations(self, main: Operation, entry: Computation) -> dict[int, int]:
         aliases, donors, flat = {}, [], 0
@@ -214,8 +226,14 @@ class _Importer:
                 if op.name in _TERMINATORS:
                     self.depth -= 1
                     return operands
+                key = () if op.form is None else (op.form, *[x.shape for x in operands])
+                if like := self.checked.get(key):
+                    made.append(self._repeat(op, like, operands, scope))
+                    continue
                 result = self._operation(op, operands, scope, made)
                 made += [result, *self._bind(op, result, scope)]
+                if key and _follows_from_shapes(op, result, operands):
+                    self.checked[key] = result
             except Error as error:
                 raise self._located(error, op) from None
             except checked.MALFORMED as error:
@@ -242,12 +260,7 @@ class _Importer:
             if scope.setdefault(key, value) is not value:
                 raise ParseError(f"{key} is defined twice")
         name = op.results[0][1:].partition("#")[0] if op.results else ""
-        location = self.reader.source(op.location)
-        if location is None and not (op.location and op.position in self.in_callees):
-            location = self.reader.location(op.position)
-        if location and op.location:
-            location = location._replace(op_name=self.reader.op_name(op.location))
-        pending = [result, *values]
+        location, pending = self._place(op), [result, *values]
         while pending:
             inst = pending.pop()
             if inst not in self.named:
@@ -255,6 +268,25 @@ class _Importer:
                 inst.name, inst.location = name, location
                 pending += inst.operands
         return values
+
+    def _repeat(
+        self, op: Operation, like: Instruction, operands: list[Instruction], scope: Scope
+    ) -> Instruction:
+        """Makes and binds the instruction of an operation whose form has been checked on operands of these shapes."""
+        [key] = op.results
+        inst = Instruction(like.op, like.shape, operands, key[1:], self._place(op))
+        if scope.setdefault(key, inst) is not inst:
+            raise ParseError(f"{key} is defined twice")
+        self.named.add(inst)
+        return inst
+
+    def _place(self, op: Operation) -> Location | None:
+        if not op.location:
+            return self.reader.location(op.position)
+        location = self.reader.source(op.location)
+        if location is None and op.position not in self.in_callees:
+            location = self.reader.location(op.position)
+        return location and location._replace(op_name=self.reader.op_name(op.location))
 
     def _operation(
         self, op: Operation, operands: list[Instruction], scope: Scope, made: list[Instruction]

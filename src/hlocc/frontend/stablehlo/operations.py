@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from hlocc.frontend import checked
@@ -42,6 +43,7 @@ def opcode_of(name: str) -> str:
     return _RENAMED.get(short) or short.replace("_", "-")
 
 
+@lru_cache(maxsize=1 << 10)
 def is_plain_op(name: str) -> bool:
     return name.startswith(("stablehlo.", "chlo.")) and opcode_of(name) in _OPCODES
 

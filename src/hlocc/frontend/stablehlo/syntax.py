@@ -14,6 +14,10 @@ _RESULT = re.compile(r"(%[\w$.-]+)(?::(\d{1,18}))?")
 _ALIAS = re.compile(r"([#!][\w$.]+)\s*=")
 _RESOURCE = re.compile(r'"?([\w$.-]++)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
 _TYPES_ALONE = re.compile(r"\(\s*[a-z!]")
+# An op of one result on a line of its own, before another such. A long line holds a constant, and seldom repeats.
+_ONE_LINE = re.compile(r"(%[\w$.-]++) = ([^\n]{1,2000}+)\n\s*+(?=%)")
+_OPERAND = re.compile(f"({_VALUE.pattern})")
+_LAST_LOCATION = re.compile(r" loc\(#\w+\)")
 _BLOCK = re.compile(r"\^[\w$.-]+")
 
 
@@ -23,7 +27,7 @@ class Region:
     operations: list["Operation"]
 
 
-@dataclass
+@dataclass(slots=True)
 class Operation:
     """In the pretty form, attributes without a name are in `bare`."""
 
@@ -36,14 +40,20 @@ class Operation:
     regions: list[Region] = field(default_factory=list)
     types: list[Shape] = field(default_factory=list)
     location: str = ""
+    form: int | None = None  # equal for those whose text differs only in names and location
 
 
 class MlirReader(AttributeReader):
+    def __init__(self, text: str, filename: str) -> None:
+        super().__init__(text, filename)
+        self._lines: dict[tuple[str, ...], Operation] = {}  # by the text around their operands
+
     def read_file(self) -> list[Operation]:
         operations = []
         while not self.at_end():
             if alias := self.match(_ALIAS):
                 self.aliases[alias[1]] = self._location() or self.attribute()
+                self._lines.clear()
             elif self.at("{-#"):
                 self.resources.update(_RESOURCE.findall(self.bracketed()))
             else:
@@ -72,6 +82,40 @@ class MlirReader(AttributeReader):
         return Region(arguments or [], self.items("}", self._operation, separator=""))
 
     def _operation(self) -> Operation:
+        """Reads an operation. Most lines of a model repeat an earlier one but for names, and are not parsed again."""
+        position = self.position
+        line = _ONE_LINE.match(self.text, position)
+        if not line:
+            return self._parse_operation()
+        text, location = line[2], ""
+        if text[-1] == ")" and _LAST_LOCATION.fullmatch(text, start := text.rfind(" ")):
+            text, location = text[:start], text[start + 1 :]
+        parts = _OPERAND.split(text)
+        key, operands = tuple(parts[::2]), parts[1::2]
+        if "#0" in text:
+            operands = [name.removesuffix("#0") for name in operands]
+        if like := self._lines.get(key):
+            self.position = line.end()
+            return Operation(
+                like.name,
+                position,
+                [line[1]],
+                operands,
+                like.attrs,
+                like.bare,
+                [],
+                like.types,
+                location,
+                like.form,
+            )
+        notes = len(self.out_of_scope)
+        op = self._parse_operation()
+        is_as_split = (self.position, op.operands, op.location) == (line.end(), operands, location)
+        if is_as_split and not op.regions and len(self.out_of_scope) == notes:
+            op.form, self._lines[key] = position, op
+        return op
+
+    def _parse_operation(self) -> Operation:
         position, results = self.position, list[str]()
         while result := self.match(_RESULT):
             if result[2] and int(result[2]) > limits.LIST_LENGTH:
