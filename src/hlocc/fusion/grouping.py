@@ -1,7 +1,7 @@
 """Merges stages into kernels: producers with their consumers, and readers of one large array."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -35,6 +35,13 @@ class _Form(NamedTuple):
     axes: Axes = ()  # those of its elements that are interleaved
 
 
+class _Merged(NamedTuple):
+    """How stages run as one kernel."""
+
+    forms: list[_Form]
+    domain: Domain
+
+
 @dataclass(eq=False)
 class _Group:
     order: int  # topological
@@ -64,6 +71,7 @@ class Grouping:
         self._forms: dict[Stage, _Form] = {}
         self._writer: dict[Tensor, Stage | _Group] = {}
         self._readers: dict[Tensor, list[Stage]] = {}
+        self._verdicts: dict[Hashable, _Merged | str] = {}
         self._count = self._barriers = 0
         self._last_effect: _Group | None = None
 
@@ -143,31 +151,20 @@ class Grouping:
 
     def _try_merge(self, first: _Group, second: _Group) -> None:
         stages = sorted(first.stages + second.stages, key=self._position.__getitem__)
-        if not _small_enough(stages, [self._forms[stage].body for stage in stages]):
-            first.refuse(second, "the kernel would be too large")
-            return
-        if first.barriers != second.barriers and any(stage.body.steps for stage in first.stages):
-            first.refuse(second, "a reduction's operand would be kept past a barrier")
-            return
-        reduces = any(stage.body.steps for stage in stages)
-        if self._target.is_gpu and reduces and any(stage.body.is_large_transpose() for stage in stages):
-            first.refuse(second, "a large transpose is faster in tiles, apart from any reduction")
-            return
-        fitting = (
-            (forms, domain)
-            for forms in self._common_forms(stages)
-            for domain in dict.fromkeys((first.domain, second.domain))
-            if self._fits(stages, [form.body for form in forms], domain)
-        )
-        if (found := next(fitting, None)) is None:
-            first.refuse(second, "it goes through the values in another order, or needs a finished reduction")
+        domains, spans_barrier = (first.domain, second.domain), first.barriers != second.barriers
+        holds_operand = spans_barrier and any(stage.body.steps for stage in first.stages)
+        key = self._pattern(stages), domains, holds_operand
+        if (found := self._verdicts.get(key)) is None:
+            found = self._verdicts[key] = self._judge(stages, domains, holds_operand)
+        if isinstance(found, str):
+            first.refuse(second, found)
             return
         if not self._make_adjacent(first, second):
             first.refuse(second, "another kernel must run between them")
             return
         first.refusals |= second.refusals
-        first.stages, first.domain = stages, found[1]
-        self._forms.update(zip(stages, found[0]))
+        first.stages, first.domain = stages, found.domain
+        self._forms.update(zip(stages, found.forms))
         self._home.update(dict.fromkeys(second.stages, first))
         for group in second.before:
             del group.after[second]
@@ -177,6 +174,31 @@ class Grouping:
             del group.before[second]
             self._link(first, group)
         del self._groups[second]
+
+    def _pattern(self, stages: list[Stage]) -> Hashable:
+        """The stages' code and wiring, which are equal in each layer of a model."""
+        numbers: dict[Tensor, int] = {}
+        pattern: list[Hashable] = []
+        for stage in stages:
+            pattern += stage.kind, self._forms[stage]
+            for value in (*stage.inputs, *stage.bases, *stage.outputs):
+                pattern.append(numbers.setdefault(value, len(numbers)))
+        return tuple(pattern)
+
+    def _judge(self, stages: list[Stage], domains: Iterable[Domain], holds_operand: bool) -> _Merged | str:
+        """How the stages can share a kernel, or why they cannot."""
+        if not _small_enough(stages, [self._forms[stage].body for stage in stages]):
+            return "the kernel would be too large"
+        if holds_operand:
+            return "a reduction's operand would be kept past a barrier"
+        reduces = any(stage.body.steps for stage in stages)
+        if self._target.is_gpu and reduces and any(stage.body.is_large_transpose for stage in stages):
+            return "a large transpose is faster in tiles, apart from any reduction"
+        for forms in self._common_forms(stages):
+            for domain in dict.fromkeys(domains):
+                if self._fits(stages, [form.body for form in forms], domain):
+                    return _Merged(forms, domain)
+        return "it goes through the values in another order, or needs a finished reduction"
 
     def _common_forms(self, stages: list[Stage]) -> Iterator[list[_Form]]:
         """The stages as they are, and then with one's interleaving taken over by all of its size."""
@@ -233,9 +255,8 @@ class Grouping:
         if not levels <= reduced | {None}:
             return False
         if needs_strips or len(runs) > 1:
-            if any(map(_is_costly_in_each_pass, stages)):
-                return False
-            return COLUMN not in reduced and len(runs) <= 2 and Strips(*domain, max(runs)).suit(self._target)
+            suits = COLUMN not in reduced and len(runs) <= 2 and Strips(*domain, max(runs)).suit(self._target)
+            return suits and not any(map(_is_costly_in_each_pass, stages))
         if {ROW, COLUMN} <= reduced:
             fewest = _MIN_TWO_WAY_BATCHES if self._target.is_gpu else 2
             narrowest = MIN_TWO_WAY_COLUMNS if self._target.is_gpu else 0

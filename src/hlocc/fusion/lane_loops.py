@@ -18,7 +18,7 @@ from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.graph import post_order, users_of
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.loops import index as ix
-from hlocc.loops.elements import Coordinates, Elements, Guard, reduced_dims
+from hlocc.loops.elements import Coordinates, Elements, Guard, distinct_origins, reduced_dims
 from hlocc.loops.index import Index
 from hlocc.passes.op_costs import op_cost
 from hlocc.targets import Target
@@ -238,7 +238,7 @@ class _Lanes(Elements):
         )
         private = [n for n in self.fields if self.lanes.axes(self.operands[n].dims)]
         partial = [n for n, chain in updates.items() if not self._overwrites_all(chain)]
-        return LaneLoop(kernel, reads, writes, partial, private, list(self.computed.values()))
+        return LaneLoop(kernel, reads, writes, partial, private, distinct_origins(self.computed))
 
     def _test(self, state: list[int], after: list[int], writes_slices: bool) -> int:
         """Whether this lane goes on."""

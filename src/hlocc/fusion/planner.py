@@ -7,11 +7,12 @@ from hlocc.fusion.cost import REDUCTIONS, WIDEST_CONCATENATE, Storage, behind_re
 from hlocc.fusion.grouping import Grouping
 from hlocc.fusion.lane_loops import LaneLoop, as_lane_loop
 from hlocc.fusion.long_loops import split_long_loops
-from hlocc.fusion.stages import Stage, lower
+from hlocc.fusion.repeats import StageLowerer
+from hlocc.fusion.stages import Stage
 from hlocc.fusion.wide_switches import load_differing_constants
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.rewrite import rewrite
-from hlocc.loops.elements import Elements, is_generated
+from hlocc.loops.elements import is_generated
 from hlocc.passes.context import Context
 from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.loops.stacks import overwritten_state
@@ -46,6 +47,7 @@ class _Planner:
             split_long_loops(computation, self.target)
         read_only = {p for number, p in enumerate(computation.parameters) if number not in donations}
         self.storage = Storage(computation, self.target, read_only)
+        self.stages = StageLowerer(self.target)
         self.grouping = Grouping(self.target, context.enables("interleaving"))
         self.values: dict[Instruction, list[Tensor]] = {}
 
@@ -109,15 +111,14 @@ class _Planner:
         in_place = inst in self.storage.in_place
         if in_place and inst.operands[2 if inst.opcode == "scatter" else 1].shape.size == 0:
             return [self._value(inst.operands[0])]
-        elements = Elements(self.storage.stored)
-        body = lower(elements, inst, self.target, in_place=in_place, normalizes=inst in self.storage.norms)
-        inputs = [self._value(operand) for operand in elements.inputs]
+        kind, body, operands, computed = self.stages.lower(
+            inst, self.storage.stored, in_place=in_place, normalizes=inst in self.storage.norms
+        )
+        inputs = [self._value(operand) for operand in operands]
         bases = [self._to_overwrite(inst.operands[0])] if in_place else []
         is_apart = inst in self.storage.tiled or (in_place and not self.storage.has_base_to_itself(inst))
         fuses = self.context.enables("grouping") and not is_apart
-        self.grouping.add_stage(
-            Stage(inst, body, inputs, results, bases, fuses, list(elements.computed.values()))
-        )
+        self.grouping.add_stage(Stage(inst, kind, body, inputs, results, bases, fuses, computed))
         return results
 
     def _counted_loop_kernel(self, inst: Instruction, results: list[Tensor]) -> list[Tensor] | None:

@@ -1,12 +1,12 @@
 """A stage computes one stored instruction, from other stored values. Kernels are groups of stages."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import prod
-from typing import NamedTuple
 
 from hlocc.fusion.cost import MIN_TILED_SIDE, MIN_TILED_SIZE, REDUCTIONS, is_unrolled
 from hlocc.fusion.kernel import Store
-from hlocc.ir import Instruction, build, dtypes, ops
+from hlocc.ir import DType, Instruction, build, dtypes, ops
 from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.shape import other_axes
 from hlocc.loops import index as ix
@@ -30,7 +30,8 @@ OUTPUT, STEP = range(2)  # a stage's variables: the flat position of a result, a
 _MIN_COLUMNS = 8
 
 
-class Body(NamedTuple):
+@dataclass(frozen=True)
+class Body:
     """The scalar code of a stage. Loads number the stage's inputs, and stores its outputs."""
 
     size: int
@@ -41,26 +42,37 @@ class Body(NamedTuple):
     record: int = 1  # neighbouring results that each of a reduction's `size` points computes
     run: int = 1  # neighbouring `columns` that are steps of one result, as the channels of a group are
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Computed once, since every stage of a kind looks its body up."""
+        return hash((self.size, self.steps, self.nodes, self.stores))
+
     @property
     def elements(self) -> int:
         return self.size * self.record * max(self.steps, 1)
 
+    @cached_property
     def is_large_transpose(self) -> bool:
         """Whether it has no reduction, and reads a large array across that array's rows."""
         if self.steps or self.size < MIN_TILED_SIZE:
             return False
-        for node in self.nodes:
-            digits = node.index.digits() if node.op == "load" and node.index else []
-            long = [d for d in digits if d.atom.kind == ix.VARIABLE and d.size >= MIN_TILED_SIDE]
-            is_strided = any(digit.unit == 1 and digit.stride >= MIN_TILED_SIDE for digit in long)
-            if is_strided and any(digit.stride == 1 for digit in long):
-                return True
-        return False
+        return any(_is_across_rows(node.index) for node in self.nodes if node.op == "load" and node.index)
+
+
+@lru_cache(maxsize=1 << 12)
+def _is_across_rows(index: Index) -> bool:
+    long = [d for d in index.digits() if d.atom.kind == ix.VARIABLE and d.size >= MIN_TILED_SIDE]
+    is_strided = any(digit.unit == 1 and digit.stride >= MIN_TILED_SIDE for digit in long)
+    return is_strided and any(digit.stride == 1 for digit in long)
 
 
 @dataclass(eq=False)
 class Stage:
     origin: Instruction
+    kind: int  # equal for stages with the same code and shapes
     body: Body
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -136,14 +148,18 @@ def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[
     # Partial results start from the identity, so that the initial value counts once.
     dtype = dtypes.F32 if results[0].dtype in (dtypes.F16, dtypes.BF16) else results[0].dtype
     identity = e.constant(identity_of(opcode, dtype), dtype)
-    function = scalar_function(build.combiner(opcode, dtype))
     term = e.converted(values[0], dtype)
     term = as_term(e.nodes, term) if opcode == "add" else term
-    total = e.node("reduce", dtypes.TUPLE, term, identity, attr=Reducer(function))
+    total = e.node("reduce", dtypes.TUPLE, term, identity, attr=_reducer(opcode, dtype))
     total = e.node("result", dtype, total, attr=0)
     if inits[0] != e.constant(identity_of(opcode, results[0].dtype), results[0].dtype):
         total = e.node(opcode, dtype, e.converted(inits[0], dtype), total)
     return [Store(0, flat, e.converted(total, results[0].dtype))]
+
+
+@lru_cache
+def _reducer(opcode: str, dtype: DType) -> Reducer:
+    return Reducer(scalar_function(build.combiner(opcode, dtype)))
 
 
 def _update_slice(e: Elements, inst: Instruction) -> tuple[int, list[Store]]:

@@ -1,6 +1,7 @@
 """The index maps: the scalar nodes that give one element of an instruction."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from math import prod
 
@@ -32,7 +33,7 @@ class Elements:
         self.nodes = Nodes()
         self.inputs: dict[Instruction, int] = {}
         self.stored = stored
-        self.computed: dict[object, Instruction] = {}  # for reports: an op of each kind and source line
+        self.computed: dict[Instruction, None] = {}  # for reports
         self._known: dict[tuple[Instruction, tuple[Index, ...], Guard], int] = {}
 
     def node(
@@ -52,16 +53,18 @@ class Elements:
         return self.at(inst, ix.split(flat, inst.dims) if inst.shape.size else (), guard)
 
     def at(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
-        if 0 in inst.dims:
+        dims = inst.shape.dims
+        if 0 in dims:
             return self.constant(0, inst.dtype)
-        coordinates = _plain(inst, coordinates)
-        guard = guard if any(size > 1 for size in inst.dims) else None
+        coordinates = _plain(dims, coordinates)
+        if guard is not None and inst.shape.size == 1:
+            guard = None
         key = (inst, coordinates, guard)
         number = self._known.get(key)
         if number is None:
             if inst in self.stored and not is_generated(inst):
                 buffer = self.inputs.setdefault(inst, len(self.inputs))
-                args, index = () if guard is None else (guard,), ix.join(coordinates, inst.dims)
+                args, index = () if guard is None else (guard,), ix.join(coordinates, dims)
                 number = self.node("load", inst.dtype, *args, attr=buffer, index=index)
             else:
                 number = self.compute(inst, coordinates, guard)
@@ -71,7 +74,7 @@ class Elements:
     def compute(self, inst: Instruction, coordinates: Coordinates, guard: Guard = None) -> int:
         """The element, from the instruction's operands."""
         if inst.opcode in SCALAR_OPS:
-            self.computed.setdefault((inst.opcode, inst.location), inst)
+            self.computed[inst] = None
             return self._scalar(inst, [self.at(operand, coordinates, guard) for operand in inst.operands])
         if isinstance(inst.op, ops.Constant):
             return self.constant(inst.op.literal.array, inst.dtype)
@@ -197,11 +200,19 @@ class Elements:
         return [self.rounded(total) for total in totals]
 
 
-def _plain(inst: Instruction, coordinates: Coordinates) -> tuple[Index, ...]:
+def _plain(dims: tuple[int, ...], coordinates: Coordinates) -> tuple[Index, ...]:
     """Along a dimension of size one, any coordinate that is used is zero."""
-    if 1 not in inst.dims:
+    if 1 not in dims:
         return tuple(coordinates)
-    return tuple(ix.ZERO if size == 1 else index for index, size in zip(coordinates, inst.dims))
+    return tuple(ix.ZERO if size == 1 else index for index, size in zip(coordinates, dims))
+
+
+def distinct_origins(computed: Iterable[Instruction]) -> list[Instruction]:
+    """What a report names: the first op of each kind and source line."""
+    first: dict[object, Instruction] = {}
+    for inst in computed:
+        first.setdefault((inst.opcode, inst.location), inst)
+    return list(first.values())
 
 
 def is_generated(inst: Instruction) -> bool:
@@ -248,17 +259,22 @@ def _iota(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
 
 
 def _reshape(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:
-    """Dimensions that the reshape leaves whole keep their coordinate, whose range a guard may hide."""
     x = inst.operands[0]
+    return e.at(x, list(map(e.compact, _reshaped(tuple(at), inst.dims, x.dims), x.dims)), guard)
+
+
+@lru_cache(maxsize=1 << 12)
+def _reshaped(at: tuple[Index, ...], dims: tuple[int, ...], source: tuple[int, ...]) -> tuple[Index, ...]:
+    """Dimensions that the reshape leaves whole keep their coordinate, whose range a guard may hide."""
     coordinates: list[Index] = []
     first = own = 0
-    for axis in range(1, x.shape.rank + 1):
-        size = prod(x.dims[:axis])
-        end = next((n for n in range(own, len(at) + 1) if prod(inst.dims[:n]) == size), None)
+    for axis in range(1, len(source) + 1):
+        size = prod(source[:axis])
+        end = next((n for n in range(own, len(at) + 1) if prod(dims[:n]) == size), None)
         if end is not None:
-            coordinates += ix.split(ix.join(at[own:end], inst.dims[own:end]), x.dims[first:axis])
+            coordinates += ix.split(ix.join(at[own:end], dims[own:end]), source[first:axis])
             first, own = axis, end
-    return e.at(x, list(map(e.compact, coordinates, x.dims)), guard)
+    return tuple(coordinates)
 
 
 def _layout(e: Elements, inst: Instruction, at: Coordinates, guard: Guard) -> int:

@@ -115,6 +115,7 @@ class Index(NamedTuple):
 ZERO = Index()
 
 
+@lru_cache(maxsize=1 << 12)
 def variable(number: int, extent: int) -> Index:
     return Index(((Atom(VARIABLE, number, 0, extent - 1), 1),)) if extent > 1 else ZERO
 
@@ -227,6 +228,11 @@ def split_digits(flat: Index, dims: tuple[int, ...]) -> tuple[Index, ...] | None
 
 
 def join(coordinates: Sequence[Index], dims: Sequence[int]) -> Index:
+    return _join(tuple(coordinates), tuple(dims))
+
+
+@lru_cache(maxsize=1 << 14)
+def _join(coordinates: tuple[Index, ...], dims: tuple[int, ...]) -> Index:
     parts = zip(coordinates, row_major_strides(dims), dims)
     return weighted_sum((coordinate, stride) for coordinate, stride, size in parts if size != 1)
 

@@ -1,6 +1,7 @@
 """The scalar IR: a list of nodes, each one operation on earlier ones."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
 from hlocc.ir import DType
@@ -108,6 +109,7 @@ class Function(NamedTuple):
     opcode: str | None = None  # set if it is one associative op
 
 
+@lru_cache(maxsize=1 << 14)
 def loaded_nodes(index: Index) -> tuple[int, ...]:
     return tuple(atom.number for atom in index.atoms() if atom.kind == LOADED)
 
