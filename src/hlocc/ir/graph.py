@@ -155,19 +155,21 @@ class Module:
         """Returns every computation that the entry reaches, callees first."""
         order: list[Computation] = []
         seen = {self.entry}
-        stack = [(self.entry, _callees(self.entry))]
+        stack = [(self.entry, callees_of(self.entry))]
         while stack:
             callee = next(stack[-1][1], None)
             if callee is None:
                 order.append(stack.pop()[0])
             elif callee not in seen:
                 seen.add(callee)
-                stack.append((callee, _callees(callee)))
+                stack.append((callee, callees_of(callee)))
         return order
 
 
-def _callees(computation: Computation) -> Iterator[Computation]:
-    return (callee for inst in computation.instructions if inst.op.callee_fields for callee in inst.called())
+def callees_of(computation: Computation) -> Iterator[Computation]:
+    """Returns the computations that the instructions call, some of them more than once."""
+    calling = {id(inst.op): inst.op for inst in computation.instructions if inst.op.callee_fields}
+    return (callee for op in calling.values() for callee in op.called())
 
 
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:

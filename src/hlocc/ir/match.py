@@ -1,5 +1,6 @@
 """Questions that passes ask about instructions."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ def splat_value(inst: Instruction) -> Any:
     """Returns the NumPy scalar that every element of `inst` is known to equal, or None."""
     while inst.opcode in ("broadcast", "reshape"):
         inst = inst.operands[0]
-    if isinstance(inst.op, ops.Constant) and inst.shape.size == 1:
-        return inst.op.literal.array.reshape(())[()]
+    if isinstance(inst.op, ops.Constant) and inst.op.literal.array.size == 1:
+        return inst.op.literal.array.flat[0]
     return None
 
 
@@ -32,6 +33,7 @@ def combiner_opcode(combiner: Computation) -> str | None:
     return root.opcode if plain and root.opcode in _ASSOCIATIVE else None
 
 
+@cache
 def identity_of(opcode: str, dtype: DType) -> Any:
     """Returns the value that leaves the other operand of an associative op as it is."""
     lowest, highest = (-np.inf, np.inf) if dtype.is_float else dtype.integer_range

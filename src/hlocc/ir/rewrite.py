@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from hlocc.ir.graph import Computation, Instruction, Module
+from hlocc.ir.graph import Computation, Instruction, Module, callees_of
 
 Rule = Callable[[Instruction], Instruction | None]
 
@@ -14,22 +14,23 @@ def rewrite(computation: Computation, rule: Rule) -> None:
     inherit the name and location of the one they replace. Dead instructions stay until `dce`.
     """
     final: dict[Instruction, Instruction] = {}
+    final_of = final.__getitem__
     replacing: dict[Instruction, Instruction] = {}
     order: list[Instruction] = []
+    stack: list[Instruction] = []
     for original in computation.instructions:
-        stack = [original]
+        stack.append(original)
         while stack:
-            inst = stack[-1]
+            inst = stack.pop()
             if inst in final:
-                stack.pop()
                 continue
             if inst in replacing:
                 final[inst] = final[replacing.pop(inst)]
                 continue
             try:
-                inst.operands = tuple([final[operand] for operand in inst.operands])
+                inst.operands = tuple(map(final_of, inst.operands))
             except KeyError:
-                stack.extend(operand for operand in reversed(inst.operands) if operand not in final)
+                stack += inst, *(operand for operand in reversed(inst.operands) if operand not in final)
                 continue
             if inst.location is None:
                 inst.location, inst.name = original.location, inst.name or original.name
@@ -39,7 +40,7 @@ def rewrite(computation: Computation, rule: Rule) -> None:
                 order.append(inst)
             else:
                 replacing[inst] = replacement
-                stack.append(replacement)
+                stack += inst, replacement
     computation.instructions = order
     computation.root = final[computation.root]
 
@@ -51,11 +52,10 @@ def rewrite_module(module: Module, rule: Rule) -> None:
     while pending:
         computation = pending.pop()
         rewrite(computation, rule)
-        for inst in computation.instructions:
-            for callee in inst.called() if inst.op.callee_fields else ():
-                if callee not in seen:
-                    seen.add(callee)
-                    pending.append(callee)
+        for callee in callees_of(computation):
+            if callee not in seen:
+                seen.add(callee)
+                pending.append(callee)
 
 
 def instantiate(computation: Computation, arguments: Sequence[Instruction]) -> Instruction:

@@ -55,4 +55,5 @@ def row_major_strides(dims: Sequence[int]) -> tuple[int, ...]:
 
 def other_axes(rank: int, *excluded: Sequence[int]) -> tuple[int, ...]:
     """Returns the axes below `rank` that none of the `excluded` lists holds."""
-    return tuple(axis for axis in range(rank) if not any(axis in axes for axes in excluded))
+    taken = {axis for axes in excluded for axis in axes}
+    return tuple([axis for axis in range(rank) if axis not in taken])

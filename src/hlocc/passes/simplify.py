@@ -261,8 +261,9 @@ def _convert(inst: Instruction) -> Instruction | None:
 @_rule(*sorted(ELEMENTWISE))
 def _before_broadcast(inst: Instruction) -> Instruction | None:
     """Computes once what a broadcast would repeat."""
-    if any(x.opcode != "broadcast" for x in inst.operands):
-        return None
+    for x in inst.operands:
+        if x.opcode != "broadcast":
+            return None
     widest = max(inst.operands, key=lambda x: x.operands[0].shape.rank)
     axes, dims = widest.op_as(ops.Broadcast).dimensions, widest.operands[0].dims
     if dims != tuple(inst.dims[axis] for axis in axes) or any(x.dims != inst.dims for x in inst.operands):

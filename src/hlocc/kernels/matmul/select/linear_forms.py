@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from hlocc.ir import Computation, DType, Instruction, dtypes, ops
+from hlocc.ir.graph import users_of
 
 # A polynomial maps the sorted factors of each term to its coefficient. A factor is a parameter's number,
 # or `_TANH`.
@@ -23,12 +24,16 @@ def linear_form(epilogue: Computation | None) -> LinearForm | None:
     if epilogue is None:
         return LinearForm((1.0,))
     result, *others = epilogue.results
+    if others:
+        return None
     while result.opcode == "convert":
         result = result.operands[0]
     linear: Instruction | None = result
     if tanh := next((inst for inst in epilogue.instructions if inst.opcode == "tanh"), None):
-        linear = next((x for x in epilogue.instructions if _is_gelu(epilogue, x, tanh, result)), None)
-    if others or linear is None:
+        # GELU reads its argument at least twice: inside the tanh, and outside it.
+        shared = (x for x, users in users_of(epilogue).items() if len(users) > 1)
+        linear = next((x for x in shared if _is_gelu(epilogue, x, tanh, result)), None)
+    if linear is None:
         return None
     terms = _expand(epilogue, linear, {p: {(n,): 1.0} for n, p in enumerate(epilogue.parameters)}) or {}
     weights = tuple(terms.get((n,), 0.0) for n in range(len(epilogue.parameters)))

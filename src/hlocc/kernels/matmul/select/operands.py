@@ -1,6 +1,7 @@
 """Reads a dot as two strided batches of matrices."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -23,13 +24,15 @@ class Axes(NamedTuple):
 
 def dot_axes(dot: Instruction) -> tuple[Axes, Axes]:
     op, (lhs, rhs) = dot.op_as(ops.Dot), dot.operands
-
-    def axes(x: Instruction, batch: tuple[int, ...], summed: tuple[int, ...]) -> Axes:
-        return Axes(batch, other_axes(x.shape.rank, batch, summed), summed)
-
-    return axes(lhs, op.lhs_batch_dims, op.lhs_contracting_dims), axes(
-        rhs, op.rhs_batch_dims, op.rhs_contracting_dims
+    return (
+        _axes(lhs.shape.rank, op.lhs_batch_dims, op.lhs_contracting_dims),
+        _axes(rhs.shape.rank, op.rhs_batch_dims, op.rhs_contracting_dims),
     )
+
+
+@lru_cache(maxsize=1 << 10)
+def _axes(rank: int, batch: tuple[int, ...], summed: tuple[int, ...]) -> Axes:
+    return Axes(batch, other_axes(rank, batch, summed), summed)
 
 
 class Sizes(NamedTuple):
@@ -40,13 +43,20 @@ class Sizes(NamedTuple):
 
     @staticmethod
     def of(dot: Instruction) -> "Sizes":
-        (left, right), (lhs, rhs) = dot_axes(dot), dot.operands
-        parts = ((lhs, left.free), (rhs, right.free), (lhs, left.summed))
-        return Sizes(dot.dims[: len(left.batch)], *(prod(x.dims[a] for a in axes) for x, axes in parts))
+        lhs, rhs = dot.operands
+        return _sizes(dot.op_as(ops.Dot), lhs.shape.dims, rhs.shape.dims)
 
     @property
     def larger_side(self) -> Side:
         return "rhs" if self.m <= self.n else "lhs"
+
+
+@lru_cache(maxsize=1 << 10)
+def _sizes(op: ops.Dot, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> Sizes:
+    left = _axes(len(lhs), op.lhs_batch_dims, op.lhs_contracting_dims)
+    right = _axes(len(rhs), op.rhs_batch_dims, op.rhs_contracting_dims)
+    parts = ((lhs, left.free), (rhs, right.free), (lhs, left.summed))
+    return Sizes(tuple(lhs[a] for a in left.batch), *(prod(dims[a] for a in axes) for dims, axes in parts))
 
 
 def is_exact(dot: Instruction) -> bool:

@@ -1,6 +1,7 @@
 """Follows a batch of matrices back through the ops that only move data."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -38,11 +39,7 @@ class Placed(NamedTuple):
     @staticmethod
     def of(array: Instruction, groups: Sequence[Sequence[int]]) -> "Placed":
         """A whole array, with one axis for each group of its dimensions."""
-        sizes = [tuple(array.dims[axis] for axis in group) for group in groups]
-        at: dict[int, Index] = {}
-        for number, group in enumerate(groups):
-            at.update(zip(group, ix.split(ix.variable(number, prod(sizes[number])), sizes[number])))
-        return Placed(array, tuple(map(prod, sizes)), ix.join([at[axis] for axis in sorted(at)], array.dims))
+        return Placed(array, *_grouped(array.dims, tuple(map(tuple, groups))))
 
     def within(self, array: Instruction) -> "Placed":
         """The same positions in another array."""
@@ -103,7 +100,7 @@ class Placed(NamedTuple):
 
     def starts(self) -> list[tuple[Lookup, int, int]]:
         """Each index that moves the matrices, with its highest value and its stride."""
-        terms = self.index.terms
+        terms = self.index.terms if self.lookups else ()
         return [
             (self.lookups[atom.number], atom.high, step) for atom, step in terms if atom.kind == ix.LOADED
         ]
@@ -111,9 +108,11 @@ class Placed(NamedTuple):
     def strides(self) -> tuple[int, ...] | None:
         """The stride of each axis, if there is one, and the starts are the same throughout a matrix."""
         rank = len(self.dims)
-        if any(lookup.position.strides(rank - 2) is None or step < 0 for lookup, _, step in self.starts()):
+        if self.lookups and any(
+            lookup.position.strides(rank - 2) is None or step < 0 for lookup, _, step in self.starts()
+        ):
             return None
-        return Index(tuple(term for term in self.index.terms if term[0].kind != ix.LOADED)).strides(rank)
+        return _strides(self.index, rank)
 
     @property
     def is_plain(self) -> bool:
@@ -129,3 +128,18 @@ class Placed(NamedTuple):
         """Whether each row and each column has elements of its own, unlike those of a broadcast."""
         varying = {atom.number for atom, _ in self.index.terms if atom.kind == ix.VARIABLE}
         return all(axis in varying or self.dims[axis] == 1 for axis in range(len(self.dims))[-2:])
+
+
+@lru_cache(maxsize=1 << 10)
+def _grouped(dims: tuple[int, ...], groups: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], Index]:
+    """The size of each group of dimensions, and an element's position by a variable for each."""
+    sizes = [tuple(dims[axis] for axis in group) for group in groups]
+    at: dict[int, Index] = {}
+    for number, group in enumerate(groups):
+        at.update(zip(group, ix.split(ix.variable(number, prod(sizes[number])), sizes[number])))
+    return tuple(map(prod, sizes)), ix.join([at[axis] for axis in sorted(at)], dims)
+
+
+@lru_cache(maxsize=1 << 12)
+def _strides(index: Index, rank: int) -> tuple[int, ...] | None:
+    return Index(tuple(term for term in index.terms if term[0].kind != ix.LOADED)).strides(rank)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from math import ceil, gcd, prod
 from typing import NamedTuple
@@ -136,7 +137,8 @@ def _covering(size: int) -> int:
     return max(_MIN_TILE_SIDE, next_power_of_two(size))
 
 
-def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> list[MatrixUnit]:
+@lru_cache(maxsize=1 << 10)
+def matrix_unit_tilings(p: Problem, target: Target, is_heavy: bool = False) -> Sequence[MatrixUnit]:
     """All that fit the chip, the best first. A heavy epilogue needs registers beside those of the sums."""
     itemsize, max_sums, tilings = p.operand_type.itemsize, _max_sums(p, target, is_heavy), []
     depth = max((64 if target.matrix_unit == "wmma" else 128) // itemsize, _MIN_TILE_SIDE)
