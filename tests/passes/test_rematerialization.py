@@ -111,9 +111,8 @@ def test_products_read_and_write_slots_without_copies(target):
     function, args = gradient(lambda x, w: jnp.maximum(x @ w, 0)), arguments(tokens=1024)
     plan = compilation(function, *args, target=target).plan
     assert [step.work.body.has_slots for step in plan.steps if step.plans] == [True, True]
-    assert (
-        copied_bytes(steps_in_loops(plan)) <= 2 * args[1].nbytes
-    )  # the carried activations and their gradient
+    # The carried activations and their gradient.
+    assert copied_bytes(steps_in_loops(plan)) <= 2 * args[1].nbytes
     assert all(step.inputs() for step in plan.steps), "no stack is zeroed"
     assert_matches_xla(function, *args, target=target)
 

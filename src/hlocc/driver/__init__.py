@@ -47,9 +47,8 @@ def compile_source(source: object, target: Target, options: Options, **settings:
             return program
     toolchain.start_workers(target)
     module = read_module(source, **settings)
-    may_warn = module.partitions > 1 and not settings.get(
-        "partition"
-    )  # which a hit by alias would not repeat
+    # A hit by alias would not repeat the warning.
+    may_warn = module.partitions > 1 and not settings.get("partition")
     return compile_module(module, target, options, "" if may_warn else alias)
 
 

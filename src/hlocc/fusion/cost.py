@@ -14,10 +14,8 @@ from hlocc.targets import Target
 
 REDUCTIONS = ("reduce", "reduce-window")
 WIDEST_CONCATENATE = 16
-MIN_TILED_SIDE, MIN_TILED_SIZE = (
-    32,
-    1 << 20,
-)  # elements, of a transpose that a GPU keeps apart from reductions
+# A GPU keeps a transpose of so many elements apart from reductions.
+MIN_TILED_SIDE, MIN_TILED_SIZE = 32, 1 << 20
 _MAX_UNROLLED = {"reduce": 4, "reduce-window": 27}  # steps
 _MAX_PAIRWISE_STEPS, _MAX_PAIRWISE_COST = 32, 256
 _MAX_CHAIN = 8  # of updates in place

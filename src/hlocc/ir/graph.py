@@ -192,9 +192,12 @@ def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
     return order
 
 
-def users_of(computation: Computation) -> dict[Instruction, list[Instruction]]:
+Users = dict[Instruction, list[Instruction]]
+
+
+def users_of(computation: Computation) -> Users:
     """Returns the distinct users of each instruction, in program order."""
-    users: dict[Instruction, list[Instruction]] = {inst: [] for inst in computation.instructions}
+    users: Users = {inst: [] for inst in computation.instructions}
     for inst in computation.instructions:
         for operand in inst.operands:
             found = users[operand]

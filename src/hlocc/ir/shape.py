@@ -53,6 +53,11 @@ def row_major_strides(dims: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
 def other_axes(rank: int, *excluded: Sequence[int]) -> tuple[int, ...]:
     """Returns the axes below `rank` that none of the `excluded` lists holds."""
     taken = {axis for axes in excluded for axis in axes}

@@ -11,6 +11,7 @@ from hlocc.ir import Instruction, Module, Shape, ops
 from hlocc.ir.array import make, operands_of, pack_like, unpack
 from hlocc.ir.ops.rules import require
 from hlocc.ir.rewrite import rewrite_module
+from hlocc.ir.shape import inverse
 
 FFI_CALL = "hlocc_ffi"
 DESCRIBED_FFI_CALL = "hlocc_ffi_in_memory_order"
@@ -57,9 +58,6 @@ def _described(inst: Instruction) -> Instruction:
         *(x.transpose(order) if order else x for x, order in zip(operands, orders)),
         shape=Shape.tuple_of(stored),
     )
-    restored = [
-        x.transpose([order.index(axis) for axis in range(x.rank)]) if order else x
-        for x, order in zip(unpack(call), result_orders)
-    ]
+    restored = [x.transpose(inverse(order)) if order else x for x, order in zip(unpack(call), result_orders)]
     # Nothing uses a call without results, so it must take the old one's place itself.
     return pack_like(inst, restored).inst if results else call.inst

@@ -12,6 +12,7 @@ from hlocc.ir import DType, Instruction, Module, Shape, build, ops
 from hlocc.ir.match import combiner_opcode, identity_of, splat_value
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import Rule, rewrite, rewrite_module
+from hlocc.ir.shape import inverse
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.dense_scatter import while_copying, without_scatter
 from hlocc.passes.upsampling import gather_as_broadcast, scatter_as_reduction
@@ -87,9 +88,7 @@ def _broadcast(inst: Instruction) -> Instruction | None:
             build.reshape(x, [x.dims[a] for a in kept]), inst.dims, [axes[a] for a in kept]
         )
     if list(axes) != sorted(axes):
-        return build.broadcast(
-            build.transpose(x, sorted(range(len(axes)), key=axes.__getitem__)), inst.dims, sorted(axes)
-        )
+        return build.broadcast(build.transpose(x, inverse(axes)), inst.dims, sorted(axes))
     return build.reshape(x, inst.dims) if x.shape.size == inst.shape.size else None
 
 

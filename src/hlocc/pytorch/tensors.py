@@ -10,6 +10,7 @@ import torch
 from hlocc.errors import UnsupportedError
 from hlocc.ir import DType, Shape, dtypes
 from hlocc.ir.array import Array
+from hlocc.ir.shape import inverse
 from hlocc.pytorch.graph import TensorSpec
 
 DTYPES = {
@@ -36,10 +37,6 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
     return data.view(element_type(tensor.dtype).numpy).reshape(tensor.shape)
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def memory_order(spec: TensorSpec) -> list[int]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from hlocc.ir import Computation, Instruction, Shape, build, ops
-from hlocc.pytorch.tensors import inverse
+from hlocc.ir.shape import inverse
 
 Order = tuple[int, ...]
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class _Sinker:
 
     def _sunk(self, inst: Instruction, order: Order) -> Instruction:
         """`inst`, computed before the transpose `order`."""
-        back, op = tuple(inverse(order)), inst.op
+        back, op = inverse(order), inst.op
         match op:
             case ops.Slice(starts, limits, strides):
                 op = ops.Slice(*(_permuted(part, back) for part in (starts, limits, strides)))
@@ -91,7 +91,7 @@ class _Sinker:
                 return build.iota(shape, order.index(axis))
             case ops.Broadcast(axes):
                 places = [order.index(axis) for axis in axes]
-                source = self._transposed(x.operands[0], tuple(inverse(places)))
+                source = self._transposed(x.operands[0], inverse(places))
                 return build.broadcast(source, shape.dims, sorted(places))
         if x in self._orderless and x.dims:
             return x.with_operands([self._transposed(operand, order) for operand in x.operands], shape)

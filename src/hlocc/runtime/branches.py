@@ -10,9 +10,8 @@ from hlocc.program import thunks as t
 from hlocc.runtime.executor.records import BRANCH_WINDOW
 
 _PURE_LIBRARIES = ("blas_lt", "convolution")  # they touch nothing but their arguments
-_MAX_MEAN_BYTES = (
-    64 << 20
-)  # of a stretch's steps. Larger ones fill the chip, and lose more by forks than they gain
+# Steps that are larger on average fill the chip, and lose more by forks than they gain.
+_MAX_MEAN_BYTES = 64 << 20
 
 Waits = list[int] | None  # how many steps back those are that a step waits for. 1 is the step before
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from hlocc.errors import InvalidProgramError, ParseError
 from hlocc.frontend.hlo.syntax import Declared
 from hlocc.ir import Instruction, Shape, build
+from hlocc.ir.shape import inverse
 
 
 class HloValue(NamedTuple):
@@ -40,7 +41,7 @@ def from_stored(stored: Instruction, declared: Declared) -> Instruction:
     dims, order = declared.shape.dims, declared.order
     return _permuted(
         build.reshape(stored, [dims[axis] for axis in order]),
-        [order.index(axis) for axis in range(len(order))],
+        inverse(order),
     )
 
 

@@ -119,9 +119,8 @@ class _Matcher:
             or any(self.depth[x] >= self.depth[core] for x in sources)
         ):
             return set()
-        repeated: set[Instruction] = (
-            set()
-        )  # these are also computed elsewhere, and must be the same number there
+        # These are also computed elsewhere, and must be the same number there.
+        repeated: set[Instruction] = set()
         for inst in sorted(inlined - {root}, key=self.order.__getitem__, reverse=True):
             if any(user in repeated or user not in inlined for user in self.users[inst]):
                 repeated.add(inst)

@@ -10,8 +10,8 @@ Transposes before and after the loop cancel, and stacked results that only repea
 from functools import partial
 
 from hlocc.ir import Computation, Instruction, Module, build, ops
-from hlocc.ir.graph import users_of
-from hlocc.ir.shape import other_axes
+from hlocc.ir.graph import Users, users_of
+from hlocc.ir.shape import inverse, other_axes
 from hlocc.passes.cleanup import dce
 from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.loops.open_loop import OpenLoop, is_pure_loop, rewrite_loops
@@ -27,8 +27,6 @@ from hlocc.passes.loops.write_back import (
     views_along,
     write_directly,
 )
-
-Users = dict[Instruction, list[Instruction]]
 
 
 def update_stacks_in_place(module: Module) -> None:
@@ -95,16 +93,12 @@ def _cancel_transposes(computation: Computation) -> None:
             _cancel_transposes(callee)
 
 
-def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
 def _cancelling_orders(loop: Instruction, users: Users) -> dict[int, tuple[int, ...]]:
     orders = {}
     for result in users[loop]:
         number = result.op_as(ops.GetTupleElement).index
         if isinstance(op := loop.operands[number].op, ops.Transpose):
-            undo = ops.Transpose(_inverse(op.dimensions))
+            undo = ops.Transpose(inverse(op.dimensions))
             if any(user.op == undo for user in users[result]) and _is_only_indexed(loop, number):
                 orders[number] = op.dimensions
     return orders
@@ -152,7 +146,7 @@ def _with_untransposed_state(
             return replaced[user]
         if isinstance(user.op, ops.GetTupleElement) and user.operands[0].opcode == "loop":
             view = views.get(user.operands[0].operands[user.op.index])
-            return view and viewed(view._replace(base=build.transpose(user, _inverse(view.axes))))
+            return view and viewed(view._replace(base=build.transpose(user, inverse(view.axes))))
         if not user.operands or (view := views.get(user.operands[0])) is None:
             return None
         if user.opcode == "dynamic-slice":
@@ -161,7 +155,7 @@ def _with_untransposed_state(
 
     replaced = {}
     for number, order in own.items():
-        loop.starts[number] = build.transpose(loop.starts[number], _inverse(order))
+        loop.starts[number] = build.transpose(loop.starts[number], inverse(order))
         old, loop.state[number] = loop.state[number], build.parameter(0, loop.starts[number].shape)
         replaced[old] = viewed(View(loop.state[number], order))
     loop.substitute(on_base)

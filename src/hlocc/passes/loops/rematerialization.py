@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
-from hlocc.ir.graph import post_order, users_of
+from hlocc.ir.graph import Users, post_order, users_of
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import remove_dead, through_tuple
 from hlocc.passes.loops.counting import values_by_trip
@@ -24,8 +24,6 @@ from hlocc.passes.loops.stacks import Fill, fills
 from hlocc.passes.loops.windows import Window, clamped, on_windows, operand_window
 from hlocc.passes.rounding import mark_rounded
 from hlocc.targets import Target
-
-Users = dict[Instruction, list[Instruction]]
 
 
 class AttentionHooks(NamedTuple):

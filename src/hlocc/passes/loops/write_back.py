@@ -8,7 +8,7 @@ Layers that are unrolled do the same with constant indices, or `stack` all the u
 from math import prod
 
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
-from hlocc.ir.graph import post_order, users_of
+from hlocc.ir.graph import Users, post_order, users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.rewrite import rewrite
 from hlocc.ir.shape import other_axes
@@ -17,12 +17,9 @@ from hlocc.passes.guarded_writes import WRITES
 from hlocc.passes.loops.views import View
 from hlocc.passes.loops.windows import Window
 
-MIN_SLICE_BYTES = (
-    1 << 15
-)  # a smaller one is rewritten within its readers' kernels faster than a launch updates it
+# A smaller slice is rewritten within its readers' kernels faster than a launch updates it.
+MIN_SLICE_BYTES = 1 << 15
 PICKS = ("dynamic-slice", "slice", "gather")
-
-Users = dict[Instruction, list[Instruction]]
 
 
 def is_worth_updating(part: Instruction) -> bool:

@@ -156,9 +156,8 @@ def _convolution(site: Site) -> Local:
         w._replace(size=kernel.dims[tap], low=0, high=0) if dim in site.windowed_dims() else w
         for w, dim, tap in zip(op.window, axes.input_spatial, axes.kernel_spatial)
     ]
-    group_members = site.device.grid.count(
-        site.choice.split.get(0, ())
-    )  # groups, if any, are the first factor
+    # Groups, if any, are the first factor.
+    group_members = site.device.grid.count(site.choice.split.get(0, ()))
     op = replace(
         op,
         window=tuple(window),

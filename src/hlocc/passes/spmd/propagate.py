@@ -36,9 +36,8 @@ class Layouts(NamedTuple):
 class _Stage(enum.IntEnum):
     """What takes part, beyond what did before."""
 
-    SINGLE_USE = (
-        enum.auto()
-    )  # ops that cannot cause a conflict: elementwise ones, on values with no other user
+    # Ops that cannot cause a conflict: elementwise ones, on values with no other user.
+    SINGLE_USE = enum.auto()
     PASS_THROUGH = enum.auto()
     PARALLEL_FACTORS = enum.auto()  # of every op, but through a broadcast only backward
     ALL_FACTORS = enum.auto()

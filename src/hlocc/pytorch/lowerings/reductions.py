@@ -25,9 +25,8 @@ from hlocc.pytorch.lowerings.table import (
 
 Dims = int | Sequence[int] | None
 
-_MIN_ONE_PASS_VARIANCE = (
-    1 << 13
-)  # elements; a kernel keeps a shorter row in registers, and reads it once anyway
+# A kernel keeps a row of fewer elements in registers, and reads it once anyway.
+_MIN_ONE_PASS_VARIANCE = 1 << 13
 
 
 def _axes(x: Array, dims: Dims) -> list[int]:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from hlocc.dsl.triton import supports
 from hlocc.ir import DType, Instruction, dtypes, ops
-from hlocc.ir.graph import post_order
+from hlocc.ir.graph import Users, post_order
 from hlocc.ir.match import splat_value
 from hlocc.kernels.attention.match.layout import LAYOUT_OPS
-from hlocc.kernels.attention.match.region import Users, has_term
+from hlocc.kernels.attention.match.region import has_term
 from hlocc.kernels.attention.match.terms import computed_as
 from hlocc.kernels.fp8 import decoded_from
 from hlocc.loops import index as ix

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from hlocc.dsl.triton import supports
 from hlocc.ir import DType, Instruction, dtypes, ops
+from hlocc.ir.graph import Users
 from hlocc.ir.match import combiner_opcode, identity_of, splat_value
 from hlocc.ir.shape import other_axes
 from hlocc.kernels.attention.match import layout
 from hlocc.kernels.attention.match.terms import NotFusedError, Term, Terms, computed_as, parts_of
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
-
-Users = dict[Instruction, list[Instruction]]
 
 INNER = -1  # the variable along a head's depth
 MATRIX_TYPES = (dtypes.BF16, dtypes.F16, dtypes.F32)

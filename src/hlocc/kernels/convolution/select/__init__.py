@@ -6,6 +6,7 @@ from math import prod
 
 from hlocc.ir import Computation, DType, Instruction, Module, build, dtypes, ops
 from hlocc.ir.rewrite import rewrite_module
+from hlocc.ir.shape import inverse
 from hlocc.kernels.convolution import tuning
 from hlocc.kernels.convolution.op import KERNEL_TYPES, MAX_NARROW_SIZE
 from hlocc.kernels.convolution.select.epilogues import fuse_epilogues
@@ -60,7 +61,7 @@ def _select(inst: Instruction, context: Context, library: Library) -> Instructio
         if is_thin or not fits_gemm:
             return convolution_as_product(inst, stores_patches=not is_thin)
         result = as_gemm(call, inst.dtype, target, tuning.GEMM_VARIANTS[0])
-    return build.transpose(result, [order.index(axis) for axis in range(len(order))])
+    return build.transpose(result, inverse(order))
 
 
 def _fastest(call: Call, dtype: DType, context: Context, library: Library) -> Instruction | None:

@@ -4,7 +4,7 @@ from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.array import Array, index_type, iota
 from hlocc.ir.attributes import WindowDim
 from hlocc.ir.convolution import FORWARD, INPUT_GRADIENT
-from hlocc.ir.shape import other_axes
+from hlocc.ir.shape import inverse, other_axes
 from hlocc.kernels.convolution.select.recognition import Call, flipped, padded
 
 
@@ -74,7 +74,7 @@ def convolution_as_product(inst: Instruction, stores_patches: bool) -> Instructi
         product = build.convert(product, inst.dtype)
     labels = (axes.output_batch, *axes.output_spatial, axes.output_feature)
     result = build.reshape(product, (batch, *positions, features))
-    return build.transpose(result, [labels.index(axis) for axis in range(rank + 2)])
+    return build.transpose(result, inverse(labels))
 
 
 def _windows(x: Array, axis: int, w: WindowDim, positions: int) -> Array:

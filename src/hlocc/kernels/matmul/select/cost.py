@@ -24,10 +24,8 @@ _GENERATED_TF32, _GENERATED_TF32_ACROSS_K = 1.15, 3.5
 _GENERATED_TF32_OVERHEAD_K = 128  # starting and finishing a block takes as long as this much of K
 # cuBLASLt's TF32 tiles are too large for a small result, and its kernels start slowly.
 _LIBRARY_TILE = 128
-_LIBRARY_TF32_BY_TILES = (
-    (0.5, 1.7),
-    (1.25, 1.35),
-)  # up to so many tiles for a compute unit, at least so slow
+# With up to so many tiles for a compute unit, the library is at least so many times as slow.
+_LIBRARY_TF32_BY_TILES = ((0.5, 1.7), (1.25, 1.35))
 _LIBRARY_TF32_START_LAUNCHES = 0.5
 # A generated kernel's epilogue overlaps with little, and few threads wait for its loads.
 _EPILOGUE_OPERATION, _EPILOGUE_LOAD = 3.3, 2.3
