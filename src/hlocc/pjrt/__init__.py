@@ -2,7 +2,7 @@
 
 The plumbing is `protocol` (the layouts), `native` (what must be fast, or must not take the GIL) and `bridge`
 (the table that joins them). The meaning is in `client`, `executables`, `transfers` and `profiler`. `lowerings`,
-`callbacks`, `lapack` and `dlpack` give JAX what it has only for platforms that it knows.
+`callbacks`, `linalg` and `dlpack` give JAX what it has only for platforms that it knows.
 """
 
 import functools

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from jax._src.lib import xla_client
+from jaxlib.cpu import _lapack
 from jaxlib.mlir import ir
 
 from hlocc.errors import UnsupportedError
@@ -42,6 +43,7 @@ def _address(capsule: object) -> int:
 @functools.cache
 def watch_registrations() -> None:
     """Takes those made so far, and from now on sees each on its way to XLA."""
+    ffi.HOST_HANDLERS.update(dict.fromkeys(_lapack.registrations(), _lapack.initialize))
     for name, stages in xla_client.custom_call_targets("Host").items():
         if isinstance(stages, dict):
             _note_handler(name, stages, "cpu", _TYPED_FFI)
@@ -84,7 +86,7 @@ def mark_calls(module: Any, bytecode: bytes, vendor: str) -> None:
     """Rewrites the calls of registered handlers, but for those that hlocc compiles itself, as `FFI_CALL`s."""
     if b"custom_call" not in bytecode:
         return
-    names = {name for owner, name in list(ffi.HANDLERS) if owner == vendor and name.encode() in bytecode}
+    names = {name for name in ffi.names(vendor) if name.encode() in bytecode}
     if not (names := names.difference(all_families().custom_calls)):
         return
     calls = []

@@ -1,22 +1,16 @@
 """Gives JAX the lowering rules that it has only for the platforms that it knows."""
 
-import json
-import math
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
-from jax._src import checkify, core, debugging, dispatch
+from jax._src import checkify, debugging, dispatch
 from jax._src.interpreters import mlir
-from jax._src.lax import lax, linalg
+from jax._src.lax import lax
 
-from hlocc.pjrt import PLATFORM, callbacks, lapack, partitioning
-from hlocc.pjrt.callbacks import tensor_types
+from hlocc.pjrt import PLATFORM, callbacks, linalg, partitioning
 from hlocc.targets import Target
-
-_MIN_COMPILED_BATCH, _MAX_COMPILED_SIZE = 16, 16
 
 
 def register(target: Target) -> None:
@@ -26,16 +20,7 @@ def register(target: Target) -> None:
         debugging.debug_callback_p: debugging.debug_callback_lowering,
         debugging.debug_print_p: debugging.debug_print_lowering_rule,
         checkify.check_p: checkify.check_lowering_rule,
-        linalg.eigh_p: partial(_eigh, target),
-        linalg.svd_p: partial(_svd, target),
-        linalg.eig_p: lapack.lowering(lapack.eig),
-        linalg.schur_p: lapack.lowering(lapack.schur),
-        linalg.hessenberg_p: lapack.lowering(lapack.hessenberg),
-        linalg.tridiagonal_p: lapack.lowering(lapack.tridiagonal),
-        linalg.geqp3_p: lapack.lowering(lapack.geqp3),
-        linalg.tridiagonal_solve_p: _tridiagonal_solve,
-        linalg.lu_p: _lu,
-        linalg.ormqr_p: _ormqr,
+        **linalg.rules(target),
         lax.ragged_dot_general_p: _ragged_dot,
         debugging.inspect_sharding_p: partitioning.lower_inspection,
     }
@@ -58,33 +43,6 @@ class _SharingRules(dict[Any, Any]):
             mlir._platform_specific_lowerings[PLATFORM][primitive] = entry
 
 
-def _suits_jacobi(target: Target, matrices: Any, subset: tuple[int, int] | None) -> bool:
-    """Whether to compile an SVD or an eigendecomposition. On the CPU, LAPACK is faster but for many small matrices."""
-    *batch, rows, columns = matrices.shape
-    if not core.is_constant_shape(matrices.shape) or not matrices.size:
-        return False
-    is_batch = math.prod(batch) >= _MIN_COMPILED_BATCH and max(rows, columns) <= _MAX_COMPILED_SIZE
-    return subset in (None, (0, min(rows, columns))) and (target.is_gpu or is_batch)
-
-
-def _svd(target: Target, ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
-    if not _suits_jacobi(target, ctx.avals_in[0], params["subset_by_index"]):
-        return lapack.lowering(lapack.svd)(ctx, a, **params)
-    config = json.dumps({"full_matrices": bool(params["full_matrices"])})
-    return mlir.custom_call(
-        "Svd", result_types=tensor_types(ctx.avals_out), operands=[a], backend_config=config, api_version=1
-    ).results
-
-
-def _eigh(target: Target, ctx: Any, a: Any, **params: Any) -> Sequence[Any]:
-    if not _suits_jacobi(target, ctx.avals_in[0], params["subset_by_index"]):
-        return lapack.lowering(lapack.eigh)(ctx, a, **params)
-    config = f"{int(params['lower'])},{int(params['sort_eigenvalues'])},100,1e-6"
-    return mlir.custom_call(
-        "Eigh", result_types=tensor_types(ctx.avals_out), operands=[a], backend_config=config, api_version=1
-    ).results
-
-
 def _device_put(ctx: Any, *values: Any, devices: Sequence[Any], **_: Any) -> Sequence[Any]:
     if any(
         device is jax.memory.Space.Host or "host" in (getattr(device, "memory_kind", "") or "")
@@ -92,29 +50,6 @@ def _device_put(ctx: Any, *values: Any, devices: Sequence[Any], **_: Any) -> Seq
     ):
         warnings.warn("hlocc ignores offloading inside a program: the arrays stay on the GPU", stacklevel=1)
     return values
-
-
-def _tridiagonal_solve(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    if params.get("perturb_singular"):
-        return lapack.lowering(lapack.perturbed_tridiagonal_solve)(ctx, *operands)
-    # JAX's own form does not pivot, and so fails on systems that its CPU and GPU back ends solve.
-    return mlir.custom_call(
-        "cusparse_gtsv2_ffi", result_types=tensor_types(ctx.avals_out), operands=operands
-    ).results
-
-
-def _lu(ctx: Any, a: Any) -> Sequence[Any]:
-    return mlir.custom_call("LuDecomposition", result_types=tensor_types(ctx.avals_out), operands=[a]).results
-
-
-def _ormqr(ctx: Any, *operands: Any, **params: bool) -> Sequence[Any]:
-    return mlir.custom_call(
-        "Reflect",
-        result_types=tensor_types(ctx.avals_out),
-        operands=operands,
-        backend_config=json.dumps({name: bool(flag) for name, flag in params.items()}),
-        api_version=1,
-    ).results
 
 
 def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 from hlocc.kernels import Family
 from hlocc.kernels.linalg.cholesky import lower_cholesky, lower_cholesky_panels
+from hlocc.kernels.linalg.host import lower_lapack_call
 from hlocc.kernels.linalg.lapack_calls import HANDLERS
 from hlocc.kernels.linalg.lu import lower_lu
 from hlocc.kernels.linalg.methods import METHODS, expand_factorization
@@ -15,6 +16,7 @@ FAMILY = Family(
         "cholesky-panels": lower_cholesky_panels,
         "small-householder-product": lower_householder_product,
         "jacobi-sweeps": lower_jacobi,
+        "lapack-call": lower_lapack_call,
         "lu-panels": lower_lu,
         "small-qr": lower_qr,
         "triangular-solve": lower_solve,

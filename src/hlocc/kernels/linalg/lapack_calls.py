@@ -12,7 +12,7 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg import decompositions
+from hlocc.kernels.linalg import decompositions, spectral
 from hlocc.kernels.linalg.matrices import columns_of, diagonal, rows_of
 from hlocc.passes.expand.custom_calls import Handler, config_value, result_shape
 
@@ -46,6 +46,11 @@ def _eigh(inst: Instruction, a: Array) -> list[Array]:
 def _syevd(inst: Instruction, a: Array) -> list[Array]:
     v, w = unpack(make(ops.Eigh(_is_lower(inst)), a))
     return [v, w, _failed(w, -1)]
+
+
+def _sytrd(inst: Instruction, a: Array) -> list[Array]:
+    require(a.rank >= 2 and a.dims[-1] == a.dims[-2] > 0, "expected square matrices that are not empty")
+    return [*spectral.packed_tridiagonal(a, _is_lower(inst)), full(a.dims[:-2], 0, dtypes.S32)]
 
 
 def _geqrf(inst: Instruction, a: Array) -> list[Array]:
@@ -147,5 +152,6 @@ for _routine, _handler in _SOLVERS.items():
     for _library in ("lapack_s", "lapack_d", "lapack_c", "lapack_z", "cusolver_", "hipsolver_"):
         HANDLERS[f"{_library}{_routine}_ffi"] = _handler
 for _vendor in ("cu", "hip"):
+    HANDLERS[f"{_vendor}solver_sytrd_ffi"] = _sytrd
     HANDLERS[f"{_vendor}sparse_gtsv2_ffi"] = _gtsv
     HANDLERS[f"{_vendor}_lu_pivots_to_permutation"] = _permutation

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hlocc.ir import ops
-from hlocc.ir.array import Array, full, iota, is_finite, make, where
+from hlocc.ir.array import Array, complex_, full, iota, is_finite, make, stack, where
 
 
 def rows_of(x: Array) -> Array:
@@ -45,6 +45,22 @@ def columns_at(x: Array, first: Array, width: int) -> Array:
     """`width` columns, from one that is known only at run time."""
     corner = [full((), 0, first.dtype)] * (x.rank - 1)
     return make(ops.DynamicSlice((*x.dims[:-1], width)), x, *corner, first)
+
+
+def interleaved(x: Array) -> Array:
+    """`x` as libraries store it: a complex number is a last axis of two."""
+    return stack([x.real, x.imag]) if x.dtype.is_complex else x
+
+
+def deinterleaved(x: Array) -> Array:
+    return complex_(x[..., 0], x[..., 1])
+
+
+def hermitian(a: Array, lower: bool) -> Array:
+    """The whole matrix, given one triangle."""
+    rows, columns = rows_of(a), columns_of(a)
+    whole = where(rows > columns if lower else rows < columns, a, a.conj().mT)
+    return where(rows.eq(columns), a.real.astype(a.dtype), whole)
 
 
 def finite_part(a: Array) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.array import Array, full, iota, make, operands_of, pack_like, unpack
 from hlocc.kernels.linalg import (
     decompositions,
+    host,
     householder,
     in_registers,
     jacobi,
@@ -40,8 +41,13 @@ METHODS: dict[str, tuple[Method, ...]] = {
         householder.householder_product,
     ),
     "reflect": (householder.reflect,),
-    "eigh": (vendor.eigh, spectral.eigh, lambda op, context, a: jacobi.eigh(a, op.lower, op.ascending)),
-    "svd": (spectral.svd, _svd_by_jacobi),
+    "eigh": (
+        vendor.eigh,
+        host.eigh,
+        spectral.eigh,
+        lambda op, context, a: jacobi.eigh(a, op.lower, op.ascending),
+    ),
+    "svd": (host.svd, spectral.svd, _svd_by_jacobi),
 }
 
 

@@ -19,6 +19,7 @@ from hlocc.kernels.linalg.matrices import (
     diagonal,
     epsilon,
     finite_part,
+    hermitian,
     identity,
     largest,
     nan_unless,
@@ -37,9 +38,7 @@ def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array] | None:
     n = a.dims[-1]
     if n < _MIN_SIZE:
         return None
-    rows, columns = rows_of(a), columns_of(a)
-    a = where(rows > columns if op.lower else rows < columns, a, a.conj().mT)
-    a, is_finite = finite_part(where(rows.eq(columns), a.real.astype(a.dtype), a))
+    a, is_finite = finite_part(hermitian(a, op.lower))
     scale = largest(a, -2, -1)
     reflectors, taus, middle, beside = _tridiagonalize(a / scale.astype(a.dtype))
     vectors, values = eigh_tridiagonal(middle, beside[..., :-1])
@@ -48,6 +47,20 @@ def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array] | None:
     lower = make(ops.Reflect(), reflectors[..., :-1, 1:].mT, taus[..., :-1], vectors[..., 1:, :])
     results = concatenate([vectors[..., :1, :], lower], -2), values * scale[..., 0]
     return [nan_unless(is_finite, x) for x in results]
+
+
+def packed_tridiagonal(a: Array, lower: bool) -> list[Array]:
+    """As LAPACK's sytrd: the matrix with the reflectors in its triangle, the two real diagonals, and the taus."""
+    if not lower:
+        packed, *numbers = packed_tridiagonal(a.flip(-2, -1), lower=True)
+        return [packed.flip(-2, -1), *(x.flip(-1) for x in numbers)]
+    whole = hermitian(a, lower=True)
+    scale = largest(whole, -2, -1)
+    reflectors, taus, middle, beside = _tridiagonalize(whole / scale.astype(a.dtype))
+    middle, beside, depth = middle * scale[..., 0], beside * scale[..., 0], rows_of(a) - columns_of(a)
+    band = where(depth.eq(0), middle[..., None, :], beside[..., None, :]).astype(a.dtype)
+    packed = where(depth < 0, a, where(depth > 1, reflectors.mT, band))
+    return [packed, middle, beside[..., :-1], taus[..., :-1]]
 
 
 def _smallest(count: int, values: Array, vectors: Array) -> list[Array]:
@@ -89,9 +102,10 @@ def _reduce_columns(a: Array, steps: int) -> list[Array]:
         place, w = columns_of(a), _partner(v, product, numbers[0].at(-1, j - 1))
         column = a.at(-2, j).conj() - (v * w.at(-1, j).conj() + w * v.at(-1, j).conj())
         on, head = (where(place.eq(i), column, 0).sum(-1, keepdims=True) for i in (j, j + 1))
-        squares = where(place > j, squared(column), 0).sum(-1, keepdims=True)
-        beta = (-copysign(sqrt(squares), head.real)).astype(a.dtype)
-        tau, inverse = (where(squares < negligible, 0, x) for x in ((beta - head) / beta, 1 / (head - beta)))
+        tail = where(place > j + 1, squared(column), 0).sum(-1, keepdims=True)
+        is_done = tail + squared(head.imag) < negligible
+        beta = where(is_done, head.real, -copysign(sqrt(squared(head) + tail), head.real)).astype(a.dtype)
+        tau, inverse = (where(is_done, 0, x) for x in ((beta - head) / beta, 1 / (head - beta)))
         fresh = where(place > j + 1, column * inverse, place.eq(j + 1).astype(a.dtype))
         a = _updated(a, v, w)
         found = (x.updated(-1, j, new[..., 0]) for x, new in zip(numbers, (tau, on.real, beta.real)))

@@ -9,13 +9,15 @@ from math import prod
 from typing import Any
 
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
-from hlocc.ir.array import Array, complex_, full, is_nan, make, operands_of, pack, stack, unpack, where
+from hlocc.ir.array import Array, full, is_nan, make, operands_of, pack, unpack, where
 from hlocc.ir.ops.rules import require
 from hlocc.kernels.linalg.decompositions import permutation
 from hlocc.kernels.linalg.matrices import (
     columns_of,
+    deinterleaved,
     diagonal,
     finite_part,
+    interleaved,
     nan_unless,
     rows_of,
 )
@@ -83,7 +85,7 @@ def _call(context: Context, routine: str, matrices: list[Array], **flags: str) -
     """The routine's results, if it suits and the device has it. It overwrites the last of `matrices` with the first."""
     if not (context.target.is_gpu and context.options.libraries):
         return None
-    stored = [_interleaved(x.mT) for x in matrices]
+    stored = [interleaved(x.mT) for x in matrices]
     op = SolverCall(routine, matrices[0].dtype, tuple(flags.items()))
     config = op.config([x.inst.shape for x in stored])
     size = config["k"] if routine == "trsm" else max(config["m"], config["n"])
@@ -94,10 +96,6 @@ def _call(context: Context, routine: str, matrices: list[Array], **flags: str) -
         return None
     op = replace(op, workspace_bytes=answer["workspace_bytes"])
     return op.from_stored(unpack(make(op, *stored)))
-
-
-def _interleaved(x: Array) -> Array:
-    return stack([x.real, x.imag]) if x.dtype.is_complex else x
 
 
 @ops.define("solver-call", range(1, 3))
@@ -122,7 +120,7 @@ class SolverCall(ops.InternalOp):
         return stored.dims[:-1] if self.dtype.is_complex else stored.dims
 
     def _joined(self, x: Array) -> Array:
-        return complex_(x[..., 0], x[..., 1]) if self.dtype.is_complex else x
+        return deinterleaved(x) if self.dtype.is_complex else x
 
     def from_stored(self, results: list[Array]) -> list[Array]:
         first, *rest = results
@@ -164,7 +162,7 @@ class SolverCall(ops.InternalOp):
                 is_left, is_lower, is_unit = flags["side"] == "L", flags["uplo"] == "L", flags["diag"] == "U"
                 op = ops.TriangularSolve(is_left, is_lower, is_unit, _TRANSPOSITIONS[flags["trans"]])
                 results = [make(op, others[0], a)]
-        return pack([_interleaved(x) for x in (results[0].mT, *results[1:])]).inst
+        return pack([interleaved(x) for x in (results[0].mT, *results[1:])]).inst
 
 
 def lower_solver_call(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:

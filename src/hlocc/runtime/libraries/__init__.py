@@ -1,6 +1,6 @@
 """Handlers for the steps that call a library.
 
-A handler module defines:
+A handler module defines these, or `prepare` alone if it serves only the CPU:
 
 `describe(config) -> rocm.Call`
     The step as `rocm.LIMITS` sees it.
@@ -32,6 +32,7 @@ Run = Callable[[Sequence[int], int], None]
 _HANDLERS = {
     "blas_lt": "hlocc.runtime.libraries.blas_lt",
     "convolution": "hlocc.runtime.libraries.convolution",
+    "lapack": "hlocc.runtime.libraries.lapack",
     "solver": "hlocc.runtime.libraries.solver",
 }
 
