@@ -195,8 +195,13 @@ def checked_pipeline(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def optimize(module: Module, context: Context, dumps: Dumps | None = None) -> Module:
-    """Returns a copy of `module` that holds only core ops."""
+def optimize(
+    module: Module,
+    context: Context,
+    dumps: Dumps | None = None,
+    after_pass: Callable[[str, Module], None] = lambda name, module: None,
+) -> Module:
+    """Returns a copy of `module` that holds only core ops. `after_pass` sees that copy as each pass leaves it."""
     options = context.options
     for name in options.disable_passes:
         if name not in OPTIONAL_PASSES:
@@ -211,6 +216,7 @@ def optimize(module: Module, context: Context, dumps: Dumps | None = None) -> Mo
         if name not in options.disable_passes:
             with phase(f"passes/{name}"):
                 PASSES[name].run(result, context)
+            after_pass(name, result)
             dumps.after_pass(number, name, text)
             if config.VERIFY_PASSES.get():
                 _verify_after(name, result, core={"collectives", "expand"} <= set(pipeline[: number + 1]))
@@ -234,6 +240,7 @@ def plan_module(module: Module, context: Context, dumps: Dumps | None = None) ->
         if context.enables(name, *entry.implied_off_by) and (context.target.is_gpu or not entry.gpu_only):
             with phase(f"plan/{name}"):
                 entry.run(plan, context)
+            context.tick()
             _after_plan_pass(plan, number, name, dumps)
     return plan
 

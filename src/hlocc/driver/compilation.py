@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hlocc import toolchain
 from hlocc.collector import collector_paused
+from hlocc.driver.head_start import HeadStart
 from hlocc.errors import DeviceError, Error, ToolchainError
 from hlocc.ir import Computation, Module
 from hlocc.options import Options
@@ -64,14 +65,15 @@ class Compilation:
             self.module = partition(module)
         local = LocalDevice(target, options)
         self.answers = local.answers
-        self.context = Context(target, options, device or local)
+        self._head_start = HeadStart(target)
+        self.context = Context(target, options, device or local, self._head_start.tick)
         self._dumps = Dumps(module.name)
 
     @functools.cached_property
     def optimized(self) -> Module:
         """A copy of the module after the HLO passes."""
         with _stage("passes"):
-            return optimize(self.module, self.context, self._dumps)
+            return optimize(self.module, self.context, self._dumps, self._head_start.after_pass)
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -91,16 +93,22 @@ class Compilation:
     def kernels(self) -> list[CompiledKernel]:
         """The machine code of each kernel that the thunks launch."""
         self._start_workers()
-        specs = self.assignment.specs
-        try:
-            with _stage("kernels"):
-                return toolchain.compile_kernels(specs, self.target, listings=self._listings)
-        except Error as error:
-            failed = getattr(error, "spec", None)
-            for thunk in t.walk(self.assignment.thunks):
-                if isinstance(thunk, t.KernelThunk) and specs[thunk.kernel] == failed:
-                    raise type(error)(f"{error}\nThe kernel computes {t.describe(thunk.origins)}") from error
-            raise
+        with toolchain.kernel_batch(self.target, listings=self._listings) as batch:
+            # Autotuning compiles kernels itself, and would wait for those that this batch has claimed.
+            with (
+                contextlib.nullcontext() if self.context.options.autotune else self._head_start.feeding(batch)
+            ):
+                specs = self.assignment.specs
+            try:
+                with _stage("kernels"):
+                    return batch.finish(specs)
+            except Error as error:
+                failed = getattr(error, "spec", None)
+                for thunk in t.walk(self.assignment.thunks):
+                    if isinstance(thunk, t.KernelThunk) and specs[thunk.kernel] == failed:
+                        what = t.describe(thunk.origins)
+                        raise type(error)(f"{error}\nThe kernel computes {what}") from error
+                raise
 
     @functools.cached_property
     def program(self) -> t.Program:
@@ -125,10 +133,9 @@ class Compilation:
 
     def _start_workers(self) -> None:
         """Lets the compilers load while the earlier stages run."""
-        toolchain.start_workers(self.target)
-        opcodes = (inst.opcode for each in self.module.computations() for inst in each.instructions)
-        if any(opcode in ("dot", "ragged-dot", "convolution") for opcode in opcodes):
-            toolchain.start_workers(self.target, matrix_kernels=True)
+        opcodes = {inst.opcode for each in self.module.computations() for inst in each.instructions}
+        has_products = not opcodes.isdisjoint(("dot", "ragged-dot", "convolution"))
+        toolchain.start_workers(self.target, matrix_kernels=has_products)
 
 
 class LocalDevice:

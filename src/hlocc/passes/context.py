@@ -1,6 +1,6 @@
 """What a pass may know beside the module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from hlocc.ir import Computation
@@ -32,6 +32,8 @@ class Context(NamedTuple):
     target: Target
     options: Options
     device: DeviceQueries = Offline()
+    # A long pass calls this now and then, so that the kernels which compile meanwhile keep their workers busy.
+    tick: Callable[[], None] = lambda: None
 
     def enables(self, *passes: str) -> bool:
         """Whether the user has turned none of these passes off."""

@@ -1,12 +1,13 @@
 """The last step to a GPU binary: lld for AMD, ptxas for NVIDIA."""
 
+import contextlib
 import functools
 import importlib.util
 import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hlocc.errors import ToolchainError
@@ -52,7 +53,7 @@ def preload_linker(tools: Tools) -> None:
 @functools.cache
 def _linker(path: str) -> Callable[[str, str], None]:
     if not path.endswith(".so"):
-        return lambda source, result: _run([path, "-shared", source, "-o", result])
+        return lambda source, result: _finish(_start(path, "-shared", source, "-o", result), path)
     name = "triton._C.libtriton"
     if name not in sys.modules:  # the extension alone loads in a tenth of the time that its package takes
         spec = importlib.util.spec_from_file_location(name, path)
@@ -74,18 +75,38 @@ def link_hsaco(relocatable: bytes, tools: Tools) -> bytes:
     return result.read_bytes()
 
 
-def assemble_cubin(ptx: str, target: Target, tools: Tools) -> bytes:
+@contextlib.contextmanager
+def ptx_assembler(target: Target, tools: Tools) -> Iterator[Callable[[str], bytes]]:
+    """Starts ptxas, and gives the function that hands it the PTX and returns the cubin.
+
+    Nearly half of what ptxas spends on a small kernel comes before it opens its input, so it starts before the
+    PTX exists.
+    """
     if tools.ptxas is None:
         raise ToolchainError(
             "found no ptxas for NVIDIA code: install Triton, set CUDA_PATH or put it on PATH"
         )
-    folder = job_folder()
-    (folder / "kernel.ptx").write_text(ptx)
-    _run([tools.ptxas, f"--gpu-name={target.chip}", "kernel.ptx", "-o", "kernel.cubin"])
-    return (folder / "kernel.cubin").read_bytes()
+    process = _start(tools.ptxas, f"--gpu-name={target.chip}", "/dev/stdin", "-o", "kernel.cubin")
+
+    def assemble(ptx: str) -> bytes:
+        _finish(process, "ptxas", ptx)
+        return (job_folder() / "kernel.cubin").read_bytes()
+
+    with process:
+        try:
+            yield assemble
+        finally:
+            process.kill()
 
 
-def _run(command: list[str]) -> None:
-    done = subprocess.run(command, cwd=job_folder(), capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise ToolchainError(f"{command[0]} failed with status {done.returncode}: {done.stderr.strip()}")
+def _start(*command: str) -> subprocess.Popen[str]:
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        command, cwd=job_folder(), stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace"
+    )
+
+
+def _finish(process: subprocess.Popen[str], tool: str, text: str = "") -> None:
+    _, errors = process.communicate(text)
+    if process.returncode:
+        raise ToolchainError(f"{tool} failed with status {process.returncode}: {errors.strip()}")

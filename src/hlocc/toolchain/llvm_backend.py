@@ -1,6 +1,7 @@
 """LLVM IR to machine code. LLVM aborts on some errors, so only workers import this."""
 
 import functools
+from collections.abc import Callable
 
 import llvmlite.binding as llvm
 
@@ -14,6 +15,8 @@ from hlocc.toolchain.tools import Tools
 
 _NEWEST_PTX_TARGET = 90  # later chips take its PTX, and ptxas does the rest
 _OPTIONS = ("-x86-disable-avoid-SFB",)  # that pass aborts on a masked load that feeds a store
+
+Generator = Callable[[llvm.ModuleRef, llvm.TargetMachine, str, Setting], tuple[bytes, str]]
 
 
 def preload(target: Target, tools: Tools) -> None:
@@ -44,6 +47,13 @@ def machine_for(target: Target, tools: Tools) -> llvm.TargetMachine:
 
 
 def compile_llvm(source: LlvmSource, name: str, setting: Setting) -> CompiledKernel:
+    if setting.target.vendor != "nvidia":
+        return _compile(source, name, setting, generate)
+    with binaries.ptx_assembler(setting.target, setting.tools) as assemble:
+        return _compile(source, name, setting, functools.partial(_generate_cubin, assemble))
+
+
+def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generator) -> CompiledKernel:
     target, tools = setting.target, setting.tools
     machine = machine_for(target, tools)
     text = f'target datalayout = "{machine.target_data}"\ntarget triple = "{target.triple}"\n{source.text}\n'
@@ -61,7 +71,7 @@ def compile_llvm(source: LlvmSource, name: str, setting: Setting) -> CompiledKer
         else:
             _optimize(module, machine, tools)
         llvm_ir = str(module) if setting.listings else ""
-        binary, assembly = generate(module, machine, name, setting)
+        binary, assembly = generator(module, machine, name, setting)
     return CompiledKernel(name, binary, source.grid, source.block, llvm_ir=llvm_ir, assembly=assembly)
 
 
@@ -100,16 +110,24 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, tools: Tools)
             passes.run(module, builder)
 
 
+def _generate_cubin(
+    assemble: Callable[[str], bytes],
+    module: llvm.ModuleRef,
+    machine: llvm.TargetMachine,
+    name: str,
+    setting: Setting,
+) -> tuple[bytes, str]:
+    ptx = machine.emit_assembly(module)
+    setting.keep(name + ".ptx", ptx)
+    binary = assemble(ptx)
+    setting.keep(name + ".cubin", binary)
+    return binary, ptx if setting.listings else ""
+
+
 def generate(
     module: llvm.ModuleRef, machine: llvm.TargetMachine, name: str, setting: Setting
 ) -> tuple[bytes, str]:
-    """The binary, and the assembly if it is wanted."""
-    if setting.target.vendor == "nvidia":
-        ptx = machine.emit_assembly(module)
-        setting.keep(name + ".ptx", ptx)
-        binary = binaries.assemble_cubin(ptx, setting.target, setting.tools)
-        setting.keep(name + ".cubin", binary)
-        return binary, ptx if setting.listings else ""
+    """The binary for a CPU or an AMD GPU, and the assembly if it is wanted."""
     assembly = ""
     if setting.listings:
         with module.clone() as copy:  # code generation changes the module

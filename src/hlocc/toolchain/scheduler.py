@@ -14,6 +14,7 @@ from hlocc.toolchain.jobs import Setting
 from hlocc.toolchain.pool import POOL, Kind, Worker, WorkerDied, worker_limit
 
 _POLL_SECONDS = 0.01
+_TICK_SECONDS = 0.1
 _PATIENCE_SECONDS = 60  # with the holder of a claim, which may be stopped or stuck
 _TRIES = 3
 
@@ -33,7 +34,7 @@ class Job:
 class Scheduler:
     """A queue of jobs.
 
-    `finish` takes a job and its result, and must store it. `lookup` tells whether it has been stored.
+    `finish` takes a job and its result, which it must store, or its error. `lookup` tells whether it has been stored.
     """
 
     def __init__(
@@ -52,23 +53,33 @@ class Scheduler:
     def add(self, job: Job) -> None:
         heapq.heappush(self._queue, job)
 
-    def run(self, tick: Callable[[], None]) -> None:
-        limit = worker_limit() if self._queue else 0
-        try:
-            while self._queue or self._elsewhere or self._running:
-                self._start_jobs(limit)
-                if self._running:
-                    self._collect()
-                elif self._queue or self._elsewhere:
-                    POOL.wait(_POLL_SECONDS)
-                while self._elsewhere:
-                    self.add(self._elsewhere.pop())
-                tick()
-        finally:
-            for key in self._claims:
-                self._cache.release(key)
-            for worker in self._running:
-                POOL.give_back(worker, reusable=False)
+    def advance(self) -> None:
+        """Takes the results that are ready and starts more jobs, without waiting.
+
+        It leaves one worker's place free: the caller's own work needs a core, and may need a worker too.
+        """
+        if self._running:
+            self._collect(0)
+        self._start_jobs(worker_limit() - 1)
+
+    def run(self, is_finished: Callable[[], bool]) -> None:
+        """Runs jobs until `is_finished`, which must hold once none is left."""
+        limit = worker_limit()
+        while not is_finished():
+            while self._elsewhere:
+                self.add(self._elsewhere.pop())
+            self._start_jobs(limit)
+            if self._running:
+                self._collect(_POLL_SECONDS if self._elsewhere else _TICK_SECONDS)
+            elif self._queue or self._elsewhere:
+                POOL.wait(_POLL_SECONDS)
+
+    def close(self) -> None:
+        """Stops the jobs that still run."""
+        while self._claims:
+            self._cache.release(self._claims.pop())
+        while self._running:
+            POOL.give_back(self._running.popitem()[0], reusable=False)
 
     def _start_jobs(self, limit: int) -> None:
         while self._queue and len(self._running) < limit:
@@ -90,13 +101,11 @@ class Scheduler:
                 self.add(job)
                 return
 
-    def _collect(self) -> None:
+    def _collect(self, patience: float) -> None:
         poll = select.poll()
         for worker in self._running:
             poll.register(worker.channel, select.POLLIN)
-        ready = {
-            descriptor for descriptor, _ in poll.poll(1000 * (_POLL_SECONDS if self._elsewhere else 0.1))
-        }
+        ready = {descriptor for descriptor, _ in poll.poll(1000 * patience)}
         for worker in [worker for worker in self._running if worker.channel.fileno() in ready]:
             job = self._running[worker]
             try:
@@ -109,7 +118,7 @@ class Scheduler:
             if isinstance(answer, WorkerDied) and answer.was_killed and job.tries < _TRIES:
                 self.add(job)
             elif isinstance(answer, Error):
-                raise self._failure(job, answer, output)
+                self._finish(job, self._failure(job, answer, output))
             else:
                 if output and self._setting.tools.llvm_options:  # such as -print-after-all
                     print(output, file=sys.stderr)
@@ -124,6 +133,4 @@ class Scheduler:
     def _failure(self, job: Job, error: Error, output: str) -> Error:
         message = f"cannot compile kernel {job.name} for {self._setting.target.name}: {error}"
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == Error.__module__)
-        failure = kind(f"{message}\n{output[:2000]}".strip())
-        failure.spec = job.spec  # so that the caller can name the user's instructions
-        return failure
+        return kind(f"{message}\n{output[:2000]}".strip())

@@ -41,6 +41,7 @@ def select_matmuls(module: Module, context: Context) -> None:
         selector = _Selector(Graph(computation), context, library, is_in_loop=computation in bodies)
         for dot in selector.dots:
             selector.lower(dot)
+            context.tick()
         selector.merge()
         rewrite(computation, selector.replacements.get)
     dce(module)  # a dot whose epilogue was replaced is left behind
