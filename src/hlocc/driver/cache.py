@@ -8,6 +8,7 @@ as a digest of the source text, to that key and those names, which spares even t
 import hashlib
 import json
 import logging
+from array import array
 from typing import Any
 
 import msgpack
@@ -15,6 +16,7 @@ import msgpack
 from hlocc import toolchain
 from hlocc.driver.compilation import Compilation, LocalDevice
 from hlocc.ir import Computation, Instruction, Literal, Module, Shape
+from hlocc.ir.ops import Op
 from hlocc.options import Options
 from hlocc.passes.dumps import wants_dumps
 from hlocc.program import encoding
@@ -137,18 +139,22 @@ def _digest(module: Module) -> str:
             return [plain(element) for element in value]
         return value
 
+    texts: dict[str, int] = {}
+    op_numbers: dict[int, int] = {}  # by identity, since a model's layers share their ops
+
+    def op_number(op: Op) -> int:
+        text = ascii((op.opcode, [(key, plain(value)) for key, value in vars(op).items()]))
+        number = op_numbers[id(op)] = texts.setdefault(text, len(texts) + 1)
+        return number
+
     for computation in computations:
-        numbers = {inst: number for number, inst in enumerate(computation.instructions)}
-        rows = [
-            (
-                inst.opcode,
-                shapes.setdefault(inst.shape, len(shapes)),
-                [numbers[operand] for operand in inst.operands],
-                [(key, plain(value)) for key, value in vars(inst.op).items()],
-            )
-            for inst in computation.instructions
-        ]
-        ends = [numbers[inst] for inst in (*computation.parameters, computation.root)]
-        digest.update(ascii((rows, ends)).encode())
-    digest.update(repr(list(shapes)).encode())
+        number_of = {inst: number for number, inst in enumerate(computation.instructions)}.__getitem__
+        words = [len(computation.instructions), len(computation.parameters), number_of(computation.root)]
+        words += map(number_of, computation.parameters)
+        for inst in computation.instructions:
+            op = op_numbers.get(id(inst.op)) or op_number(inst.op)
+            words += op, shapes.setdefault(inst.shape, len(shapes)), len(inst.operands)
+            words += map(number_of, inst.operands)
+        digest.update(array("q", words))
+    digest.update(ascii((len(computations), list(texts), list(shapes))).encode())
     return digest.hexdigest()

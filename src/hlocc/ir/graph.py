@@ -66,9 +66,12 @@ class Literal:
 
 
 class Instruction:
-    """One op applied to operands. A pass may replace `op` by another of the same opcode."""
+    """One op applied to operands. A pass may replace `op` by another of the same opcode, but never `shape`.
 
-    __slots__ = ("location", "name", "op", "opcode", "operands", "shape")
+    What every pass asks of the op and the shape is copied out of them, since a slot is read many times faster.
+    """
+
+    __slots__ = ("dims", "dtype", "location", "may_call", "name", "op", "opcode", "operands", "shape")
 
     def __init__(
         self,
@@ -80,18 +83,13 @@ class Instruction:
     ) -> None:
         self.op = op
         self.opcode = op.opcode
+        self.may_call = op.callee_fields != ()
         self.shape = shape
+        self.dtype: DType = shape.dtype
+        self.dims: tuple[int, ...] = shape.dims
         self.operands = tuple(operands)
         self.name = name
         self.location = location
-
-    @property
-    def dtype(self) -> DType:
-        return self.shape.dtype
-
-    @property
-    def dims(self) -> tuple[int, ...]:
-        return self.shape.dims
 
     def op_as(self, kind: type[OpKind]) -> OpKind:
         """Returns the op, which the caller knows to be of this class."""
@@ -103,7 +101,7 @@ class Instruction:
         return Instruction(self.op, shape or self.shape, operands, self.name, self.location)
 
     def called(self) -> list["Computation"]:
-        return self.op.called() if self.op.callee_fields else []
+        return self.op.called() if self.may_call else []
 
     def has_side_effect(self) -> bool:
         return self.op.is_effectful
@@ -168,8 +166,8 @@ class Module:
 
 def callees_of(computation: Computation) -> Iterator[Computation]:
     """Returns the computations that the instructions call, some of them more than once."""
-    calling = {id(inst.op): inst.op for inst in computation.instructions if inst.op.callee_fields}
-    return (callee for op in calling.values() for callee in op.called())
+    calling = {id(inst.op): inst.op for inst in computation.instructions if inst.may_call}
+    return iter([callee for op in calling.values() for callee in op.called()])
 
 
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:

@@ -15,11 +15,21 @@ def rewrite(computation: Computation, rule: Rule) -> None:
     """
     final: dict[Instruction, Instruction] = {}
     final_of = final.__getitem__
+    kept: set[Instruction] = set()  # those that are their own final form
     replacing: dict[Instruction, Instruction] = {}
     order: list[Instruction] = []
     stack: list[Instruction] = []
     for original in computation.instructions:
-        stack.append(original)
+        # Most instructions stay as they are, with all their operands, and need no stack.
+        if original in final or not kept.issuperset(original.operands):
+            stack.append(original)
+        elif (replacement := rule(original)) is None or replacement is original:
+            final[original] = original
+            kept.add(original)
+            order.append(original)
+        else:
+            replacing[original] = replacement
+            stack += original, replacement
         while stack:
             inst = stack.pop()
             if inst in final:
@@ -37,6 +47,7 @@ def rewrite(computation: Computation, rule: Rule) -> None:
             replacement = rule(inst)
             if replacement is None or replacement is inst:
                 final[inst] = inst
+                kept.add(inst)
                 order.append(inst)
             else:
                 replacing[inst] = replacement

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from hlocc.ir import Computation, Instruction, Module, ops
-from hlocc.ir.rewrite import rewrite
 
 
 def through_tuple(inst: Instruction) -> Instruction | None:
@@ -17,20 +16,36 @@ def through_tuple(inst: Instruction) -> Instruction | None:
 def cse(module: Module) -> None:
     """Keeps one of each set of instructions with equal op, operands and attributes."""
     twins: dict[Any, Computation] = {}
-    first_twin: dict[Computation, Computation] = {}
+    earlier_twin: dict[Computation, Computation] = {}
     for computation in module.computations():
-        known: dict[Any, Instruction] = {}
+        for inst in computation.instructions:
+            if inst.may_call and isinstance(inst.op, ops.Combining) and inst.op.to_apply in earlier_twin:
+                inst.op = replace(inst.op, to_apply=earlier_twin[inst.op.to_apply])
+        _merge_equal(computation)
+        is_scalar = not any(parameter.dims for parameter in computation.parameters)
+        if is_scalar and (twin := twins.setdefault(_structure(computation), computation)) is not computation:
+            earlier_twin[computation] = twin
 
-        def earlier(inst: Instruction, known: dict[Any, Instruction] = known) -> Instruction | None:
-            if inst.has_side_effect() or inst.opcode == "barrier":
-                return None
-            if isinstance(inst.op, ops.Combining) and inst.op.to_apply in first_twin:
-                inst.op = replace(inst.op, to_apply=first_twin[inst.op.to_apply])
-            return known.setdefault((inst.opcode, inst.shape, inst.operands, *vars(inst.op).values()), inst)
 
-        rewrite(computation, earlier)
-        if not any(parameter.dims for parameter in computation.parameters):
-            first_twin[computation] = twins.setdefault(_structure(computation), computation)
+def _merge_equal(computation: Computation) -> None:
+    """Attributes are slow to hash, so they count only among instructions with one opcode and the same operands."""
+    first_alike: dict[Any, Instruction] = {}
+    known: dict[Any, Instruction] = {}
+    merged: dict[Instruction, Instruction] = {}
+    is_unaffected = merged.keys().isdisjoint
+    for inst in computation.instructions:
+        if not is_unaffected(inst.operands):
+            inst.operands = tuple([merged.get(x, x) for x in inst.operands])
+        first = first_alike.setdefault((inst.opcode, inst.operands), inst)
+        if first is inst or inst.has_side_effect() or inst.opcode == "barrier":
+            continue
+        if inst.op == first.op and inst.shape == first.shape:
+            merged[inst] = first
+        elif (twin := known.setdefault((first, inst.shape, *vars(inst.op).values()), inst)) is not inst:
+            merged[inst] = twin
+    if merged:
+        computation.instructions = [inst for inst in computation.instructions if inst not in merged]
+        computation.root = merged.get(computation.root, computation.root)
 
 
 def _structure(computation: Computation) -> Any:
@@ -49,7 +64,8 @@ def dce(module: Module) -> None:
 def remove_dead(computation: Computation) -> None:
     live = {computation.root, *computation.parameters}
     for inst in reversed(computation.instructions):
-        if inst in live or inst.has_side_effect():
-            live.add(inst)
+        if inst in live:
             live.update(inst.operands)
-    computation.instructions = [inst for inst in computation.instructions if inst in live]
+        elif inst.has_side_effect():
+            live.update(inst.operands, [inst])
+    computation.instructions = list(filter(live.__contains__, computation.instructions))

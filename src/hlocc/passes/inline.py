@@ -99,17 +99,20 @@ class _Inliner:
         op = op.map_called(self._scalar) if op.callee_fields else op
         if inst.shape.is_tuple:
             return self._variadic(inst, op, operands)
-        return self._add_as(inst, op, inst.shape, operands)
+        return self._add_as(inst, op, inst.shape, _leaves(operands) if op.takes_tuples else operands)
 
-    def _add_as(self, inst: Instruction, op: ops.Op, shape: Shape, operands: list[Tree]) -> Instruction:
-        return self.add(Instruction(op, shape, _leaves(operands), inst.name, self._location(inst)))
+    def _add_as(
+        self, inst: Instruction, op: ops.Op, shape: Shape, operands: list[Instruction]
+    ) -> Instruction:
+        location = self._location(inst) if self.call_site else inst.location
+        return self.add(Instruction(op, shape, operands, inst.name, location))
 
     def _location(self, inst: Instruction) -> Location | None:
         return inst.location.called_from(self.call_site) if inst.location else self.call_site
 
     def _variadic(self, inst: Instruction, op: ops.Op, operands: list[Tree]) -> Tree:
         """Adds an op that returns the leaves of `inst` as a flat tuple."""
-        copy = self._add_as(inst, op, Shape.tuple_of(inst.shape.leaves()), operands)
+        copy = self._add_as(inst, op, Shape.tuple_of(inst.shape.leaves()), _leaves(operands))
         return _regroup(inst.shape, (self.add(part) for part in build.unpack(copy)))
 
     def _inlined(self, inst: Instruction, callee: Computation, operands: list[Tree]) -> Tree:
