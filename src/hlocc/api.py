@@ -41,13 +41,22 @@ class Executable:
         self.kernels = program.kernels
         self.temp_bytes = program.temp_bytes
         self.tilings = program.tilings
-        self.parameters = [ArraySpec(shape.dims, shape.dtype.numpy) for shape in program.parameters]
-        self.results = [ArraySpec(shape.dims, shape.dtype.numpy) for shape in program.results]
+        self.donations = dict(program.donations)
+        self.dynamic_axes = axes = program.dynamic_axes
+        self._is_dynamic = any(axes)
+        self.parameters = [ArraySpec(x.dims, x.dtype.numpy) for x in axes.own_parameters(program.parameters)]
+        self.results = [ArraySpec(x.dims, x.dtype.numpy) for x in axes.own_results(program.results)]
 
     def __call__(self, *arrays: Any, device: str | None = None, donate: bool = False) -> list[Array]:
         """With `donate`, earlier results that are passed for donated parameters are overwritten, not copied."""
         request = devices.requested_device(device)
-        return (self._by_request.get(request) or self._load(request))(arrays, donate)
+        loaded = self._by_request.get(request) or self._load(request)
+        if not self._is_dynamic:
+            return loaded(arrays, donate)
+        results = loaded(self.dynamic_axes.padded(arrays, self._program.parameters), donate)
+        return [
+            x if isinstance(x, Array) else loaded.device.put(x) for x in self.dynamic_axes.trimmed(results)
+        ]
 
     def _load(self, request: str | None) -> LoadedProgram:
         program = devices.best_program(self._programs, request)

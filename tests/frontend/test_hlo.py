@@ -294,8 +294,8 @@ def test_a_constant_without_braces_sets_only_the_first_element_as_in_xla():
 
 def test_only_what_the_entry_calls_can_be_out_of_scope():
     text = """
-    inner { x = f32[<=4] parameter(0)  y = f32[] custom-call(x), custom_call_target="unknown" }
-    outer { x = f32[<=4] parameter(0)  y = f32[] call(x), to_apply=inner }
+    inner { x = f32[?] parameter(0)  y = f32[] custom-call(x), custom_call_target="unknown" }
+    outer { x = f32[?] parameter(0)  y = f32[] call(x), to_apply=inner }
     ENTRY main { one = f32[] constant(1)  LAST }"""
     assert interpret(parse(text.replace("LAST", ""), custom_calls=()), []) == [1]
     with pytest.raises(UnsupportedError, match=r"(?s)2:17: dynamic shapes.*the custom call unknown"):

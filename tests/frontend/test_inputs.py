@@ -120,14 +120,14 @@ def test_an_error_gives_the_place_and_the_cause(text, message):
 
 def test_what_is_out_of_scope_is_listed_at_once():
     text = hlo(
-        'a = f32[<=2] custom-call(x), custom_call_target="mine"\nt = token[] after-all()\n'
+        'a = f32[?] custom-call(x), custom_call_target="mine"\nt = token[] after-all()\n'
         "b = (f32[2], token[]) infeed(t)"
     )
     with pytest.raises(errors.UnsupportedError) as caught:
         parse(text, custom_calls=frozenset(all_families().custom_calls))
     assert re.findall(r":(\d):\d+: (.*)", str(caught.value)) == [
         ("3", "the custom call mine"),
-        ("3", "dynamic shapes"),
+        ("3", "dynamic shapes without a bound"),
         ("5", "the op infeed"),
     ]
     text = mlir(

@@ -101,6 +101,18 @@ def test_a_donor_goes_to_the_first_free_result_like_it():
     assert module.donations == {0: 2, 1: 1}
 
 
+@pytest.mark.parametrize(("results", "index"), [(["%a", "%b"], 1), (["%b"], 0)])
+def test_aliases_that_the_module_lists(results, index):
+    types = ", ".join(["tensor<2xf32>"] * len(results))
+    module = parse(
+        f"""module attributes {{mhlo.input_output_alias = [{{output_index = array<i64: {index}>,
+          alias = {{kind = "may_alias", parameter_index = array<i64>, parameter_number = 1 : i64}}}}]}} {{
+          func.func @main(%a: tensor<2xf32>, %b: tensor<2xf32>) -> ({types}) {{
+            return {", ".join(results)} : {types} }} }}"""
+    )
+    assert module.donations == {1: index}
+
+
 def test_constants_that_jax_hoists_are_not_parameters():
     weights = np.random.default_rng(0).standard_normal((300, 200)).astype(np.float32)
     x = np.ones(300, np.float32)

@@ -23,7 +23,7 @@ def test_every_op_has_a_meaning():
     for opcode, cls in ops.OPS.items():
         if issubclass(cls, ops.InternalOp):
             assert cls.decompose is not ops.InternalOp.decompose, opcode
-        elif cls is not ops.Parameter:
+        elif not issubclass(cls, ops.Parameter | ops.SizeOp):  # the front end pads the latter away
             assert machine._Machine({})._meaning(Instruction(object.__new__(cls), Shape(F32))), opcode
 
 

@@ -125,7 +125,15 @@ def _digest(module: Module) -> str:
     """A digest of all of a module but its names and locations."""
     computations = module.computations()
     digest = hashlib.sha256(
-        repr((sorted(module.donations.items()), module.replicas, module.partitions, module.tilings)).encode()
+        repr(
+            (
+                sorted(module.donations.items()),
+                module.replicas,
+                module.partitions,
+                module.tilings,
+                module.dynamic_axes,
+            )
+        ).encode()
     )
     callees = {computation: number for number, computation in enumerate(computations)}
     shapes: dict[Shape, int] = {}

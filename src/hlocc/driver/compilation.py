@@ -129,6 +129,7 @@ class Compilation:
             replicas=module.replicas,
             partitions=module.partitions,
             tilings=module.tilings,
+            dynamic_axes=module.dynamic_axes,
         )
 
     def _start_workers(self) -> None:

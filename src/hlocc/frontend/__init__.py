@@ -55,7 +55,7 @@ def _tidied(text: str) -> str:
 
 
 def parse(text: str, filename: str = "<text>", **settings: Any) -> Module:
-    """Returns the verified module that `text` holds, in either syntax."""
+    """Returns the verified module that `text` holds, in either syntax, with any dynamic shapes padded away."""
     text = _tidied(text)
     start = _LEADING_BLANKS.match(text).end()  # type: ignore[union-attr]
     if start == len(text):
@@ -67,7 +67,7 @@ def parse(text: str, filename: str = "<text>", **settings: Any) -> Module:
             f"{filename}: text protos are not supported; dump HLO as text or a binary proto"
         )
     try:
-        module = (parse_stablehlo if _MLIR.match(text, start) else parse_hlo)(
+        module, is_dynamic = (parse_stablehlo if _MLIR.match(text, start) else parse_hlo)(
             text, filename, Settings(**settings)
         )
     except RecursionError:
@@ -75,4 +75,8 @@ def parse(text: str, filename: str = "<text>", **settings: Any) -> Module:
             f"{filename}: the program nests deeper than the limit of {limits.NESTING}"
         ) from None
     limits.check_calls(module, filename)
+    if is_dynamic and Settings(**settings).verify:
+        from hlocc.frontend.dynamic.padder import pad_to_bounds
+
+        return pad_to_bounds(module)
     return module

@@ -26,6 +26,7 @@ class Cursor:
         self.position = 0
         self._depth = 0
         self.out_of_scope: dict[int, tuple[str, Location | None]] = {}  # by position
+        self.is_dynamic = False  # whether the text has bounded dynamic shapes
         self._line_starts = [0, *(newline.end() for newline in re.finditer("\n", text))]
         self.move_to(0)
 

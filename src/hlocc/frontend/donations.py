@@ -4,6 +4,18 @@ from collections.abc import Sequence
 
 from hlocc.errors import InvalidProgramError
 from hlocc.ir import Computation, Shape
+from hlocc.ir.printer import leaf_indices
+
+Index = tuple[int, ...]  # the path through nested tuples to an array
+
+
+def flat_numbers(entry: Computation) -> tuple[dict[tuple[int, Index], int], dict[Index, int]]:
+    """The flat number of each parameter's arrays, by the parameter and the index in it, and that of each result."""
+    places = [(n, index) for n, p in enumerate(entry.parameters) for index in leaf_indices(p.shape)]
+    return (
+        {place: flat for flat, place in enumerate(places)},
+        {index: flat for flat, index in enumerate(leaf_indices(entry.root.shape))},
+    )
 
 
 def pair_donors(entry: Computation, aliases: dict[int, int], donors: Sequence[int]) -> dict[int, int]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from hlocc.errors import InvalidProgramError
+from hlocc.errors import InvalidProgramError, UnsupportedError
+from hlocc.frontend.dynamic.syntax import bounded_axes
 from hlocc.ir import Computation, Instruction, Shape, build, ops
 from hlocc.ir.array import Array, for_loop, full, make, pack, unpack
 from hlocc.ir.match import identity_of
@@ -22,6 +23,8 @@ def scan(
     inputs, inits = arrays[:count], arrays[count:]
     if not inputs or len({x.dims[axis] for x in inputs}) != 1 or axis < 0:
         raise InvalidProgramError("the inputs must have one length along the scanned axis")
+    if any(bounded_axes(x.shape) for x in operands):
+        raise UnsupportedError("an operand has a dynamic size, which is not supported for this op")
     slices = [Shape(x.dtype, x.dims[:axis] + x.dims[axis + 1 :]) for x in inputs]
     if [p.shape for p in body.parameters] != slices + [x.inst.shape for x in inits]:
         raise InvalidProgramError("the body must take one slice of each input, then the carries")

@@ -15,5 +15,5 @@ class Settings(NamedTuple):
     partition: bool = False
     # In StableHLO, whether propagation may choose the shardings that are not stated, for parameters and for results.
     propagates_to: tuple[bool, bool] = (True, True)
-    # Without it, HLO that breaks an op's rules or has dynamic shapes is kept as written, fit only to print.
+    # Without it, HLO that breaks an op's rules is kept as written, as are dynamic shapes, fit only to print.
     verify: bool = True

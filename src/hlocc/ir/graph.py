@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from hlocc.ir.dtypes import BY_NUMPY, DType
+from hlocc.ir.dynamic_axes import DynamicAxes
 from hlocc.ir.shape import Shape
 from hlocc.ir.sharding import Signature, Tilings
 
@@ -146,6 +147,7 @@ class Module:
     # Of one that has been: how its arrays are cut, and by name, why each collective was added.
     tilings: Tilings | None = None
     reasons: dict[str, str] = field(default_factory=dict)
+    dynamic_axes: DynamicAxes = field(default_factory=DynamicAxes)
     # What passes did or could not do, for `hlocc inspect`.
     notes: list[tuple[Location | None, str]] = field(default_factory=list)
 

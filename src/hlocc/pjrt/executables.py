@@ -56,6 +56,8 @@ class Executable(bridge.Storage):
         self._propagates_to = programs.read_propagation(options)
         self._is_sharded = partitions > 1
         kinds, program = self._compile()
+        if any(program.dynamic_axes):
+            raise UnsupportedError("JAX cannot pass or receive arrays with bounded dynamic shapes")
         parameter_kinds = self._kinds(kinds.parameters, len(program.parameters))
         result_kinds = self._kinds(kinds.results, len(program.results))
         parameter_tilings, result_tilings = program.tilings or (None, None)

@@ -94,6 +94,9 @@ def _check_references(program: t.Program) -> None:
         for allocation, offset, size in t.slices_of(thunk):
             if size and not 0 <= offset <= offset + size <= sizes[allocation]:
                 raise ValueError("a buffer lies outside its allocation")
+    for axes, arrays in zip(program.dynamic_axes, (program.parameters, program.results)):
+        if any(axis not in range(arrays[: len(arrays) - len(axes)][number].rank) for number, axis in axes):
+            raise ValueError("an array lacks one of its dynamic axes")
     for parameter, result in program.donations.items():
         if program.parameters[parameter].nbytes != program.results[result].nbytes:
             raise ValueError(f"parameter {parameter} does not fit the result that it is donated to")

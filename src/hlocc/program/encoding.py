@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlocc.ir import Shape, dtypes
+from hlocc.ir.dynamic_axes import DynamicAxes
 from hlocc.ir.sharding import Tiling, Tilings
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CompiledKernel
@@ -71,6 +72,8 @@ def encode(program: t.Program) -> tuple[Json, list[bytes]]:
         "buffers": [(b.place, b.shape, numbered(b.origin), b.first, b.last) for b in program.buffers],
         "origins": origins,
     }
+    if any(program.dynamic_axes):
+        description["dynamic_axes"] = program.dynamic_axes
     return description, [program.constants, *binaries]
 
 
@@ -136,4 +139,5 @@ def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
         replicas=description["replicas"],
         partitions=description["partitions"],
         tilings=Tilings(*map(tilings, sides)) if (sides := description.get("tilings")) else None,
+        dynamic_axes=DynamicAxes(*(tuple(map(tuple, side)) for side in description.get("dynamic_axes", ()))),
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hlocc.ir import Instruction, Shape
+from hlocc.ir.dynamic_axes import DynamicAxes
 from hlocc.ir.sharding import Tilings
 from hlocc.program.kernel import CompiledKernel
 
@@ -148,6 +149,7 @@ class Program:
     replicas: int = 1
     partitions: int = 1
     tilings: Tilings | None = None  # if hlocc partitioned the program
+    dynamic_axes: DynamicAxes = field(default_factory=DynamicAxes)
 
     @property
     def is_gpu(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container
 
 from hlocc.errors import InvalidProgramError
 from hlocc.frontend import checked
+from hlocc.frontend.dynamic.syntax import SIZE_CALLS
 from hlocc.frontend.hlo.attributes import convert_attributes, plain_value
 from hlocc.frontend.hlo.library_calls import LIBRARY_CALLS
 from hlocc.frontend.hlo.syntax import Declared, unquoted
@@ -88,6 +89,8 @@ def _custom_call(written: Written) -> Instruction:
     target = unquoted(written.attrs["custom_call_target"])
     if target in LIBRARY_CALLS:
         return LIBRARY_CALLS[target](written)
+    if target in SIZE_CALLS:
+        return SIZE_CALLS[target](written.operands, written.result.shape)
     kept = (
         "custom_call_target custom_call_has_side_effect backend_config called_computations to_apply".split()
     )
@@ -119,11 +122,6 @@ def _scaled_dot(written: Written) -> Instruction:
     shape = written.result.shape
     wide = Declared(Shape(dtypes.F32, shape.dims))
     return build.convert(_plain(written._replace(opcode="dot", declared=wide), scaled), shape.dtype)
-
-
-def _dimension_size(written: Written) -> Instruction:
-    (axis,) = plain_value(written.attrs["dimensions"])
-    return build.full(Shape(dtypes.S32), written.operands[0].dims[axis])
 
 
 def _scan(written: Written) -> Instruction:
@@ -164,11 +162,8 @@ _FORMS: dict[str, Callable[[Written], Instruction]] = {
     "dynamic-slice": _with_scalar_starts,
     "dynamic-update-slice": _with_scalar_starts,
     "scaled-dot": _scaled_dot,
-    "get-dimension-size": _dimension_size,
     "mulhi": lambda written: multiply_high(*written.operands),
     "rng-bit-generator": _random_bits,
     "stochastic-convert": _stochastic_convert,
-    # With a static result, the operands that give its sizes say nothing new.
-    "dynamic-reshape": lambda written: _plain(written._replace(opcode="reshape"), written.operands[:1]),
-    **dict.fromkeys(("add-dependency", "domain", "set-dimension-size"), lambda written: written.operands[0]),
+    **dict.fromkeys(("add-dependency", "domain"), lambda written: written.operands[0]),
 }

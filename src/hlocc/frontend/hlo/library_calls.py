@@ -215,7 +215,7 @@ def _radix_sort(written: Written) -> Instruction:
 
 
 def _top_k(written: Written) -> Instruction:
-    result = build.make(ops.TopK(_main_result(written).shape.dims[-1]), written.operands[0])
+    result = build.make(ops.TopK(int(_main_result(written).shape.dims[-1])), written.operands[0])
     return result if len(written.result.parts) == 2 else _with_scratch(written, *build.unpack(result))
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from hlocc.errors import Error, InvalidProgramError, ParseError
 from hlocc.frontend import checked, literals
-from hlocc.frontend.donations import pair_donors
+from hlocc.frontend.donations import flat_numbers, pair_donors
 from hlocc.frontend.hlo.attributes import plain_value
 from hlocc.frontend.hlo.forms import convert, out_of_scope
 from hlocc.frontend.hlo.shardings import HloShardings
@@ -14,7 +14,6 @@ from hlocc.frontend.hlo.values import HloValue, Written
 from hlocc.frontend.settings import Settings
 from hlocc.ir import Computation, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.graph import post_order
-from hlocc.ir.printer import leaf_indices
 
 _MODULE = re.compile(r"HloModule\b[ \t]*(%?[^\s,{]*)")
 _ENTRY = re.compile(r"ENTRY\b")
@@ -43,8 +42,10 @@ class _Body(NamedTuple):
     is_snippet: bool
 
 
-def parse_hlo(text: str, filename: str, settings: Settings) -> Module:
-    return _Parser(text, filename, settings).module()
+def parse_hlo(text: str, filename: str, settings: Settings) -> tuple[Module, bool]:
+    """Returns the module, and whether it has dynamic shapes."""
+    parser = _Parser(text, filename, settings)
+    return parser.module(), parser.is_dynamic
 
 
 class _Parser(HloReader):
@@ -171,6 +172,7 @@ class _Parser(HloReader):
             else:
                 written = Written(opcode, declared, operands, attrs, self.settings.verify)
                 inst = self.shardings.annotation(written) or convert(written)
+                self.is_dynamic |= isinstance(inst.op, ops.SizeOp)
                 if what := out_of_scope(written, inst, self.settings.custom_calls):
                     self.note_out_of_scope(what, position, source)
         except (Error, *checked.MALFORMED) as error:
@@ -279,9 +281,7 @@ class _Parser(HloReader):
 def _donations(entry: Computation, header: dict[str, str]) -> dict[int, int]:
     if "input_output_alias" not in header and "buffer_donor" not in header:
         return {}
-    paths = [(n, path) for n, p in enumerate(entry.parameters) for path in leaf_indices(p.shape)]
-    parameters = {path: flat for flat, path in enumerate(paths)}
-    results = {path: flat for flat, path in enumerate(leaf_indices(entry.root.shape))}
+    parameters, results = flat_numbers(entry)
     aliases = {
         parameters[int(number), plain_value(path)]: results[plain_value(result)]
         for result, number, path in _ALIAS.findall(header.get("input_output_alias", ""))

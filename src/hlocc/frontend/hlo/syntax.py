@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from hlocc.frontend.cursor import STRING, Cursor
+from hlocc.frontend.dynamic.syntax import UNBOUNDED, Bound
 from hlocc.ir import Location, Shape, dtypes
 from hlocc.ir.graph import is_library_file
 
@@ -43,13 +44,6 @@ class Declared(NamedTuple):
     @staticmethod
     def row_major(shape: Shape) -> "Declared":
         return Declared(shape, tuple(range(shape.rank)), tuple(map(Declared.row_major, shape.elements)))
-
-
-class _DynamicSize(int):
-    """The bound of a dynamic axis, or -1 without one. Only an unverified module holds these."""
-
-    def __str__(self) -> str:
-        return f"<={int(self)}" if self >= 0 else "?"
 
 
 def unquoted(text: str) -> str:
@@ -104,9 +98,12 @@ class HloReader(Cursor):
         dims: list[int] = []
         for word in parts[2].split(",") if parts[2].strip() else ():
             dim = _DIM.fullmatch(word) or self.fail(f"{word.strip()!r} is not the size of an axis", position)
-            if dim[1] or dim[2] == "?":
-                self.note_out_of_scope("dynamic shapes", position)
-                dims.append(_DynamicSize(dim[2].replace("?", "-1")))
+            if dim[2] == "?":
+                self.note_out_of_scope(UNBOUNDED, position)
+                dims.append(Bound(-1))
+            elif dim[1]:
+                self.is_dynamic = True
+                dims.append(Bound(dim[2]))
             else:
                 dims.append(int(dim[2]))
         order = tuple(int(axis[:9]) for axis in reversed(re.findall(r"\d+", parts[3] or "")))

@@ -8,6 +8,7 @@ import numpy as np
 
 from hlocc.frontend import limits, literals
 from hlocc.frontend.cursor import STRING, Cursor
+from hlocc.frontend.dynamic.syntax import UNBOUNDED, Bound
 from hlocc.ir import Location, Shape, dtypes
 from hlocc.ir.graph import is_library_file
 
@@ -18,6 +19,10 @@ KEY = re.compile(r'(?:([A-Za-z_][\w$.]*+)|"([^"]+)")\s*=')
 _NUMBER = re.compile(r"[-+]?(?:0x[0-9A-Fa-f]{1,32}|\d{1,400}(\.\d*)?([eE][-+]?\d+)?)")
 _NUMBER_TYPE = re.compile(r":\s*([su]?i\d+|b?f\d\w*|index)\b")
 _TENSOR = re.compile(r"tensor\s*+<\s*+((?:\d{1,19}\s*+x\s*+)*+)(\w++|complex<\w++>|![\w$.]++)\s*+>")
+_DYNAMIC_TENSOR = re.compile(
+    r"<\s*+((?:(?:\d{1,19}|\?)\s*+x\s*+)++)(\w++|complex<\w++>)\s*+,\s*+(#.*)>", re.DOTALL
+)
+BOUNDS = re.compile(r"#(?:stablehlo|mhlo)\.(?:bounds<|type_extensions<\s*bounds\s*=\s*\[)([\d\s,?]*)\]?\s*>")
 _DIALECT_TYPE = re.compile(r"![\w$.]+")
 _DENSE = re.compile(r"dense(_resource)?<((?:[^>/]++|//[^\n]*+|/)*+)>")
 _RANGE = re.compile(r"(-?\d{1,19})\s*:\s*(-?\d{1,19})(?:\s*:\s*(-?\d{1,19}))?")
@@ -88,6 +93,7 @@ class AttributeReader(Cursor):
     def __init__(self, text: str, filename: str) -> None:
         super().__init__(text, filename)
         self.aliases: dict[str, Any] = {}
+        self.encodings: dict[str, str] = {}  # the text of the aliases that give bounds
         self.resources: dict[str, str] = {}
         self._shapes: dict[str, Shape] = {}
         self._sources: dict[str, Location | None] = {}
@@ -124,8 +130,11 @@ class AttributeReader(Cursor):
         return _STAND_IN
 
     def _unusual_tensor(self, text: str, start: int) -> Shape:
+        if shape := self._bounded_tensor(text, start):
+            self.is_dynamic = True
+            return shape
         if "?" in text or "*" in text:
-            self.note_out_of_scope("dynamic shapes", start)
+            self.note_out_of_scope(UNBOUNDED, start)
         elif "!" in text:
             self.note_out_of_scope("quantized types", start)
         elif "#" in text:
@@ -133,6 +142,20 @@ class AttributeReader(Cursor):
         else:
             self.fail(f"tensor{text[:40]} is not a type", start)
         return _STAND_IN
+
+    def _bounded_tensor(self, text: str, start: int) -> Shape | None:
+        """Reads `<?x3xf32, #stablehlo.bounds<8, ?>>`, if each dynamic axis has a bound."""
+        found = _DYNAMIC_TENSOR.fullmatch(text)
+        encoding = found and BOUNDS.fullmatch(self.encodings.get(found[3].strip(), found[3].strip()))
+        if not (found and encoding) or found[2].lower() not in _ELEMENT_TYPES:
+            return None
+        sizes, bounds = (re.findall(r"\d{1,19}|\?", part) for part in (found[1], encoding[1]))
+        if len(sizes) != len(bounds):
+            self.fail(f"tensor{text[:80]} must have a bound or a ? for each axis", start)
+        if ("?", "?") in zip(sizes, bounds):
+            return None
+        dims = tuple(Bound(bound) if size == "?" else int(size) for size, bound in zip(sizes, bounds))
+        return self.array_shape(_ELEMENT_TYPES[found[2].lower()], dims, start)
 
     def result_types(self, attrs: list[dict[str, Any]] | None = None) -> list[Shape]:
         def annotated() -> Shape:

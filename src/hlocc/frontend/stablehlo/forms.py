@@ -9,6 +9,7 @@ import numpy as np
 
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.frontend import checked, limits, literals
+from hlocc.frontend.dynamic.syntax import bounded_axes, dimension_size, with_sizes
 from hlocc.frontend.multiply_high import multiply_high
 from hlocc.frontend.scans import scan
 from hlocc.frontend.stablehlo.operations import (
@@ -23,6 +24,7 @@ from hlocc.frontend.stablehlo.operations import (
 )
 from hlocc.frontend.stablehlo.syntax import Operation
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
+from hlocc.ir.array import Array, iota, where
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.shape import other_axes
 
@@ -70,7 +72,7 @@ def _known_array(value: Instruction, depth: int = 0) -> np.ndarray:
                 return parts[0].reshape(value.dims).astype(value.dtype.numpy)
             if parts[0].size == 1:
                 return np.broadcast_to(parts[0].reshape(()), value.dims)
-    raise UnsupportedError("sizes that are computed at run time are dynamic shapes, which are not supported")
+    raise UnsupportedError("sizes that are computed at run time are not supported for this op")
 
 
 def _known(value: Instruction) -> Any:
@@ -82,10 +84,39 @@ def _as(op: Operation, name: str, operands: Operands, **attrs: Any) -> Instructi
     return convert_operation(replace(op, name=f"stablehlo.{name}", attrs=op.attrs | attrs), operands, [])
 
 
-@_form("stablehlo.dynamic_reshape stablehlo.dynamic_broadcast_in_dim stablehlo.dynamic_iota")
-def _static_result(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    """Drops the last operand, whose sizes the result's type already gives."""
-    return _as(op, op.name.removeprefix("stablehlo.dynamic_"), operands[:-1])
+def _entries(vector: Instruction) -> Operands:
+    return [build.reshape(build.slice_(vector, [n], [n + 1]), ()) for n in range(vector.dims[0])]
+
+
+def _sized(x: Instruction, op: Operation, sizes: Instruction) -> Instruction:
+    """Returns the result of an op that takes its sizes as an operand. They say nothing new if it is static."""
+    return with_sizes(x, result_shape(op), _entries(sizes)) if bounded_axes(result_shape(op)) else x
+
+
+@_form("stablehlo.dynamic_iota")
+def _dynamic_iota(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
+    return _sized(_as(op, "iota", []), op, operands[0])
+
+
+@_form("stablehlo.dynamic_broadcast_in_dim")
+def _dynamic_broadcast(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
+    """A dynamic axis whose size turns out to be 1 is repeated."""
+    x, sizes = operands
+    places = get(op.attrs, "dims broadcast_dimensions") if bounded_axes(x.shape) else ()
+    for axis in bounded_axes(x.shape):
+        is_repeated = Array(dimension_size(x, axis)).eq(1)
+        positions = where(is_repeated, 0, iota([int(result_shape(op).dims[places[axis]])]))
+        x = Array(x).take(positions, axis).inst
+    return _sized(_as(op, "broadcast_in_dim", [x]), op, sizes)
+
+
+@_form("stablehlo.dynamic_reshape")
+def _dynamic_reshape(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
+    (x, sizes), shape = operands, result_shape(op)
+    if not bounded_axes(x.shape) and not bounded_axes(shape):
+        return _as(op, "reshape", [x])
+    entries = _entries(build.convert(sizes, dtypes.S32))
+    return checked.instruction("dynamic-reshape", shape, [x, *entries], {})
 
 
 @_form("stablehlo.dynamic_pad")
@@ -106,17 +137,30 @@ def _dynamic_conv(op: Operation, operands: Operands, regions: list[Computation])
 
 @_form("stablehlo.real_dynamic_slice")
 def _real_dynamic_slice(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    x, starts, _, strides = operands
-    steps, dims = _known(strides), result_shape(op).dims
-    spans = tuple((size - 1) * step + 1 if size else 0 for size, step in zip(dims, steps))
-    indices = [build.reshape(build.slice_(starts, [axis], [axis + 1]), ()) for axis in range(len(dims))]
-    window = build.make(ops.DynamicSlice(spans), x, *indices)
-    return build.make(ops.Slice((0,) * len(dims), spans, steps), window)
+    (x, starts, limits, strides), shape = operands, result_shape(op)
+    steps = _known(strides)
+    spans = tuple((size - 1) * step + 1 if size else 0 for size, step in zip(shape.dims, steps))
+    if dynamic := bounded_axes(shape):  # the padding may reach past the operand's end
+        room = [span if axis in dynamic else 0 for axis, span in enumerate(spans)]
+        x = Array(x).pad([0] * shape.rank, room).inst
+    window = build.make(ops.DynamicSlice(spans), x, *_entries(starts))
+    result = build.make(ops.Slice((0,) * shape.rank, spans, steps), window)
+    if not dynamic:
+        return result
+    return _sized(result, op, ((Array(limits) - Array(starts) + Array(strides) - 1) / Array(strides)).inst)
 
 
 @_form("stablehlo.get_dimension_size")
-def _dimension_size(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
-    return build.full(result_shape(op), operands[0].dims[get(op.attrs, "dim dimension")])
+def _get_dimension_size(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
+    return dimension_size(operands[0], get(op.attrs, "dim dimension"))
+
+
+@_form("stablehlo.set_dimension_size")
+def _set_dimension_size(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
+    shape, attrs = result_shape(op), {"dimension": get(op.attrs, "dim dimension")}
+    if not bounded_axes(operands[0].shape) and not bounded_axes(shape):
+        return operands[0]
+    return checked.instruction("set-dimension-size", shape, operands, attrs)
 
 
 @_form("stablehlo.broadcast")
@@ -173,7 +217,8 @@ def _index_select(op: Operation, operands: Operands, regions: list[Computation])
 @_form("stablehlo.rng")
 def _rng(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
     distribution = get(op.attrs, "distribution rng_distribution").lower()
-    return checked.instruction("rng", result_shape(op), operands[:2], {"distribution": distribution})
+    drawn = checked.instruction("rng", result_shape(op), operands[:2], {"distribution": distribution})
+    return _sized(drawn, op, operands[-1])
 
 
 @_form("stablehlo.optimization_barrier")
@@ -181,7 +226,6 @@ def _barrier(op: Operation, operands: Operands, regions: list[Computation]) -> I
     return build.make("opt-barrier", operands[0] if len(operands) == 1 else build.pack(operands))
 
 
-@_form("stablehlo.set_dimension_size")
 @_form("stablehlo.async_done sdy.propagation_barrier tensor.cast")
 def _identity(op: Operation, operands: Operands, regions: list[Computation]) -> Instruction:
     return operands[0]

@@ -5,7 +5,8 @@ from dataclasses import replace
 from hlocc.errors import Error, InvalidProgramError, ParseError, UnsupportedError
 from hlocc.frontend import checked, limits, literals
 from hlocc.frontend.annotations import ANNOTATIONS, Annotations
-from hlocc.frontend.donations import pair_donors
+from hlocc.frontend.donations import flat_numbers, pair_donors
+from hlocc.frontend.dynamic.syntax import SIZE_CALLS
 from hlocc.frontend.settings import Settings
 from hlocc.frontend.sharding import parse_mesh, parse_named_meshes
 from hlocc.frontend.stablehlo import shardings
@@ -38,7 +39,8 @@ class _LocatedError(Exception):
     """Carries an error that already names its place past the operations that enclose it."""
 
 
-def parse_stablehlo(text: str, filename: str, settings: Settings) -> Module:
+def parse_stablehlo(text: str, filename: str, settings: Settings) -> tuple[Module, bool]:
+    """Returns the module, and whether it has dynamic shapes."""
     reader = MlirReader(text, filename)
     top = Operation("builtin.module", 0, regions=[Region([], reader.read_file())])
     while [op.name for op in top.regions[0].operations] == ["builtin.module"]:
@@ -46,7 +48,7 @@ def parse_stablehlo(text: str, filename: str, settings: Settings) -> Module:
         if len(top.regions) != 1:
             reader.fail("a module must have one region", top.position)
     try:
-        return _Importer(reader, settings).module(top)
+        return _Importer(reader, settings).module(top), reader.is_dynamic
     except _LocatedError as located:
         raise located.args[0] from None
     except checked.MALFORMED as error:
@@ -129,7 +131,7 @@ class _Importer:
         callees = [op for name, op in self.functions.items() if name != main]
         self.in_callees = {inner.position for op in callees for inner in op.regions[0].operations}
         entry = self.function(main)
-        donations = self._donations(self.functions[main], entry)
+        donations = self._donations(top, self.functions[main], entry)
         module = Module(str(top.attrs.get("sym_name", main)), entry, donations, replicas, partitions)
         self.annotations.attach(
             module,
@@ -155,7 +157,7 @@ class _Importer:
         for op in (op for region in regions for op in region.operations):
             if op.name == "stablehlo.custom_call":
                 target = custom_call_target(op)
-                if known is not None and target not in known and target not in ANNOTATIONS:
+                if known is not None and target not in known and target not in (*ANNOTATIONS, *SIZE_CALLS):
                     self.reader.note_out_of_scope(
                         f"the custom call {target}", op.position, self.reader.source(op.location)
                     )
@@ -166,8 +168,16 @@ class _Importer:
             if op.regions:
                 self._survey(op.regions)
 
-    def _donations(self, main: Operation, entry: Computation) -> dict[int, int]:
+    def _donations(self, top: Operation, main: Operation, entry: Computation) -> dict[int, int]:
+        """JAX marks the parameters. A module that has been through HLO, as TensorFlow's has, lists its aliases."""
         aliases, donors, flat = {}, [], 0
+        if listed := top.attrs.get("mhlo.input_output_alias"):
+            parameters, results = flat_numbers(entry)
+            for pair in listed:
+                place = pair["alias"]["parameter_number"], tuple(pair["alias"]["parameter_index"])
+                # HLO's root was a tuple even if the function returns one array.
+                index = tuple(pair["output_index"]) if entry.root.shape.is_tuple else ()
+                aliases[parameters[place]] = results[index]
         for parameter, attrs in zip(entry.parameters, main.attrs.get("arg_attrs", ())):
             if "tf.aliasing_output" in attrs:
                 aliases[flat] = int(attrs["tf.aliasing_output"])
@@ -302,6 +312,8 @@ class _Importer:
             return shardings.constraint(self.annotations, op, *operands)
         if op.name == "stablehlo.custom_call" and custom_call_target(op) in ANNOTATIONS:
             return shardings.annotation(self.annotations, op, operands)
+        if op.name == "stablehlo.custom_call" and custom_call_target(op) in SIZE_CALLS:
+            return SIZE_CALLS[custom_call_target(op)](operands, op.types[0])
         if op.name in _INLINE_REGIONS:
             return self._inline_region(op, operands, scope, made)
         free = _free_values(op.regions)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import limits
-from hlocc.frontend.stablehlo.attributes import KEY, QUOTED, SYMBOL, WORD, AttributeReader, Dense
+from hlocc.frontend.stablehlo.attributes import BOUNDS, KEY, QUOTED, SYMBOL, WORD, AttributeReader, Dense
 from hlocc.ir import Shape
 
 _VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
@@ -52,7 +52,10 @@ class MlirReader(AttributeReader):
         operations = []
         while not self.at_end():
             if alias := self.match(_ALIAS):
-                self.aliases[alias[1]] = self._location() or self.attribute()
+                if bounds := self.match(BOUNDS):
+                    self.encodings[alias[1]] = bounds[0]
+                else:
+                    self.aliases[alias[1]] = self._location() or self.attribute()
                 self._lines.clear()
             elif self.at("{-#"):
                 self.resources.update(_RESOURCE.findall(self.bracketed()))

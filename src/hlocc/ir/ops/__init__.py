@@ -8,6 +8,7 @@ Ops have HLO's names and meanings, and the few that HLO lacks are explained wher
 from hlocc.ir.ops.base import *
 from hlocc.ir.ops.collective import *
 from hlocc.ir.ops.control import *
+from hlocc.ir.ops.dynamic import *
 from hlocc.ir.ops.elementwise import *
 from hlocc.ir.ops.indexing import *
 from hlocc.ir.ops.linalg import *
