@@ -16,6 +16,7 @@ from hlocc.cli.console import counted, listed
 from hlocc.cli.request import write_file
 from hlocc.errors import UsageError
 from hlocc.ir import Shape, dtypes
+from hlocc.ir.dynamic_axes import DynamicAxes, describe
 
 _SAFETENSORS_TYPES = {
     "BOOL": dtypes.PRED,
@@ -57,7 +58,10 @@ def random_inputs(shapes: Sequence[Shape], seed: int) -> list[np.ndarray]:
 
 
 def read_inputs(
-    paths: Sequence[Path], shapes: Sequence[Shape], parameter_names: Callable[[], Sequence[str]]
+    paths: Sequence[Path],
+    shapes: Sequence[Shape],
+    axes: DynamicAxes,
+    parameter_names: Callable[[], Sequence[str]],
 ) -> list[np.ndarray]:
     """Reads an array for each parameter: by name if all the names match, and else in order."""
     files = [(path, *_read(path)) for path in paths]
@@ -78,7 +82,7 @@ def read_inputs(
         ]
         _warn_of_partial_match([(path, key) for path, key, _ in labelled], names)
     return [
-        _fitted(values, shape, _label(path, key), number)
+        _fitted(values, shape, axes, _label(path, key), number)
         for number, ((path, key, values), shape) in enumerate(zip(labelled, shapes))
     ]
 
@@ -161,11 +165,12 @@ def _from_safetensors(data: bytes) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _fitted(values: np.ndarray, shape: Shape, origin: str, number: int) -> np.ndarray:
+def _fitted(values: np.ndarray, shape: Shape, axes: DynamicAxes, origin: str, number: int) -> np.ndarray:
     wanted = shape.dtype.numpy
-    if values.shape != shape.dims:
+    if not axes.fits(values.shape, number, shape):
         raise UsageError(
-            f"argument {number} must be {shape}, but {origin} has the shape {list(values.shape)}"
+            f"argument {number} must be {describe(shape, axes.of_parameter(number))}, "
+            f"but {origin} has the shape {list(values.shape)}"
         )
     if values.dtype == wanted:
         return values

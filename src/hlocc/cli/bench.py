@@ -48,7 +48,9 @@ def bench(
         analysis = Analysis(request.compilation(choose_target(target, device)))
         program = analysis.program
     machine = devices.device_for_program(program, device)
-    arguments = [machine.put(x) for x in arguments_for(request, program.parameters, inputs, seed)]
+    arguments = [
+        machine.put(x) for x in arguments_for(request, program.parameters, program.dynamic_axes, inputs, seed)
+    ]
     is_emulated = devices.is_emulator(device)
     samples = observe.profile(program, machine, arguments)
     heading = f"{program.name} for {program.target} on {machine.model or machine}"

@@ -32,6 +32,8 @@ def widened(values: np.ndarray) -> np.ndarray:
 
 def compare(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Verdict:
     dtype = dtypes.real_part(dtypes.BY_NUMPY[actual.dtype])
+    if actual.shape != expected.shape:  # which only dynamic shapes can
+        return Verdict(False, f"its sizes are {list(actual.shape)}, expected {list(expected.shape)}")
     if not dtype.is_float:
         return _elementwise(actual != expected, actual, expected, "differ") or Verdict(True, "equal")
     ours, theirs = widened(actual), widened(expected)

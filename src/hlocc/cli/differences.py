@@ -5,12 +5,13 @@ name of its own, the last of the instructions that share a name computes the val
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from hlocc.cli.analysis import Analysis, Work
 from hlocc.cli.comparison import Tolerance, Verdict, compare, widened
+from hlocc.cli.progress import progress_bar
 from hlocc.driver import Compilation
 from hlocc.driver.cache import make_names_distinct
 from hlocc.interpreter import evaluate
@@ -19,16 +20,22 @@ from hlocc.ir import Computation, Instruction, ops
 from hlocc.passes.inline import inline
 from hlocc.program import thunks as t
 from hlocc.runtime import observe
-from hlocc.runtime.device import Device
+from hlocc.runtime.device import Device, format_bytes
 
 _ITERATIONS_KEPT = 64  # of each instruction in a loop
+_MAX_KEPT_BYTES = 4 << 30
+
+
+class _MemoryFullError(Exception):
+    """The values so far are all that will be compared."""
 
 
 class _Reference:
     """Runs an inlined module, and keeps the values of each instruction by name."""
 
-    def __init__(self) -> None:
+    def __init__(self, advance: Callable[[Instruction], None]) -> None:
         self.values: dict[str, list[Value]] = {}
+        self._advance, self._kept_bytes = advance, 0
 
     def run(self, computation: Computation, arguments: Sequence[Value]) -> Value:
         known: dict[Instruction, Value] = dict(zip(computation.parameters, arguments))
@@ -37,6 +44,10 @@ class _Reference:
                 known[inst] = self._step(inst, [known[operand] for operand in inst.operands])
                 if len(kept := self.values.setdefault(inst.name, [])) < _ITERATIONS_KEPT:
                     kept.append(known[inst])
+                    self._kept_bytes += 0 if inst.op.is_layout or inst.op.takes_tuples else inst.shape.nbytes
+                if self._kept_bytes > _MAX_KEPT_BYTES:
+                    raise _MemoryFullError
+                self._advance(inst)
         return known[computation.root]
 
     def _step(self, inst: Instruction, operands: list[Value]) -> Value:
@@ -73,8 +84,12 @@ def first_difference(
     module = compilation.module
     inline(module)
     make_names_distinct(module)
-    reference = _Reference()
-    reference.run(module.entry, arguments)
+    with progress_bar(module) as advance:
+        reference, scope = _Reference(advance), ""
+        try:
+            reference.run(module.entry, arguments)
+        except _MemoryFullError:
+            scope = f" among the first {format_bytes(_MAX_KEPT_BYTES)} of them"
     analysis = Analysis(compilation)
     optimized = [
         inst for computation in analysis.optimized.computations() for inst in computation.instructions
@@ -120,7 +135,5 @@ def first_difference(
 
     observe.watch(analysis.program, device, arguments, see)  # type: ignore[arg-type]
     if not found:
-        return (
-            "no kernel differs in a value that the input names; try --disable-passes to find a pass at fault"
-        )
+        return f"no kernel differs in a value that the input names{scope}; try --disable-passes to find a pass at fault"
     return f"the first kernel that differs is {found[0]}"

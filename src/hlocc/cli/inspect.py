@@ -3,6 +3,7 @@
 import statistics
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ from hlocc.cli.request import Request, choose_target, option, require_writable, 
 from hlocc.driver import Compilation
 from hlocc.errors import ParseError
 from hlocc.ir import Module, Shape
+from hlocc.ir.dynamic_axes import describe
 from hlocc.program import thunks as t
 from hlocc.runtime import devices
 from hlocc.runtime.device import format_bytes
@@ -73,8 +75,11 @@ def _module(request: Request) -> Module:
     return module
 
 
-def _shapes(shapes: list[Shape]) -> str:
-    shown = ", ".join(map(str, shapes[:_SHAPES_SHOWN])) or "none"
+def _shapes(shapes: list[Shape], dynamic_axes: Callable[[int], list[int]]) -> str:
+    shown = (
+        ", ".join(describe(shape, dynamic_axes(n)) for n, shape in enumerate(shapes[:_SHAPES_SHOWN]))
+        or "none"
+    )
     return f"{shown} and {len(shapes) - _SHAPES_SHOWN:,} more" if len(shapes) > _SHAPES_SHOWN else shown
 
 
@@ -102,12 +107,13 @@ def _description(program: t.Program, analysis: Analysis | None, estimator: Estim
             figures += [format_seconds(statistics.fmean(x.seconds for x in each)), max(each).bound]
         name, launch = program.title(first), launch_size(program, first)
         rows.append([name, 1 + len(others), launch, *figures, summary(first, analysis), main_location(first)])
+    axes = program.dynamic_axes
     kernels, steps = counted(len(program.kernels), "kernel"), counted(sum(map(len, uses.values())), "step")
     return "\n".join(
         [
             f"{program.name} for {program.target}: {kernels} in {steps}",
-            f"  parameters  {_shapes(program.parameters)}",
-            f"  results     {_shapes(program.results)}",
+            f"  parameters  {_shapes(axes.own_parameters(program.parameters), axes.of_parameter)}",
+            f"  results     {_shapes(axes.own_results(program.results), axes.of_result)}",
             f"  scratch     {format_bytes(program.temp_bytes)}",
             f"  constants   {format_bytes(len(program.constants))}",
             *([f"  estimate    {estimator.describe(program)}"] if estimator else []),

@@ -1,31 +1,29 @@
 """`hlocc run`."""
 
+import functools
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 
-from hlocc import api
-from hlocc.cli import arrays, comparison
+from hlocc.cli import arrays
 from hlocc.cli import request as shared
+from hlocc.cli.checking import INTERPRETER, Arrays, Check, Trial, interpreted
 from hlocc.cli.console import counted, format_seconds, listed, remark, say
-from hlocc.cli.differences import first_difference
-from hlocc.cli.request import Request, choose_target, for_this_rank, option, rank, require_writable
-from hlocc.errors import Error, UnsupportedError, UsageError
-from hlocc.interpreter import interpret
-from hlocc.ir import Module, Shape, dtypes, ops
+from hlocc.cli.request import Request, for_this_rank, option, rank, require_writable
+from hlocc.errors import UsageError
+from hlocc.ir import Shape, dtypes
+from hlocc.ir.dynamic_axes import DynamicAxes
 from hlocc.program.thunks import Program
 from hlocc.runtime import devices, probes
 from hlocc.runtime.collectives import world
 from hlocc.runtime.loaded import LoadedProgram
-from hlocc.targets import parse_target
 from hlocc.timings import phase
 
-_INTERPRETER = "interpreter"
 _GPU_PLATFORMS = {"gpu": ("gfx", "sm_"), "cuda": ("sm_",), "rocm": ("gfx",)}
 
 
@@ -65,66 +63,66 @@ def run(
         raise UsageError("give --platform or --target, not both")
     target = _platform_target(platform) if platform else target
     if reference_platform is None and (check or absolute_bound is not None or relative_bound is not None):
-        reference_platform = _INTERPRETER
+        reference_platform = INTERPRETER
     reference = _platform_target(reference_platform) if reference_platform else None
     inputs, outputs = for_this_rank(inputs), for_this_rank(outputs, must_differ=True)
-    if reference == _INTERPRETER and world():
+    if reference == INTERPRETER and world():
         raise UsageError("the interpreter runs one device, so it cannot check a run of several ranks")
     for path in outputs:
         require_writable(path, file)
-    module = request.module() if reference or target == _INTERPRETER else None
-    if module and target == _INTERPRETER:
-        program, shapes = None, [leaf for p in module.entry.parameters for leaf in p.shape.leaves()]
+    module = request.module() if reference or target == INTERPRETER else None
+    if module and target == INTERPRETER:
+        program, axes, result_shapes = None, module.dynamic_axes, module.entry.root.shape.leaves()
+        shapes = [leaf for parameter in module.entry.parameters for leaf in parameter.shape.leaves()]
+        execute: Callable[[Arrays], Arrays] = functools.partial(interpreted, module)
     else:
         program = devices.best_program(request.programs(target, device), device)
-        shapes = program.parameters
-        arrays.check_outputs(outputs, program.results)
-    arguments = arguments_for(request, shapes, inputs, seed)
-    if print_literals:
-        _print_in_full("argument", arguments)
-    if program:
-        results = _execute(program, arguments, device, iterations, find_nan)
+        axes, shapes, result_shapes = program.dynamic_axes, program.parameters, program.results
+        execute = _Runner(program, device, iterations, find_nan)
+    arrays.check_outputs(outputs, axes.own_results(result_shapes))
+    bounds = absolute_bound, relative_bound
+    checker = Check(request, module, program, reference, bounds) if module and reference else None
+    if checker and not inputs:
+        trial = checker.on_random_inputs(execute, seed)
     else:
-        assert module
-        arrays.check_outputs(outputs, module.entry.root.shape.leaves())
-        results = interpret(module, arguments)
+        arguments = arguments_for(request, shapes, axes, inputs, seed)
+        trial = Trial(arguments, execute(arguments))
+    results = axes.trimmed(trial.results)
     if print_literals:
+        _print_in_full("argument", trial.arguments)
         _print_in_full("result", results)
     else:
         _print_summary(results)
     arrays.write_outputs(outputs, results)
-    if module and reference:
-        tolerance = comparison.Tolerance(_float_bits(module, program), absolute_bound, relative_bound)
-        with phase("reference"):
-            expected = _reference_results(request, module, reference, arguments)
-        if faults := _check(results, expected, tolerance, reference):
-            if program and reference == _INTERPRETER:
-                compilation = request.compilation(choose_target(program.target))
-                machine = devices.device_for_program(program, device)
-                faults.append(first_difference(compilation, machine, arguments, tolerance))
-            raise Error("\n  ".join([f"the results differ from those of the {reference}", *faults]))
+    if checker:
+        checker.require_agreement(trial, device)
 
 
 def arguments_for(
-    request: Request, shapes: Sequence[Shape], paths: list[Path] | None, seed: int
-) -> list[np.ndarray]:
+    request: Request, shapes: Sequence[Shape], axes: DynamicAxes, paths: list[Path] | None, seed: int
+) -> Arrays:
+    own = axes.own_parameters(shapes)
+
     def parameter_names() -> list[str]:
         return (
-            [] if request.is_artifact else [parameter.name for parameter in request.module().entry.parameters]
+            []
+            if request.is_artifact
+            else [x.name for x in axes.own_parameters(request.module().entry.parameters)]
         )
 
     with phase("inputs"):
-        return (
-            arrays.read_inputs(paths, shapes, parameter_names)
+        given = (
+            arrays.read_inputs(paths, own, axes, parameter_names)
             if paths
-            else arrays.random_inputs(shapes, seed + rank())
+            else arrays.random_inputs(own, seed + rank())
         )
+        return axes.padded(given, shapes)
 
 
 def _platform_target(platform: str) -> str:
     name = platform.lower()
-    if name in (_INTERPRETER, "default"):
-        return _INTERPRETER
+    if name in (INTERPRETER, "default"):
+        return INTERPRETER
     if name in ("cpu", "host"):
         return "cpu"
     if name not in _GPU_PLATFORMS:
@@ -137,24 +135,32 @@ def _platform_target(platform: str) -> str:
     return found
 
 
-def _execute(
-    program: Program, arguments: list[np.ndarray], device: str | None, iterations: int, find_nan: bool
-) -> list[np.ndarray]:
-    machine, seconds = devices.device_for_program(program, device), []
-    with phase("load"):
-        after_step = probes.nan_finder(program, machine) if find_nan else None
-        loaded = LoadedProgram(program, machine, after_step=after_step)
-    for _ in range(iterations):
-        start = time.perf_counter()
-        with phase("run"):
-            results = [np.asarray(result) for result in loaded(arguments)]
-        seconds.append(time.perf_counter() - start)
-    where = " on the emulator" if devices.is_emulator(device) else ""
-    report = f"ran {program.name} for {program.target}{where}: {counted(len(program.kernels), 'kernel')}"
-    if iterations > 1:
-        report += f"; {iterations} runs, median {format_seconds(statistics.median(seconds))} with copies"
-    remark(report)
-    return results
+class _Runner:
+    def __init__(self, program: Program, device: str | None, iterations: int, find_nan: bool) -> None:
+        self._program, self._device, self._iterations, self._find_nan = program, device, iterations, find_nan
+
+    @functools.cached_property
+    def _loaded(self) -> LoadedProgram:
+        machine = devices.device_for_program(self._program, self._device)
+        with phase("load"):
+            after_step = probes.nan_finder(self._program, machine) if self._find_nan else None
+            return LoadedProgram(self._program, machine, after_step=after_step)
+
+    def __call__(self, arguments: Arrays) -> Arrays:
+        program, loaded, seconds = self._program, self._loaded, []
+        for _ in range(self._iterations):
+            start = time.perf_counter()
+            with phase("run"):
+                results = [np.asarray(result) for result in loaded(arguments)]
+            seconds.append(time.perf_counter() - start)
+        where = " on the emulator" if devices.is_emulator(self._device) else ""
+        report = f"ran {program.name} for {program.target}{where}: {counted(len(program.kernels), 'kernel')}"
+        if len(seconds) > 1:
+            report += (
+                f"; {len(seconds)} runs, median {format_seconds(statistics.median(seconds))} with copies"
+            )
+        remark(report)
+        return results
 
 
 def _shape(values: np.ndarray) -> Shape:
@@ -187,44 +193,3 @@ def _print_in_full(role: str, values: Sequence[np.ndarray]) -> None:
     for number, x in enumerate(values):
         text = np.array2string(_plain(x), threshold=sys.maxsize, floatmode="unique", separator=", ")
         say(f"{role} {number}: {_shape(x)} =\n{text}")
-
-
-def _float_bits(module: Module, program: Program | None) -> int:
-    """The precision that the program's results can be held to."""
-    bits = 64
-    may_use_tf32 = program is not None and "tf32" in parse_target(program.target).matrix_types
-    for inst in (inst for computation in module.computations() for inst in computation.instructions):
-        dtype = dtypes.real_part(inst.dtype)
-        if dtype.is_float and inst.opcode not in ("parameter", "constant"):
-            is_relaxed = (
-                isinstance(inst.op, ops.Contraction | ops.Convolution) and inst.op.precision != "highest"
-            )
-            shortened = may_use_tf32 and dtype is dtypes.F32 and is_relaxed
-            bits = min(bits, comparison.TF32_BITS if shortened else max(dtype.bits, 16))
-    return bits
-
-
-def _reference_results(
-    request: Request, module: Module, reference: str, arguments: list[np.ndarray]
-) -> list[np.ndarray]:
-    if reference == _INTERPRETER:
-        try:
-            return interpret(module, arguments)
-        except UnsupportedError as error:
-            raise UnsupportedError(
-                f"cannot check the results: {error}; try --reference-platform cpu"
-            ) from None
-    target = choose_target(reference)
-    device = None if target.is_gpu else "cpu"
-    return [np.asarray(x) for x in api.Executable([request.compile(target)])(*arguments, device=device)]
-
-
-def _check(
-    results: list[np.ndarray], expected: list[np.ndarray], tolerance: comparison.Tolerance, reference: str
-) -> list[str]:
-    verdicts = [comparison.compare(ours, theirs, tolerance) for ours, theirs in zip(results, expected)]
-    lines = [f"result {number}: {verdict.detail}" for number, verdict in enumerate(verdicts)]
-    faults = [line for line, verdict in zip(lines, verdicts) if not verdict.agrees]
-    if not faults:
-        say("\n  ".join([f"check passed against the {reference}", *lines]))
-    return faults

@@ -24,13 +24,19 @@ _PLAIN: dict[str, Meaning] = {
 _LIFTABLE = {*elementwise.MEANINGS, "parameter", "constant", "tuple", "get-tuple-element", "copy", "call"}
 _SCALAR_IDENTITIES = ("reshape", "broadcast")
 
+AfterStep = Callable[[Instruction, Value], object]
+
 
 def interpret(
-    module: Module, arguments: Sequence[Any], custom_calls: Mapping[str, Callable[..., Value]] | None = None
+    module: Module,
+    arguments: Sequence[Any],
+    custom_calls: Mapping[str, Callable[..., Value]] | None = None,
+    after_step: AfterStep | None = None,
 ) -> list[NDArray]:
     """Returns the flat results of `module` for flat `arguments`, on one device.
 
     `custom_calls` gives, by target, a function of the instruction and its operands' values.
+    `after_step` sees each instruction and its value, but for those of scalar computations that run on whole arrays.
     """
     shapes = [leaf for parameter in module.entry.parameters for leaf in parameter.shape.leaves()]
     arrays = [np.asarray(argument) for argument in arguments]
@@ -44,7 +50,7 @@ def interpret(
     supply = iter(arrays)
     with np.errstate(all="ignore"):
         values = [_nested(parameter.shape, supply) for parameter in module.entry.parameters]
-        result = _Machine(custom_calls or {}).run(module.entry, values)
+        result = _Machine(custom_calls or {}, after_step).run(module.entry, values)
     return [np.array(leaf, order="C") for leaf in leaves(result)]
 
 
@@ -68,8 +74,10 @@ def _is_liftable(computation: Computation) -> bool:
 
 
 class _Machine:
-    def __init__(self, custom_calls: Mapping[str, Callable[..., Value]]) -> None:
-        self.custom_calls = custom_calls
+    def __init__(
+        self, custom_calls: Mapping[str, Callable[..., Value]], after_step: AfterStep | None = None
+    ) -> None:
+        self.custom_calls, self.after_step = custom_calls, after_step
         self.random: np.random.Generator | None = None
         self.random_state = ops.FIRST_RANDOM_STATE
         self.last_uses: dict[Computation, dict[Instruction, Instruction]] = {}
@@ -92,6 +100,8 @@ class _Machine:
                 values[inst] = self.run(inst.op.to_apply, operands, lifted)
             else:
                 values[inst] = self.step(inst, operands)
+            if self.after_step and not lifted:
+                self.after_step(inst, values[inst])
             for operand in inst.operands:
                 if last_use.get(operand) is inst:
                     values.pop(operand, None)
