@@ -11,6 +11,7 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long tests")
     parser.addoption("--rocm", metavar="FOLDER", help="test against the ROCm libraries in this folder")
+    parser.addoption("--tensorflow", metavar="PYTHON", help="test against the TensorFlow of this interpreter")
 
 
 def pytest_configure(config):
