@@ -24,7 +24,10 @@ def check(run_script):
     def run(target, *names):
         device = device_of(target) or ("cpu" if target == "cpu" else "gpu")
         script = Path(__file__).with_name("kernel_checks.py")
-        output = run_script(script, *names, HLOCC_TARGET=target, HLOCC_DEVICE=device)
+        # Triton's own settings must not take the lines out of a fault's report.
+        output = run_script(
+            script, *names, HLOCC_TARGET=target, HLOCC_DEVICE=device, TRITON_DISABLE_LINE_INFO="1"
+        )
         assert output.splitlines() == [f"{name} passed" for name in names]
 
     return run

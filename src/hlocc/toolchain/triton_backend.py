@@ -168,8 +168,12 @@ def _stages(source: Source, backend: Any) -> tuple[Any, dict[str, Any]]:
     return options, stages
 
 
+@knobs.compilation.scope()  # since setting a knob also sets its environment variable
 def _compile(source: Source, setting: Setting, stand_in: str | None) -> CompiledKernel:
     target, backend = setting.target, backend_for(setting.target)
+    # `retarget` hands Triton's LLVM IR to an older LLVM, which may not read its debug information.
+    is_retargeted = target.is_generic or bool(stand_in)
+    knobs.compilation.disable_line_info = is_retargeted or not isinstance(source, TritonIrSource)
     options, stages = _stages(source, backend)
     if stand_in:
         stages["llir"] = _stages(source, backend_for(parse_target(stand_in)))[1]["llir"]
@@ -179,9 +183,6 @@ def _compile(source: Source, setting: Setting, stand_in: str | None) -> Compiled
         name = f"{source.function.__name__.strip('_')}_{_variant(source)[:16]}"
         source.function._repr = lambda _: name  # Triton's hook for the symbol
         code = module_from_ast(_ast_source(source), backend, options)
-    # `retarget` hands Triton's LLVM IR to an older LLVM, which may not read its debug information.
-    is_retargeted = target.is_generic or bool(stand_in)
-    knobs.compilation.disable_line_info = is_retargeted or not isinstance(source, TritonIrSource)
     metadata = {"target": backend.target, **options.__dict__}
     binaries.job_folder()
     made = {}

@@ -91,7 +91,11 @@ def translate(
         parameter.name: signature.add(values[parameter.name], (number,), parameter)
         for number, parameter in enumerate(function.params)
     }
-    module = module_from_ast(ASTSource(function, types, signature.constants), backend, options)
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = (
+            False  # whatever the environment says: faults name the line
+        )
+        module = module_from_ast(ASTSource(function, types, signature.constants), backend, options)
     others = {name: x for name, x in chosen.items() if name not in ("num_warps", "num_stages")}
     return TritonCode(
         text=str(module),
