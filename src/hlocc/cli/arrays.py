@@ -46,6 +46,7 @@ _RANDOM_INTEGERS = 8  # few enough to be valid indices and trip counts in most p
 def random_inputs(shapes: Sequence[Shape], seed: int) -> list[np.ndarray]:
     generator, arrays = np.random.default_rng(seed), []
     for dtype, dims, _ in shapes:
+        values: np.ndarray
         if dtype.is_complex:
             values = generator.standard_normal(dims) + 1j * generator.standard_normal(dims)
         elif dtype.is_float:

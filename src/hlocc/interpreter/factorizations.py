@@ -17,7 +17,7 @@ def _lu(inst: Instruction, x: NDArray) -> Value:
     for index in np.ndindex(x.shape[:-2]):
         a, rows = factors[index], order[index]
         for j in range(min(a.shape)):
-            best = pivots[index][j] = j + np.argmax(abs(a[j:, j].real) + abs(a[j:, j].imag))
+            best = pivots[index][j] = j + int(np.argmax(abs(a[j:, j].real) + abs(a[j:, j].imag)))
             a[[j, best]], rows[[j, best]] = a[[best, j]], rows[[best, j]]
             a[j + 1 :, j] /= a[j, j] or 1
             a[j + 1 :, j + 1 :] -= np.outer(a[j + 1 :, j], a[j, j + 1 :])

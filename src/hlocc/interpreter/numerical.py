@@ -58,7 +58,9 @@ def _ragged_dot(inst: Instruction, lhs: NDArray, rhs: NDArray, sizes: NDArray) -
     positions, parts = positions_along(lhs.shape, ragged), []
     for group in range(sizes.shape[-1]):
         start, end = (
-            np.expand_dims(bound[..., group].transpose(np.argsort(leading)), other_axes(lhs.ndim, leading))
+            np.expand_dims(
+                bound[..., group].transpose(np.argsort(leading).tolist()), other_axes(lhs.ndim, leading)
+            )
             for bound in (ends - as_index(sizes), ends)
         )
         rows = np.where((start <= positions) & (positions < end), lhs, 0)
@@ -87,7 +89,7 @@ def _convolution(inst: Instruction, image: NDArray, kernel: NDArray) -> NDArray:
     for patch, tap in zip(windows(image, 0, (WindowDim(1), *window, WindowDim(1))), taps):
         patch = patch.reshape(batch_groups, rows, feature_groups, depth).transpose(0, 2, 1, 3)
         total += patch.reshape(groups, rows, depth) @ tap.transpose(1, 0, 2)
-    return convert(total.transpose(1, 0, 2).reshape(dims).transpose(np.argsort(order)), inst.dtype)
+    return convert(total.transpose(1, 0, 2).reshape(dims).transpose(np.argsort(order).tolist()), inst.dtype)
 
 
 def _fft(inst: Instruction, x: NDArray) -> NDArray:

@@ -1,7 +1,7 @@
 """How a program with bounded dynamic shapes takes and gives its arrays."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -41,13 +41,13 @@ class DynamicAxes(NamedTuple):
             for axis, (size, bound) in enumerate(zip(dims, shape.dims))
         )
 
-    def padded(self, arguments: Sequence[T], parameters: Sequence[Shape]) -> list[T | np.ndarray]:
+    def padded(self, arguments: Sequence[Any], parameters: Sequence[Shape]) -> list[Any]:
         """The program's arguments for the caller's. The values of those that get padded keep their type."""
         own = self.own_parameters(parameters)
         if len(arguments) != len(own):
             raise UsageError(f"the program takes {len(own)} arguments, but was given {len(arguments)}")
-        padded: list[T | np.ndarray] = list(arguments)
-        sizes = {number: np.shape(arguments[number]) for number, _ in self.parameters}  # type: ignore[arg-type]
+        padded = list(arguments)
+        sizes = {number: np.shape(arguments[number]) for number, _ in self.parameters}
         for number, dims in sizes.items():
             if not self.fits(dims, number, own[number]):
                 wanted = describe(own[number], self.of_parameter(number))

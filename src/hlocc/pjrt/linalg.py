@@ -64,7 +64,8 @@ def _subset(primitive: Any, axes: Sequence[int], ctx: Any, a: Any, bounds: Any, 
 
     def cut(a: Any) -> list[Any]:
         results = primitive.bind(a, subset_by_index=None, **params)
-        return [slicing.slice_in_dim(x, *bounds, axis=x.ndim + axis) for x, axis in zip(results, axes)]
+        start, stop = bounds
+        return [slicing.slice_in_dim(x, start, stop, axis=x.ndim + axis) for x, axis in zip(results, axes)]
 
     return mlir.lower_fun(cut, multiple_results=True)(ctx, a)
 

@@ -113,7 +113,8 @@ def _permute_rows(instruction: Instruction, crosses: str, is_variable: str | Non
     def step(waves: Waves) -> None:
         columns = selectors[0](waves)
         if not is_variable:
-            columns = np.where(lane & 8, selectors[1](waves), columns) >> 4 * (lane & 7)
+            columns = np.where(lane & 8, selectors[1](waves), columns)
+            columns = np.right_shift(columns, 4 * (lane & 7))
         lanes = row + (columns & 15)
         value, enabled = _from_lanes(waves, read(waves), lanes), waves.active
         if enabled is not None and not reads_inactive:

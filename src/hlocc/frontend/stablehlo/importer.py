@@ -101,7 +101,7 @@ class _Importer:
         # JAX gives its library's shared functions no source line. Inlining gives them their caller's.
         self.in_callees: set[int] = set()
         self.depth = 0
-        self.checked: dict[tuple[int | Shape, ...], Instruction] = {}  # by form and operand shapes
+        self.checked: dict[tuple[object, ...], Instruction] = {}  # by form and operand shapes
 
     def module(self, top: Operation) -> Module:
         # A module that has been through HLO keeps Shardy's meshes and shardings as strings.

@@ -115,7 +115,9 @@ class Problem:
             "info": dtypes.S32.itemsize,
         }
         constants = _CONSTANTS[library.vendor]
-        self._values = {key: constants[key][letter] for key, letter in config["flags"].items()}
+        self._values: dict[str, Any] = {
+            key: constants[key][letter] for key, letter in config["flags"].items()
+        }
         lwork = c_int()
         self._values |= {"m": m, "n": n, "k": k, "one": c_void_p(self._one.ctypes.data), "lwork": lwork}
         if routine.size_parameters:

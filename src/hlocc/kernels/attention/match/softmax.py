@@ -26,7 +26,7 @@ _SINK_OFFSETS = np.array([0, 0, 3, 900, -900, 0, -np.inf])[:, None]
 _MAX_CONSTANT_SINK = 100  # the sample lies around it, and must keep its digits
 _UNDERFLOWING_OFFSET = -2000
 _TOLERANCE = 1e-11
-_RELATIONS = {"EQ": np.equal, "GT": np.greater, "LT": np.less}
+_RELATIONS: dict[str, Callable[..., Any]] = {"EQ": np.equal, "GT": np.greater, "LT": np.less}
 ANALYTIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
