@@ -25,6 +25,14 @@ from hlocc.toolchain.tools import Tools
 
 _JOBS_PER_WORKER = 500  # LLVM keeps some memory from every compile
 _MAX_DEFAULT_WORKERS = 32
+# The compilers allocate many small blocks, and a third of a short run of ptxas is page faults.
+_MALLOC_TUNABLES = {
+    "tcache_count": 2000,
+    "top_pad": 16 << 20,
+    "mmap_threshold": 32 << 20,
+    "trim_threshold": 64 << 20,
+    "hugetlb": 1,
+}
 
 # The nursery imports the user's copy of hlocc, and everything else from the user's path.
 _BOOTSTRAP = """
@@ -67,6 +75,19 @@ def _drain(log: IO[bytes]) -> str:
     return text
 
 
+def _nursery_environment() -> dict[str, str]:
+    # Triton reads dozens of variables that change its output, and that the cache key does not cover.
+    prefixes = ("TRITON_", "MLIR_", "LLVM_", "AMDGCN_", "NVPTX_", "PTXAS_", "DISABLE_", "USE_IR_LOC")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC_TUNABLES.items())
+    environment.setdefault("GLIBC_TUNABLES", tunables)
+    return environment | {
+        "OPENBLAS_NUM_THREADS": "1",
+        "OMP_NUM_THREADS": "1",
+        "TRITON_DISABLE_LINE_INFO": "1",
+    }
+
+
 class Nursery:
     """This end of a nursery process. Starting one does not wait for it."""
 
@@ -74,10 +95,6 @@ class Nursery:
         self.channel, theirs = new_channel()
         self.log = _new_log()
         self._mutex = threading.Lock()
-        # Triton reads dozens of variables that change its output, and that the cache key does not cover.
-        prefixes = ("TRITON_", "MLIR_", "LLVM_", "AMDGCN_", "NVPTX_", "PTXAS_", "DISABLE_", "USE_IR_LOC")
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
-        environment |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TRITON_DISABLE_LINE_INFO": "1"}
         home = str(Path(__file__).absolute().parents[2])
         paths = [path for path in sys.path if isinstance(path, str) and path]
         with theirs:
@@ -88,7 +105,7 @@ class Nursery:
                     stdout=self.log,
                     stderr=self.log,
                     pass_fds=[theirs.fileno()],
-                    env=environment,
+                    env=_nursery_environment(),
                     start_new_session=True,  # Ctrl-C is for the user's process to handle
                 )
             except OSError as error:

@@ -49,6 +49,7 @@ class Scheduler:
         self._elsewhere: list[Job] = []
         self._running: dict[Worker, Job] = {}
         self._claims: set[str] = set()
+        self._limit = worker_limit()
 
     def add(self, job: Job) -> None:
         heapq.heappush(self._queue, job)
@@ -60,15 +61,14 @@ class Scheduler:
         """
         if self._running:
             self._collect(0)
-        self._start_jobs(worker_limit() - 1)
+        self._start_jobs(self._limit - 1)
 
     def run(self, is_finished: Callable[[], bool]) -> None:
         """Runs jobs until `is_finished`, which must hold once none is left."""
-        limit = worker_limit()
         while not is_finished():
             while self._elsewhere:
                 self.add(self._elsewhere.pop())
-            self._start_jobs(limit)
+            self._start_jobs(self._limit)
             if self._running:
                 self._collect(_POLL_SECONDS if self._elsewhere else _TICK_SECONDS)
             elif self._queue or self._elsewhere:
