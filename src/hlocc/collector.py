@@ -1,4 +1,8 @@
-"""Pauses Python's cycle collector, whose scans of a growing graph make a large compile superlinear."""
+"""Pauses Python's cycle collector, whose scans of a growing graph make a large compile superlinear.
+
+What a compile leaves in cycles is scanned when the pause ends, so no cycle should refer to an instruction: each keeps
+all that comes before it. A nested function that calls itself is such a cycle.
+"""
 
 import contextlib
 import gc

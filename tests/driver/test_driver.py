@@ -1,5 +1,6 @@
 """A built module as the way in, the stages of a compilation, and what a user of .hlx files imports."""
 
+import gc
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ from support import STORED
 
 import hlocc
 from hlocc import driver, timings
-from hlocc.ir import Location, Module, Shape, build, dtypes
+from hlocc.ir import Instruction, Location, Module, Shape, build, dtypes
 from hlocc.options import Options
 from hlocc.targets import parse_target
 
@@ -63,3 +64,38 @@ print(*{name.split(".")[1] for name in sys.modules if name.startswith("hlocc.")}
     imported = set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
     compiler = {"frontend", "passes", "fusion", "plan", "kernels", "schedule", "dsl", "loops", "driver"}
     assert "runtime" in imported and not imported & compiler
+
+
+def test_a_compile_leaves_no_instruction_to_the_cycle_collector():
+    """Scanning a model's graph would add a sixth to its compile time."""
+    text = """
+        HloModule m
+        sum { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+        max { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] maximum(a, b) }
+        ENTRY e {
+          q = f32[256,32] parameter(0)
+          zero = f32[] constant(0)
+          lowest = f32[] constant(-inf)
+          s = f32[256,256] dot(q, q), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+          m = f32[256] reduce(s, lowest), dimensions={1}, to_apply=max
+          ms = f32[256,256] broadcast(m), dimensions={0}
+          shifted = f32[256,256] subtract(s, ms)
+          w = f32[256,256] exponential(shifted)
+          t = f32[256] reduce(w, zero), dimensions={1}, to_apply=sum
+          ts = f32[256,256] broadcast(t), dimensions={0}
+          p = f32[256,256] divide(w, ts)
+          o = f32[256,32] dot(p, q), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+          u = f32[256,32] tanh(o)
+          ROOT r = f32[256] reduce(u, zero), dimensions={1}, to_apply=sum
+        }
+    """
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        program = driver.compile_source(text, CPU, Options())
+        gc.collect()
+        left = [x for x in gc.garbage if isinstance(x, Instruction)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert any("attention" in kernel.name for kernel in program.kernels) and not left

@@ -144,7 +144,7 @@ def _digest(module: Module) -> str:
         if isinstance(value, Literal):
             return "literal", hashlib.sha256(value.array.tobytes()).hexdigest()
         if type(value) is tuple and value and isinstance(value[0], Computation):
-            return [plain(element) for element in value]
+            return [("computation", callees[element]) for element in value]
         return value
 
     texts: dict[str, int] = {}

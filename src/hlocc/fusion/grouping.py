@@ -102,7 +102,7 @@ class Grouping:
                 self._try_merge(*sorted((other, own), key=lambda group: group.order))
 
     def steps(self, results: Iterable[Tensor]) -> list[Step]:
-        """The steps that the results and side effects need."""
+        """The steps that the results and side effects need. This ends the grouping."""
         needed, steps = set(results), []
         for group in sorted(self._groups, key=lambda group: -group.order):
             writes = group.fixed.writes if group.fixed else [v for s in group.stages for v in s.outputs]
@@ -115,6 +115,8 @@ class Grouping:
                     for stage, reason in group.refusals.items()
                     if self._home[stage] is not group
                 ]
+        for group in self._groups:  # or they, and the whole program, would wait for the cycle collector
+            group.after.clear()
         return steps[::-1]
 
     def _own_form(self, body: Body) -> _Form:

@@ -20,21 +20,20 @@ def pairwise_terms(inst: Instruction) -> list[Instruction] | None:
     if len(inst.operands) != 2 or len(inst.op_as(ops.Reduce).dimensions) != 1 or inst.shape.size < _MIN_PAIRS:
         return None
     order: dict[Instruction, None] = {}
-    budget = _MAX_OPS
+    return list(order) if _add_terms(inst.operands[0], inst.operands[0].dims, order, 0) else None
 
-    def visit(x: Instruction) -> bool:
-        nonlocal budget
-        if x in order:
-            return True
-        budget -= 1
-        if x.opcode == "broadcast":
-            fits = x.operands[0].shape.size * MIN_REPEATS <= x.shape.size
-        else:
-            fits = x.op.is_elementwise and budget > 0 and all(map(visit, x.operands))
-        order[x] = None
-        return fits and x.dims == inst.operands[0].dims
 
-    return list(order) if visit(inst.operands[0]) else None
+def _add_terms(x: Instruction, dims: tuple[int, ...], order: dict[Instruction, None], depth: int) -> bool:
+    """Adds `x` after its operands, and tells whether it is a term. `depth` others wait for it."""
+    if x in order:
+        return True
+    if x.opcode == "broadcast":
+        fits = x.operands[0].shape.size * MIN_REPEATS <= x.shape.size
+    else:
+        fits = x.op.is_elementwise and len(order) + depth + 1 < _MAX_OPS
+        fits = fits and all(_add_terms(operand, dims, order, depth + 1) for operand in x.operands)
+    order[x] = None
+    return fits and x.dims == dims
 
 
 def across_pairs(inst: Instruction) -> Instruction | None:

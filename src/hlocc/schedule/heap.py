@@ -4,7 +4,7 @@ Steps get times in one sequence, those inside loops and branches too. Whatever a
 for the whole loop, so the scratch memory is packed once, for the whole program.
 """
 
-import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,27 +36,27 @@ def assign_buffers(plan: Plan, target: Target) -> None:
 
 def scratch_lifetimes(steps: list[Step]) -> dict[Buffer, Lifetime]:
     found: dict[Buffer, Lifetime] = {}
-    clock = itertools.count(1)
     in_flight: dict[Buffer, list[Tensor]] = {}  # by an asynchronous step's result, what it reads
-
-    def use(values: list[Tensor]) -> None:
-        time = next(clock)
-        for value in [*values, *(read for x in values for read in in_flight.pop(x.buffer, ()))]:
-            if value.buffer.is_scratch and value.buffer.size:
-                found.setdefault(value.buffer, Lifetime(time, time, value)).last = time
-
-    def visit(step: Step) -> None:
-        use(step.arguments)
-        if step.is_asynchronous:
-            in_flight.update({result.buffer: step.reads for result in step.writes})
-        for plan in step.plans:
-            for inner in plan.steps:
-                visit(inner)
-            use(plan.results + step.arguments)
-
-    for step in steps:
-        visit(step)
+    for time, (values, started) in enumerate(_uses(steps), 1):
+        if in_flight:
+            values = [*values, *(read for x in values for read in in_flight.pop(x.buffer, ()))]
+        for value in values:
+            if life := found.get(value.buffer):
+                life.last = time
+            elif value.buffer.is_scratch and value.buffer.size:
+                found[value.buffer] = Lifetime(time, time, value)
+        if started and started.is_asynchronous:
+            in_flight.update({result.buffer: started.reads for result in started.writes})
     return found
+
+
+def _uses(steps: list[Step]) -> Iterator[tuple[list[Tensor], Step | None]]:
+    """The tensors in use at each time, with the step that starts then."""
+    for step in steps:
+        yield step.arguments, step
+        for plan in step.plans:
+            yield from _uses(plan.steps)
+            yield plan.results + step.arguments, None
 
 
 def pack(lifetimes: dict[Buffer, Lifetime]) -> dict[Buffer, int]:

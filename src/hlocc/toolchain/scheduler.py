@@ -80,6 +80,7 @@ class Scheduler:
             self._cache.release(self._claims.pop())
         while self._running:
             POOL.give_back(self._running.popitem()[0], reusable=False)
+        del self._lookup, self._finish  # which refer to this scheduler's owner, and so form a cycle
 
     def _start_jobs(self, limit: int) -> None:
         while self._queue and len(self._running) < limit:

@@ -6,7 +6,6 @@ tell which tiles it rules out.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.match import splat_value
@@ -20,42 +19,49 @@ _MIN_SIZE_RATIO = 8  # of a mask to the arrays that it is made of
 
 
 def sink_masks(module: Module, regions_of: Callable[[Computation], Iterable[Region]]) -> None:
-    @cache
-    def ingredients(computation: Computation) -> set[Instruction]:
-        """The arrays that the masks here or in a loop are computed from, on both sides of any barrier."""
-        matrices = (x for region in regions_of(computation) for x in region.matrices if x is not region.dot)
-        pending = [x for inst in matrices for x in inst.operands]
-        pending += [x.operands[n] for x in computation.instructions if is_pure_loop(x) for n in invariants(x)]
-        found: set[Instruction] = set()
-        while pending:
-            sources = _recipe(pending)[1]
-            pending = list(filter(None, map(_before_barrier, sources)))
-            found.update(sources, pending)
-        return found
+    _Sinker(regions_of).sink_in(module.entry)
 
-    def invariants(loop: Instruction) -> list[int]:
-        body = loop.op_as(ops.Loop).body
-        pairs = enumerate(zip(body.parameters, body.results))
-        return [n for n, (old, new) in pairs if old is new and old in ingredients(body)]
 
-    def sink_in(computation: Computation) -> None:
+class _Sinker:
+    def __init__(self, regions_of: Callable[[Computation], Iterable[Region]]) -> None:
+        self._regions_of = regions_of
+        self._found: dict[Computation, set[Instruction]] = {}
+
+    def sink_in(self, computation: Computation) -> None:
         def rule(inst: Instruction) -> Instruction | None:
             if inst.opcode == "barrier":
                 masks = [x for x in inst.operands if x in wanted and _is_worth_computing(x)]
                 return _without(inst, masks) if masks else None
             if is_pure_loop(inst):
-                numbers = [n for n in invariants(inst) if _is_worth_computing(inst.operands[n])]
+                numbers = [n for n in self._invariants(inst) if _is_worth_computing(inst.operands[n])]
                 return _with_masks_inside(inst, numbers) if numbers else None
             return through_tuple(inst)
 
         if any(inst.opcode in ("loop", "barrier") for inst in computation.instructions):
-            wanted = ingredients(computation)
+            wanted = self._ingredients(computation)
             rewrite(computation, rule)
         for inst in computation.instructions:
             for callee in inst.called() if inst.opcode in ("loop", "switch") else ():
-                sink_in(callee)
+                self.sink_in(callee)
 
-    sink_in(module.entry)
+    def _ingredients(self, computation: Computation) -> set[Instruction]:
+        """The arrays that the masks here or in a loop are computed from, on both sides of any barrier."""
+        if computation not in self._found:
+            regions, loops = self._regions_of(computation), filter(is_pure_loop, computation.instructions)
+            matrices = (x for region in regions for x in region.matrices if x is not region.dot)
+            pending = [x for inst in matrices for x in inst.operands]
+            pending += [loop.operands[n] for loop in loops for n in self._invariants(loop)]
+            found = self._found[computation] = set()
+            while pending:
+                sources = _recipe(pending)[1]
+                pending = list(filter(None, map(_before_barrier, sources)))
+                found.update(sources, pending)
+        return self._found[computation]
+
+    def _invariants(self, loop: Instruction) -> list[int]:
+        body = loop.op_as(ops.Loop).body
+        pairs = enumerate(zip(body.parameters, body.results))
+        return [n for n, (old, new) in pairs if old is new and old in self._ingredients(body)]
 
 
 def _before_barrier(inst: Instruction) -> Instruction | None:

@@ -12,7 +12,7 @@ An infinity or a NaN that lies in a skipped tile is not read, and so does not tu
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from math import inf, prod
 
 import numpy as np
@@ -49,13 +49,9 @@ class Skipping:
             size = prod(digit.size for digit in load.index.digits())
             return summarize(terms, load) if size <= max_summarized else None
 
-        self._terms, self._factors, self._depth = terms, factors, depth
-        self._largest: Callable[[Instruction], Instruction] = cache(_largest_magnitude)
-        cached = cache(summary)
-        self._bounds, self._measured = (
-            Bounds(terms, cached),
-            Bounds(terms, cached, self._measure if measures else None),
-        )
+        self._terms, cached = terms, cache(summary)
+        measure = partial(_measure, terms, factors, depth, cache(_largest_magnitude)) if measures else None
+        self._bounds, self._measured = Bounds(terms, cached), Bounds(terms, cached, measure)
         self._unbounded = terms.constant(_MAX_FLOAT, dtypes.F32)
         self._highests: dict[tuple[Term, Bounds], Term] = {}
 
@@ -105,19 +101,25 @@ class Skipping:
             return terms.real("select", interval.holds, interval.high, self._unbounded)
         return self._unbounded
 
-    def _measure(self, term: Term) -> tuple[Term, Term]:
-        """The range of a score or of a loaded bias, from one more pass over the arrays that it comes from."""
-        terms = self._terms
 
-        def largest(array: Instruction) -> Term:
-            return terms.load(self._largest(array), ix.ZERO)
+def _measure(
+    terms: Terms,
+    factors: tuple[Instruction, Instruction],
+    depth: int,
+    magnitude: Callable[[Instruction], Instruction],
+    term: Term,
+) -> tuple[Term, Term]:
+    """The range of a score or of a loaded bias, from one more pass over the arrays that it comes from."""
 
-        if term.op == "load":
-            high = largest(terms.array_of(term))
-        else:
-            product = terms.real("multiply", *map(largest, self._factors))
-            high = terms.real("multiply", product, terms.constant(_ROUNDING_MARGIN * self._depth, dtypes.F32))
-        return terms.real("negate", high), high
+    def largest(array: Instruction) -> Term:
+        return terms.load(magnitude(array), ix.ZERO)
+
+    if term.op == "load":
+        high = largest(terms.array_of(term))
+    else:
+        product = terms.real("multiply", *map(largest, factors))
+        high = terms.real("multiply", product, terms.constant(_ROUNDING_MARGIN * depth, dtypes.F32))
+    return terms.real("negate", high), high
 
 
 def _fills(term: Term) -> list[float]:

@@ -115,14 +115,15 @@ class Terms:
 
     def replaced(self, term: Term, replacement: Callable[[Term], Term | None]) -> Term:
         """`term` with each outermost part replaced for which there is a replacement."""
-        done: dict[Term, Term] = {}
+        return self._replaced(term, replacement, {})
 
-        def visit(part: Term) -> Term:
-            if part not in done:
-                done[part] = replacement(part) or self.changed(part, *map(visit, part.args))
-            return done[part]
-
-        return visit(term)
+    def _replaced(
+        self, term: Term, replacement: Callable[[Term], Term | None], done: dict[Term, Term]
+    ) -> Term:
+        if term not in done:
+            args = (self._replaced(arg, replacement, done) for arg in term.args)
+            done[term] = replacement(term) or self.changed(term, *args)
+        return done[term]
 
     def _simpler(self, op: str, dtype: DType, args: tuple[Term, ...]) -> Term | None:
         values = [arg.value for arg in args]
@@ -150,16 +151,16 @@ class Terms:
 def parts_of(roots: Iterable[Term]) -> list[Term]:
     """The roots and all that they are made of, arguments first."""
     order: dict[Term, None] = {}
-
-    def visit(term: Term) -> None:
-        if term not in order:
-            for arg in term.args:
-                visit(arg)
-            order[term] = None
-
     for root in roots:
-        visit(root)
+        _add_parts(root, order)
     return list(order)
+
+
+def _add_parts(term: Term, order: dict[Term, None]) -> None:
+    if term not in order:
+        for arg in term.args:
+            _add_parts(arg, order)
+        order[term] = None
 
 
 def parts_with(op: str, *roots: Term) -> list[Term]:

@@ -34,7 +34,7 @@ class Uses(NamedTuple):
 
 def find_uses(region: Region, order: dict[Instruction, int]) -> Uses:
     """Any other use must be of the gradient. To store the scores or weights would undo the fusion."""
-    products, row_reductions, others = [], [], dict[Instruction, NotFusedError]()
+    products, row_reductions, others = [], [], dict[Instruction, str]()
     for inst in sorted([*region.consumers, *region.reductions], key=order.__getitem__):
         try:
             if inst in region.consumers:
@@ -43,12 +43,12 @@ def find_uses(region: Region, order: dict[Instruction, int]) -> Uses:
                 region.reduction_place(inst)
                 row_reductions.append(inst)
         except NotFusedError as error:
-            others[inst] = error
+            others[inst] = str(error)
     sums: dict[Instruction, MatrixSum] = {}
     for user, reason in others.items():
         for found in _matrix_sums(region, user):
             if "upstream" not in found.weight.ops:
-                raise reason
+                raise NotFusedError(reason)
             sums[found.inst] = found
     return Uses(products, row_reductions, list(sums.values()))
 
