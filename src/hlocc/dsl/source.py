@@ -7,6 +7,8 @@ runs tasks `begin` to `end` of `grid[0]`, and any threads may run disjoint range
 
 from typing import Any, NamedTuple
 
+from hlocc.program.kernel import TensorMap
+
 
 class LlvmSource(NamedTuple):
     text: str  # a whole module without a triple. Its one external function is the kernel
@@ -15,10 +17,17 @@ class LlvmSource(NamedTuple):
     library_functions: tuple[str, ...] = ()  # of ocml or libdevice
 
 
-class TritonSource(NamedTuple):
-    """The parameters of `function` are the pointers, then the scalars, then the constants."""
+class Descriptor(NamedTuple):
+    """A parameter through which the bulk copy engine reads one of a kernel's arrays."""
 
-    function: Any  # a triton.jit function
+    type: str  # as Triton names it
+    tensor: TensorMap
+
+
+class TritonSource(NamedTuple):
+    """The parameters of `function` are the pointers, then the scalars, the descriptors and the constants."""
+
+    function: Any  # a triton.jit or gluon.jit function
     pointer_types: tuple[str, ...]  # as Triton names them, such as "*bf16"
     scalars: tuple[int | float, ...]  # i32, i64 or fp32. Multiples of 16 get an alignment hint
     constants: dict[str, Any]
@@ -27,6 +36,7 @@ class TritonSource(NamedTuple):
     stages: int
     backend_options: tuple[tuple[str, Any], ...] = ()
     uses_buffers: bool = False  # a promise that every access is within 2 GiB after its pointer
+    descriptors: tuple[Descriptor, ...] = ()
 
 
 class TritonIrSource(NamedTuple):

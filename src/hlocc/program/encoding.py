@@ -7,7 +7,7 @@ from hlocc.ir import Shape, dtypes
 from hlocc.ir.dynamic_axes import DynamicAxes
 from hlocc.ir.sharding import Tiling, Tilings
 from hlocc.program import thunks as t
-from hlocc.program.kernel import CompiledKernel
+from hlocc.program.kernel import CompiledKernel, decode_tensor_maps
 
 Json = dict[str, Any]
 
@@ -66,6 +66,7 @@ def encode(program: t.Program) -> tuple[Json, list[bytes]]:
                 "dynamic_lds_bytes": kernel.dynamic_lds_bytes,
                 "scalars": kernel.scalars,
             }
+            | ({"tensor_maps": kernel.tensor_maps} if kernel.tensor_maps else {})
             for kernel in program.kernels
         ],
         "thunks": thunks(program.thunks),
@@ -124,6 +125,7 @@ def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
                 k["block"],
                 k["dynamic_lds_bytes"],
                 tuple(map(tuple, k["scalars"])),
+                decode_tensor_maps(k.get("tensor_maps", ())),
             )
             for k in description["kernels"]
         ],

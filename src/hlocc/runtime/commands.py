@@ -5,7 +5,10 @@ import struct
 from collections.abc import Callable, Sequence
 
 from hlocc.intmath import ceil_div
+from hlocc.native.language import WORD
 from hlocc.program import thunks as t
+from hlocc.program.kernel import CUDA_SWIZZLES, TENSOR_MAP, TensorMap
+from hlocc.runtime import driver as d
 from hlocc.runtime.branches import Waits, waits_of
 from hlocc.runtime.executor import records as r
 
@@ -100,14 +103,16 @@ class Encoder:
             if not all(kernel.grid):
                 return []
             operands = _operands(thunk.arguments)
+            maps: Code = []
             for kind, value in kernel.scalars:
-                operands += [
-                    r.IMMEDIATE,
-                    *struct.unpack("<q", struct.pack("<" + kind[-1], value).ljust(8, b"\0")),
-                ]
+                if kind == TENSOR_MAP:
+                    operands += [r.TENSOR_MAP, len(maps)]
+                    maps += _tensor_map(kernel.tensor_maps[int(value)], thunk.arguments)
+                else:
+                    operands += [r.IMMEDIATE, *_packed(kind[-1], [value], words=1)]
             launch = (*kernel.grid, kernel.block, kernel.dynamic_lds_bytes)
             kind_of_kernel = r.LAUNCH if self.is_gpu else r.TASKS
-            return _command(kind_of_kernel, thunk.kernel, len(operands) // 2, *launch, *operands)
+            return _command(kind_of_kernel, thunk.kernel, len(operands) // 2, *launch, *operands, *maps)
         if isinstance(thunk, t.LibraryThunk) and thunk.name == STAMP:
             return _command(r.STAMP, thunk.config["log"], thunk.config["step"])
         if isinstance(thunk, t.LibraryThunk):
@@ -145,6 +150,21 @@ def _branch(waits: Waits) -> Code:
 
 def _operands(slices: Sequence[t.Slice]) -> Code:
     return [word for place in slices for word in (place.allocation, place.offset)]
+
+
+def _packed(kind: str, values: Sequence[int | float], words: int) -> Code:
+    """A C array of this struct format, padded to so many words."""
+    array = struct.pack(f"<{len(values)}{kind}", *values)
+    return list(struct.unpack(f"<{words}q", array.ljust(WORD * words, b"\0")))
+
+
+def _tensor_map(tensor: TensorMap, arguments: Sequence[t.Slice]) -> Code:
+    """The words of a `records.TensorMap`. CUDA lists the contiguous axis first."""
+    place, rank = arguments[tensor.argument], len(tensor.dims)
+    element, swizzle = d.CUDA_TENSOR_MAP_TYPES[tensor.element], CUDA_SWIZZLES[tensor.swizzle_bytes]
+    arrays = (("Q", tensor.dims), ("Q", tensor.stride_bytes), ("I", tensor.box), ("I", (1,) * rank))
+    words = [word for kind, values in arrays for word in _packed(kind, values[::-1], rank)]
+    return [place.allocation, place.offset + tensor.offset_bytes, element, rank, swizzle, *words]
 
 
 def donors(program: t.Program) -> list[int]:

@@ -77,6 +77,9 @@ FUNCTIONS = {
     "device_attribute": Function(None, "cuDeviceGetAttribute", (pointer, c_int, c_int)),
     "retain_context": Function(None, "cuDevicePrimaryCtxRetain", (pointer, c_int)),
     "set_context": Function(None, "cuCtxSetCurrent", (pointer,)),
+    "encode_tensor_map": Function(
+        None, "cuTensorMapEncodeTiled", (pointer, c_int, c_uint, *[pointer] * 5, *[c_int] * 4)
+    ),
     "set_function_attribute": Function(None, "cuFuncSetAttribute", (pointer, c_int, c_int)),
 }
 # For conditional graph nodes. Only native code calls them.
@@ -105,6 +108,9 @@ CUDA_NODE_CONDITIONAL = 13
 CUDA_CONDITIONAL_WHILE = 1
 CUDA_CONDITION_ASSIGN_DEFAULT = 1
 CUDA_NODE_PARAMETERS_BYTES = 256
+CUDA_TENSOR_MAP_BYTES = 128
+CUDA_TENSOR_MAP_TYPES = {"f16": 6, "f32": 7, "bf16": 9, "tf32": 11}
+CUDA_TENSOR_MAP_L2_PROMOTION_128_BYTES = 2
 CUDA_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 
 

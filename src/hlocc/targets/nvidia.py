@@ -48,6 +48,7 @@ def nvidia_target(name: str) -> Target:
         register_file_bytes=256 * KIB,
         simd=Simd(warps, registers=512, register_granule=8),
         capability=capability,
+        has_bulk_copies=family == "hopper",  # Blackwell has it too, but none has run our kernels
         machine=H100,
     )
 

@@ -34,6 +34,7 @@ class Target:
     simd: Simd = Simd(waves=1, registers=0, register_granule=1)  # noqa: RUF009
     triton_stand_in: str | None = None  # a near relative, for the releases of Triton that refuse the chip
     capability: int = 0  # NVIDIA's: 90 for sm_90
+    has_bulk_copies: bool = False  # an engine loads whole tiles into LDS: NVIDIA's TMA
     machine: Machine = field(default=CPU, compare=False)  # it follows from the name
 
     def max_grid_blocks(self, threads: int) -> int:

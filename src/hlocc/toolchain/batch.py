@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from hlocc import config
 from hlocc.errors import Error, UnsupportedError
-from hlocc.program.kernel import CompiledKernel
+from hlocc.program.kernel import CompiledKernel, decode_tensor_maps
 from hlocc.targets import Target
 from hlocc.toolchain import jobs
 from hlocc.toolchain.cache import cache_key, open_cache
@@ -159,7 +159,9 @@ class KernelBatch:
                     f"a matrix kernel needs {result.grid[0]} blocks, and {self._setting.target.name} launches at "
                     f"most {limit}; split the batch of the product, convolution or attention"
                 )
-            return dataclasses.replace(code, grid=result.grid, scalars=result.scalars)
+            return dataclasses.replace(
+                code, grid=result.grid, scalars=result.scalars, tensor_maps=result.tensor_maps
+            )
         assert isinstance(result, CompiledKernel)
         return result
 
@@ -208,6 +210,7 @@ def _decode(entry: bytes) -> Result:
     header, _, binary = entry.partition(b"\n")
     fields = json.loads(header)
     fields.update(grid=tuple(fields["grid"]), scalars=tuple(map(tuple, fields["scalars"])))
+    fields.update(tensor_maps=decode_tensor_maps(fields["tensor_maps"]))
     return TritonLaunch(**fields) if "variant" in fields else CompiledKernel(binary=binary, **fields)
 
 

@@ -5,7 +5,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from hlocc.program.kernel import CompiledKernel
+from hlocc.program.kernel import CompiledKernel, TensorMap
 from hlocc.targets import Target
 from hlocc.toolchain.tools import Tools
 
@@ -33,6 +33,7 @@ class TritonLaunch(NamedTuple):
     variant: str
     grid: tuple[int, int, int]
     scalars: tuple[tuple[str, int | float], ...]
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 def preload(triton: bool, target: Target, tools: Tools) -> None:

@@ -18,7 +18,7 @@ from triton.compiler import ASTSource, make_backend
 
 from hlocc.dsl.source import TritonIrSource, TritonSource
 from hlocc.errors import ToolchainError
-from hlocc.program.kernel import CompiledKernel
+from hlocc.program.kernel import CUDA_SWIZZLES, TENSOR_MAP, CompiledKernel
 from hlocc.targets import Target, parse_target
 from hlocc.targets.amd import representative
 from hlocc.toolchain import binaries
@@ -54,7 +54,8 @@ def _format(scalar: int | float) -> str:
 def _signature(source: TritonSource) -> list[tuple[str, bool]]:
     """Each parameter's type, and whether it is a multiple of 16."""
     scalars = [(_TYPE_NAMES[_format(s)], isinstance(s, int) and s % 16 == 0) for s in source.scalars]
-    return [(pointer, True) for pointer in source.pointer_types] + scalars
+    descriptors = [(descriptor.type, False) for descriptor in source.descriptors]
+    return [(pointer, True) for pointer in source.pointer_types] + scalars + descriptors
 
 
 def _identity(value: Any) -> Any:
@@ -72,8 +73,16 @@ def _variant(source: TritonSource) -> str:
 def launch_of(source: Source) -> TritonLaunch:
     if isinstance(source, TritonIrSource):
         return TritonLaunch(source.symbol, source.grid, _SCRATCH_POINTERS)
-    scalars = tuple((_format(scalar), scalar) for scalar in source.scalars)
-    return TritonLaunch(_variant(source), source.grid, scalars + _SCRATCH_POINTERS)
+    scalars = [(_format(scalar), scalar) for scalar in source.scalars]
+    tensors = tuple(descriptor.tensor for descriptor in source.descriptors)
+    for number, tensor in enumerate(tensors):
+        # Triton follows each map with its sizes and strides, which no kernel of ours reads.
+        scalars += [(TENSOR_MAP, number), *[("i", 0)] * len(tensor.dims), *[("q", 0)] * len(tensor.dims)]
+    return TritonLaunch(_variant(source), source.grid, (*scalars, *_SCRATCH_POINTERS), tensors)
+
+
+def _is_gluon(source: Source) -> bool:
+    return isinstance(source, TritonSource) and source.function.is_gluon()
 
 
 def _ast_source(source: TritonSource) -> ASTSource:
@@ -90,6 +99,10 @@ def _ast_source(source: TritonSource) -> ASTSource:
     if source.uses_buffers:
         for name in passed[: len(source.pointer_types)]:
             hints[(names.index(name),)].append(["tt.pointer_range", 32])
+    if _is_gluon(source):
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return GluonASTSource(source.function, signature, source.constants, hints)
     return ASTSource(source.function, signature, source.constants, hints)
 
 
@@ -164,7 +177,7 @@ def _stages(source: Source, backend: Any) -> tuple[Any, dict[str, Any]]:
         }
     )
     stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, Language.TRITON)
+    backend.add_stages(stages, options, Language.GLUON if _is_gluon(source) else Language.TRITON)
     return options, stages
 
 
@@ -192,6 +205,7 @@ def _compile(source: Source, setting: Setting, stand_in: str | None) -> Compiled
             setting.keep(f"{name}.{'ll' if stage == 'llir' else stage}", code)
         if stage == "llir":
             _check_resources(metadata, target)
+            _check_tensor_maps(metadata, source)
             if is_retargeted:
                 from hlocc.toolchain.retarget import retarget
 
@@ -208,6 +222,17 @@ def _compile(source: Source, setting: Setting, stand_in: str | None) -> Compiled
         llvm_ir=made["llir"] if setting.listings else "",
         assembly=made["ptx" if "ptx" in made else "amdgcn"] if setting.listings else "",
     )
+
+
+def _check_tensor_maps(metadata: dict[str, Any], source: Source) -> None:
+    """A kernel whose copies bring fewer bytes than it expects would wait for ever."""
+    descriptors = source.descriptors if isinstance(source, TritonSource) else ()
+    if not descriptors:
+        return
+    ours = [(list(tensor.box), CUDA_SWIZZLES[tensor.swizzle_bytes]) for _, tensor in descriptors]
+    theirs = [(list(each["block_size"]), each["swizzle"]) for each in metadata["tensordesc_meta"]]
+    if ours != theirs:
+        raise ToolchainError(f"its tensor maps copy {ours}, and this release of Triton expects {theirs}")
 
 
 def _check_resources(metadata: dict[str, Any], target: Target) -> None:

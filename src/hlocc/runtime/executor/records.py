@@ -51,6 +51,7 @@ class Gpu(Struct):
     destroy_executable_graph: int
     wait_for_event: int
     set_capture_dependencies: int
+    encode_tensor_map: int
     context: int
     activate: int  # makes `context` current on this thread
     stream: int
@@ -127,9 +128,9 @@ class Plan(Struct):
 
 
 # The code is a list of commands, which may nest. An operand is two words: an allocation and an offset in it,
-# or IMMEDIATE and a value.
+# IMMEDIATE and a value, or TENSOR_MAP and how many words after the command's last operand its record lies.
 TASKS, LAUNCH, COPY, CALL, REPEAT, WHILE, SWITCH, GRAPH, BRANCH, STAMP = range(10)
-IMMEDIATE = -1
+IMMEDIATE, TENSOR_MAP = -1, -2
 BRANCH_WINDOW = 8  # steps of a graph that may run at once
 MARKS = 2 * BRANCH_WINDOW
 
@@ -149,6 +150,16 @@ class Invoke(Command):
     grid_z: int
     block: int
     lds_bytes: int
+
+
+class TensorMap(Struct):
+    """What `cuTensorMapEncodeTiled` takes. Dims, strides, box and element strides follow, each in `rank` words."""
+
+    allocation: int
+    offset: int
+    element: int
+    rank: int
+    swizzle: int
 
 
 class Copy(Command):

@@ -3,6 +3,7 @@
 from hlocc.native import libc
 from hlocc.native.language import WORD, Words, address_of, call, call_int, load8, load32, stack
 from hlocc.program.thunks import CONSTANTS, SCRATCH
+from hlocc.runtime import driver as d
 from hlocc.runtime.executor import graphs, last_error, memory, stamps, threads
 from hlocc.runtime.executor import records as r
 
@@ -150,9 +151,11 @@ def _perform_one(run: r.Run, command: r.Command, end: int) -> int:
 def _invoke(run: r.Run, command: r.Invoke) -> int:
     machine, count = run.plan.machine, command.count
     operands, values = Words(command.address + r.Invoke.SIZE), Words(stack(2 * WORD * count))
+    map_count = 0
     for index in range(count):
         allocation = operands[2 * index]
-        values[index] = operands[2 * index + 1] + (0 if allocation == r.IMMEDIATE else run.bases[allocation])
+        values[index] = operands[2 * index + 1] + (0 if allocation < 0 else run.bases[allocation])
+        map_count += 1 if allocation == r.TENSOR_MAP else 0
     function = run.plan.functions[command.function]
     if command.kind == r.TASKS:
         threads.run_tasks(machine.pool, function, values.address, command.grid_x)
@@ -160,8 +163,16 @@ def _invoke(run: r.Run, command: r.Invoke) -> int:
         return 0
     if command.kind == r.CALL:
         return call(machine.call_object, run, function, values, count) or _activate(machine.gpu)
+    encoded = stack(d.CUDA_TENSOR_MAP_BYTES * (map_count + 1))
+    encoded += -encoded & d.CUDA_TENSOR_MAP_BYTES - 1  # aligned to its size
     for index in range(count):
         values[count + index] = address_of(values[index])
+        if operands[2 * index] == r.TENSOR_MAP:
+            status = _encode(run, r.TensorMap(address_of(operands[2 * count + values[index]])), encoded)
+            if status:
+                return status
+            values[count + index] = encoded
+            encoded += d.CUDA_TENSOR_MAP_BYTES
     x, y, z, parameters = command.grid_x, command.grid_y, command.grid_z, address_of(values[count])
     return call_int(
         machine.gpu.launch,
@@ -176,6 +187,25 @@ def _invoke(run: r.Run, command: r.Invoke) -> int:
         run.stream,
         parameters,
         0,
+    )
+
+
+def _encode(run: r.Run, record: r.TensorMap, destination: int) -> int:
+    dims, array_bytes = record.address + r.TensorMap.SIZE, WORD * record.rank
+    return call_int(
+        run.plan.machine.gpu.encode_tensor_map,
+        destination,
+        record.element,
+        record.rank,
+        run.bases[record.allocation] + record.offset,
+        dims,
+        dims + array_bytes,
+        dims + 2 * array_bytes,
+        dims + 3 * array_bytes,
+        0,  # no interleaving
+        record.swizzle,
+        d.CUDA_TENSOR_MAP_L2_PROMOTION_128_BYTES,
+        0,  # zeros past the edges
     )
 
 
