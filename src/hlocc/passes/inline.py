@@ -10,7 +10,8 @@ The input may be hlocc's own printed IR. Its internal ops suit one target, so th
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hlocc.ir import Computation, Instruction, Location, Module, Shape, build, ops
+from hlocc.ir import Computation, Instruction, Location, Module, Shape, build, dtypes, ops
+from hlocc.ir.match import splat_value
 from hlocc.passes.switch_trees import in_two_levels, is_too_wide
 
 Tree = Any  # an Instruction, or a list of trees
@@ -90,6 +91,9 @@ class _Inliner:
                     return operands[0]
                 case ops.Iteration():
                     return self._variadic(inst, self._loop(op), operands)
+                case ops.Branching(branches) if (taken := _known_branch(op, operands[0])) is not None:
+                    given = [operands[1 + taken]] if isinstance(op, ops.Conditional) else operands[1:]
+                    return self._inlined(inst, branches[taken], given)
                 case ops.Conditional(branches) if is_too_wide(len(branches), len(set(_leaves(operands)))):
                     return self._inlined(inst, in_two_levels(inst), operands)
                 case ops.Branching():
@@ -144,6 +148,16 @@ class _Inliner:
             for branch, own in zip(op.branches, arguments)
         )
         return ops.Switch(branches, has_side_effect=_has_side_effect(branches)), [selector, *numbers]
+
+
+def _known_branch(op: ops.Branching, selector: Instruction) -> int | None:
+    """The branch that is always taken, as where JAX has chosen by the platform."""
+    last, value = len(op.branches) - 1, splat_value(selector)
+    if value is None:
+        return None if last else 0
+    if selector.dtype is dtypes.PRED:
+        return 0 if value else 1
+    return int(value) if 0 <= value < last else last
 
 
 def _has_side_effect(callees: Sequence[Computation]) -> bool:
