@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hlocc import config
 from hlocc.errors import InvalidProgramError, UsageError
+from hlocc.fusion.per_example.regions import form_regions, lower_per_example
 from hlocc.fusion.planner import fuse
 from hlocc.ir import Module
 from hlocc.ir.printer import print_module
@@ -107,6 +108,7 @@ PASSES = {
     "small-products": Pass(
         lambda module, context: keep_small_products_exact(module, context.target), optional=True
     ),
+    "per-example": Pass(form_regions, optional=True),
     "attention": Pass(fuse_attention, optional=True),
     "autotune-attention": Pass(autotune_attention, optional=True),
     "layout": Pass(lambda module, _: choose_layouts(module, channels_last), optional=True),
@@ -141,6 +143,8 @@ PIPELINE = (
     *("prefetch-gathers", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
     *("attention", "autotune-attention"),
+    # While products are plain dots, and slices dynamic.
+    "per-example",
     *("slots", "layout", "convolution", "dce", "small-products", "matmul", "combine-collectives", "dce"),
     *("online-softmax", "split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
@@ -226,7 +230,7 @@ def optimize(
 
 def lowerings() -> dict[str, Lowering]:
     """By opcode, how each op that does not fuse becomes steps."""
-    return calls.LOWERINGS | dict(all_families().lowerings)
+    return calls.LOWERINGS | {"per-example": lower_per_example} | dict(all_families().lowerings)
 
 
 def plan_module(module: Module, context: Context, dumps: Dumps | None = None) -> Plan:

@@ -69,7 +69,7 @@ def test_triangular_solve(dtype, n):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("dtype", "n", "columns"), [(np.float32, 21, 11), (np.float64, 3, 1)])
+@pytest.mark.parametrize(("dtype", "n", "columns"), [(np.float32, 37, 11), (np.float64, 3, 1)])
 def test_the_kernels_for_blocks_read_only_what_they_should(dtype, n, columns, target):
     def function(a, b):
         factor = lax.linalg.cholesky(a, symmetrize_input=False)

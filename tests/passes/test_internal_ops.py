@@ -64,8 +64,9 @@ CASES = {
     "depthwise": ("planned-convolution", convolution(16), normal(2, 9, 8, 16), normal(3, 3, 1, 16)),
     "cholesky": ("cholesky-panels", jnp.linalg.cholesky, positive_definite(70)),
     "tall lu": ("lu-panels", lax.linalg.lu, normal(2, 50, 40)),
-    "wide lu": ("lu-panels", lax.linalg.lu, normal(2, 20, 40)),
+    "wide lu": ("lu-panels", lax.linalg.lu, normal(2, 36, 50)),
     "solve": ("solve-panels", jax.scipy.linalg.solve_triangular, positive_definite(70), normal(2, 70, 5)),
+    "small": ("per-example", jnp.linalg.solve, positive_definite(4), normal(2, 4, 3)),
     "fft": ("fft-lines", lambda x: jnp.fft.fft(x).imag, normal(256, 64)),
 }
 

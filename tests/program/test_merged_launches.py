@@ -69,9 +69,9 @@ def test_one_window_goes_into_an_argument_as_it_is_copied(at, target):
     assert_matches_xla(function, X, Y[0], np.int32(at), target=target)
 
 
-def planned(function, *args):
+def planned(function, *args, **options):
     module = frontend.parse(jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",)).as_text())
-    return Compilation(module, parse_target("gfx942"), Options(libraries=False)).plan
+    return Compilation(module, parse_target("gfx942"), Options(libraries=False, **options)).plan
 
 
 def specs(plan):
@@ -109,11 +109,11 @@ def repeated_sort(a, v):
 @pytest.mark.parametrize("function", [repeated_solve, repeated_cholesky, repeated_sort, power_iteration])
 def test_a_persistent_kernel_holds_kernels_that_are_not_fused(function, target):
     args = X[0, :16, :16], Y[0, 0, :16]
-    plan = planned(function, *args)
+    plan = planned(function, *args, disable_passes=frozenset(["per-example"]))
     [persistent] = [spec for spec in specs(plan) if isinstance(spec, CompositeKernel)]
     assert isinstance(persistent.root, Repeat) and not any(step.plans for step in plan.steps)
     assert not all(isinstance(kernel, FusedKernel) for kernel in persistent.kernels)
-    assert_matches_xla(function, *args, target=target)
+    assert_matches_xla(function, *args, target=target, disable_passes=["per-example"])
 
 
 def test_equal_launches_share_their_code():

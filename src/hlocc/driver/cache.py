@@ -43,7 +43,11 @@ def make_names_distinct(module: Module) -> None:
 
 
 def _instructions(module: Module) -> list[Instruction]:
-    return [inst for computation in reversed(module.computations()) for inst in computation.instructions]
+    return [
+        inst
+        for computation in reversed(module.computations(sealed=True))
+        for inst in computation.instructions
+    ]
 
 
 def _labels(module: Module) -> list[tuple[str, str]]:
@@ -123,7 +127,7 @@ class ProgramCache:
 
 def _digest(module: Module) -> str:
     """A digest of all of a module but its names and locations."""
-    computations = module.computations()
+    computations = module.computations(sealed=True)
     digest = hashlib.sha256(
         repr(
             (

@@ -64,7 +64,7 @@ def as_lane_loop(
     if not all(map(_is_plain, instructions)):
         return None
     changing = [n for n, (old, new) in enumerate(zip(body.parameters, body.results)) if old is not new]
-    updates = _slice_updates(op, changing)
+    updates = slice_updates(op, changing)
     carried = [n for n in changing if n not in updates]
     shapes = [body.parameters[n].dims for n in carried] + [u[0].operands[1].dims for u in updates.values()]
     for lanes in _candidates(shapes):
@@ -85,7 +85,7 @@ def _is_plain(inst: Instruction) -> bool:
     return inst.opcode in others or has_index_map(inst)
 
 
-def _slice_updates(loop: ops.Loop, changing: list[int]) -> dict[int, list[Instruction]]:
+def slice_updates(loop: ops.Loop, changing: list[int]) -> dict[int, list[Instruction]]:
     """The state that is written in slices and never read, as the outputs of a scan are, with its updates."""
     condition, body = loop.condition, loop.body
     users, tests = users_of(body), users_of(condition)

@@ -11,6 +11,7 @@ from hlocc.ir.match import combiner_opcode, identity_of
 from hlocc.ir.shape import other_axes
 from hlocc.loops import index as ix
 from hlocc.loops.elements import (
+    Coordinates,
     Elements,
     Guard,
     kept_minor_size,
@@ -137,14 +138,20 @@ def _reads_across_results(e: Elements, inst: Instruction, size: int) -> bool:
 
 
 def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[Store]:
+    values = reduction_results(e, inst, ix.split(flat, inst.shape.leaves()[0].dims), steps)
+    return [Store(number, flat, value) for number, value in enumerate(values)]
+
+
+def reduction_results(e: Elements, inst: Instruction, at: Coordinates, steps: int) -> list[int]:
+    """The nodes of one element of each result, by way of a `reduce` node."""
     results, combiner = inst.shape.leaves(), inst.op_as(ops.Reduction).to_apply
-    values = e.reduced_inputs(inst, ix.split(flat, results[0].dims), ix.variable(STEP, steps), None)
+    values = e.reduced_inputs(inst, at, ix.variable(STEP, steps), None)
     inits = [e.element(init, ix.ZERO) for init in inst.operands[len(results) :]]
     opcode = combiner_opcode(combiner)
     if opcode is None:
         values = [e.converted(value, result.dtype) for value, result in zip(values, results)]
         total = e.node("reduce", dtypes.TUPLE, *values, *inits, attr=Reducer(scalar_function(combiner)))
-        return [Store(n, flat, e.node("result", r.dtype, total, attr=n)) for n, r in enumerate(results)]
+        return [e.node("result", r.dtype, total, attr=n) for n, r in enumerate(results)]
     # Partial results start from the identity, so that the initial value counts once.
     dtype = dtypes.F32 if results[0].dtype in (dtypes.F16, dtypes.BF16) else results[0].dtype
     identity = e.constant(identity_of(opcode, dtype), dtype)
@@ -154,7 +161,7 @@ def _reduction(e: Elements, inst: Instruction, flat: Index, steps: int) -> list[
     total = e.node("result", dtype, total, attr=0)
     if inits[0] != e.constant(identity_of(opcode, results[0].dtype), results[0].dtype):
         total = e.node(opcode, dtype, e.converted(inits[0], dtype), total)
-    return [Store(0, flat, e.converted(total, results[0].dtype))]
+    return [e.converted(total, results[0].dtype)]
 
 
 @lru_cache
@@ -171,10 +178,15 @@ def _update_slice(e: Elements, inst: Instruction) -> tuple[int, list[Store]]:
 
 
 def _scatter(e: Elements, inst: Instruction) -> tuple[int, list[Store]]:
-    """The updates of one operand. As in XLA, a window that is partly outside is dropped whole."""
+    update = inst.operands[2]
+    at = ix.split(ix.variable(OUTPUT, update.shape.size), update.dims)
+    return update.shape.size, [scatter_target(e, inst, at)[1]]
+
+
+def scatter_target(e: Elements, inst: Instruction, at: Coordinates) -> tuple[list[Index], Store]:
+    """Where one update of one operand goes, and its store. As in XLA, a window that is partly outside is dropped."""
     (x, indices, update), op = inst.operands, inst.op_as(ops.Scatter)
-    flat = ix.variable(OUTPUT, update.shape.size)
-    at, window_axes = ix.split(flat, update.dims), op.update_window_dims
+    window_axes = op.update_window_dims
     batch = [at[axis] for axis in other_axes(len(at), window_axes)]
     paired, vector_axis = op.input_batching_dims, op.index_vector_dim
     place = paired_coordinates(paired, op.scatter_indices_batching_dims, vector_axis, batch)
@@ -186,11 +198,11 @@ def _scatter(e: Elements, inst: Instruction) -> tuple[int, list[Store]]:
         highest = x.dims[axis] - (update.dims[kept[axis]] if axis in kept else 1)
         place[axis] = place.get(axis, ix.ZERO).plus(e.clamped(start, highest))
         guard = e.both(guard, _at_most(e, start, highest))
-    target = ix.join([place.get(axis, ix.ZERO) for axis in range(x.shape.rank)], x.dims)
+    target = [place.get(axis, ix.ZERO) for axis in range(x.shape.rank)]
     overwrites = op.to_apply.root is op.to_apply.parameters[1]
     combiner = None if overwrites else scalar_function(op.to_apply)
-    value = e.converted(e.element(update, flat), inst.dtype)
-    return update.shape.size, [Store(0, target, value, guard, combiner, not op.unique_indices)]
+    value = e.converted(e.at(update, at), inst.dtype)
+    return target, Store(0, ix.join(target, x.dims), value, guard, combiner, not op.unique_indices)
 
 
 def _at_most(e: Elements, start: int, highest: int) -> int:

@@ -151,25 +151,25 @@ class Module:
     # What passes did or could not do, for `hlocc inspect`.
     notes: list[tuple[Location | None, str]] = field(default_factory=list)
 
-    def computations(self) -> list[Computation]:
-        """Returns every computation that the entry reaches, callees first."""
+    def computations(self, *, sealed: bool = False) -> list[Computation]:
+        """Returns the computations that the entry reaches, callees first. `sealed` adds those within sealed ops."""
         order: list[Computation] = []
         seen = {self.entry}
-        stack = [(self.entry, callees_of(self.entry))]
+        stack = [(self.entry, callees_of(self.entry, sealed=sealed))]
         while stack:
             callee = next(stack[-1][1], None)
             if callee is None:
                 order.append(stack.pop()[0])
             elif callee not in seen:
                 seen.add(callee)
-                stack.append((callee, callees_of(callee)))
+                stack.append((callee, callees_of(callee, sealed=sealed)))
         return order
 
 
-def callees_of(computation: Computation) -> Iterator[Computation]:
+def callees_of(computation: Computation, *, sealed: bool = False) -> Iterator[Computation]:
     """Returns the computations that the instructions call, some of them more than once."""
     calling = {id(inst.op): inst.op for inst in computation.instructions if inst.may_call}
-    return iter([callee for op in calling.values() for callee in op.called()])
+    return iter([callee for op in calling.values() if sealed or not op.is_sealed for callee in op.called()])
 
 
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:

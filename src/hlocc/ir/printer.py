@@ -25,7 +25,7 @@ def print_module(module: Module, *, locations: bool = False, large_constants: bo
         header.append(f"input_output_alias={{ {', '.join(_aliases(module))} }}")
     counts = {"replica_count": module.replicas, "num_partitions": module.partitions}
     header += [f"{key}={count}" for key, count in counts.items() if count != 1]
-    bodies = [printer.computation(each) for each in module.computations()]
+    bodies = [printer.computation(each) for each in module.computations(sealed=True)]
     bodies[-1] = f"ENTRY {bodies[-1]}"
     return "\n\n".join([", ".join(header), *bodies]) + "\n"
 

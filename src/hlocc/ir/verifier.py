@@ -19,7 +19,7 @@ def verify(module: Module, *, core: bool = False) -> None:
 
     With `core`, the module may hold only what is left after `expand`.
     """
-    for computation in module.computations():
+    for computation in module.computations(sealed=True):
         defined: set[Instruction] = set()
         for inst in computation.instructions:
             try:

@@ -7,7 +7,7 @@ says which values must be rounded.
 from hlocc.ir import dtypes
 from hlocc.loops.scalar import ROUNDED_PRODUCT, SUMMED_PRODUCT, Node, Nodes
 
-_EXACT_OPS = ("load", "constant", "round", "convert", "reinterpret", "state")
+_EXACT_OPS = ("load", "local", "constant", "round", "convert", "reinterpret", "state")
 
 
 def rounded(nodes: Nodes, value: int) -> int:

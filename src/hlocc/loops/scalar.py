@@ -36,6 +36,7 @@ class Node(NamedTuple):
       index     the value of `index`
       within    whether 0 <= index < `limit`
       load      element `index` of a `buffer`; where the optional argument is false, anything
+      local     in a per-example kernel, element `index` of the slot that `buffer` numbers
       round     a bf16 value, which may carry the precision of f32, as it would be stored
       multiply-add, multiply-subtract, negated-multiply-add   the FMAs a * b + c, a * b - c and c - a * b
       reduce    of N values, from N initial values, by a `reducer`
@@ -80,7 +81,7 @@ class Node(NamedTuple):
 
     @property
     def buffer(self) -> int:
-        return self._integer("load")
+        return self._integer("load", "local")
 
     @property
     def max_trips(self) -> int:

@@ -30,10 +30,14 @@ def is_marked_rounded(inst: Instruction) -> bool:
 
 def mark_rounded_values(module: Module) -> None:
     for computation in module.computations():
-        mark_rounded(_shared_values(computation))
-        for inst in computation.instructions:
-            if isinstance(inst.op, ops.Loop) and inst.op.trip_count is None:
-                mark_rounded(_copies_of_condition(inst.op.condition, inst.op.body))
+        mark_rounded_in(computation)
+
+
+def mark_rounded_in(computation: Computation) -> None:
+    mark_rounded(_shared_values(computation))
+    for inst in computation.instructions:
+        if isinstance(inst.op, ops.Loop) and inst.op.trip_count is None:
+            mark_rounded(_copies_of_condition(inst.op.condition, inst.op.body))
 
 
 def mark_rounded(values: Iterable[Instruction]) -> None:

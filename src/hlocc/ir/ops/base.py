@@ -43,6 +43,7 @@ class Op:
     is_movement: ClassVar[bool] = False  # each element is a copy of one of an operand's
     is_layout: ClassVar[bool] = False  # a movement of one operand, whose index map the attributes fix
     is_collective: ClassVar[bool] = False  # it exchanges data with other devices
+    is_sealed: ClassVar[bool] = False  # what it calls is final, and passes do not see it
     takes_tuples: ClassVar[bool] = False  # its operands may be tuples or tokens
 
     def infer(self, operands: Shapes, declared: Shape) -> Shape:

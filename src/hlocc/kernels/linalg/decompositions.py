@@ -1,4 +1,4 @@
-"""QR, LU and tridiagonal systems, as kernels or as loops over whole-matrix updates. Leading axes are a batch."""
+"""LU and tridiagonal systems, as kernels or as loops over whole-matrix updates. Leading axes are a batch."""
 
 import numpy as np
 
@@ -6,7 +6,6 @@ from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import (
     Array,
     concatenate,
-    copysign,
     for_loop,
     full,
     iota,
@@ -14,19 +13,12 @@ from hlocc.ir.array import (
     make,
     operands_of,
     pack,
-    sqrt,
     unpack,
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg.matrices import columns_of, identity, largest, rows_of, squared
+from hlocc.kernels.linalg.matrices import columns_of, rows_of
 from hlocc.kernels.linalg.triangular import PANEL, in_panels, require_panels
-
-
-def _reflected(x: Array, j: Array, column: Array, tau: Array) -> Array:
-    """(1 - tau v v*) x, where v is one in row j, zero above, and `column` below."""
-    v = where(rows_of(x) > j, column, rows_of(x).eq(j).astype(x.dtype))
-    return x - v * (tau * (v.conj() * x).sum(-2, keepdims=True))
 
 
 def qr(a: Array) -> list[Array]:
@@ -35,41 +27,6 @@ def qr(a: Array) -> list[Array]:
 
 def householder_product(a: Array, taus: Array) -> Array:
     return make(ops.HouseholderProduct(), a, taus)
-
-
-def qr_by_columns(a: Array) -> list[Array]:
-    count = min(a.dims[-2:])
-    taus = full([*a.dims[:-2], count], 0, a.dtype)
-
-    def step(j: Array, a: Array, taus: Array) -> list[Array]:
-        column = where(rows_of(a) >= j, a.at(-1, j), 0)
-        # What is left of a matrix of low rank shrinks into denormals, which have too few bits for a reflector.
-        scale = largest(column, -2).astype(a.dtype)
-        column = column / scale
-        head, squares = column.at(-2, j), squared(column)
-        tail = where(rows_of(a) > j, squares, 0).sum(-2, keepdims=True)
-        done = tail.eq(0) & head.imag.eq(0)
-        beta = (-copysign(sqrt(squares.at(-2, j) + tail), head.real)).astype(a.dtype)
-        tau, v = where(done, 0, (beta - head) / beta), where(done, 0, column / (head - beta))
-        packed = where(rows_of(a) > j, v, where(rows_of(a).eq(j) & ~done, beta * scale, a.at(-1, j)))
-        a = where(columns_of(a) > j, _reflected(a, j, v, tau.conj()), where(columns_of(a).eq(j), packed, a))
-        return [a, taus.updated(-1, j, tau[..., 0])]
-
-    return for_loop(count, step, [a, taus]) if a.size else [a, taus]
-
-
-def product_by_columns(a: Array, taus: Array) -> Array:
-    return reflect_by_columns(a, taus, identity(a), adjoint=False)
-
-
-def reflect_by_columns(a: Array, taus: Array, c: Array, adjoint: bool) -> Array:
-    count = taus.dims[-1]
-
-    def step(i: Array, c: Array, a: Array, taus: Array) -> list[Array]:
-        j = i if adjoint else count - 1 - i
-        return [_reflected(c, j, a.at(-1, j), taus.at(-1, j)[..., None]), a, taus]
-
-    return for_loop(count, step, [c, a, taus.conj() if adjoint else taus])[0] if taus.size else c
 
 
 def _exchanged(x: Array, j: Array, other: Array) -> Array:

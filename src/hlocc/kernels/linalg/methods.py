@@ -12,8 +12,7 @@ from hlocc.kernels.linalg import (
     decompositions,
     host,
     householder,
-    in_registers,
-    jacobi,
+    small,
     spectral,
     triangular,
     vendor,
@@ -23,31 +22,20 @@ from hlocc.passes.context import Context
 
 Method = Callable[..., Sequence[Array] | None]
 
-
-def _svd_by_jacobi(op: ops.Svd, context: Context, a: Array) -> list[Array]:
-    results = jacobi.svd(a, complete=op.factors == "complete")
-    return results[:1] if op.factors == "none" else results
-
-
 # Best first. A `cholesky` or `triangular-solve` that no method takes is one that has a kernel as it is.
 METHODS: dict[str, tuple[Method, ...]] = {
-    "cholesky": (vendor.cholesky, triangular.cholesky),
-    "triangular-solve": (vendor.solve, triangular.solve),
-    "lu": (vendor.lu, lambda op, context, a: decompositions.lu_by_panels(a)),
-    "qr": (in_registers.qr, vendor.qr, householder.qr),
+    "cholesky": (small.cholesky, vendor.cholesky, triangular.cholesky),
+    "triangular-solve": (small.solve, vendor.solve, triangular.solve),
+    "lu": (small.lu, vendor.lu, lambda op, context, a: decompositions.lu_by_panels(a)),
+    "qr": (small.qr, vendor.qr, householder.qr),
     "householder-product": (
-        in_registers.householder_product,
+        small.householder_product,
         vendor.householder_product,
         householder.householder_product,
     ),
-    "reflect": (householder.reflect,),
-    "eigh": (
-        vendor.eigh,
-        host.eigh,
-        spectral.eigh,
-        lambda op, context, a: jacobi.eigh(a, op.lower, op.ascending),
-    ),
-    "svd": (host.svd, spectral.svd, _svd_by_jacobi),
+    "reflect": (small.reflect, householder.reflect),
+    "eigh": (small.eigh, vendor.eigh, host.eigh, spectral.eigh),
+    "svd": (small.svd, host.svd, spectral.svd),
 }
 
 

@@ -29,15 +29,12 @@ from hlocc.kernels.linalg.matrices import (
 from hlocc.kernels.linalg.secular import eigh_tridiagonal
 from hlocc.passes.context import Context
 
-_MIN_SIZE = 33  # below it, Jacobi's method does better
 _MAX_LAST_STAGE_BYTES = 4 << 20  # a pass over so few takes no longer than its launch
 _STAGE_ALIGNMENT = 64
 
 
-def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array] | None:
+def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array]:
     n = a.dims[-1]
-    if n < _MIN_SIZE:
-        return None
     a, is_finite = finite_part(hermitian(a, op.lower))
     scale = largest(a, -2, -1)
     reflectors, taus, middle, beside = _tridiagonalize(a / scale.astype(a.dtype))
@@ -127,10 +124,8 @@ def _updated(a: Array, v: Array, w: Array) -> Array:
     return a - (v.mT * w.conj() + w.mT * v.conj())
 
 
-def svd(op: ops.Svd, context: Context, a: Array) -> list[Array] | None:
+def svd(op: ops.Svd, context: Context, a: Array) -> list[Array]:
     m, n = a.dims[-2:]
-    if min(m, n) < _MIN_SIZE:
-        return None
     if m < n:
         values, *factors = unpack(make(op, a.mT))
         return [values, *(x.mT for x in reversed(factors))]
@@ -146,7 +141,7 @@ def _of_tall(op: ops.Svd, a: Array) -> list[Array]:
     m, n = a.dims[-2:]
     packed, taus = unpack(make(ops.Qr(), a))
     r = packed[..., :n, :]
-    values, u, vt = _of_square(where(rows_of(r) <= columns_of(r), r, 0))
+    values, u, vt = unpack(make(ops.Svd("reduced"), where(rows_of(r) <= columns_of(r), r, 0)))
     u = u.pad([0, 0], [m - n, m - n if op.factors == "complete" else 0])
     return [values, make(ops.Reflect(), packed, taus, where(columns_of(u) < n, u, identity(u))), vt]
 

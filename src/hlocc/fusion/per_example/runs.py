@@ -1,0 +1,36 @@
+"""Splits a loop that may never end into runs of some trips, since the host sees Ctrl-C only between kernels."""
+
+from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir.array import Array, full, make, operands_of, pack, trace, unpack
+from hlocc.ir.rewrite import instantiate
+
+
+def has_limit(loop: ops.Loop) -> bool:
+    """Whether it counts its trips, as a solver with a largest number of steps does."""
+    tests = (x for x in loop.condition.instructions if isinstance(x.op, ops.Compare))
+    orders = (x for x in tests if x.op_as(ops.Compare).direction not in ("EQ", "NE"))
+    return loop.trip_count is not None or any(x.operands[0].dtype.is_integer for x in orders)
+
+
+def in_runs(inst: Instruction, trips: int) -> Instruction:
+    """A loop with the same condition, whose body is a loop with a limit."""
+    loop, shapes = inst.op_as(ops.Loop), [x.shape for x in inst.operands]
+    counted = [Shape(dtypes.S32), *shapes]
+
+    def goes_on(*state: Array) -> Array:
+        return Array(instantiate(loop.condition, [x.inst for x in state]))
+
+    def step(count: Array, *state: Array) -> Array:
+        results = instantiate(loop.body, [x.inst for x in state]).operands
+        return pack([count + 1, *map(Array, results)])
+
+    def run(*state: Array) -> Array:
+        condition = trace("condition", counted, lambda count, *state: goes_on(*state) & (count < trips))
+        limited = make(ops.Loop(condition, trace("body", counted, step)), full((), 0, dtypes.S32), *state)
+        limited.inst.name, limited.inst.location = inst.name, inst.location
+        changes = (old is not new for old, new in zip(loop.body.parameters, loop.body.results))
+        return pack(
+            [new if changed else old for new, old, changed in zip(unpack(limited)[1:], state, changes)]
+        )
+
+    return make(ops.Loop(loop.condition, trace("run", shapes, run)), *operands_of(inst)).inst

@@ -1,0 +1,141 @@
+"""The threads that work on one example, and the arrays that they share.
+
+On the CPU a team is one thread, and each value is a vector with a lane for each of several examples.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hlocc.dsl import (
+    Combine,
+    Condition,
+    Integer,
+    KernelBuilder,
+    Ref,
+    Value,
+    any_lane,
+    linear,
+    minimum,
+    reduce_wave,
+    register_type,
+    vector,
+)
+from hlocc.intmath import next_power_of_two, round_down
+from hlocc.ir.dtypes import U32
+
+MIN_SHARED_TERMS = 9  # of a sum that is worth the shuffles that sharing it takes
+_MAX_UNROLLED_STEPS = 3
+_MAX_UNROLLED_COST = 64
+_MAX_CHUNK, _MAX_CHUNK_COST = 8, 32
+_TYPICAL_COST = 8
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` neighbouring threads of a wave, among which this one is number `member`.
+
+    All teams of a wave must reach each `sync`, `reduce` and `anywhere` together. One that is not `active` does
+    so too, but has no indices of its own.
+    """
+
+    k: KernelBuilder
+    size: int = 1
+    member: Integer = 0
+    active: Condition = True
+
+    @property
+    def is_first(self) -> Condition:
+        return self.active & (self.member == 0)
+
+    def sync(self) -> None:
+        """Shows each thread what the others wrote."""
+        if self.size > 1:
+            self.k.wave_barrier()
+
+    def reduce(self, values: Sequence[Value], combine: Combine) -> list[Value]:
+        return reduce_wave(self.k, values, combine, self.size)
+
+    def anywhere(self, condition: Value) -> Value:
+        """Whether a condition holds for some example of the wave or vector, whose loops must end together."""
+        return self.k.ballot(condition) != 0 if self.k.target.is_gpu else any_lane(condition)
+
+    def steps(self, count: int) -> Iterator[Integer]:
+        """A loop that every thread runs."""
+        if count <= _MAX_UNROLLED_STEPS:
+            yield from range(count)
+        else:
+            with self.k.range(count) as step:
+                yield step
+
+    def each(self, start: Integer, stop: Integer, cost: int = _TYPICAL_COST) -> Iterator[Integer]:
+        """A loop whose indices are dealt out to the threads. It is unrolled as far as the body's `cost` allows."""
+        k, size = self.k, self.size
+        with k.when(self.active):
+            if isinstance(start, Value) or isinstance(stop, Value):
+                with k.range(k.constant(start) + self.member, stop, size) as index:
+                    yield index
+                return
+            own, (rounds, rest) = self.member + start, divmod(max(stop - start, 0), size)
+            chunk = min(max(_MAX_CHUNK_COST // cost, 1), _MAX_CHUNK)
+            looped = 0 if rounds == 1 or rounds * cost <= _MAX_UNROLLED_COST else round_down(rounds, chunk)
+            if looped:
+                with k.range(0, looped * size, chunk * size) as first:
+                    yield from (first + own + n * size for n in range(chunk))
+            yield from (own + n * size for n in range(looped, rounds))
+            if rest:
+                with k.when(self.member < rest):
+                    yield own + rounds * size
+
+    def deal(self, start: Integer, stop: int, terms: int) -> Iterator[tuple[Integer, "Team"]]:
+        """Deals out items of up to so many `terms` of work, each to as many threads as there are to spare."""
+        size = min(self.size // next_power_of_two(stop), next_power_of_two(terms))
+        if size <= 1 or terms < MIN_SHARED_TERMS:
+            cost = _TYPICAL_COST * terms
+            yield from ((item, Team(self.k)) for item in self.each(start, stop, cost))
+            return
+        item = self.k.constant(self.member) // size
+        yield minimum(item, stop - 1), Team(self.k, size, self.member % size, (item >= start) & (item < stop))
+
+
+@dataclass(frozen=True)
+class LocalArray:
+    """One example's array. On the CPU the `lanes` examples of a vector lie side by side in each element."""
+
+    memory: Ref
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    lanes: int
+
+    def constant(self, number: float) -> Value:
+        """A value like its elements."""
+        return Value(self.memory.writer, "poison", register_type(self.memory.dtype), self.lanes).like(number)
+
+    def part(self, leading: Sequence[Integer]) -> "LocalArray":
+        """The array at these indices along its first axes."""
+        count = len(leading)
+        memory = self.memory.at(linear(leading, self.strides[:count], U32) * self.lanes)
+        return replace(self, memory=memory, dims=self.dims[count:], strides=self.strides[count:])
+
+    def __getitem__(self, indices: Integer | tuple[Integer, ...]) -> Value:
+        return self.load(self._offset(indices))
+
+    def __setitem__(self, indices: Integer | tuple[Integer, ...], value: Value) -> None:
+        self.store(self._offset(indices), value)
+
+    def _offset(self, indices: Integer | tuple[Integer, ...]) -> Integer:
+        return linear(indices if isinstance(indices, tuple) else (indices,), self.strides, U32)
+
+    def load(self, offset: Integer) -> Value:
+        if isinstance(offset, Value) and offset.lanes > 1:
+            return vector([self.memory[place] for place in self._in_each_lane(offset)])
+        return self.memory.vectors(self.lanes, aligned=True)[offset * self.lanes]
+
+    def store(self, offset: Integer, value: Value) -> None:
+        if isinstance(offset, Value) and offset.lanes > 1:
+            for lane, place in enumerate(self._in_each_lane(offset)):
+                self.memory[place] = value[lane]
+        else:
+            self.memory.vectors(self.lanes, aligned=True)[offset * self.lanes] = value
+
+    def _in_each_lane(self, offsets: Value) -> list[Value]:
+        return [offset * self.lanes + lane % self.lanes for lane, offset in enumerate(offsets)]

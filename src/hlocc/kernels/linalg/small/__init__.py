@@ -1,0 +1,94 @@
+"""The methods for small matrices. Each matrix gets a team of threads or a lane, in a per-example kernel."""
+
+from math import prod
+
+from hlocc.fusion.per_example.kernel import MAX_EXAMPLE_BYTES
+from hlocc.ir import ops
+from hlocc.ir.array import Array, where
+from hlocc.kernels.linalg.matrices import columns_of, identity, nan_unless, rows_of
+from hlocc.kernels.linalg.small import jacobi
+from hlocc.kernels.linalg.small.elimination import SmallCholesky, SmallLu, SmallSolve
+from hlocc.kernels.linalg.small.householder import SmallQr, SmallReflect
+from hlocc.kernels.linalg.small.op import call
+from hlocc.passes.context import Context
+
+OPCODES = tuple(
+    op.opcode for op in (SmallCholesky, SmallLu, SmallSolve, SmallQr, SmallReflect, jacobi.JacobiSweeps)
+)
+
+_MAX_SIDE = 32  # the shorter one
+_MAX_SIDE_IN_LARGE_BATCH, _LARGE_BATCH = 64, 256
+_MAX_SIDE_WITHOUT_LANES, _MIN_LANES = 12, 4  # on the CPU, where other kernels are vectorized along a row
+_VECTORS = 2  # that an op keeps beside its matrices, such as the pivots
+
+
+def _fits(a: Array, context: Context, *others: tuple[int, int]) -> bool:
+    """Whether a team can take a matrix, and hold matrices of these `others` sizes beside it."""
+    fills_gpu = context.target.is_gpu and prod(a.dims[:-2]) >= _LARGE_BATCH
+    side = _MAX_SIDE_IN_LARGE_BATCH if fills_gpu else _MAX_SIDE
+    sizes = [(a.dims[-2], a.dims[-1]), *others]
+    elements = sum((rows + 1) * (columns + 1) for rows, columns in sizes) + _VECTORS * max(a.dims[-2:])
+    return min(a.dims[-2:]) <= side and elements * a.dtype.itemsize <= MAX_EXAMPLE_BYTES
+
+
+def _eliminates(a: Array, context: Context, *others: tuple[int, int]) -> bool:
+    """Whether a team does better than the kernels for one real matrix."""
+    has_lanes = context.target.is_gpu or prod(a.dims[:-2]) >= _MIN_LANES
+    return _fits(a, context, *others) and (
+        has_lanes or a.dtype.is_complex or a.dims[-1] <= _MAX_SIDE_WITHOUT_LANES
+    )
+
+
+def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None:
+    if not _eliminates(a, context):
+        return None
+    [factor] = call(SmallCholesky, a if op.lower else a.mT)
+    # As in XLA, a matrix that is not positive definite gives NaN throughout.
+    factor = nan_unless(factor[..., -1, -1].real > 0, where(rows_of(a) >= columns_of(a), factor, 0))
+    return [factor if op.lower else factor.mT]
+
+
+def solve(op: ops.TriangularSolve, context: Context, a: Array, b: Array) -> list[Array] | None:
+    b = b if op.left_side else b.mT
+    if b.dims[-1] > _MAX_SIDE_IN_LARGE_BATCH or not _eliminates(a, context, (b.dims[-2], b.dims[-1])):
+        return None
+    # x a = b is a' x' = b', and an upper triangle read backwards is a lower one.
+    transposed = (op.transpose_a != "NO_TRANSPOSE") == op.left_side
+    a = a.conj() if op.transpose_a == "ADJOINT" else a
+    a, backwards = a.mT if transposed else a, op.lower == transposed
+    a, b = (a.flip(-2, -1), b.flip(-2)) if backwards else (a, b)
+    [x] = call(SmallSolve, b, a, unit_diagonal=op.unit_diagonal)
+    x = x.flip(-2) if backwards else x
+    return [x if op.left_side else x.mT]
+
+
+def lu(op: ops.Lu, context: Context, a: Array) -> list[Array] | None:
+    return call(SmallLu, a) if _eliminates(a, context) else None
+
+
+def qr(op: ops.Qr, context: Context, a: Array) -> list[Array] | None:
+    return call(SmallQr, a) if _fits(a, context) else None
+
+
+def householder_product(
+    op: ops.HouseholderProduct, context: Context, a: Array, taus: Array
+) -> list[Array] | None:
+    reflectors = a[..., : taus.dims[-1]]
+    if not _fits(reflectors, context, (a.dims[-2], a.dims[-1])):
+        return None
+    return call(SmallReflect, identity(a), reflectors, taus, adjoint=False, is_identity=True)
+
+
+def reflect(op: ops.Reflect, context: Context, a: Array, taus: Array, c: Array) -> list[Array] | None:
+    if not _fits(a, context, (c.dims[-2], c.dims[-1])):
+        return None
+    return call(SmallReflect, c, a, taus, adjoint=op.adjoint, is_identity=False)
+
+
+def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array] | None:
+    return jacobi.eigh(a, op.lower, op.ascending) if _fits(a, context, (a.dims[-1], a.dims[-1])) else None
+
+
+def svd(op: ops.Svd, context: Context, a: Array) -> list[Array] | None:
+    side = min(a.dims[-2:])
+    return jacobi.svd(a, op.factors) if _fits(a, context, (side, side)) else None
