@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hlocc.errors import InvalidProgramError
+from hlocc.frontend import checked
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
 
 UNBOUNDED = "dynamic shapes without a bound"
@@ -46,8 +47,8 @@ def with_sizes(x: Instruction, declared: Shape, sizes: Sequence[Instruction]) ->
     if x.shape != declared or len(sizes) != declared.rank:
         raise InvalidProgramError(f"expected an array like {declared}, and a size for each of its axes")
     for axis in bounded_axes(declared):
-        x = build.make(ops.SetDimensionSize(axis), x, build.convert(sizes[axis], dtypes.S32))
-        x.shape = declared
+        size = build.convert(sizes[axis], dtypes.S32)
+        x = checked.instruction("set-dimension-size", declared, [x, size], {"dimension": axis})
     return x
 
 
