@@ -180,10 +180,14 @@ def test_spellings_that_only_people_write():
     assert [x.tolist() for x in interpret(parse(text, custom_calls=()), [])] == [[0.5, 0.5], [0, 1, 2]]
 
 
-def test_an_unknown_op_with_its_own_syntax_is_named():
-    text = """func.func @main(%a: tensor<4xf32>) -> tensor<4xf32> {
-        %0 = linalg.copy ins(%a : tensor<4xf32>) -> tensor<4xf32>
-        return %0 : tensor<4xf32>
-    }"""
-    with pytest.raises(hlocc.Error, match=r"linalg\.copy .* does not support"):
-        parse(text)
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("linalg.generic ins(%a : tensor<f32>)", "does not support:\n  model:2:3: the op linalg.generic$"),
+        ("stablehlo.twist %a, mode = <a -> b>", "does not support:\n  model:2:3: the op stablehlo.twist$"),
+        ("stablehlo.abs %a, mode = <a -> b>", r"model:2:.* expected an attribute.*\(in stablehlo.abs\)"),
+    ],
+)
+def test_an_op_whose_syntax_cannot_be_read_is_named(line, message):
+    with pytest.raises(hlocc.Error, match=message):
+        parse(f"func.func @main(%a: tensor<f32>) {{\n  %b = {line} : tensor<f32>\n  return }}", "model")

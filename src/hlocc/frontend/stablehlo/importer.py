@@ -39,9 +39,13 @@ class _LocatedError(Exception):
     """Carries an error that already names its place past the operations that enclose it."""
 
 
+def _is_known_op(name: str) -> bool:
+    return name in _STRUCTURE or name in FORMS or is_plain_op(name)
+
+
 def parse_stablehlo(text: str, filename: str, settings: Settings) -> tuple[Module, bool]:
     """Returns the module, and whether it has dynamic shapes."""
-    reader = MlirReader(text, filename)
+    reader = MlirReader(text, filename, _is_known_op)
     top = Operation("builtin.module", 0, regions=[Region([], reader.read_file())])
     while [op.name for op in top.regions[0].operations] == ["builtin.module"]:
         top = top.regions[0].operations[0]
@@ -161,7 +165,7 @@ class _Importer:
                     self.reader.note_out_of_scope(
                         f"the custom call {target}", op.position, self.reader.source(op.location)
                     )
-            elif not (op.name in _STRUCTURE or op.name in FORMS or is_plain_op(op.name)):
+            elif not _is_known_op(op.name):
                 self.reader.note_out_of_scope(
                     f"the op {op.name}", op.position, self.reader.source(op.location)
                 )

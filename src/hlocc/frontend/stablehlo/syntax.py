@@ -1,6 +1,7 @@
 """MLIR's syntax: text to a tree of operations, whatever they mean."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,8 +45,9 @@ class Operation:
 
 
 class MlirReader(AttributeReader):
-    def __init__(self, text: str, filename: str) -> None:
+    def __init__(self, text: str, filename: str, is_known_op: Callable[[str], bool]) -> None:
         super().__init__(text, filename)
+        self._is_known_op = is_known_op
         self._lines: dict[tuple[str, ...], Operation] = {}  # by the text around their operands
 
     def read_file(self) -> list[Operation]:
@@ -165,13 +167,14 @@ class MlirReader(AttributeReader):
             op.bare.append(self.attribute())
 
     def _common_form(self, op: Operation) -> None:
-        """Reads an op that has no reader of its own. Any op may have its own syntax, so a failure names the op."""
+        """Reads an op that has no reader of its own. One that is unknown may have any syntax, so reading ends there."""
         try:
             self._pretty_form(op)
         except ParseError as error:
-            raise ParseError(
-                f"{error}\nEither {op.name} is malformed, or hlocc does not support that op"
-            ) from None
+            if not self._is_known_op(op.name):
+                self.note_out_of_scope(f"the op {op.name}", op.position)
+                self.refuse_out_of_scope()
+            raise ParseError(f"{error} (in {op.name})") from None
 
     def _pretty_form(self, op: Operation) -> None:
         """Reads the form that most ops have: operands and attributes in any order, then the types."""
