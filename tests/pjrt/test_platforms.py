@@ -1,13 +1,22 @@
 """Code that asks which platform it runs on."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
 
+OWN_FACTOR = {"cpu": 1, "sm_": 2, "gfx": 3}[os.environ.get("HLOCC_TARGET", "cpu")[:3]]
+
 
 @pytest.mark.parametrize(
     ("platforms", "expected"),
-    [(["cuda", "cpu", "rocm"], 1), (["cuda", "rocm"], 2), (["cpu"], 1), (["cpu", "hlocc"], 4)],
+    [
+        (["cuda", "cpu", "rocm"], OWN_FACTOR),
+        (["cuda", "rocm"], max(OWN_FACTOR, 2)),
+        (["cpu"], 1),
+        (["cpu", "hlocc"], 4),
+    ],
 )
 def test_an_export_for_other_platforms_runs_with_its_gradient(plugin, platforms, expected):
     def scaled(x):

@@ -39,7 +39,8 @@ def traced(folder, work):
 
 
 def of_devices(planes):
-    return [lines for name, lines in sorted(planes.items()) if name.startswith("/device:")]
+    """JAX's CUDA plugin, if it is installed, has a plane for each GPU too."""
+    return [lines for name, lines in sorted(planes.items()) if name.startswith("/device:") and "Ops" in lines]
 
 
 def op_names(lines):

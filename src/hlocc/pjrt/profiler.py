@@ -89,7 +89,7 @@ def _steps_of(executable: Executable) -> Iterator[tuple[int, _Step]]:
 def _described(program: t.Program, thunk: t.Thunk, places: Sequence[Location]) -> _Step:
     """A fused kernel goes by the name of the last op that it computes."""
     name, named = program.title(thunk), [place for place in reversed(places) if place.op_name]
-    stats = {"hlo_module": program.name, "hlo_op": name}
+    stats = {"hlo_module": program.name}  # with an `hlo_op`, XProf's tables would look for XLA's own module
     if not named:
         return _Step(xspace.Label(name, tuple(stats.items())), (program.name,))
     op_name, all_names = named[0].op_name, list(dict.fromkeys(place.op_name for place in named))
