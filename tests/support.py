@@ -5,14 +5,27 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import hlocc
+from hlocc.targets import missing_cpu_features, parse_target
 
 STORED = Path(__file__).parent / "program" / "stored"  # files that earlier releases wrote
 # One chip of each wave size. They run on the emulator.
 EMULATED = ["gfx942", "gfx1100"]
 # On a machine with a GPU, HLOCC_TEST_TARGETS=sm_90 runs the same tests there.
 TARGETS = os.environ.get("HLOCC_TEST_TARGETS", "").split() or ["cpu", *EMULATED]
+_X86_CPUS = "x86-64", "x86-64-v3", "alderlake", "x86-64-v4", "znver4", "sapphirerapids"
+# This machine's CPU, and with --slow each other kind whose code it can run.
+on_each_cpu = pytest.mark.parametrize(
+    "target",
+    ["cpu"]
+    + [
+        pytest.param(cpu.name, marks=pytest.mark.slow)
+        for cpu in (parse_target(f"cpu:{name}") for name in _X86_CPUS)
+        if not missing_cpu_features(cpu.triple, cpu.features)
+    ],
+)
 
 
 def device_of(target):

@@ -55,6 +55,7 @@ class Model(Struct):
     sizes: Words  # of each allocation
     constant_bytes: int
     features: Words  # of the CPU, as /proc/cpuinfo has them; null-terminated
+    request: Words  # a system call that must grant one of them: its number and two arguments; or null
     libraries: Words  # the driver's file names; null-terminated, and null for the CPU
     symbols: Words  # for each field of `Driver`, a function's name or null
     images: Words
@@ -296,6 +297,8 @@ def _usable_cpus() -> int:
 
 def _check_features() -> int:
     """Checks the CPU's features, since an instruction that it lacks would kill the process."""
+    if MODEL.request and libc.syscall(MODEL.request[0], MODEL.request[1], MODEL.request[2]):
+        return WRONG_DEVICE
     text, file = stack(CPUINFO_BYTES + 1), libc.fopen(address_of(b"/proc/cpuinfo"), address_of(b"r"))
     if not file:
         return OK

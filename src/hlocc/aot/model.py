@@ -10,7 +10,7 @@ from hlocc.program import thunks as t
 from hlocc.runtime import commands, discovery, driver, gpu
 from hlocc.runtime.executor.records import Plan
 from hlocc.runtime.libraries.search import HIP_LIBRARIES
-from hlocc.targets.cpu import linux_feature_names
+from hlocc.targets.cpu import AMX_REQUEST, linux_feature_names
 
 Word = int | elf.Symbol  # a number, or the address of something
 _READ_ONLY, _WRITABLE = 1, 2
@@ -86,6 +86,8 @@ def model_object(program: t.Program, machine: int) -> elf.Object:
         fields |= _gpu_fields(data, program)
     else:
         fields["features"] = data.texts(f" {name} " for name in linux_feature_names(program.features))
+        if "+amx-tile" in program.features:
+            fields["request"] = data.words(AMX_REQUEST)
     model = data.record(entry.Model, fields)._replace(name=symbol_of(entry.MODEL), is_global=True)
     sections = {
         _READ_ONLY: elf.Section(bytes(data.read_only), elf.ALLOC, t.ALIGNMENT, []),

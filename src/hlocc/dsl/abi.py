@@ -50,10 +50,16 @@ class Abi(ABC):
 
 
 class CpuAbi(Abi):
-    """`void name(ptr arguments, i64 begin, i64 end)` runs a range of tasks. Threads run disjoint ranges at once."""
+    """`void name(ptr arguments, i64 begin, i64 end, i64 threads)` runs a range of tasks.
+
+    So many threads run disjoint ranges at once.
+    """
 
     def task_range(self) -> tuple[Value, Value]:
         return Value(self.writer, "%begin", U64), Value(self.writer, "%end", U64)
+
+    def threads(self) -> Value:
+        return Value(self.writer, "%threads", U64)
 
     def pointers(self, parameters: Sequence[Parameter], copies: int, copy: Value) -> list[Pointer]:
         return self._from_table(Pointer("%arguments", GENERIC), GENERIC, len(parameters), copies, copy)
@@ -63,9 +69,8 @@ class CpuAbi(Abi):
 
     def header(self, name: str, threads: int, low_occupancy: bool) -> str:
         # A frame larger than the guard page must touch the stack as it grows.
-        return (
-            f'define void @{name}(ptr %arguments, i64 %begin, i64 %end) nounwind "probe-stack"="inline-asm"'
-        )
+        parameters = "ptr %arguments, i64 %begin, i64 %end, i64 %threads"
+        return f'define void @{name}({parameters}) nounwind "probe-stack"="inline-asm"'
 
 
 class GpuAbi(Abi):

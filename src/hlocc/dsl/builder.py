@@ -160,6 +160,12 @@ class KernelBuilder(ControlFlow):
         self.blocks = tasks
         return self._abi.task_range()
 
+    @property
+    def task_threads(self) -> Value:
+        """How many threads share the tasks of a CPU kernel's launch. It is the same in each of their calls."""
+        assert isinstance(self._abi, CpuAbi)
+        return self._abi.threads()
+
     @contextmanager
     def items(self, count: int, work: int, *, team: int = 1, threads: int = BLOCK) -> Iterator[Value]:
         """Runs the body for each of `count` independent items, and gives the item's number as a u64.

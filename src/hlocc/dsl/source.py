@@ -1,8 +1,8 @@
 """What an emitter hands to the toolchain.
 
 Every kernel takes pointers alone: its step's reads, then its writes, each aligned to 16 bytes or more.
-A GPU kernel takes them as parameters. A CPU kernel is `void name(ptr arguments, i64 begin, i64 end)`: it
-runs tasks `begin` to `end` of `grid[0]`, and any threads may run disjoint ranges at once.
+A GPU kernel takes them as parameters. A CPU kernel is `void name(ptr arguments, i64 begin, i64 end, i64 threads)`:
+it runs tasks `begin` to `end` of `grid[0]`, and so many threads run disjoint ranges at once.
 """
 
 from typing import Any, NamedTuple

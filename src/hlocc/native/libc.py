@@ -55,6 +55,10 @@ def sched_getaffinity(process: int, size: int, mask: int) -> CInt: ...
 
 
 @extern
+def syscall(number: int, first: int, second: int) -> int: ...
+
+
+@extern
 def getenv(name: int) -> int: ...
 
 

@@ -12,7 +12,8 @@ from hlocc.errors import ArtifactError
 from hlocc.program import encoding
 from hlocc.program import thunks as t
 
-FORMAT, VERSION = "hlx", 1
+FORMAT, VERSION = "hlx", 2
+_READABLE_VERSIONS = (1, VERSION)  # a reader of version 1 does not tell CPU kernels the number of threads
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -64,9 +65,9 @@ def read(path: str | os.PathLike[str]) -> list[t.Program]:
             manifest = json.loads(archive.read("manifest.json"))
             if manifest["format"] != FORMAT or not manifest["targets"]:
                 raise ValueError("its manifest is not ours")
-            if manifest["version"] != VERSION:
+            if manifest["version"] not in _READABLE_VERSIONS:
                 raise ArtifactError(
-                    f"{path} has format version {manifest['version']}, and this hlocc reads version {VERSION}; "
+                    f"{path} has format version {manifest['version']}, and this hlocc reads up to {VERSION}; "
                     "upgrade hlocc, or compile the program again"
                 )
             return [_read_program(archive, number) for number in range(len(manifest["targets"]))]

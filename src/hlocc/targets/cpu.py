@@ -1,6 +1,7 @@
 """This machine's CPU, and others by name."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -11,20 +12,26 @@ from pathlib import Path
 from hlocc.errors import UsageError
 from hlocc.targets.target import Target
 
+CACHE_LINE = 64  # bytes
+
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _ICELAKE = (*_V4, "avx512vnni", "avx512vbmi", "avx512vbmi2", "avx512vpopcntdq", "gfni")
+_AMX = ("amx-tile", "amx-bf16", "amx-int8")
 _ARMV8_2 = ("neon", "lse", "fullfp16", "dotprod")
 
 # Names, LLVM's baseline and features. Code uses the listed features alone, so that loading can check them.
 _NAMED = (
     ("x86-64", "x86-64", ()),
     ("x86-64-v2 nehalem", "x86-64-v2", _V2),
-    ("x86-64-v3 haswell broadwell skylake alderlake znver1 znver2 znver3", "x86-64-v3", _V3),
-    ("x86-64-v4 skylake-avx512 cascadelake", "x86-64-v4", _V4),
+    ("x86-64-v3 haswell broadwell skylake znver1 znver2 znver3", "x86-64-v3", _V3),
+    ("alderlake", "x86-64-v3", (*_V3, "avxvnni")),
+    ("x86-64-v4 skylake-avx512", "x86-64-v4", _V4),
+    ("cascadelake", "x86-64-v4", (*_V4, "avx512vnni")),
     ("icelake-server", "x86-64-v4", _ICELAKE),
-    ("znver4 znver5 sapphirerapids", "x86-64-v4", (*_ICELAKE, "avx512bf16")),
+    ("znver4 znver5", "x86-64-v4", (*_ICELAKE, "avx512bf16", "sse4a")),
+    ("sapphirerapids emeraldrapids graniterapids", "x86-64-v4", (*_ICELAKE, "avx512bf16", *_AMX)),
     ("aarch64 arm64 armv8-a cortex-a72", "generic", ("neon",)),
     ("armv8.2-a cortex-a76 neoverse-n1 apple-m1", "generic", _ARMV8_2),
     ("neoverse-v1 neoverse-v2 neoverse-n2", "generic", (*_ARMV8_2, "bf16", "i8mm")),
@@ -36,11 +43,14 @@ _LINUX_NAMES = {
     "sse4_2": "sse4.2",
     "bmi1": "bmi",
     "abm": "lzcnt",
+    **{feature.replace("-", "_"): feature for feature in _AMX},
     "asimd": "neon",
     "atomics": "lse",
     "asimdhp": "fullfp16",
     "asimddp": "dotprod",
 }
+# The system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA). Linux kills a process that uses AMX without it.
+AMX_REQUEST = (158, 0x1023, 18)
 
 
 def cpu_target(name: str) -> Target:
@@ -70,6 +80,16 @@ def _target(name: str, chip: str, features: Sequence[str]) -> Target:
 
 @functools.cache
 def _host_features() -> frozenset[str]:
+    """Those that this process may use. Linux grants AMX to all its threads and forks, or refuses."""
+    features = _listed_features()
+    return features if features.isdisjoint(_AMX) or _request_amx() else features.difference(_AMX)
+
+
+def _request_amx() -> bool:
+    return platform.system() == "Linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0
+
+
+def _listed_features() -> frozenset[str]:
     """Linux tells them in far less time than LLVM takes to load."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:

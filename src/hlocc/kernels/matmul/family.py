@@ -32,7 +32,7 @@ def lower_matmul(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> l
         case Gemv():
             step = b.launch(GemvKernel(op.problems, plan, dequantize), operands, b.results)
         case CpuGemmPlan() | CpuGemvPlan():
-            spec, table = cpu_kernel(p.split(plan.split_k), is_gemv=isinstance(plan, CpuGemvPlan))
+            spec, table = cpu_kernel(p.split(plan.split_k), b.target, is_gemv=isinstance(plan, CpuGemvPlan))
             step = b.launch(spec, [*operands, b.constant(table)], b.results)
         case BlasLt():
             workspace = b.scratch(dtypes.U8, plan.workspace_bytes)

@@ -219,7 +219,7 @@ def _copy(run: r.Run, source: int, destination: int, size: int) -> int:
     return 0
 
 
-def _copy_tasks(job: Words, begin: int, end: int) -> None:
+def _copy_tasks(job: Words, begin: int, end: int, _threads: int) -> None:
     start = begin * COPY_TASK_BYTES
     libc.memcpy(job[1] + start, job[0] + start, min(end * COPY_TASK_BYTES, job[2]) - start)
 

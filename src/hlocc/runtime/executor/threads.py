@@ -37,7 +37,7 @@ class Share(Struct):
 def run_tasks(pool: Pool, function: int, arguments: int, tasks: int) -> None:
     if tasks <= 1 or pool.threads == 1 or not compare_and_swap(pool.is_busy, 0, 1):
         if tasks:
-            call(function, arguments, 0, tasks)
+            call(function, arguments, 0, tasks, 1)
         return
     if not pool.shares:
         _start(pool)
@@ -116,7 +116,7 @@ def _work(pool: Pool, own: int) -> None:
             chunk = (remaining + 2) // 3
             if compare_and_swap(share.remaining, remaining, remaining - chunk):
                 begin = pool.tasks * (number + 1) // pool.participants - remaining
-                call(pool.function, pool.arguments, begin, begin + chunk)
+                call(pool.function, pool.arguments, begin, begin + chunk, pool.participants)
                 done += chunk
             remaining = atomic_load(share.remaining)
         if done and atomic_add(pool.unfinished, -done) == done:

@@ -10,6 +10,10 @@ from hlocc.ir.dtypes import S64, U64
 from hlocc.kernels.matmul.problem import Ragged
 from hlocc.kernels.microkernel import thread_share
 from hlocc.plan.spec import LlvmKernel
+from hlocc.targets import Target
+
+_BLOCKS_PER_THREAD = 4  # with so many, it matters little that some threads get one more
+_USUAL_THREADS = 8
 
 Number = TypeVar("Number", int, Value)
 
@@ -36,10 +40,10 @@ class ProductTable(NamedTuple, Generic[Number]):
     rhs_jump: Number
     run: Number  # of K, within which neither factor jumps
     result_row: Number
-    block_rows: Number
-    row_blocks: Number
+    batches: Number
+    row_blocks: Number  # at least
     column_blocks: Number
-    blocks: Number
+    max_blocks: Number  # that are worth a thread each
     batch_rank: Number
 
 
@@ -80,8 +84,11 @@ class BlockedProduct(LlvmKernel):
     sum_type: DType
     tasks: int
 
-    block_columns: ClassVar[int]
-    max_joined: ClassVar[int]  # neighbouring blocks that one thread was given are done as one
+    max_columns: ClassVar[int]  # of a block
+
+    @abstractmethod
+    def granules(self, target: Target) -> tuple[int, int]:
+        """Blocks start at multiples of these rows and columns."""
 
     @abstractmethod
     def multiply(self, k: KernelBuilder, block: Block) -> None: ...
@@ -90,15 +97,14 @@ class BlockedProduct(LlvmKernel):
         reads = [self.lhs.dtype, self.rhs.dtype, *self.index_types, U64]
         lhs, rhs, *indices, numbers, result = k.arguments(reads, [self.sum_type])
         t = ProductTable(*(numbers[n] for n in range(len(ProductTable._fields))))
-        first, end = thread_share(k, self.tasks, t.blocks)
-        number = k.var(first)
-        with k.while_(lambda: number.value < end):
-            batch, band, column = unravel(number.value, t.row_blocks, t.column_blocks)
-            joined = minimum(minimum(end - number.value, t.column_blocks - column), self.max_joined)
-            i, j = band * t.block_rows, column * self.block_columns
+        granules = self.granules(k.target)
+        down, across = self._cut(k, t, granules)
+        blocks = t.batches * down * across
+        with k.range(*thread_share(k, self.tasks, blocks)) as number:
+            batch, band, column = unravel(number, down, across)
+            (i, i_end), (j, j_end) = map(_part, (t.m, t.n), granules, (band, column), (down, across))
             lhs_start, rhs_start, result_start = self._origins(k, t, numbers.at(len(t)), indices, batch)
-            i_end, terms = minimum(i + t.block_rows, t.m), (t.k.like(0), t.k)
-            columns = minimum(t.n - j, joined * self.block_columns)
+            terms, columns = (t.k.like(0), t.k), j_end - j
             c = result.at(result_start).strided(t.result_row, 1).at(0, j)
             if self.ragged:
                 low, high = (indices[0][batch + n].to(U64) for n in range(2))
@@ -106,7 +112,7 @@ class BlockedProduct(LlvmKernel):
                     terms = low, high
                     _clear(k, c, select(low == high, i, i_end), i_end, columns)
                 else:  # the last group also sees to the rows that are left over
-                    is_last = number.value + t.row_blocks * t.column_blocks >= t.blocks
+                    is_last = batch == t.batches - 1
                     _clear(k, c, select(is_last, maximum(i, high), i_end), i_end, columns)
                     i, i_end = maximum(i, low), minimum(i_end, high)
             with k.when(i < i_end), k.range(*terms, t.run) as term:
@@ -122,7 +128,28 @@ class BlockedProduct(LlvmKernel):
                     is_first=term == terms[0],
                 )
                 self.multiply(k, block)
-            number.value += joined
+
+    def _cut(self, k: KernelBuilder, t: ProductTable[Value], granules: tuple[int, int]) -> list[Value]:
+        """How many blocks lie down and across a matrix: as few as give the threads equal shares.
+
+        Each further block reads a factor again. The tiles, and so the result's bits, do not depend on the cut. Those
+        of ragged groups do, so their cut does not depend on the threads.
+        """
+        threads = t.m.like(_USUAL_THREADS) if self.ragged else k.task_threads
+        down, across = k.var(t.row_blocks), k.var(t.column_blocks)
+        most_down, most_across = map(_granules_in, (t.m, t.n), granules)
+        most = minimum(t.max_blocks, t.batches * most_down * most_across)
+        enough = minimum(most, _BLOCKS_PER_THREAD * threads)
+        with k.loop():
+            blocks = t.batches * down.value * across.value
+            k.leave_unless(blocks < enough)
+            if not self.ragged:  # or else the blocks are unequal anyway
+                k.leave_unless(blocks % threads != 0)
+            is_tall = (t.m * across.value >= t.n * down.value) | (across.value == most_across)
+            by_rows = is_tall & (down.value < most_down)
+            down.value = select(by_rows, down.value + 1, down.value)
+            across.value = select(by_rows, across.value, across.value + 1)
+        return [down.value, across.value]
 
     def _origins(
         self, k: KernelBuilder, t: ProductTable[Value], numbers: Ref, indices: list[Ref], batch: Value
@@ -143,6 +170,16 @@ class BlockedProduct(LlvmKernel):
             for array, place, start in zip(arrays, index_places, starts)
         ]
         return [sum(moves[: len(self.lhs.starts)], lhs), sum(moves[len(self.lhs.starts) :], rhs), result]
+
+
+def _granules_in(size: Value, granule: int) -> Value:
+    return (size + (granule - 1)) // granule
+
+
+def _part(size: Value, granule: int, number: Value, parts: Value) -> tuple[Value, Value]:
+    """The start and end of one of so many nearly equal parts."""
+    start, end = (n * _granules_in(size, granule) // parts * granule for n in (number, number + 1))
+    return start, minimum(end, size)
 
 
 def _clear(k: KernelBuilder, c: Ref, first: Value, end: Value, columns: Value) -> None:

@@ -6,103 +6,95 @@ strips of the left factor, from the first level, over it.
 
 from dataclasses import dataclass
 
-from hlocc.dsl import Integer, KernelBuilder, Ref, Value, minimum, select
-from hlocc.ir import DType
-from hlocc.ir.dtypes import F32, U64
+from hlocc.dsl import KernelBuilder, Ref, Value, minimum, select
+from hlocc.intmath import round_up
 from hlocc.kernels.matmul.cpu.blocks import Block, BlockedProduct
-from hlocc.kernels.microkernel import (
-    PREFETCH_ROWS,
-    TILE_ROWS,
-    Tile,
-    copy_row,
-    load_as,
-    microkernel,
-    pack_panels,
-)
+from hlocc.kernels.matmul.cpu.packing import Words, pack_panels, pack_rows
+from hlocc.kernels.matmul.cpu.units import Unit, choose_unit
+from hlocc.kernels.microkernel import Tile
+from hlocc.targets import Target
+from hlocc.targets.cpu import CACHE_LINE
 
-_SLAB_BYTES = 1024  # of one row of the left factor
-_STRIP_ROWS = 8 * TILE_ROWS  # copied together, so that whole cache lines are used
+_SLAB_BYTES = 1024  # of one packed row of the left factor
+_MIN_STRIP_ROWS = 48  # packed together, so that whole cache lines are used
 
 
 @dataclass(frozen=True)
 class CpuGemm(BlockedProduct):
-    block_columns = 64
-    max_joined = 4
+    tile: Tile
+    is_bf16: bool  # that type holds both factors, and subnormals may count as zero
+
+    max_columns = 256
+
+    def _unit(self, target: Target) -> Unit:
+        return choose_unit(target, self.lhs.dtype, self.rhs.dtype, self.tile, is_bf16=self.is_bf16)
+
+    def granules(self, target: Target) -> tuple[int, int]:
+        unit = self._unit(target)
+        return unit.rows, unit.columns
 
     def multiply(self, k: KernelBuilder, block: Block) -> None:
-        # A slab's sums of 8-bit products are exact in f32, whose multiply-add is one instruction.
-        has_bytes = self.sum_type.is_integer and self.lhs.dtype.itemsize == self.rhs.dtype.itemsize == 1
-        tile = Tile.widest(k.target, F32 if has_bytes else self.sum_type)
-        a, b, c, rows, columns, *_ = block
-        slab = _SLAB_BYTES // tile.dtype.itemsize
-        packed = k.stack(tile.dtype, slab * self.block_columns * self.max_joined)
-        is_panel = (columns == tile.columns) & (b.strides[0] == columns) & (b.strides[1] == 1)
-        is_panel &= b.dtype is tile.dtype and not self.rhs.narrowed
-        with k.range(0, block.depth, slab) as term:
-            depth = minimum(block.depth - term, slab)
+        unit, (a, b, c, rows, columns, *_) = self._unit(k.target), block
+        left, right = unit.formats
+        slab, strip_rows = _SLAB_BYTES // left.word.itemsize, round_up(_MIN_STRIP_ROWS, unit.rows)
+        pitch = slab + CACHE_LINE // left.word.itemsize  # which spreads the rows over the cache's sets
+        strip = k.stack(left.word, strip_rows * pitch).strided(pitch, 1)
+        panels = k.stack(right.word, (slab + unit.extra_words) * self.max_columns)
+        # A factor that has the packed type and order is read where it lies.
+        is_strip = k.constant(a.strides[1], rows.dtype) == 1
+        is_strip &= a.dtype is left.term is left.word and not self.lhs.narrowed
+        is_panel = (columns == unit.columns) & (b.strides[0] == columns) & (b.strides[1] == 1)
+        is_panel &= b.dtype is right.term is right.word and not self.rhs.narrowed
+
+        with unit.ready(k), k.range(0, block.depth, slab * left.terms_per_word) as term:
+            terms = minimum(block.depth - term, slab * left.terms_per_word)
+            words = Words(b.at(term, 0).transposed, self.rhs.narrowed, right, columns, terms)
+            depth = (words.depth.size + (unit.step - 1)) & -unit.step
             with k.when(~is_panel):
-                pack_panels(k, tile, b.at(term, 0), depth, columns, packed, self.rhs.narrowed)
-            panels = packed.unless(is_panel, b.at(term, 0))
-            with k.range(0, rows, _STRIP_ROWS) as i:
-                height = minimum(rows - i, _STRIP_ROWS)
-                strip = _pack_strip(k, tile, a.at(i, term), height, depth, slab, self.lhs.narrowed)
-                is_first = block.is_first & (term == 0)
-                _macrokernel(k, tile, Block(strip, panels, c.at(i, 0), height, columns, depth, is_first))
+                pack_panels(k, words, panels, depth + unit.extra_words, unit.columns)
+            if unit.extra_words:
+                with k.range(0, columns, unit.columns) as j:
+                    unit.finish_panel(k, panels.at(j * (depth + unit.extra_words)), depth)
+            with k.range(0, rows, strip_rows) as i:
+                height = minimum(rows - i, strip_rows)
+                with k.when(~is_strip):
+                    pack_rows(k, Words(a.at(i, term), self.lhs.narrowed, left, height, terms), strip, depth)
+                part = Block(
+                    a=strip.unless(is_strip, a.at(i, term)).strided(select(is_strip, a.strides[0], pitch), 1),
+                    b=panels.unless(is_panel, b.at(term, 0)),
+                    c=c.at(i, 0),
+                    rows=height,
+                    columns=columns,
+                    depth=depth,
+                    is_first=block.is_first & (term == 0),
+                )
+                _macrokernel(k, unit, part)
 
 
-def _pack_strip(
-    k: KernelBuilder, tile: Tile, a: Ref, height: Value, depth: Value, slab: int, narrowed: DType | None
-) -> Ref:
-    """A strip of the left factor in the tile's type, copied unless it has that type and contiguous rows.
+def _macrokernel(k: KernelBuilder, unit: Unit, block: Block) -> None:
+    """Adds to the result, tile by tile, the product of a strip with panels. The first slab overwrites it.
 
-    A copy keeps the strip's orientation. Its lines are the rows if those are contiguous, and else the columns.
+    A tile that overhangs the result goes through the stack.
     """
-    row_stride, column_stride = (k.constant(stride, U64) for stride in a.strides)
-    by_rows, has_type = column_stride == 1, a.dtype is tile.dtype and not narrowed
-    pitch = select(by_rows, k.constant(slab, U64), _STRIP_ROWS)
-    step, length = select(by_rows, 1, row_stride), select(by_rows, depth, height)
-    lines = a.strided(select(by_rows, row_stride, column_stride), step)
-    copy = k.stack(tile.dtype, slab * _STRIP_ROWS).strided(pitch, 1)
-    with k.range(select(by_rows, 0 if has_type else height, depth)) as line:
-        with k.when(step == 1):
-            copy_row(k, lines, line, length, tile.lanes, lambda j: copy.at(line, j).strided(1), narrowed)
-        with k.when(step != 1), k.range(length) as j:
-            lines.prefetch(line + PREFETCH_ROWS, j)
-            copy[line, j] = load_as(lines, (line, j), tile.dtype, narrowed)
-    strip = copy.unless(by_rows, a) if has_type else copy
-    return strip.strided(select(by_rows, row_stride if has_type else pitch, 1), select(by_rows, 1, pitch))
+    strip, panels, c, rows, columns, depth, is_first = block
+    staged = k.stack(c.dtype, unit.rows * unit.columns).shaped(unit.rows, unit.columns)
+    with k.range(0, rows, unit.rows) as i, k.range(0, columns, unit.columns) as j:
+        height, width = minimum(rows - i, unit.rows), minimum(columns - j, unit.columns)
+        is_whole, corner = (height == unit.rows) & (width == unit.columns), c.at(i, j)
+        with k.range(height) as row:
+            for column in range(0, unit.columns, CACHE_LINE // c.dtype.itemsize):
+                corner.prefetch(row, column)
+        tile = staged.unless(is_whole, corner).strided(select(is_whole, c.strides[0], unit.columns), 1)
+        panel = panels.at(j * (depth + unit.extra_words))
+        unit.multiply(k, strip.at(i, 0), height, panel, depth, tile, is_whole & ~is_first)
+        with k.when(~is_whole):
+            _add_part(k, staged, corner, height, width, is_first)
 
 
-def _macrokernel(k: KernelBuilder, tile: Tile, block: Block) -> None:
-    """Adds to the result, tile by tile, the product of a strip with panels. The first slab overwrites it."""
-    strip, panels, c, height, width, depth, is_first = block
-    with k.range(0, height, TILE_ROWS) as i:
-        # Past the last row, that row is read again and the sums are dropped.
-        rows = [minimum(i + n, height - 1) for n in range(TILE_ROWS)]
-        left = [strip.row(row) for row in rows]
-        with k.range(0, width, tile.columns) as j:
-            for row in rows:
-                c.prefetch(row, j)
-            sums = k.vars([k.constant(0, tile.dtype, tile.lanes) for _ in tile.places])
-            microkernel(k, tile, left, panels.at(j * depth), depth, sums)
-            extent = minimum(height - i, TILE_ROWS), minimum(width - j, tile.columns)
-            _store_tile(k, tile, sums.values, c.at(i, j), *extent, is_first)
-
-
-def _store_tile(
-    k: KernelBuilder, tile: Tile, sums: list[Value], c: Ref, height: Value, width: Value, is_first: Value
-) -> None:
-    """Adds the sums to the result through the stack, from where a loop can take as many as exist."""
-    staged = k.stack(c.dtype, TILE_ROWS * tile.columns).shaped(TILE_ROWS, tile.columns)
-    for place, total in zip(tile.places, sums):
-        staged[place] = total.to(c.dtype)
-
-    def update(i: Value, j: Integer, lanes: int) -> None:
-        new = staged.vectors(lanes)[i, j]
-        c[i, j] = select(is_first, new, c.vectors(lanes)[i, j] + new)
-
+def _add_part(k: KernelBuilder, tile: Ref, c: Ref, height: Value, width: Value, is_first: Value) -> None:
+    vector = min(k.target.vector_bytes, CACHE_LINE // 2) // c.dtype.itemsize
     with k.range(height) as i:
-        with k.when(width == tile.columns):
-            update(i, 0, tile.columns)
-        with k.range(width % tile.columns) as j:
-            update(i, j, 1)
+        for first, end, lanes in ((0, width & -vector, vector), (width & -vector, width, 1)):
+            with k.range(first, end, lanes) as j:
+                new = tile.vectors(lanes)[i, j]
+                c[i, j] = select(is_first, new, c.vectors(lanes)[i, j] + new)

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from hlocc.dsl import KernelBuilder, Value, fma, select
 from hlocc.kernels.matmul.cpu.blocks import Block, BlockedProduct
 from hlocc.kernels.microkernel import load_as
+from hlocc.targets import Target
+
+_MIN_COLUMNS = 128  # of a block, since memory is read faster in long runs
 
 
 @dataclass(frozen=True)
 class CpuGemv(BlockedProduct):
     rows: int
 
-    block_columns = 256
-    max_joined = 8  # the sums are kept in the result, and so many stay in the first-level cache
+    max_columns = 2048  # the sums are kept in the result, and so many stay in the first-level cache
+
+    def granules(self, target: Target) -> tuple[int, int]:
+        return self.rows, _MIN_COLUMNS
 
     def multiply(self, k: KernelBuilder, block: Block) -> None:
         unrolled = 8 if self.rows == 1 else 4
