@@ -95,6 +95,8 @@ def test_row_and_column_reductions_together(target, shape):
     [
         ((2, 63, 65), np.float32),
         ((1, 72, 136), np.float32),
+        ((2, 120, 24), np.float32),
+        ((1, 600, 70), np.int8),
         ((3, 64, 72), BF16),
         ((2, 37, 9), np.int8),
         ((1, 33, 40), bool),

@@ -61,14 +61,29 @@ def _two_to(exponent: Value, dtype: DType) -> Value:
     return (exponent + f.bias << f.mantissa).bitcast(dtype)
 
 
+def _scaled(small: Value, exponent: Value) -> Value:
+    """2**exponent * (1 + small), which may be subnormal or infinite."""
+    if "+avx512vl" in small.writer.target.features:  # which has an instruction for it
+        return small.derive(f"call {small.type} @llvm.ldexp({small + 1.0}, {exponent.to(S32)})")
+    half = exponent >> 1
+    scale = _two_to(half, small.dtype)
+    return fma(small, scale, scale) * _two_to(exponent - half, small.dtype)
+
+
 def _exp(x: Value) -> Value:
     f = _FORMATS[x.dtype]
     # Masked scores are common, and an underflow is slow on some CPUs: they get zero without computing it.
     vanishes = x < -(f.bias + f.mantissa) * math.log(2)
     exponent, small = _exp_parts(_at_most(select(vanishes, 0.0, x), (f.bias + 2) * math.log(2)))
-    half = exponent >> 1  # two factors reach subnormals and infinity
-    scale = _two_to(half, x.dtype)
-    return select(vanishes, 0.0, fma(small, scale, scale) * _two_to(exponent - half, x.dtype))
+    return select(vanishes, 0.0, _scaled(small, exponent))
+
+
+def small_exp(x: Value, least: float) -> Value:
+    """exp(x) for an x of at most about zero. It is zero below `least`, where it must still be a normal number."""
+    vanishes = x < least
+    exponent, small = _exp_parts(select(vanishes, least, x))
+    scale = _two_to(exponent, x.dtype)
+    return select(vanishes, 0.0, fma(small, scale, scale))
 
 
 def _small_expm1(x: Value) -> Value:

@@ -15,7 +15,14 @@ from hlocc.dsl import (
     transpose,
 )
 from hlocc.fusion.emit.access import Transposition, element_cost, line_length, varying_nodes, with_rows
-from hlocc.fusion.emit.cpu_tiling import MAX_TILE, MIN_LINE, TASK_COST, NestTiling, worth_keeping
+from hlocc.fusion.emit.cpu_tiling import (
+    MAX_TILE,
+    MIN_LINE,
+    TASK_COST,
+    NestTiling,
+    lanes_in_tile,
+    worth_keeping,
+)
 from hlocc.fusion.emit.evaluator import Point
 from hlocc.fusion.emit.frame import Frame, launch
 from hlocc.fusion.emit.reductions import Phases, Reductions, phases
@@ -25,6 +32,7 @@ from hlocc.intmath import ceil_div, round_up
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
 from hlocc.loops.scalar import reachable
+from hlocc.targets.cpu import CACHE_LINE
 
 _SQUARE = 8  # the side of the squares that are transposed in registers
 
@@ -209,10 +217,12 @@ def _padded(value: Value, lanes: int, filler: Value) -> Value:
 def build_transpose(k: KernelBuilder, kernel: FusedKernel, plan: Transposition) -> None:
     """Transposes a tile of each such input onto the stack, in squares, and then works along its rows.
 
-    The last tile of a dimension is moved back to end with it, so a few elements are written twice.
+    The last tile of a dimension is moved back to end with it, as is the last vector of a tile's row, so a few elements
+    are written twice.
     """
     (rows, columns), (height, width) = plan.sides, map(_tile_side, plan.sides, MAX_TILE)
-    grid, pitch = (prod(plan.outer_dims), ceil_div(rows, height), ceil_div(columns, width)), width + _SQUARE
+    grid = prod(plan.outer_dims), ceil_div(rows, height), ceil_div(columns, width)
+    lanes, pitch = lanes_in_tile(kernel, plan, width, k.target), width + 2 * _SQUARE
     tiles_per_task = max(TASK_COST // (height * width * element_cost(kernel)), 1)
     with (
         launch(k, kernel, ceil_div(prod(grid), tiles_per_task)) as frame,
@@ -221,7 +231,7 @@ def build_transpose(k: KernelBuilder, kernel: FusedKernel, plan: Transposition) 
         outer, tile_row, tile_column = ix.split(frame.variable(number, prod(grid)), grid)
         top, _ = frame.clamped(tile_row.times(height), rows - height + 1)
         left, _ = frame.clamped(tile_column.times(width), columns - width + 1)
-        tiles = {n: k.stack(kernel.nodes[n].dtype, height * pitch).raw.vectors(_SQUARE) for n in plan.loads}
+        tiles = {n: k.stack(kernel.nodes[n].dtype, height * pitch).raw for n in plan.loads}
         with frame.range(width // _SQUARE) as i, frame.range(height // _SQUARE) as j:
             x, y = i.times(_SQUARE), j.times(_SQUARE)
             tops = [plan.point(outer, top.plus(y), left.plus(x).plus(n)) for n in range(_SQUARE)]
@@ -232,11 +242,15 @@ def build_transpose(k: KernelBuilder, kernel: FusedKernel, plan: Transposition) 
                     point.prefetch(load, 2 * _SQUARE * plan.gap(kernel, load))
                 for n, line in enumerate(square):
                     tile[frame.compute(x.plus(y.plus(n), pitch))] = line
-        with frame.range(height) as y, frame.range(width // _SQUARE) as i:
-            x = i.times(_SQUARE)
-            point = Point(frame, plan.point(outer, top.plus(y), left.plus(x)), _SQUARE)
+        with frame.range(height) as y, frame.range(ceil_div(width, lanes)) as i:
+            x, _ = frame.clamped(i.times(lanes), width - lanes + 1)
+            point = Point(frame, plan.point(outer, top.plus(y), left.plus(x)), lanes)
             for load, tile in tiles.items():
-                point.supply(load, tile[frame.compute(x.plus(y, pitch))])
+                point.supply(load, tile.vectors(lanes)[frame.compute(x.plus(y, pitch))])
+            for load in kernel.direct_loads:
+                if (node := kernel.nodes[load]).index and node.index.stride(COLUMN) == 1:
+                    for lane in range(0, lanes, CACHE_LINE // node.dtype.itemsize):
+                        point.prefetch(load, 2 * plan.step + lane)
             write([point], kernel.stores)
 
 

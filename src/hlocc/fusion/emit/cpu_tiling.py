@@ -5,6 +5,7 @@ from math import prod
 from statistics import median_low
 
 from hlocc.fusion.emit.access import (
+    Transposition,
     element_cost,
     line_length,
     longest_chain,
@@ -15,7 +16,7 @@ from hlocc.fusion.emit.access import (
 )
 from hlocc.fusion.emit.reductions import Phases
 from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel
-from hlocc.intmath import ceil_div, next_power_of_two
+from hlocc.intmath import ceil_div, next_power_of_two, round_up
 from hlocc.ir import dtypes
 from hlocc.loops.scalar import Node, dependents, reachable
 from hlocc.passes.op_costs import op_cost
@@ -70,13 +71,21 @@ class NestTiling:
         self.grid = batches, ceil_div(rows, self.task_rows), ceil_div(self.vectors, self.task_vectors)
 
 
-def _vector_lanes(kernel: FusedKernel, target: Target) -> int:
+def lanes_in_tile(kernel: FusedKernel, plan: Transposition, width: int, target: Target) -> int:
+    """The lanes along a transposed tile's rows: as many as leave little overlap at a row's end."""
+    lanes = _vector_lanes(with_rows(kernel, plan.sides[1]), target, transposed=plan.loads)
+    while lanes > width or round_up(width, lanes) > width + width // 4:
+        lanes //= 2
+    return lanes
+
+
+def _vector_lanes(kernel: FusedKernel, target: Target, transposed: Collection[int] = ()) -> int:
     """The lanes of one register, or of two, which hide the latency of a chain. A broad body needs only one."""
     if any(store.combiner and store.index.stride(COLUMN) != 1 for store in kernel.stores):
         return 1
-    varying = [kernel.nodes[number] for number in varying_nodes(kernel, COLUMN)]
-    sizes = [node.dtype.itemsize for node in varying if node.dtype.bits >= 8] or [4]
-    if any(map(_is_strided_load, varying)):
+    varying = {number: kernel.nodes[number] for number in varying_nodes(kernel, COLUMN)}
+    sizes = [node.dtype.itemsize for node in varying.values() if node.dtype.bits >= 8] or [4]
+    if any(_is_strided_load(node) and number not in transposed for number, node in varying.items()):
         return target.vector_bytes // max(median_low(sizes), 4)
     if len(kernel.nodes) <= _MAX_LIGHT_NODES:
         # Without mask registers, logic on two vectors of comparisons packs and unpacks them.

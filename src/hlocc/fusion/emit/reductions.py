@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from hlocc.dsl import Value, apply_function, fma
+from hlocc.dsl import Value, apply_function, fma, x86
 from hlocc.fusion.kernel import COLUMN, ROW, FusedKernel, Store, needs_of
+from hlocc.ir.dtypes import F32, F64
 from hlocc.loops.scalar import Function
 
 
@@ -61,7 +62,11 @@ class Reductions:
 
 
 def _apply(function: Function, args: Sequence[Value]) -> list[Value]:
-    return [result.splat(args[0].lanes) for result in apply_function(function, args)]
+    total = args[0]
+    is_x86_vector = total.writer.target.family == "x86-64" and total.lanes > 1 and total.dtype in (F32, F64)
+    if is_x86_vector and function.opcode in ("maximum", "minimum"):  # each step waits for the one before
+        return [x86.extreme(function.opcode, *args)]
+    return [result.splat(total.lanes) for result in apply_function(function, args)]
 
 
 class Phases(NamedTuple):
