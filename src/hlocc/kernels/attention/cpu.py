@@ -5,7 +5,7 @@ so the softmax needs no sums across lanes, and both products multiply a vector b
 packed block. Lanes past the end repeat the last row, and are not stored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import inf, nan, prod
 
@@ -16,7 +16,6 @@ from hlocc.dsl import (
     Ref,
     Value,
     add,
-    elementary,
     fma,
     from_storage,
     iota,
@@ -24,8 +23,10 @@ from hlocc.dsl import (
     minimum,
     reduce_lanes,
     select,
+    transpose,
 )
-from hlocc.intmath import ceil_div, round_down
+from hlocc.dsl.vector_math import small_exp
+from hlocc.intmath import ceil_div, round_down, round_up
 from hlocc.ir import DType
 from hlocc.ir.dtypes import F32, PRED, U64
 from hlocc.kernels.attention.form import (
@@ -55,7 +56,8 @@ from hlocc.plan.spec import LlvmKernel
 
 _MIN_EXPONENT = -80.0  # smaller weights would make subnormal products, which are very slow
 _DEPTH_LANES = 8
-_MAX_ACCUMULATORS = 12
+_MAX_GROUP = 8  # rows of a product whose sums are in registers together
+_SKIPPED_LINES = 16  # a tile is trimmed by so many at a time
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ class _Point:
 
 
 class _Task:
-    """One block of the owned axis. The last axis of each of its arrays but `packed` is a strip's lanes."""
+    """One block of the owned axis. The last axis of each of its arrays but two is a strip's lanes."""
 
     def __init__(self, spec: CpuAttention, point: _Point, block: Value, *, strips: int, lanes: int) -> None:
         self.k, self.form, self.scores, self.point = point.k, spec.form, spec.form.scores, point
@@ -148,12 +150,19 @@ class _Task:
         def array(*dims: int) -> Ref:
             return self.k.stack(F32, prod(dims)).shaped(*dims)
 
-        self.held = {m: array(strips, m.depth, lanes) for m in matrices_along(self.form, self.owned)}
-        self.packed = {m: array(self.length, m.depth) for m in matrices_along(self.form, self.swept)}
-        self.dots = {op: array(self.length, lanes) for op in pairs_of(self.form)}
+        def lines_of(matrix: Matrix) -> int:
+            return round_up(matrix.depth, _DEPTH_LANES)
+
+        held, lines = matrices_along(self.form, self.owned), self.length + _MAX_GROUP
+        self.held = {m: array(strips, lines_of(m), lanes) for m in held}
+        self.packed = {m: array(lines, m.depth) for m in matrices_along(self.form, self.swept)}
+        self.dots = {op: array(lines, lanes) for op in pairs_of(self.form)}
+        # A strip passes through this array, with a lane in each row, as it is transposed.
+        factors = [product.factor for product in self.form.products]
+        self.by_lane = array(lanes, max(map(lines_of, held + factors)))
         self.weighted = [self.stored.weight] if self.stored else [p.weight for p in self.form.products]
         self.weights = [array(self.length, lanes) for _ in self.weighted]
-        self.sums = [array(strips, product.factor.depth, lanes) for product in self.form.products]
+        self.sums = [array(strips, lines_of(factor), lanes) for factor in factors]
         self.statistics = {op: array(strips, lanes) for op in STATISTICS}
 
     def run(self) -> None:
@@ -174,8 +183,7 @@ class _Task:
             maxima = self._by_row(self.point.buffers[form.saved["row-maximum"]])
             self._sweep(live=True, skipped=self._has_empty(maxima, self.scores.rows))
         for strip, first in self._strips():
-            with k.range(minimum(self.extents[self.owned] - first, self.lanes)) as lane:
-                self._store(strip, lane, self.point.at({self.owned: first + lane}))
+            self._store(strip, first)
 
     def _strips(self) -> Iterator[tuple[Value, Value]]:
         """A loop that gives each strip's number, and its first row or key."""
@@ -197,11 +205,11 @@ class _Task:
     def _start_strip(self, strip: Value, first: Value) -> None:
         """Transposes a strip's matrices into lanes, and starts its statistics and sums."""
         k, form = self.k, self.form
+        for matrix, held in self.held.items():
+            self._pack(matrix, self.by_lane, self.owned, first, self.lanes)
+            _transpose(k, self.by_lane, held.row(strip), self.lanes, matrix.depth)
         with k.range(self.lanes) as lane:
             point = self.point.at({self.owned: minimum(first + lane, self.extents[self.owned] - 1)})
-            for matrix, held in self.held.items():
-                with k.range(matrix.depth) as depth:
-                    held[strip, depth, lane] = point.at({DEPTH: depth}).value(matrix.element)
             if isinstance(form, Forward):
                 sink = k.constant(-inf, F32) if form.sink is None else point.value(form.sink)
                 self.statistics["row-maximum"][strip, lane] = sink
@@ -227,40 +235,59 @@ class _Task:
         return values
 
     def _sweep(self, *, live: Condition, skipped: Condition) -> None:
-        """Visits the live tiles, those that can be skipped, or both."""
+        """Visits the live part of each tile, the parts before and after it that can be skipped, or all three."""
         k, extent = self.k, self.extents[self.swept]
         live, skipped = k.constant(live, PRED), k.constant(skipped, PRED)
         with k.range(k.constant(0, U64), extent, self.length) as start:
-            is_wanted = skipped | ~self._can_skip(self.first, self.count, start)
-            with k.when(is_wanted):
+            count = minimum(extent - start, self.length)
+            is_live = ~self._can_skip(self.first, self.count, start, self.length)
+            with k.when(skipped | is_live):
                 for matrix, packed in self.packed.items():
-                    self._pack(matrix, packed, start)
+                    self._pack(matrix, packed, self.swept, start, self.length + _MAX_GROUP)
                 for strip, first in self._strips():
-                    with k.when(select(self._can_skip(first, self.lanes, start), skipped, live)):
-                        self._tile(strip, first, start, minimum(extent - start, self.length))
+                    if self.scores.skip is None:
+                        self._tile(strip, first, start, start.like(0), count)
+                        continue
+                    low, high = self._live_lines(first, start, select(is_live, count, 0))
+                    with k.range(3) as part:
+                        begin = select(part == 0, 0, select(part == 1, low, high))
+                        end = select(part == 0, low, select(part == 1, high, count))
+                        with k.when((begin < end) & select(part == 1, live, skipped)):
+                            self._tile(strip, first, start, begin, end)
 
-    def _can_skip(self, first: Value, count: Integer, start: Value) -> Value:
+    def _live_lines(self, first: Value, start: Value, count: Value) -> tuple[Value, Value]:
+        """The range of a tile's lines outside which a strip can skip all."""
+        k = self.k
+        low, high = k.var(count), k.var(count)
+        with (
+            k.range(0, count, _SKIPPED_LINES) as line,
+            k.when(~self._can_skip(first, self.lanes, start + line, _SKIPPED_LINES)),
+        ):
+            low.value, high.value = minimum(low.value, line), minimum(line + _SKIPPED_LINES, count)
+        return low.value, high.value
+
+    def _can_skip(self, first: Value, count: Integer, start: Value, lines: int) -> Value:
         if self.scores.skip is None:
             return self.k.constant(False, PRED)
         ends: dict[int, Value] = {}
-        for axis, low, length in ((self.owned, first, count), (self.swept, start, self.length)):
+        for axis, low, length in ((self.owned, first, count), (self.swept, start, lines)):
             ends.update(zip(TILE_ENDS[axis], (low, minimum(low + length, self.extents[axis]) - 1)))
         return self.point.at(ends).value(self.scores.skip)
 
-    def _pack(self, matrix: Matrix, packed: Ref, start: Value) -> None:
-        with self.k.range(self.length) as line:
-            point = self.point.at({self.swept: minimum(start + line, self.extents[self.swept] - 1)})
+    def _pack(self, matrix: Matrix, packed: Ref, axis: int, start: Value, lines: int) -> None:
+        with self.k.range(lines) as line:
+            point = self.point.at({axis: minimum(start + line, self.extents[axis] - 1)})
             for depth, lanes in _groups(self.k, matrix.depth, _DEPTH_LANES):
                 packed.vectors(lanes)[line, depth] = point.at({DEPTH: iota(depth, lanes)}).value(
                     matrix.element
                 )
 
-    def _tile(self, strip: Value, first: Value, start: Value, count: Value) -> None:
-        """Adds `count` keys (or rows) from `start` to a strip's sums."""
-        k, form = self.k, self.form
+    def _tile(self, strip: Value, first: Value, origin: Value, begin: Value, end: Value) -> None:
+        """Adds to a strip's sums a range of the packed keys (or rows), of which the first is `origin`."""
+        k, form, start, count = self.k, self.form, origin + begin, end - begin
         for op, pair in pairs_of(form).items():
             held, packed = self.held[pair[self.owned]].row(strip), self.packed[pair[self.swept]]
-            self._multiply(self.dots[op], packed, held, rows=self.length, terms=pair[ROW].depth)
+            self._multiply(self.dots[op], packed.at(begin, 0), held, rows=count, terms=pair[ROW].depth)
 
         point = self.point.at({self.owned: minimum(iota(first, self.lanes), self.extents[self.owned] - 1)})
         if self.owned == ROW:
@@ -277,7 +304,7 @@ class _Task:
         if self.stored:
             self._add_to_matrix(self.stored.repeats, first, start, count)
         for product, weights, sums in zip(form.products, self.weights, self.sums):
-            factor, depth = self.packed[product.factor].transposed, product.factor.depth
+            factor, depth = self.packed[product.factor].at(begin, 0).transposed, product.factor.depth
             self._multiply(sums.row(strip), factor, weights, rows=depth, terms=count, scale=decay)
 
     def _online_softmax(self, strip: Value, point: _Point, start: Value, count: Value) -> Value:
@@ -322,13 +349,16 @@ class _Task:
             matrix[first + lane, start + line] = earlier + self.weights[0][line, lane]
 
     def _multiply(
-        self, c: Ref, a: Ref, b: Ref, *, rows: int, terms: Integer, scale: Value | None = None
+        self, c: Ref, a: Ref, b: Ref, *, rows: Integer, terms: Integer, scale: Value | None = None
     ) -> None:
-        """c = a @ b, plus scale * c if there is a scale. The rows of `b` and `c` are vectors."""
+        """c = a @ b, plus scale * c if there is a scale. The rows of `b` and `c` are vectors.
+
+        If the number of rows is found at run time, a few more may be computed.
+        """
         k, b, c = self.k, self._vectors(b), self._vectors(c)
         registers = ceil_div(self.lanes * F32.itemsize, k.target.vector_bytes)  # of one vector
         free = k.target.registers - registers - 2  # beside a row of `b` and the splats
-        for first, size in _groups(k, rows, min(free // registers, _MAX_ACCUMULATORS)):
+        for first, size in _groups(k, rows, min(free // registers, _MAX_GROUP)):
             block, totals = a.at(first, 0), k.vars([k.constant(0.0, F32, self.lanes)] * size)
             with k.range(k.constant(terms, U64)) as term:
                 vector, column = b[term], block.column(term)
@@ -336,21 +366,31 @@ class _Task:
             for row, total in enumerate(totals.values):
                 c[first + row] = total if scale is None else fma(c[first + row], scale, total)
 
-    def _store(self, strip: Value, lane: Value, point: _Point) -> None:
-        """Writes the results of one row or key."""
+    def _store(self, strip: Value, first: Value) -> None:
+        """Writes the results of a strip's rows or keys."""
         k, form = self.k, self.form
-        scale = undefined = k.constant(1.0, F32)
-        is_defined: Condition = True
-        if isinstance(form, Forward):
-            maximum, total = (self.statistics[op][strip, lane] for op in ("row-maximum", "row-sum"))
-            for result, value in zip(self.results[1:], (maximum, total)):
-                self._by_row(result)[point.variables[ROW]] = value
-            scale, is_defined = 1.0 / total if form.normalized else scale, total > 0.0
-            undefined = self._undefined_result(form.guard, point, is_defined)
         for product, sums, result in zip(form.products, self.sums, self.results):
-            with k.range(product.factor.depth) as depth:
-                position = point.at({DEPTH: depth}).position(product.position)
-                result[position] = select(is_defined, sums[strip, depth, lane] * scale, undefined)
+            _transpose(k, sums.row(strip), self.by_lane, product.factor.depth, self.lanes)
+            with k.range(minimum(self.extents[self.owned] - first, self.lanes)) as lane:
+                point = self.point.at({self.owned: first + lane})
+                finish = self._finish_row(form, strip, lane, point) if isinstance(form, Forward) else None
+                most = _DEPTH_LANES if product.position.stride(DEPTH) == 1 else 1
+                for depth, lanes in _groups(k, product.factor.depth, most):
+                    total = self.by_lane.vectors(lanes)[lane, depth]
+                    result[point.at({DEPTH: depth}).position(product.position)] = (
+                        finish(total) if finish else total
+                    )
+
+    def _finish_row(
+        self, form: Forward, strip: Value, lane: Value, point: _Point
+    ) -> Callable[[Value], Value]:
+        """Writes a row's statistics, and gives the function from its sums to its results."""
+        maximum, total = (self.statistics[op][strip, lane] for op in ("row-maximum", "row-sum"))
+        for result, value in zip(self.results[1:], (maximum, total)):
+            self._by_row(result)[point.variables[ROW]] = value
+        scale, is_defined = 1.0 / total if form.normalized else 1.0, total > 0.0
+        undefined = self._undefined_result(form.guard, point, is_defined)
+        return lambda sums: select(is_defined, sums * scale, undefined)
 
     def _undefined_result(self, guard: int | None, point: _Point, is_defined: Value) -> Value:
         """What a row gives if its softmax is undefined. Only such a row sweeps over the guard again."""
@@ -366,8 +406,15 @@ def _stored(form: Form) -> Stored | None:
     return form.stored if isinstance(form, Gradient) else None
 
 
-def _groups(k: KernelBuilder, count: int, size: int) -> Iterator[tuple[Value, int]]:
-    """Gives the start and length of each group: in a loop over the whole groups, and once more for the rest."""
+def _groups(k: KernelBuilder, count: Integer, size: int) -> Iterator[tuple[Value, int]]:
+    """Gives the start and length of each group: in a loop over the whole groups, and once more for the rest.
+
+    If the count is found at run time, the last group is whole too, and reaches past it.
+    """
+    if isinstance(count, Value):
+        with k.range(0, count, size) as first:
+            yield first, size
+        return
     if whole := round_down(count, size):
         with k.range(k.constant(0, U64), whole, size) as first:
             yield first, size
@@ -375,6 +422,14 @@ def _groups(k: KernelBuilder, count: int, size: int) -> Iterator[tuple[Value, in
         yield k.constant(whole, U64), count - whole
 
 
+def _transpose(k: KernelBuilder, source: Ref, destination: Ref, rows: int, columns: int) -> None:
+    """Copies by squares, for which both arrays have room."""
+    side = min(k.target.vector_bytes // F32.itemsize, _DEPTH_LANES)
+    with k.range(0, rows, side) as i, k.range(0, columns, side) as j:
+        square = source.at(i, j).vectors(side)
+        for n, line in enumerate(transpose([square[n, 0] for n in range(side)])):
+            destination.at(j, i)[n, 0] = line
+
+
 def _exp(x: Value) -> Value:
-    is_tiny = x < _MIN_EXPONENT
-    return select(is_tiny, 0.0, elementary("exponential", select(is_tiny, 0.0, x)))
+    return small_exp(x, _MIN_EXPONENT)
