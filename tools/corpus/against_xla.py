@@ -47,6 +47,8 @@ def judge(case, setup):
     program = setup.build(module)
     if setup.compile_only or not xla_runs or sum(x.nbytes for x in program.parameters) > _LARGEST_INPUT:
         return Outcome(COMPILED)
+    if any(program.dynamic_axes):
+        return Outcome(COMPILED, "JAX cannot pass XLA an array with a dynamic size, or read one")
     replicas = _replicas(module)
     if replicas > 1 and (replicas > _MOST_DEVICES or not setup.target.startswith("cpu")):
         return Outcome(COMPILED, "it is a program for several devices")
