@@ -13,14 +13,15 @@ import tensorflow as tf
 
 
 def export(function, arguments, folder):
-    """The program's parameters are the arguments, and then the variables and tensors that the function captures."""
+    """The program's parameters are the arrays among the arguments, and then those that the function captures."""
     concrete = function.get_concrete_function(*arguments)
     variables = {id(variable.handle): variable for variable in concrete.variables}
     captured = [variables.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
+    passed = [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x) or isinstance(x, np.ndarray)]
     folder.mkdir(parents=True, exist_ok=True)
     # The stage "hlo" would leave out the values of large constants.
     (folder / "model.mlir").write_text(function.experimental_get_compiler_ir(*arguments)(stage="stablehlo"))
-    np.savez(folder / "inputs.npz", *tf.nest.flatten(arguments), *captured)
+    np.savez(folder / "inputs.npz", *passed, *captured)
 
 
 def training_step():
