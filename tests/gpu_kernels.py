@@ -73,5 +73,6 @@ def emulate(chip, kernel, arrays, grid=(1, 1, 1), order="together", block=None, 
         struct.pack("".join(formats), *values),
         kernel.dynamic_lds_bytes if lds_bytes is None else lds_bytes,
         order,
+        kernel.is_cooperative,
     )
     return [view.view(array.dtype).reshape(array.shape) for view, array in zip(views, arrays)]

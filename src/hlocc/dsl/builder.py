@@ -32,7 +32,7 @@ _CPU_TASK_WORK = 1 << 14  # elements that are worth handing to another thread
 
 
 class BlockSizeError(Exception):
-    """A kernel cannot be a subroutine, since it needs another block size than its caller's."""
+    """A kernel cannot be a subroutine, since it needs other blocks than its caller's."""
 
 
 class Subroutine(NamedTuple):
@@ -52,6 +52,7 @@ class KernelBuilder(ControlFlow):
         self.target = target
         self.copies = 1  # independent runs in one launch; set it before declaring the arguments
         self.low_occupancy = False  # too few threads to fill the chip, so each may have all the registers
+        self.is_cooperative = False  # its blocks wait for each other, so all must be on the chip at once
         self.required_threads = BLOCK if caller else None  # a subroutine has its caller's block
         self.adapt_arguments: Callable[..., list[Ref]] | None = (
             None  # answers the next `arguments` in its place
@@ -71,7 +72,8 @@ class KernelBuilder(ControlFlow):
             grid = (ceil_div(self.blocks, self._layers), self.copies, self._layers)
         else:
             grid = (self.blocks * self.copies, 1, 1)
-        return LlvmSource("\n".join(parts), grid, self.threads, tuple(shared.library_functions))
+        functions = tuple(shared.library_functions)
+        return LlvmSource("\n".join(parts), grid, self.threads, functions, self.is_cooperative)
 
     def _function(self, name: str) -> str:
         return self._writer.function(self._abi.header(name, self.threads, self.low_occupancy))
@@ -260,6 +262,8 @@ class KernelBuilder(ControlFlow):
         """Builds another kernel as a function that this one can `call`. Both have blocks of BLOCK threads."""
         inner, name = KernelBuilder(self.target, caller=self), f"step{len(self._subroutines)}"
         build(inner)
+        if inner.is_cooperative:
+            raise BlockSizeError("the blocks of a subroutine run one after another, so none may wait")
         assert isinstance(inner._abi, SubroutineAbi)
         self._subroutines.append(
             Subroutine(name, inner.blocks, inner._function(name), inner._abi.shared_bytes)

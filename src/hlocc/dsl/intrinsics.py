@@ -20,6 +20,7 @@ class Intrinsics:
     shuffle: str  # reads a 32-bit word from another lane
     shuffle_lane_scale: int
     ballot: str
+    pause: tuple[str, ...]  # in a loop that polls memory
 
     # Memory
     prefetch: str | None  # into the L2 cache
@@ -57,6 +58,7 @@ AMD = Intrinsics(
     shuffle="call i32 @llvm.amdgcn.ds.bpermute({lane}, {word})",
     shuffle_lane_scale=4,
     ballot="call {mask} @llvm.amdgcn.ballot({condition})",
+    pause=("call void @llvm.amdgcn.s.sleep(i32 1)",),
     prefetch=None,
     block_scope='syncscope("workgroup")',
     device_scope='syncscope("agent")',
@@ -83,6 +85,7 @@ NVIDIA = Intrinsics(
     shuffle="call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, {word}, {lane}, i32 31)",
     shuffle_lane_scale=1,
     ballot="call {mask} @llvm.nvvm.vote.ballot.sync(i32 -1, {condition})",
+    pause=(),
     prefetch='call void asm sideeffect "prefetch.global.L2 [$0];", "l"({address})',
     block_scope='syncscope("block")',
     device_scope='syncscope("device")',

@@ -15,6 +15,7 @@ class LlvmSource(NamedTuple):
     grid: tuple[int, int, int]
     block: int = 1
     library_functions: tuple[str, ...] = ()  # of ocml or libdevice
+    is_cooperative: bool = False  # its blocks wait for each other
 
 
 class Descriptor(NamedTuple):

@@ -31,15 +31,19 @@ def launch(
     arguments: bytes,
     dynamic_lds_bytes: int = 0,
     order: WaveOrder = "together",
+    is_cooperative: bool = False,
 ) -> None:
-    """Runs `grid` workgroups of `block` threads. `arguments` holds the explicit ones, laid out."""
-    dispatch = _Dispatch(kernel, memory, grid, block, dynamic_lds_bytes)
+    """Runs `grid` workgroups of `block` threads. `arguments` holds the explicit ones, laid out.
+
+    Only in a cooperative launch do all workgroups run at once, so that one may wait for another.
+    """
+    dispatch = _Dispatch(kernel, memory, grid, block, dynamic_lds_bytes, is_cooperative)
     if problem := dispatch.problem(arguments):
         raise EmulatorError(f"cannot launch kernel {kernel.name}: {problem}")
     kernarg = dispatch.upload(dispatch.kernarg_segment(arguments))
     packet = dispatch.upload(dispatch.packet(kernarg))
     workgroups = np.arange(math.prod(grid))[:: -1 if order == "reverse" else 1]
-    step = max(1, _BATCH_THREADS // math.prod(block))
+    step = len(workgroups) if is_cooperative else max(1, _BATCH_THREADS // math.prod(block))
     try:
         with np.errstate(all="ignore"):
             for start in range(0, len(workgroups), step):
@@ -64,6 +68,7 @@ class _Dispatch:
     grid: Extent
     block: Extent
     dynamic_lds_bytes: int
+    is_cooperative: bool
 
     @property
     def lds_bytes(self) -> int:
@@ -126,7 +131,7 @@ class _Dispatch:
     def run(self, workgroups: Array, kernarg: int, packet: int, order: WaveOrder) -> None:
         kernel, count = self.kernel, self.waves_per_workgroup
         entry = kernel.address + kernel.descriptor.entry_offset
-        scheduler = Scheduler(kernel.code, count, order)
+        scheduler = Scheduler(kernel.code, count, order, self.is_cooperative)
         try:
             scheduler.run(self._waves(workgroups, entry, kernarg, packet))
         except Fault as fault:

@@ -12,20 +12,39 @@ from hlocc.emulator.waves import Waves, join
 
 # Between barriers, a workgroup's waves run in step, or one after another from the first or from the last.
 WaveOrder = Literal["together", "forward", "reverse"]
+_MAX_POLLS = 1000  # between two barriers
 
 
 class Scheduler:
-    def __init__(self, code: Code, waves_per_workgroup: int, order: WaveOrder) -> None:
+    def __init__(self, code: Code, waves_per_workgroup: int, order: WaveOrder, is_cooperative: bool) -> None:
+        self._is_cooperative = is_cooperative
         self.pc = 0  # of the instruction that ran last
         self._code, self._count, self._order = code, waves_per_workgroup, order
 
     def run(self, batch: Waves) -> None:
         ready, total = [batch], len(batch.threads)
         while ready:
-            waiting = [waves for turn in self._turns(ready) for waves in self._run_to_barrier(turn)]
+            waiting = self._run_all_to_barrier(ready)
             self._check_all_arrived(waiting, total)
             batch.lds.pass_barrier()
             ready = waiting
+
+    def _run_all_to_barrier(self, ready: list[Waves]) -> list[Waves]:
+        """A wave that sleeps is polling memory, so it runs again once all others have had their turn."""
+        waiting: list[Waves] = []
+        for _ in range(_MAX_POLLS):
+            stopped = [each for turn in self._turns(ready) for each in self._run_to_stop(turn)]
+            waiting += [waves for waves, stop in stopped if stop is Stop.BARRIER]
+            ready = [waves for waves, stop in stopped if stop is Stop.SLEEP]
+            if not ready:
+                return waiting
+            if not self._is_cooperative:
+                raise self._stuck(ready[0], "waits for another workgroup, and the launch is not cooperative")
+        raise self._stuck(ready[0], "waits for a write that no other wave makes")
+
+    def _stuck(self, waves: Waves, why: str) -> Fault:
+        self.pc = waves.pc - 4
+        return Fault(f"this wave {why}", int(waves.threads[0, 0]))
 
     def _turns(self, ready: list[Waves]) -> list[list[Waves]]:
         if self._order == "together":
@@ -37,10 +56,10 @@ class Scheduler:
                 turns[position].append(waves.select(positions == position))
         return turns if self._order == "forward" else turns[::-1]
 
-    def _run_to_barrier(self, ready: list[Waves]) -> list[Waves]:
+    def _run_to_stop(self, ready: list[Waves]) -> list[tuple[Waves, Stop]]:
         """The waves furthest behind run first, which lets them catch up with the others."""
         pending: dict[tuple[int, int], list[Waves]] = defaultdict(list)
-        waiting = []
+        stopped = []
         for waves in ready:
             pending[waves.pc, waves.mode].append(waves)
         while pending:
@@ -48,14 +67,14 @@ class Scheduler:
             outcome = self._advance(waves, min(pending)[0] if pending else 1 << 64)
             if outcome is None:
                 pending[waves.pc, waves.mode].append(waves)
-            elif outcome is Stop.BARRIER:
-                waiting.append(waves)
-            elif isinstance(outcome, np.ndarray):
+            elif isinstance(outcome, Stop):
+                stopped.append((waves, outcome))
+            else:
                 for target in np.unique(outcome):
                     part = waves.select(outcome == target)
                     part.pc = int(target)
                     pending[part.pc, part.mode].append(part)
-        return waiting
+        return stopped
 
     def _advance(self, waves: Waves, until: int) -> Stop | np.ndarray | None:
         code, pc = self._code, waves.pc

@@ -67,6 +67,7 @@ def encode(program: t.Program) -> tuple[Json, list[bytes]]:
                 "scalars": kernel.scalars,
             }
             | ({"tensor_maps": kernel.tensor_maps} if kernel.tensor_maps else {})
+            | ({"is_cooperative": True} if kernel.is_cooperative else {})
             for kernel in program.kernels
         ],
         "thunks": thunks(program.thunks),
@@ -126,6 +127,7 @@ def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
                 k["dynamic_lds_bytes"],
                 tuple(map(tuple, k["scalars"])),
                 decode_tensor_maps(k.get("tensor_maps", ())),
+                is_cooperative=k.get("is_cooperative", False),
             )
             for k in description["kernels"]
         ],

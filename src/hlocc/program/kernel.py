@@ -41,3 +41,4 @@ class CompiledKernel:
     tensor_maps: tuple[TensorMap, ...] = ()
     llvm_ir: str = ""  # this and the assembly (PTX, on NVIDIA) are filled only on request
     assembly: str = ""
+    is_cooperative: bool = False  # its blocks wait for each other, so all must be on the chip at once

@@ -4,7 +4,7 @@ The Q, K and V projections of a small model then share the chip, and a weight's 
 backward pass. Only near neighbours overlap, so that their data stays in cache and finding them takes linear time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from hlocc.program import thunks as t
 from hlocc.runtime.executor.records import BRANCH_WINDOW
@@ -16,12 +16,15 @@ _MAX_MEAN_BYTES = 64 << 20
 Waits = list[int] | None  # how many steps back those are that a step waits for. 1 is the step before
 
 
-def waits_of(thunks: Sequence[t.Thunk]) -> list[Waits]:
-    """What each step waits for, and last what the end does. It is None where the steps run in a chain."""
+def waits_of(thunks: Sequence[t.Thunk], cooperative: Container[int] = ()) -> list[Waits]:
+    """What each step waits for, and last what the end does. It is None where the steps run in a chain.
+
+    The `cooperative` kernels have the chip to themselves.
+    """
     waits: list[Waits] = []
     stretch: list[t.Thunk] = []
     for thunk in (*thunks, None):
-        if thunk and _may_overlap(thunk):
+        if thunk and _may_overlap(thunk, cooperative):
             stretch.append(thunk)
         else:
             is_small = sum(x.size for step in stretch for x in t.slices_of(step)) < _MAX_MEAN_BYTES * len(
@@ -33,10 +36,14 @@ def waits_of(thunks: Sequence[t.Thunk]) -> list[Waits]:
     return waits
 
 
-def _may_overlap(thunk: t.Thunk) -> bool:
+def _may_overlap(thunk: t.Thunk, cooperative: Container[int]) -> bool:
     if isinstance(thunk, t.LibraryThunk):
         return thunk.name in _PURE_LIBRARIES
-    return isinstance(thunk, t.KernelThunk | t.CopyThunk)
+    return (
+        thunk.kernel not in cooperative
+        if isinstance(thunk, t.KernelThunk)
+        else isinstance(thunk, t.CopyThunk)
+    )
 
 
 class _Footprint:

@@ -36,6 +36,7 @@ class Encoder:
         self.program, self.call_number, self.can_capture = program, call_number, can_capture
         self.is_gpu = program.is_gpu
         self.graph_count = 0
+        self._cooperative = {n for n, kernel in enumerate(program.kernels) if kernel.is_cooperative}
 
     def encode(self, thunks: Sequence[t.Thunk], graphs: bool) -> Code:
         code: Code = []
@@ -55,10 +56,14 @@ class Encoder:
             elif isinstance(thunk, t.WhileThunk | t.ConditionalThunk):
                 return float("inf")
             else:
-                total += (
-                    1 if not isinstance(thunk, t.LibraryThunk) or self.can_capture(thunk) else float("inf")
-                )
+                total += 1 if self._is_capturable(thunk) else float("inf")
         return total
+
+    def _is_capturable(self, thunk: t.Thunk) -> bool:
+        """No HIP graph is known to keep a launch cooperative, and an ordinary one could hang."""
+        if isinstance(thunk, t.KernelThunk) and thunk.kernel in self._cooperative:
+            return not self.program.target.startswith("gfx")
+        return not isinstance(thunk, t.LibraryThunk) or self.can_capture(thunk)
 
     def _is_short(self, thunks: Sequence[t.Thunk]) -> bool:
         return self._launches(thunks) <= MOST_UNROLLED_LAUNCHES
@@ -69,7 +74,7 @@ class Encoder:
         return self._replayed(thunks, self._body(thunks), predicate)
 
     def _body(self, thunks: Sequence[t.Thunk]) -> Code:
-        waits = waits_of(thunks) if self.branches else [None] * (len(thunks) + 1)
+        waits = waits_of(thunks, self._cooperative) if self.branches else [None] * (len(thunks) + 1)
         return self._parts(thunks, waits) + _branch(waits[-1])
 
     def _parts(self, thunks: Sequence[t.Thunk], waits: Sequence[Waits]) -> Code:
@@ -111,7 +116,8 @@ class Encoder:
                 else:
                     operands += [r.IMMEDIATE, *_packed(kind[-1], [value], words=1)]
             launch = (*kernel.grid, kernel.block, kernel.dynamic_lds_bytes)
-            kind_of_kernel = r.LAUNCH if self.is_gpu else r.TASKS
+            on_gpu = r.COOPERATIVE_LAUNCH if kernel.is_cooperative else r.LAUNCH
+            kind_of_kernel = on_gpu if self.is_gpu else r.TASKS
             return _command(kind_of_kernel, thunk.kernel, len(operands) // 2, *launch, *operands, *maps)
         if isinstance(thunk, t.LibraryThunk) and thunk.name == STAMP:
             return _command(r.STAMP, thunk.config["log"], thunk.config["step"])

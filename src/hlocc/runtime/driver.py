@@ -39,6 +39,11 @@ FUNCTIONS = {
     "launch": Function(
         "hipModuleLaunchKernel", "cuLaunchKernel", (pointer, *[c_uint] * 7, pointer, pointer, pointer)
     ),
+    "launch_cooperatively": Function(
+        "hipModuleLaunchCooperativeKernel",
+        "cuLaunchCooperativeKernel",
+        (pointer, *[c_uint] * 7, pointer, pointer),
+    ),
     "create_stream": Function("hipStreamCreateWithFlags", "cuStreamCreate", (pointer, c_uint)),
     "create_stream_with_priority": _both("StreamCreateWithPriority", pointer, c_uint, c_int),
     "destroy_stream": _both("StreamDestroy", pointer, cuda_version="_v2"),
@@ -95,6 +100,7 @@ ERROR_OUT_OF_MEMORY = 2
 ERROR_NO_BINARY_FOR_GPU = 209
 ERROR_NOT_READY = 600
 ERROR_LAUNCH_FAILURE = 719
+ERROR_COOPERATIVE_LAUNCH_TOO_LARGE = 720
 STREAM_NON_BLOCKING = 1
 EVENT_DISABLE_TIMING = 2
 CAPTURE_MODE_RELAXED = 2
@@ -183,7 +189,13 @@ class Driver:
         if raised := self.bindings.take_exception():
             return raised
         kind = OutOfMemoryError if status == ERROR_OUT_OF_MEMORY else DeviceError
-        return kind(f"{doing} failed: {self._describe(status)} ({self.api} error {status})")
+        message = f"{doing} failed: {self._describe(status)} ({self.api} error {status})"
+        if status == ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
+            message += (
+                ". The program was compiled for a GPU with more compute units: "
+                "compile it on this machine, or with --disable-passes recurrences"
+            )
+        return kind(message)
 
     def _describe(self, status: int) -> str:
         text = pointer()

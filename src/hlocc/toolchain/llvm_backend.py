@@ -72,7 +72,15 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
             _optimize(module, machine, tools)
         llvm_ir = str(module) if setting.listings else ""
         binary, assembly = generator(module, machine, name, setting)
-    return CompiledKernel(name, binary, source.grid, source.block, llvm_ir=llvm_ir, assembly=assembly)
+    return CompiledKernel(
+        name,
+        binary,
+        source.grid,
+        source.block,
+        llvm_ir=llvm_ir,
+        assembly=assembly,
+        is_cooperative=source.is_cooperative,
+    )
 
 
 def parse(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:

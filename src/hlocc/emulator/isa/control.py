@@ -15,7 +15,7 @@ INDEX_SOURCE, INDEX_DESTINATION = 1 << 32, 1 << 35  # kept in `mode`, above the 
 
 
 @family(
-    r"s_(?:nop|wait\w*|delay_alu|clause|sleep|setprio|inst_prefetch|set_inst_prefetch_distance|prefetch_\w+"
+    r"s_(?:nop|wait\w*|delay_alu|clause|setprio|inst_prefetch|set_inst_prefetch_distance|prefetch_\w+"
     r"|[di]cache_(?:inv|wb)\w*|gl1_inv|barrier_signal)|v_nop"
     r"|buffer_(?:wbinvl1\w*|wbl2|inv|invl2|gl[01]_inv)|global_(?:inv|wb|wbinv)"
 )
@@ -33,6 +33,11 @@ def _message(instruction: Instruction) -> Step | None:
 @family(r"s_(endpgm|barrier|barrier_wait)")
 def _stop(instruction: Instruction, name: str) -> Step:
     return lambda waves: Stop.END if name == "endpgm" else Stop.BARRIER
+
+
+@family(r"s_sleep")
+def _sleep(instruction: Instruction) -> Step:
+    return lambda waves: Stop.SLEEP
 
 
 @family(r"s_(?:trap|sethalt|code_end)")

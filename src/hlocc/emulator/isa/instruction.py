@@ -13,6 +13,7 @@ from hlocc.emulator.waves import Waves
 
 class Stop(enum.Enum):
     BARRIER = enum.auto()
+    SLEEP = enum.auto()
     END = enum.auto()
 
 

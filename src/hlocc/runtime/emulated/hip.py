@@ -6,6 +6,7 @@ What real HIP would get silently wrong, in the version that this one claims to b
 
 import ctypes
 import itertools
+import math
 import os
 import struct
 import threading
@@ -26,6 +27,9 @@ _ERROR_NOT_FOUND = 500
 _ERROR_PEER_ENABLED = 704
 _ERROR_STRINGS = {
     driver.ERROR_OUT_OF_MEMORY: ctypes.create_string_buffer(b"out of memory"),
+    driver.ERROR_COOPERATIVE_LAUNCH_TOO_LARGE: ctypes.create_string_buffer(
+        b"too many workgroups to cooperate"
+    ),
     _ERROR_INVALID_DEVICE: ctypes.create_string_buffer(b"invalid device ordinal"),
     _ERROR_NOT_FOUND: ctypes.create_string_buffer(b"named symbol not found"),
     _ERROR_PEER_ENABLED: ctypes.create_string_buffer(b"peer access is already enabled"),
@@ -55,6 +59,7 @@ class EmulatedHip:
         self._target = parse_target(name)
         self._chip = Chip(name.partition(":")[0])
         self.total_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self.multiprocessors = self._target.compute_units // self._target.units_per_block
         self.drains = 0  # how often the host has waited for all of a stream
         self.bytes_through_host = 0
         self._memories = [DeviceMemory() for _ in range(DEVICE_COUNT)]
@@ -163,7 +168,7 @@ class EmulatedHip:
         properties.name = b"hlocc emulator"
         properties.gcnArchName = self._target.name.encode()
         properties.totalGlobalMem = self.total_bytes
-        properties.multiProcessorCount = self._target.compute_units // self._target.units_per_block
+        properties.multiProcessorCount = self.multiprocessors
         return 0 if ordinal in range(DEVICE_COUNT) else self._fail(_ERROR_INVALID_DEVICE)
 
     def hipDeviceCanAccessPeer(self, result: int, device: int, peer: int) -> None:
@@ -272,7 +277,29 @@ class EmulatedHip:
         return 0
 
     def hipModuleLaunchKernel(self, handle: int, *rest: int) -> None:
-        grid, block, (lds_bytes, stream, parameters, extra) = rest[:3], rest[3:6], rest[6:]
+        self._launch(handle, rest[:3], rest[3:6], *rest[6:], is_cooperative=False)
+
+    def hipModuleLaunchCooperativeKernel(self, handle: int, *rest: int) -> int:
+        """Takes one workgroup for each multiprocessor, which fit whatever their registers."""
+        grid, block, (lds_bytes, stream, parameters) = rest[:3], rest[3:6], rest[6:]
+        if math.prod(grid) > self.multiprocessors:
+            return self._fail(driver.ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)
+        self._uncaptured(stream)
+        self._launch(handle, grid, block, lds_bytes, stream, parameters, is_cooperative=True)
+        return 0
+
+    def _launch(
+        self,
+        handle: int,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        lds_bytes: int,
+        stream: int,
+        parameters: int,
+        extra: int = 0,
+        *,
+        is_cooperative: bool,
+    ) -> None:
         layout = self._get(handle, Function).kernel.explicit_arguments
         if self._get(handle, Function).device != self._get(stream, Stream).device:
             raise EmulatorError("the kernel was loaded on another GPU than the stream's")
@@ -288,7 +315,7 @@ class EmulatedHip:
             if (sizes := function.buffer_sizes) is not None:
                 addresses = struct.unpack_from(f"<{len(sizes)}Q", arguments)
                 memory = memory.restricted([kernel.code.span, *zip(addresses, sizes)])
-            launch(kernel, memory, grid, block, bytes(arguments), lds_bytes, self.order)
+            launch(kernel, memory, grid, block, bytes(arguments), lds_bytes, self.order, is_cooperative)
 
         self.launch_work(stream, run)
 

@@ -37,6 +37,7 @@ class Gpu(Struct):
     copy_to_host: int
     copy_on_device: int
     launch: int
+    launch_cooperatively: int
     synchronize_stream: int
     create_event: int
     record_event: int
@@ -129,7 +130,7 @@ class Plan(Struct):
 
 # The code is a list of commands, which may nest. An operand is two words: an allocation and an offset in it,
 # IMMEDIATE and a value, or TENSOR_MAP and how many words after the command's last operand its record lies.
-TASKS, LAUNCH, COPY, CALL, REPEAT, WHILE, SWITCH, GRAPH, BRANCH, STAMP = range(10)
+TASKS, LAUNCH, COPY, CALL, REPEAT, WHILE, SWITCH, GRAPH, BRANCH, STAMP, COOPERATIVE_LAUNCH = range(11)
 IMMEDIATE, TENSOR_MAP = -1, -2
 BRANCH_WINDOW = 8  # steps of a graph that may run at once
 MARKS = 2 * BRANCH_WINDOW
@@ -141,7 +142,7 @@ class Command(Struct):
 
 
 class Invoke(Command):
-    """TASKS runs a CPU kernel, LAUNCH a GPU kernel and CALL a Python object. `count` operands follow."""
+    """TASKS runs a CPU kernel, either LAUNCH a GPU kernel and CALL a Python object. `count` operands follow."""
 
     function: int
     count: int

@@ -128,7 +128,7 @@ def _perform(run: r.Run, begin: int, end: int) -> int:
 
 def _perform_one(run: r.Run, command: r.Command, end: int) -> int:
     kind, at, status = command.kind, command.address, 0
-    if kind == r.TASKS or kind == r.LAUNCH or kind == r.CALL:
+    if kind == r.TASKS or kind == r.LAUNCH or kind == r.COOPERATIVE_LAUNCH or kind == r.CALL:
         return _invoke(run, r.Invoke(at))
     if kind == r.COPY:
         ends = Words(at + r.Copy.SIZE)
@@ -174,20 +174,12 @@ def _invoke(run: r.Run, command: r.Invoke) -> int:
             values[count + index] = encoded
             encoded += d.CUDA_TENSOR_MAP_BYTES
     x, y, z, parameters = command.grid_x, command.grid_y, command.grid_z, address_of(values[count])
-    return call_int(
-        machine.gpu.launch,
-        function,
-        x,
-        y,
-        z,
-        command.block,
-        1,
-        1,
-        command.lds_bytes,
-        run.stream,
-        parameters,
-        0,
-    )
+    gpu, block, lds_bytes, stream = machine.gpu, command.block, command.lds_bytes, run.stream
+    if command.kind == r.COOPERATIVE_LAUNCH:
+        return call_int(
+            gpu.launch_cooperatively, function, x, y, z, block, 1, 1, lds_bytes, stream, parameters
+        )
+    return call_int(gpu.launch, function, x, y, z, block, 1, 1, lds_bytes, stream, parameters, 0)
 
 
 def _encode(run: r.Run, record: r.TensorMap, destination: int) -> int:
