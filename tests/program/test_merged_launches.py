@@ -119,3 +119,24 @@ def test_a_persistent_kernel_holds_kernels_that_are_not_fused(function, target):
 def test_equal_launches_share_their_code():
     [spec] = specs(planned(lambda *xs: [jnp.sin(x) for x in xs], *X))
     assert (len(spec.kernels), spec.copies) == (1, len(X))
+
+
+def line_search(a, v):
+    """Decisions on a few numbers, between passes over an array that is too large for one block."""
+
+    def step(state):
+        count, w, size = state
+        slope = (jnp.tanh(a * w[0]) * w[1]).mean()
+        size = lax.while_loop(lambda size: size * jnp.abs(w + slope).max() > 0.1, lambda size: size / 2, size)
+        branches = [lambda w: jnp.sort(w) + size, lambda w: w[::-1] - slope, lambda w: jnp.cumsum(w) / 2]
+        return count + 1, lax.switch(count - 1, branches, w), size * 3
+
+    return lax.while_loop(lambda state: state[0] < 5, step, (0, v, 1.0))
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_decisions_between_large_kernels_share_one_launch(target):
+    args = WIDE, Y[0, 0, :16]
+    [loop] = [step for step in planned(line_search, *args).steps if step.plans]
+    assert not any(step.plans for step in loop.work.body.steps) and len(loop.work.body.steps) <= 3
+    assert_matches_xla(line_search, *args, target=target)

@@ -58,9 +58,8 @@ def _origins(thunk: t.Thunk) -> tuple[Instruction, ...]:
 def _steps(entry: Plan) -> Iterator[Step]:
     """The launches and library calls, with those that a persistent kernel holds in place of it."""
     for step in (step for plan in entry.walk() for step in plan.steps):
-        if isinstance(step.work, Launch) and (loop := step.work.loop):
-            yield from _steps(loop.condition)
-            yield from _steps(loop.body)
+        if isinstance(step.work, Launch) and (control := step.work.control):
+            yield from (inner for plan in control.plans for inner in _steps(plan))
         elif step.origins and isinstance(step.work, Launch | LibraryCall):
             yield step
 

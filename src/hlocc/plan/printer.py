@@ -6,7 +6,7 @@ from itertools import count
 
 from hlocc.plan.composite import CompositeKernel
 from hlocc.plan.spec import KernelSpec
-from hlocc.plan.steps import NOWHERE, Buffer, Launch, LibraryCall, Loop, Plan, Step, Tensor
+from hlocc.plan.steps import NOWHERE, Buffer, Launch, LibraryCall, Loop, Plan, Step, Switch, Tensor
 
 _MAX_ORIGINS = 4
 
@@ -37,9 +37,10 @@ class _Printer:
         if step.origins:
             line += "  // " + " ".join(inst.opcode for inst in step.origins[-_MAX_ORIGINS:])
         yield line
-        loop = step.work.loop if isinstance(step.work, Launch) else step.work
-        inner = {f"branch{number}": branch for number, branch in enumerate(step.plans)}
-        if isinstance(loop, Loop):
+        control = step.work.control if isinstance(step.work, Launch) else step.work
+        branches = control.branches if isinstance(control, Switch) else []
+        inner = {f"branch{number}": branch for number, branch in enumerate(branches)}
+        if isinstance(loop := control, Loop):
             inner = {"while": loop.condition} if loop.trip_count is None else {}
             inner["do" if inner else f"repeat {loop.trip_count} times"] = loop.body
         yield from ("  " + line for title, plan in inner.items() for line in self.plan(plan, title))

@@ -55,7 +55,7 @@ class Launch:
     """Runs a kernel. Its arguments are the step's reads, then its writes."""
 
     spec: KernelSpec
-    loop: "Loop | None" = None  # what a persistent kernel runs, for reports
+    control: "Loop | Switch | None" = None  # what a persistent kernel runs, for reports
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,20 @@ class Loop:
     body: "Plan"
     trip_count: int | None  # if it is known, the condition does not run
 
+    @property
+    def plans(self) -> list["Plan"]:
+        return [self.condition, self.body] if self.trip_count is None else [self.body]
+
 
 @dataclass(frozen=True)
 class Switch:
     """The first read picks a branch. Its donated parameters are the step's bases, and the others its other reads."""
 
     branches: list["Plan"]
+
+    @property
+    def plans(self) -> list["Plan"]:
+        return self.branches
 
 
 @dataclass(frozen=True)
@@ -133,9 +141,7 @@ class Step:
     @property
     def plans(self) -> list["Plan"]:
         """Those that a loop or a switch runs."""
-        if isinstance(self.work, Loop):
-            return [self.work.condition, self.work.body] if self.work.trip_count is None else [self.work.body]
-        return self.work.branches if isinstance(self.work, Switch) else []
+        return self.work.plans if isinstance(self.work, Loop | Switch) else []
 
 
 @dataclass(eq=False)

@@ -1,6 +1,9 @@
-"""Turns each loop over small state into a persistent kernel, which saves its launches and trips to the host."""
+"""Turns loops and switches over small state into persistent kernels, which saves launches and trips to the host."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from hlocc.ir import Shape
 from hlocc.ir.dtypes import PRED, U8
@@ -13,17 +16,52 @@ from hlocc.schedule.heap import pack, packed_size, scratch_lifetimes
 from hlocc.targets import Target
 
 _MAX_ARGUMENTS = 96  # each holds registers for the whole loop
-_MAX_STEPS = 64
+_MAX_STEPS = 96
 
 
-def form_persistent_kernels(plan: Plan, target: Target) -> None:
-    """Takes the outermost loops that gain by it."""
-    for number, step in enumerate(plan.steps):
-        if isinstance(step.work, Loop) and (kernel := _as_kernel(step, step.work, target)):
-            plan.steps[number] = kernel
-        else:
-            for inner in step.plans:
-                form_persistent_kernels(inner, target)
+def form_persistent_kernels(plan: Plan, target: Target, in_loop: bool = False) -> None:
+    """Takes the outermost loops and switches that gain by it. Within a loop they take their small neighbours along."""
+    uses = Counter(value.buffer for value in _tensors(plan.steps) + plan.parameters + plan.results)
+    steps = []
+    for stretch in _stretches(plan.steps, target) if in_loop else ([step] for step in plan.steps):
+        has_control_flow = any(step.plans for step in stretch)
+        if len(stretch) > 1 and has_control_flow and (kernel := _as_kernel(_as_one(stretch, uses), target)):
+            steps.append(kernel)
+            continue
+        for step in stretch:
+            kernel = _as_kernel(step, target) if step.plans else None
+            steps.append(kernel or step)
+            for inner in () if kernel else step.plans:
+                form_persistent_kernels(inner, target, in_loop or isinstance(step.work, Loop))
+    plan.steps = steps
+
+
+def _stretches(steps: list[Step], target: Target) -> Iterator[list[Step]]:
+    """Cuts the steps into runs of those that gain in one block. Any other step is a run by itself."""
+    for gains, run in groupby(steps, lambda step: _gains(step, target)):
+        stretch: list[Step] = []
+        count = 0
+        for step in run:
+            count += len(_steps_in(step))
+            if stretch and (not gains or count >= _MAX_STEPS):
+                yield stretch
+                stretch, count = [], len(_steps_in(step))
+            stretch.append(step)
+        yield stretch
+
+
+def _tensors(steps: list[Step]) -> list[Tensor]:
+    return [value for step in steps for value in step.inputs() + step.writes]
+
+
+def _as_one(stretch: list[Step], uses: Counter[Buffer]) -> Step:
+    """The steps as a loop of one trip. It writes the buffers that the rest of their plan `uses` too."""
+    own = Counter(value.buffer for value in _tensors(stretch))
+    written = {value.buffer: value for step in stretch for value in step.writes}
+    reads = [*{value.buffer: value for value in _tensors(stretch) if value.buffer not in written}.values()]
+    writes = [x for buffer, x in written.items() if not buffer.is_scratch or uses[buffer] > own[buffer]]
+    once = Loop(Plan([], [], []), Plan(reads, stretch, writes), 1)
+    return Step(once, reads, writes, [origin for step in stretch for origin in step.origins])
 
 
 def _steps_in(step: Step) -> list[Step]:
@@ -41,14 +79,18 @@ def _saving(step: Step, target: Target) -> float | None:
     return None if None in savings or (isinstance(step.work, Loop) and total < 0) else total
 
 
-def _as_kernel(step: Step, loop: Loop, target: Target) -> Step | None:
+def _gains(step: Step, target: Target) -> bool:
     steps = _steps_in(step)
-    if (
-        len(steps) > _MAX_STEPS
-        or not all(s.plans or kernel_of(s) for s in steps)
-        or _saving(step, target) is None
-    ):
+    if len(steps) > _MAX_STEPS or not all(s.plans or kernel_of(s) for s in steps):
+        return False
+    saving = _saving(step, target)
+    return saving is not None and saving >= 0
+
+
+def _as_kernel(step: Step, target: Target) -> Step | None:
+    if not _gains(step, target):
         return None
+    steps = _steps_in(step)
     # Beside the loop's state, it has constants, and temporaries that share one workspace.
     outer = {value.buffer: value for value in step.arguments}
     used = [value for s in steps[1:] for value in (s.reads[:1] if s.plans else s.arguments)]
@@ -75,8 +117,13 @@ def _as_kernel(step: Step, loop: Loop, target: Target) -> Step | None:
         tuple(builder.kernels), root, len(reads), len(writes), tuple(range(count)), tuple(offsets.values())
     )
     origins = [origin for s in steps if not s.plans for origin in s.origins]
+    assert isinstance(step.work, Loop | Switch)
     return replace(
-        step, work=Launch(spec, loop), reads=[*reads.values()], writes=[*writes.values()], origins=origins
+        step,
+        work=Launch(spec, step.work),
+        reads=[*reads.values()],
+        writes=[*writes.values()],
+        origins=origins,
     )
 
 
