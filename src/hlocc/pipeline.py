@@ -18,6 +18,8 @@ from hlocc.kernels.attention.match.barriers import barriers_on_scores
 from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.convolution.select.recognition import channels_last
 from hlocc.kernels.matmul.select import select_matmuls
+from hlocc.kernels.recurrence.select import select_recurrences
+from hlocc.kernels.stencil.select import select_stencils
 from hlocc.kernels.wrapping.match import wrap_kernels
 from hlocc.passes.barriers import narrow_barriers
 from hlocc.passes.callbacks import describe_callbacks
@@ -32,6 +34,7 @@ from hlocc.passes.guarded_writes import WRITES, narrow_guards
 from hlocc.passes.inline import inline
 from hlocc.passes.layout import choose_layouts
 from hlocc.passes.loops.bookkeeping import hoist_bookkeeping
+from hlocc.passes.loops.fission import split_recurrent_loops
 from hlocc.passes.loops.in_place import update_stacks_in_place
 from hlocc.passes.loops.optimize import optimize_loops, unroll_loops
 from hlocc.passes.loops.rematerialization import AttentionHooks, rematerialize
@@ -55,6 +58,7 @@ from hlocc.schedule.order import schedule
 from hlocc.schedule.overlap import overlap_collectives
 from hlocc.schedule.pacing import pace_loops
 from hlocc.schedule.persistent import form_persistent_kernels
+from hlocc.targets import Target
 from hlocc.timings import phase
 
 
@@ -84,6 +88,12 @@ def _rematerialize(module: Module, context: Context) -> None:
     rematerialize(module, context.target, attention if context.enables("attention") else AttentionHooks())
 
 
+def _tidy(module: Module, context: Context) -> None:
+    if context.enables("simplify"):
+        simplify(module)
+    dce(module)
+
+
 def _on_loops(run: Callable[[Module, Context], None], *others: str) -> Pass:
     """Returns a pass that runs only on a module with loops or these other ops, and tidies up for the next."""
 
@@ -92,11 +102,19 @@ def _on_loops(run: Callable[[Module, Context], None], *others: str) -> Pass:
             inst.opcode in ("loop", *others) for each in module.computations() for inst in each.instructions
         ):
             run(module, context)
-            if context.enables("simplify"):
-                simplify(module)
-            dce(module)
+            _tidy(module, context)
 
     return Pass(tidily, optional=True)
+
+
+def _on_gpu_loops(changes: Callable[[Module, Target], bool]) -> Pass:
+    """Returns a pass for GPUs that `loops` takes with it when turned off, and that tidies up if it did anything."""
+
+    def run(module: Module, context: Context) -> None:
+        if context.target.is_gpu and context.enables("loops") and changes(module, context.target):
+            _tidy(module, context)
+
+    return Pass(run, optional=True)
 
 
 PASSES = {
@@ -124,6 +142,9 @@ PASSES = {
     "hoist-bookkeeping": _on_loops(lambda module, _: hoist_bookkeeping(module)),
     "rematerialize": _on_loops(_rematerialize),
     "sink-invariants": _on_loops(lambda module, _: sink_invariants(module)),
+    "loop-fission": _on_gpu_loops(split_recurrent_loops),
+    "recurrences": _on_gpu_loops(select_recurrences),
+    "stencils": _on_gpu_loops(select_stencils),
     "unroll-loops": _on_loops(unroll_loops),
     "slots": _on_loops(lambda module, _: assign_slots(module)),
     "online-softmax": Pass(merge_softmax_reductions, optional=True),
@@ -139,7 +160,8 @@ PIPELINE = (
     # After folding, since a counted loop may lose its counter, and its condition then means nothing.
     *("barriers", "dce", "loops", "guarded-writes", "dce"),
     # These look for one slice of each stack in a trip, so unrolling comes after them.
-    *("stacks-in-place", "hoist-bookkeeping", "rematerialize", "sink-invariants", "unroll-loops"),
+    *("stacks-in-place", "hoist-bookkeeping", "rematerialize", "sink-invariants"),
+    *("loop-fission", "recurrences", "stencils", "unroll-loops"),
     *("prefetch-gathers", "dce"),
     # Attention is found among plain dots, and a convolution may become one.
     *("attention", "autotune-attention"),

@@ -30,6 +30,7 @@ CONSTANTS = {
     "ERROR_NO_BINARY_FOR_GPU": "hipErrorNoBinaryForGpu",
     "ERROR_NOT_READY": "hipErrorNotReady",
     "ERROR_LAUNCH_FAILURE": "hipErrorLaunchFailure",
+    "ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "hipErrorCooperativeLaunchTooLarge",
     "STREAM_NON_BLOCKING": "hipStreamNonBlocking",
     "EVENT_DISABLE_TIMING": "hipEventDisableTiming",
     "CAPTURE_MODE_RELAXED": "hipStreamCaptureModeRelaxed",

@@ -20,9 +20,11 @@ FOLDERS = (
     "linalg",
     "matmul",
     "random",
+    "recurrence",
     "scan",
     "scatter",
     "sort",
+    "stencil",
     "user",
     "wrapping",
 )

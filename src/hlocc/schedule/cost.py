@@ -8,6 +8,8 @@ from hlocc.dsl import BLOCK, KernelBuilder
 from hlocc.dsl.builder import BlockSizeError
 from hlocc.fusion.kernel import FusedKernel
 from hlocc.fusion.long_loops import lane_seconds
+from hlocc.ir import Instruction
+from hlocc.kernels.whole_loop import WholeLoop
 from hlocc.passes.op_costs import op_cost
 from hlocc.plan.composite import CompositeKernel
 from hlocc.plan.spec import KernelSpec, LlvmKernel
@@ -20,6 +22,7 @@ _MAX_LAUNCHES_WORTH = 16  # a larger kernel is not even built to learn its grid
 
 _MIN_STEP_SECONDS = 1e-6  # even inside a persistent kernel
 _UNFUSED_STEP_SECONDS = 5e-6
+_WHOLE_LOOP_FLOPS = 2e13  # a second
 _ASSUMED_TRIPS = 16  # of a loop without a trip count
 
 
@@ -51,9 +54,15 @@ def seconds(step: Step) -> float:
         return _MIN_STEP_SECONDS
     kernel, copies = _runs(work.spec)
     if not isinstance(kernel, FusedKernel):
-        return _UNFUSED_STEP_SECONDS
+        return _UNFUSED_STEP_SECONDS + sum(map(_whole_loop_seconds, step.origins))
     operations = kernel.max_trips * sum(op_cost(node.op) for node in kernel.nodes)
     return max(lane_seconds(operations, prod(kernel.domain) * copies, is_gpu=True), _MIN_STEP_SECONDS)
+
+
+def _whole_loop_seconds(inst: Instruction) -> float:
+    if not isinstance(inst.op, WholeLoop):
+        return 0
+    return max(inst.op.trips * _MIN_STEP_SECONDS, inst.op.flops(inst) / _WHOLE_LOOP_FLOPS)
 
 
 def _plan_seconds(plan: Plan) -> float:

@@ -93,7 +93,8 @@ def _as_kernel(step: Step, target: Target) -> Step | None:
     steps = _steps_in(step)
     # Beside the loop's state, it has constants, and temporaries that share one workspace.
     outer = {value.buffer: value for value in step.arguments}
-    used = [value for s in steps[1:] for value in (s.reads[:1] if s.plans else s.arguments)]
+    used = [value for s in steps if not s.plans for value in s.arguments]
+    used += [s.reads[0] for s in steps if isinstance(s.work, Switch)]
     used += [
         s.work.condition.results[0] for s in steps if isinstance(s.work, Loop) and s.work.trip_count is None
     ]

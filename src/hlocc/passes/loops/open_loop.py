@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from hlocc.ir import Computation, Instruction, build, ops
+from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 from hlocc.ir.ops import ELEMENTWISE
@@ -141,6 +141,22 @@ def rewrite_loops(
         return None if results is None else build.pack(results)
 
     rewrite(computation, replaced)
+
+
+def rewrite_counted_loops(
+    module: Module, rule: Callable[[Instruction, set[int]], list[Instruction] | None]
+) -> bool:
+    """Applies `rewrite_loops` to each loop of several trips, and returns whether it replaced any."""
+    replaced = []
+
+    def noted(inst: Instruction, used: set[int]) -> list[Instruction] | None:
+        results = rule(inst, used) if (inst.op_as(ops.Loop).trip_count or 0) > 1 else None
+        replaced.append(results is not None)
+        return results
+
+    for computation in module.computations():
+        rewrite_loops(computation, noted)
+    return any(replaced)
 
 
 def advanced(body: Computation, state: Sequence[Instruction], steps: int) -> list[Instruction]:

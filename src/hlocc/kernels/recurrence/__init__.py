@@ -1,0 +1,1 @@
+"""Recurrent layers as one persistent GPU kernel, which keeps the weights and the state in registers."""

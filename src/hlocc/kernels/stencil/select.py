@@ -1,0 +1,96 @@
+"""The `stencils` pass, which turns a stencil's loop into a few launches of many steps, and its op."""
+
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from hlocc.fusion.kernel import ROW
+from hlocc.ir import Instruction, Module, build, ops
+from hlocc.ir.ops.base import ONE_OR_MORE
+from hlocc.kernels.stencil.kernel import STEP_COUNT, StencilKernel
+from hlocc.kernels.stencil.match import match_stencil
+from hlocc.kernels.stencil.tiling import Tiling, choose_tiling
+from hlocc.kernels.whole_loop import (
+    MAX_INSTRUCTIONS,
+    Unfit,
+    WholeLoop,
+    changing_state,
+    counted_loop,
+    is_plain,
+    sealed_copy,
+    tensor_of,
+)
+from hlocc.passes.loops.open_loop import rewrite_counted_loops
+from hlocc.plan.builder import StepBuilder
+from hlocc.plan.steps import Tensor
+from hlocc.targets import Target
+
+MIN_COUPLED_POINTS = 128  # one thread can keep fewer in its registers
+_MAX_LISTED_LAUNCHES = 4
+_SHIFTS = {"slice", "pad", "reduce-window"}
+
+
+@ops.define("stencil", ONE_OR_MORE)
+class Stencil(WholeLoop):
+    """A loop that is one launch. It has no more trips than its tiling has steps."""
+
+    tiling: Tiling
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        return counted_loop(self.body, self.trips, inst.operands)
+
+
+def select_stencils(module: Module, target: Target) -> bool:
+    return rewrite_counted_loops(module, partial(_blocked, target=target))
+
+
+def _blocked(loop: Instruction, used: set[int], target: Target) -> list[Instruction] | None:
+    op = loop.op_as(ops.Loop)
+    instructions, trips = op.body.instructions, op.trip_count or 0
+    if len(instructions) > MAX_INSTRUCTIONS or _SHIFTS.isdisjoint(x.opcode for x in instructions):
+        return None
+    if not all(map(is_plain, instructions)):
+        return None
+    body = sealed_copy(loop)
+    try:
+        step, _ = match_stencil(body)
+    except Unfit:
+        return None
+    coupled = prod(size for size, radius in zip(step.kernel.domain[ROW:], step.radius) if radius)
+    if coupled < MIN_COUPLED_POINTS or not (tiling := choose_tiling(step, trips, target)):
+        return None
+    changing = changing_state(body)
+
+    def advanced(state: list[Instruction], steps: int) -> list[Instruction]:
+        for done in range(0, steps, tiling.steps):
+            launch = build.make(Stencil(body, min(steps - done, tiling.steps), tiling), *state)
+            launch.name, launch.location = loop.name, loop.location
+            state = [build.element(launch, n) if n in changing else x for n, x in enumerate(state)]
+        return state
+
+    state, run = list(loop.operands), 2 * tiling.steps  # two launches go there and back without a copy
+    if trips <= _MAX_LISTED_LAUNCHES * tiling.steps:
+        return advanced(state, trips)
+    one_run = build.trace("run", [x.shape for x in state], lambda *xs: build.pack(advanced(list(xs), run)))
+    runs = counted_loop(one_run, trips // run, state)
+    return advanced(
+        [build.element(runs, n) if n in changing else x for n, x in enumerate(state)], trips % run
+    )
+
+
+def lower_stencil(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
+    op = inst.op_as(Stencil)
+    (step, reads), changing = match_stencil(op.body), changing_state(op.body)
+    kernel = step.kernel
+    kernel = replace(
+        kernel,
+        buffers=(*kernel.buffers[: len(reads)], STEP_COUNT, *kernel.buffers[len(reads) :]),
+        stores=tuple(store._replace(buffer=store.buffer + 1) for store in kernel.stores),
+    )
+    tensors = [tensor_of(x, dict(enumerate(operands))) for x in reads] + [b.constant(np.uint32(op.trips))]
+    b.launch(
+        StencilKernel(step._replace(kernel=kernel), op.tiling), tensors, [b.results[n] for n in changing]
+    )
+    return [b.results[n] if n in changing else x for n, x in enumerate(operands)]
