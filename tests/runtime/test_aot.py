@@ -47,7 +47,8 @@ def model(image, filters, weights):
 def build(folder, target, *flags):
     expected = np.asarray(model(*ARGUMENTS))
     for name, function, arguments in (("first", model, ARGUMENTS), ("second", lambda x: x * 2, [expected])):
-        program = hlocc.compile(jax.jit(function).lower(*arguments), target, libraries=False)._program
+        lowered = jax.jit(function).lower(*arguments)
+        program = hlocc.compile(lowered, target, libraries=False, disable_passes=["per-example"])._program
         for filename, data in aot.files(program, name).items():
             (folder / filename).write_bytes(data)
     for number, argument in enumerate(ARGUMENTS):
