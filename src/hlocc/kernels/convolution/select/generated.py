@@ -16,6 +16,7 @@ from hlocc.kernels.convolution.select.recognition import (
     transposed_filter,
     without_input_gradient,
 )
+from hlocc.passes.split_reductions import MAX_INTERLEAVED
 from hlocc.targets import Target
 
 
@@ -119,9 +120,20 @@ def _on_cpu(call: Call, target: Target) -> Instruction:
     edges = [(axis.pad, axis.reach - axis.pad - axis.inputs) for axis in original.axes]
     # An edge that is only cut need not be: no output reads it.
     edges = [(low, max(high, 0)) if low >= 0 else (low, high) for low, high in edges]
-    x = padded(build.convert(x, dtype), [(0, 0), *edges])
+    x = _padded_by_lines(build.convert(x, dtype), edges)
     axes = tuple(axis._replace(inputs=size, pad=0) for axis, size in zip(original.axes, x.dims[1:]))
     c = original._replace(dtype=dtype, features=round_up(original.features, width), axes=axes)
     other = _resized(build.convert(other, dtype), len(axes) + 1, c.groups, c.features)
     other = build.reshape(other, (c.rows_and_terms[1], c.groups * c.features // width, width))
     return _planned(Call(c, x, build.transpose(other, (1, 0, 2))), tuning.cpu_plan(c, width), original, dtype)
+
+
+def _padded_by_lines(x: Instruction, edges: list[tuple[int, int]]) -> Instruction:
+    """Pads an image. With few channels, a line of pixels is padded as one axis, so that it is copied by vectors."""
+    *outer, channels = x.dims
+    if not edges or channels > MAX_INTERLEAVED:
+        return padded(x, [(0, 0), *edges])
+    low, high = edges[-1]
+    lines = build.reshape(x, (*outer[:-1], outer[-1] * channels))
+    lines = padded(lines, [(0, 0), *edges[:-1], (low * channels, high * channels)])
+    return build.reshape(lines, (*lines.dims[:-1], outer[-1] + low + high, channels))

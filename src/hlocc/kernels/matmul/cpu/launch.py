@@ -16,7 +16,7 @@ from hlocc.targets import Target
 _MAX_BLOCK_ROWS = 576
 _TASKS = 256
 _MIN_BLOCK_WORK = 1 << 18  # multiply-adds that are worth waking another core for
-_MIN_SAVED_WORK = 1 << 20
+_MIN_SAVED_WORK = 1 << 22
 _MIN_COSTED_ROWS = 8  # with fewer, the time goes to reading the right factor
 
 
