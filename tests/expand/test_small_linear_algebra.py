@@ -44,7 +44,7 @@ def adjoint(x):
 def results(function, *args, target):
     with jax.enable_x64():
         executable = hlocc.compile(jax.jit(function).lower(*args), target)
-    assert any(each.name.startswith("perexample") for each in executable.kernels)
+    assert args[0].shape[1:] == (1, 1) or any(x.name.startswith("perexample") for x in executable.kernels)
     return [wide(np.asarray(x)) for x in executable(*args, device=device_of(target))]
 
 

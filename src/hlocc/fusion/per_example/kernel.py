@@ -58,6 +58,12 @@ class PerExampleKernel(LlvmKernel):
     def example_bytes(self) -> int:
         return max((slot.offset + slot.nbytes for slot in self.slots if not slot.is_register), default=0)
 
+    @property
+    def _reads_gaps(self) -> bool:
+        """Whether a load may take what no step writes: under a pad, or where LLVM reads bytes as whole words."""
+        has_bytes = any(slot.dtype.itemsize < _WORD and not slot.is_register for slot in self.slots)
+        return has_bytes or any(node.op == "within" for node in self.arrays.nodes)
+
     def best_team_size(self, target: Target) -> int:
         """The fewest threads for an example that fill the chip, and leave room in LDS for enough waves."""
         largest = max((prod(slot.dims) for slot in self.slots), default=1)
@@ -82,8 +88,7 @@ class PerExampleKernel(LlvmKernel):
             example, exists = frame.clamped(own.plus(frame.block, teams), self.batch)
             memory = k.shared(U8, teams * pitch).at(k.thread // size * pitch)
             team = Team(k, size, k.thread % size) if size > 1 else Team(k)
-            if any(slot.dtype.itemsize < _WORD and not slot.is_register for slot in self.slots):
-                # LLVM reads neighbouring bytes as whole words, which must then be defined.
+            if self._reads_gaps:
                 for word in team.each(0, pitch // _WORD, cost=1):
                     memory.viewed_as(U32)[word] = 0
                 team.sync()

@@ -116,6 +116,10 @@ class LocalArray:
         memory = self.memory.at(linear(leading, self.strides[:count], U32) * self.lanes)
         return replace(self, memory=memory, dims=self.dims[count:], strides=self.strides[count:])
 
+    def from_index(self, first: int) -> "LocalArray":
+        """The array without what comes before an index along its first axis."""
+        return replace(self, memory=self.part([first]).memory, dims=(self.dims[0] - first, *self.dims[1:]))
+
     def __getitem__(self, indices: Integer | tuple[Integer, ...]) -> Value:
         return self.load(self._offset(indices))
 

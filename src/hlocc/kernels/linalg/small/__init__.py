@@ -6,15 +6,19 @@ from hlocc.fusion.per_example.kernel import MAX_EXAMPLE_BYTES
 from hlocc.ir import ops
 from hlocc.ir.array import Array, where
 from hlocc.kernels.linalg.matrices import columns_of, identity, nan_unless, rows_of
-from hlocc.kernels.linalg.small import jacobi
+from hlocc.kernels.linalg.small import spectra
 from hlocc.kernels.linalg.small.elimination import SmallCholesky, SmallLu, SmallSolve
 from hlocc.kernels.linalg.small.householder import SmallQr, SmallReflect
+from hlocc.kernels.linalg.small.jacobi import JacobiSweeps
 from hlocc.kernels.linalg.small.op import call
+from hlocc.kernels.linalg.small.tridiagonal import SmallQl, SmallTridiagonal, SmallTridiagonalBasis
 from hlocc.passes.context import Context
 
-OPCODES = tuple(
-    op.opcode for op in (SmallCholesky, SmallLu, SmallSolve, SmallQr, SmallReflect, jacobi.JacobiSweeps)
+_OPS = (
+    *(SmallCholesky, SmallLu, SmallSolve, SmallQr, SmallReflect),
+    *(SmallTridiagonal, SmallTridiagonalBasis, SmallQl, JacobiSweeps),
 )
+OPCODES = tuple(op.opcode for op in _OPS)
 
 _MAX_SIDE = 32  # the shorter one
 _MAX_SIDE_IN_LARGE_BATCH, _LARGE_BATCH = 64, 256
@@ -86,9 +90,9 @@ def reflect(op: ops.Reflect, context: Context, a: Array, taus: Array, c: Array) 
 
 
 def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array] | None:
-    return jacobi.eigh(a, op.lower, op.ascending) if _fits(a, context, (a.dims[-1], a.dims[-1])) else None
+    return spectra.eigh(a, op.lower, op.ascending) if _fits(a, context, (a.dims[-1], a.dims[-1])) else None
 
 
 def svd(op: ops.Svd, context: Context, a: Array) -> list[Array] | None:
     side = min(a.dims[-2:])
-    return jacobi.svd(a, op.factors) if _fits(a, context, (side, side)) else None
+    return spectra.svd(a, op.factors) if _fits(a, context, (side, side)) else None

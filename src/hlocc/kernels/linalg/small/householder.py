@@ -24,11 +24,11 @@ class SmallQr(SmallOp):
     def apply(self, team: Team, *arrays: Matrix) -> None:
         a, taus = arrays
         for j in team.steps(min(a.dims)):
-            tau = _make_reflector(team, a, j)
+            tau = make_reflector(team, a, j)
             with team.k.when(team.is_first):
                 taus[j] = tau
             team.sync()
-            _reflect(team, a, j, tau.conj(), a, first_column=j + 1)
+            reflect(team, a, j, tau.conj(), a, first_column=j + 1)
 
 
 @ops.define("small-reflect", ONE_OR_MORE)
@@ -51,10 +51,10 @@ class SmallReflect(SmallOp):
         for step in team.steps(count):
             j = step if self.adjoint else count - 1 - step
             tau = taus[j].conj() if self.adjoint else taus[j]
-            _reflect(team, a, j, tau, c, first_column=j if self.is_identity and not self.adjoint else 0)
+            reflect(team, a, j, tau, c, first_column=j if self.is_identity and not self.adjoint else 0)
 
 
-def _make_reflector(team: Team, a: Matrix, j: Integer) -> Number:
+def make_reflector(team: Team, a: Matrix, j: Integer) -> Number:
     """Replaces column `j` from the diagonal down with beta and the reflector's vector, and gives its tau."""
     k, rows, zero = team.k, a.dims[0], a.zero.real
     # Scaling keeps the squares from overflowing or vanishing.
@@ -81,7 +81,7 @@ def _make_reflector(team: Team, a: Matrix, j: Integer) -> Number:
     return difference.map(lambda part: select(is_done, 0, -part / beta))
 
 
-def _reflect(team: Team, a: Matrix, j: Integer, tau: Number, c: Matrix, first_column: Integer) -> None:
+def reflect(team: Team, a: Matrix, j: Integer, tau: Number, c: Matrix, first_column: Integer) -> None:
     """Multiplies columns of `c` by 1 - tau v v*, where v is one in row `j`, and below that `a`'s column `j`."""
     rows, columns = c.dims
     for column, group in team.deal(first_column, columns, terms=rows):

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from hlocc.dsl import Condition, Integer, Value, add, fma, maximum, select
+from hlocc.dsl import Condition, Integer, Value, add, elementary, fma, maximum, select, sqrt
 from hlocc.fusion.per_example.team import LocalArray, Team
+from hlocc.ir.dtypes import F32
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,14 @@ class Number:
         return (x * y.conj()).map(lambda part: part / y.squared())
 
 
+def inverse_root(x: Value) -> Value:
+    """`1 / sqrt(x)`. A GPU's own estimate may be biased, which adds up over many rotations, so it is refined."""
+    if not x.writer.target.is_gpu or x.dtype is not F32:
+        return 1 / sqrt(x)
+    estimate = elementary("rsqrt", x)
+    return fma(estimate * 0.5, fma(-x * estimate, estimate, 1), estimate)
+
+
 def choose(condition: Condition, if_true: Number, if_false: Number) -> Number:
     return Number([select(condition, x, y) for x, y in zip(if_true.parts, if_false.parts)])
 
@@ -80,6 +89,9 @@ class Matrix:
     @property
     def zero(self) -> Number:
         return Number([plane.constant(0) for plane in self.planes])
+
+    def without_first_row(self) -> "Matrix":
+        return Matrix([plane.from_index(1) for plane in self.planes])
 
     def __getitem__(self, indices: Integer | tuple[Integer, ...]) -> Number:
         return Number([plane[indices] for plane in self.planes])
