@@ -143,7 +143,10 @@ class _Matcher:
         self.unlimited: list[Instruction] = []  # loops that would join if they had a limit
 
     def replace_regions(self) -> None:
-        for members in self._components():
+        regions = [members for members in self._components() if any(map(_is_anchor, members))]
+        if regions:
+            mark_rounded_in(self.computation)
+        for members in regions:
             self._replace(members)
         if self.replacements:
             rewrite(self.computation, self.replacements.get)
@@ -229,10 +232,9 @@ class _Matcher:
 
     def _replace(self, members: list[Instruction]) -> None:
         """Makes a region of the members, or if that is too large for a kernel, of each half."""
-        anchors = [x for x in members if x.opcode == "loop" or isinstance(x.op, RoutineOp)]
+        anchors = list(filter(_is_anchor, members))
         if not anchors:
             return
-        mark_rounded_in(self.computation)
         body, operands, outputs = self._extract(members)
         lowered = lower_region(body, self.batch) if outputs else None
         if lowered:
@@ -282,6 +284,11 @@ class _Matcher:
         body = Computation("per_example", list(parameters.values()), root, order)
         mark_rounded_in(body)
         return body, list(parameters), outputs
+
+
+def _is_anchor(inst: Instruction) -> bool:
+    """Whether the op is a reason for a region. Fused kernels serve the others as well."""
+    return inst.opcode == "loop" or isinstance(inst.op, RoutineOp)
 
 
 def _is_remade(inst: Instruction) -> bool:
