@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import EMULATED, TARGETS, assert_matches_xla, normal
+from support import EMULATED, TARGETS, assert_matches_xla, normal, run
 
 from hlocc import frontend
 from hlocc.driver import Compilation
 from hlocc.options import Options
+from hlocc.plan.steps import Copy
 from hlocc.targets import parse_target
 
 GPUS = [target for target in TARGETS if target != "cpu"]
@@ -120,3 +121,36 @@ def test_a_gather_of_rows_is_no_transpose():
         return rows, jax.nn.standardize(rows)
 
     assert passes_over(embedded, 4096 * 512, (1000, 512), (4096,)) == [2]
+
+
+def _updating_statistics(axis, use):
+    def function(old, x):
+        if use == "summed":
+            return [(x * jnp.expand_dims(old, axis)).sum(axis)]
+        new = 0.9 * old + x.mean(axis)
+        return [new, x - jnp.expand_dims(new, axis)] if use == "spread" else [new]
+
+    return jax.jit(function, donate_argnums=0)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("use", "axis"), [("alone", 0), ("alone", 1), ("summed", 0), ("summed", 1), ("spread", 1)]
+)
+def test_a_reduction_overwrites_only_what_its_storing_thread_alone_reads(use, axis, target):
+    function, x, old = _updating_statistics(axis, use), normal(200, 200), normal(200, seed=1)
+    text = function.lower(old, x).as_text()
+    steps = Compilation(frontend.parse(text), parse_target(target), Options(libraries=False)).plan.steps
+    assert any(isinstance(step.work, Copy) for step in steps) == (use != "alone")
+    for actual, expected in zip(run(text, [old, x], target), function(old, x), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_value_is_stored_before_it_is_widened():
+    def function(x, y, z):
+        wide = (x.astype(jnp.bfloat16) * y.astype(jnp.bfloat16) + z.astype(jnp.bfloat16)).astype(np.float32)
+        return (wide - wide.mean(0)).astype(jnp.bfloat16)
+
+    shape = (100_000, 64)
+    written = (x.shape for step in plan_of(function, shape, shape, shape).steps for x in step.writes)
+    assert [x.dtype.name for x in written if x.size == np.prod(shape)] == ["bf16", "bf16"]

@@ -4,12 +4,12 @@ from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, FusedKernel, without_dead_nodes
+from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, FusedKernel, needs_of, without_dead_nodes
 from hlocc.fusion.stages import Body, Stage
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
 from hlocc.loops.precision import rounded
-from hlocc.loops.scalar import Nodes, Reducer
+from hlocc.loops.scalar import Nodes, Reducer, reachable
 from hlocc.plan.steps import Launch, Step, Tensor
 
 Domain = tuple[int, int, int]
@@ -108,11 +108,21 @@ def _kernel(
 def _overwritable(kernel: FusedKernel, written: int) -> list[int]:
     """The buffers that are read only where `written` is written, by the thread that then writes there."""
     own = [(store, level) for store, level in zip(kernel.stores, kernel.levels) if store.buffer == written]
-    if any(level is not None for _, level in own):
-        return []
     places, output = {store.index for store, _ in own}, kernel.buffers[written]
     elsewhere = {node.buffer for node, index in kernel.indexed("load") if index not in places}
+    for level in {level for _, level in own} - {None}:
+        elsewhere |= _read_by_whole_teams(kernel, level)
     read = dict.fromkeys(node.buffer for node, _ in kernel.indexed("load") if node.buffer not in elsewhere)
     return [
         n for n in read if (kernel.buffers[n].size, kernel.buffers[n].nbytes) == (output.size, output.nbytes)
     ]
+
+
+def _read_by_whole_teams(kernel: FusedKernel, level: int | None) -> set[int]:
+    """The buffers that more threads may read than the one which stores a reduction's result at this level."""
+    reductions = [number for number, node in enumerate(kernel.nodes) if node.op == "reduce"]
+    if any(kernel.nodes[number].reducer.run > 1 for number in reductions):
+        return set(range(len(kernel.buffers)))  # each thread of a run stores its result
+    others = [store for store, own in zip(kernel.stores, kernel.levels) if own != level]
+    nodes = (kernel.nodes[number] for number in reachable(kernel.nodes, [*reductions, *needs_of(others)]))
+    return {node.buffer for node in nodes if node.op == "load"}

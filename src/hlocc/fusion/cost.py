@@ -80,6 +80,10 @@ def _shifts(inst: Instruction) -> bool:
     return inst.opcode == "slice" and 2 * inst.shape.size > inst.operands[0].shape.size
 
 
+def _widens(inst: Instruction) -> bool:
+    return inst.opcode == "convert" and inst.dtype.itemsize > inst.operands[0].dtype.itemsize
+
+
 def _places_read(inst: Instruction) -> dict[Instruction, int]:
     """At how many indices one element reads each operand. Each is computed apart, as both are in `x[x]`."""
     if inst.opcode in SCALAR_OPS:
@@ -173,6 +177,9 @@ class Storage:
             expression = self._expression(inst)
             if inst.opcode == "reshape" or not self._worth_storing(inst, expression):
                 self._expressions[inst] = expression
+            elif _widens(inst) and inst.operands[0].op.is_elementwise and inst.operands[0] not in self.stored:
+                self.stored.add(inst.operands[0])  # the same numbers in fewer bytes
+                self._expressions[inst] = self._expression(inst)
             else:
                 self.stored.add(inst)
 
