@@ -160,6 +160,15 @@ def test_slices_of_one_projection_are_not_copied():
     check_fused(attention, qkv)
 
 
+def test_a_projection_that_keys_share_with_queries_keeps_its_bias():
+    def attention(x, weight, bias):
+        return causal(*(y.reshape(2, 640, 2, 16) for y in jnp.split(x @ weight + bias, 3, -1)))
+
+    args = normal(2, 640, 32), normal(32, 96), normal(96)
+    [fused] = [x for x in optimized(attention, *args).entry.instructions if x.opcode == "attention"]
+    assert len(fused.operands) == 1
+
+
 def _exponents(s):
     return jnp.exp(s - s.max(-1, keepdims=True))
 

@@ -119,8 +119,8 @@ class Reader:
         if reach.arithmetic:
             read = Read(operand, place, self._stored, reach)
             sources = [x.opcode for x in read.inputs if not read.is_small(x)]
-            is_stored = all(x in _RESIDENT for x in sources) or (reach.products and sources == ["dot"])
-            if is_stored and self._can_use(read):
+            spares_a_pass = reach.products and sources == ["dot"] and self._readers(operand) == 1
+            if (spares_a_pass or all(x in _RESIDENT for x in sources)) and self._can_use(read):
                 return read
         read = Read(operand, place, self._stored, Reach(reach.gathers))
         # An array that would be computed only for a slice of it must not be stored whole.
@@ -129,6 +129,9 @@ class Reader:
         ):
             return read
         return Read(operand, place, {operand}, Reach())
+
+    def _readers(self, array: Instruction) -> int:
+        return sum(self._readers(x) if x.opcode in LAYOUT_OPS else 1 for x in self._users.get(array, ()))
 
     def _can_use(self, read: Read) -> bool:
         is_short = len(read.nodes.items) <= _MAX_NODES
