@@ -3,13 +3,15 @@
 import numpy as np
 
 from hlocc.dsl.functions import fma, isnan, opaque, select
-from hlocc.dsl.value import Value, constant
+from hlocc.dsl.value import Value, constant, map_lanes
 from hlocc.dsl.writer import Writer
 from hlocc.ir import DType, dtypes
 from hlocc.ir.dtypes import BF16, F16, F32, F64, PRED, S8, U8, U16, U32
 
 _QUIET_NAN_BIT = 1 << 22  # of an f32
 _VANISHING = 2.0**-60
+# NVIDIA rounds two floats into the halves of a word. With zero in the lower half, the word is the rounded f32.
+_PAIR_WITH_ZERO = 'call float asm "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f"({0})'
 
 
 def register_type(dtype: DType) -> DType:
@@ -75,9 +77,14 @@ def rounded(value: Value, dtype: DType) -> Value:
     if dtype is F16 and value.writer.target.vendor == "amd":
         # LLVM 22 would join a product and this rounding in a `v_fma_mix` that adds +0, so that -0 became +0.
         value = opaque(value)
-    if dtype is BF16 and _rounds_by_fma(value) and (value.name, dtype) not in value.writer.widened_from:
+    is_new_bf16 = dtype is BF16 and (value.name, dtype) not in value.writer.widened_from
+    if is_new_bf16 and _rounds_by_fma(value):
         nearest = _nearest_bf16(value)
         value.writer.widened_from[nearest.name, dtype] = (nearest.bitcast(U32) >> 16).to(U16).name
+        return nearest
+    if is_new_bf16 and value.dtype is F32 and value.writer.target.vendor == "nvidia":
+        nearest = map_lanes(lambda lane: lane.derive(_PAIR_WITH_ZERO.format(lane)), value)
+        value.writer.widened_from[nearest.name, dtype] = to_storage(value, dtype).name
         return nearest
     return from_storage(to_storage(value, dtype), dtype) if dtype in (BF16, F16) else value
 
