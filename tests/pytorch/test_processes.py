@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 TRAIN_TWO_RANKS = """
 import copy, sys, torch, torch.distributed as dist
 
-rank = int(sys.argv[1])
+rank, device = int(sys.argv[1]), sys.argv[3]
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
 torch.manual_seed(0)
 
@@ -21,11 +21,11 @@ class Model(torch.nn.Sequential):  # Dynamo does not start a graph in torch's ow
             x = layer(x)
         return x
 
-model = Model(*(x for _ in range(3) for x in (torch.nn.Linear(600, 600), torch.nn.Tanh())))
-twin, batches = copy.deepcopy(model), torch.randn(2, 4, 600)
+model = Model(*(x for _ in range(3) for x in (torch.nn.Linear(600, 600), torch.nn.Tanh()))).to(device)
+twin, batches = copy.deepcopy(model), torch.randn(2, 4, 600).to(device)
 parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
 ours = torch.compile(parallel, backend="hlocc", options={"allow_eager": False})
-for _ in range(2):
+for _ in range(4):  # the later steps replay graphs
     ours(batches[rank]).square().mean().backward()
     twin(batches).square().mean().backward()
 torch.testing.assert_close([x.grad for x in model.parameters()], [x.grad for x in twin.parameters()])
@@ -52,8 +52,8 @@ def test_a_warm_start_traces_nothing(dynamic, device):
 
 
 @pytest.mark.slow
-def test_distributed_data_parallel(tmp_path):
-    commands = [[sys.executable, "-c", TRAIN_TWO_RANKS, str(rank), tmp_path / "store"] for rank in range(2)]
+def test_distributed_data_parallel(tmp_path, device):
+    commands = [[sys.executable, "-c", TRAIN_TWO_RANKS, rank, tmp_path / "store", device] for rank in "01"]
     ranks = [subprocess.Popen(command) for command in commands]
     assert [rank.wait(300) for rank in ranks] == [0, 0]
 

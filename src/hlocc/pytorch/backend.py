@@ -1,24 +1,29 @@
 """The entry point of `torch.compile(model, backend="hlocc")`."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 
 from hlocc import toolchain
 from hlocc.collector import collector_paused
+from hlocc.errors import Error
+from hlocc.pytorch.caching import caching_graphs
 from hlocc.pytorch.decompositions import decomposing_before_autograd, decompositions
 from hlocc.pytorch.execution import CompiledGraph
 from hlocc.pytorch.graph import from_fx
 from hlocc.pytorch.launch import target_for
 from hlocc.pytorch.partition import partition
 from hlocc.pytorch.settings import Settings, current_settings
-from hlocc.targets import parse_target
+from hlocc.runtime import devices, libraries
 
 
 def compile_graph(
@@ -30,8 +35,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs, with its backward pass."""
     settings = current_settings(mode, options)
-    for device in {x.device for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
-        toolchain.start_workers(target_for(device), matrix_kernels=True)  # they load while AOTAutograd traces
+    gpus = {x.device for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda}
+    for device in gpus:
+        _get_ready(device, module.graph, settings)
     forward, backward, inference = (
         SerializableAOTDispatchCompiler(CompiledGraph, functools.partial(_compile, name, settings))
         for name in ("forward", "backward", "inference")
@@ -44,19 +50,31 @@ def compile_graph(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    # The cache's key knows nothing of back ends, and a bundled entry is written only once both graphs exist.
-    tag = (
-        f"{torch.compiler.config.cache_key_tag} hlocc {toolchain.fingerprint(parse_target('cpu'))} {settings}"
-    )
     with (
         collector_paused(),
         decomposing_before_autograd(),
-        torch.compiler.config.patch(cache_key_tag=tag),
-        aot_config.patch(
-            bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
-        ),
+        caching_graphs(settings, gpus),
+        # hlocc overwrites no saved tensor, so a graph may be kept for another backward pass.
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
     ):
         return compiler(module, example_inputs)
+
+
+def _get_ready(device: torch.device, graph: fx.Graph, settings: Settings) -> None:
+    """Loads the compilers, the GPU's runtime and the libraries that the graph may call, while AOTAutograd traces."""
+    target = target_for(device)
+    toolchain.start_workers(target, matrix_kernels=True)
+    convolves = any("conv" in getattr(node.target, "__name__", "") for node in graph.nodes)
+    wanted = ["blas_lt", *["convolution"] * convolves] if settings.options(target).libraries else []
+
+    def load() -> None:
+        with contextlib.suppress(Error):  # the compile tries again, and deals with it
+            gpu = devices.device_for(target, f"gpu:{device.index}")
+            gpu.activate()
+            for name in wanted:
+                libraries.load(name, gpu)
+
+    threading.Thread(target=load, name="hlocc libraries").start()
 
 
 def _compile(name: str, settings: Settings, module: fx.GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:

@@ -9,6 +9,8 @@ A handler module defines these, or `prepare` alone if it serves only the CPU:
     the stream to queue work on, which differs from call to call.
 `answer(question, device) -> dict`
     Serves `context.device.ask` while compiling. A question is a configuration, and the answer has `supported`.
+`load(device)`
+    Only if that is slow: does ahead of time what the first `answer` would.
 `can_capture(config, device) -> bool`
     Only if a graph cannot hold every step.
 
@@ -43,6 +45,11 @@ def handler(name: str) -> ModuleType:
             f"the program calls the library {name!r}, which this version of hlocc does not know"
         )
     return importlib.import_module(_HANDLERS[name])
+
+
+def load(name: str, device: Device) -> None:
+    with device.without_captures():
+        handler(name).load(device)
 
 
 def answer(

@@ -202,8 +202,12 @@ def describe(config: dict[str, Any]) -> rocm.Call:
     return rocm.Call(rocm.HIPBLASLT, config["a"]["type"], largest, n)
 
 
+def load(device: Device) -> Library | str:
+    return device.shared(__name__, lambda: _open(device))
+
+
 def prepare(config: dict[str, Any], device: Device) -> Run:
-    library = device.shared(__name__, lambda: _open(device))
+    library = load(device)
     if isinstance(library, str):
         raise DeviceError(f"{library}; or {_WAY_OUT}")
     run = library.runner(config)

@@ -141,6 +141,11 @@ def _convolutions(device: Device) -> _Convolutions:
     return device.shared(__name__, lambda: _Convolutions(device))
 
 
+def load(device: Device) -> bool:
+    """Returns whether the library passed its check."""
+    return _convolutions(device).is_trusted
+
+
 def _read(config: dict[str, Any]) -> tuple[Convolution, Algorithm]:
     c = Convolution(*(config[field] for field in Convolution._fields))
     axes = tuple(Axis(*axis) for axis in config["axes"])
