@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from pytorch.comparing import assert_matches_eager, assert_same, compiled
+from pytorch.comparing import assert_matches_eager, assert_same, compiled, results_and_gradients
 
 from hlocc.errors import UnsupportedError, UsageError
 from hlocc.pytorch.launch import Launcher
@@ -174,6 +174,16 @@ def test_each_size_is_compiled_once_up_to_a_bound(device, modules, caplog):
     assert caplog.text.count("max_specializations") == 1
 
 
+def test_a_normalization_whose_two_passes_run_compiled_and_in_eager_mode(device):
+    """Eager mode's kernels keep the statistics of a 16-bit input in other types than were traced."""
+    norm = torch.nn.BatchNorm1d(6, device=device)
+    ours = compiled(norm, dynamic=True, max_specializations=1, allow_eager=True)
+    first, second = (torch.randn(n, 6, device=device).bfloat16().requires_grad_() for n in (9, 11))
+    ours(first)
+    actual, expected = (results_and_gradients(f, [second], [norm.weight]) for f in (ours, norm))
+    assert_same(actual, expected, 2e-2)
+
+
 def test_a_python_float_that_changes(device, modules):
     x, scaled = torch.ones(3, device=device), compiled(lambda x, factor: x * factor + 1)
     assert [scaled(x, factor)[0].item() for factor in (0.5, 1.5, 2.5, 3.5)] == [1.5, 2.5, 3.5, 4.5]
@@ -244,6 +254,18 @@ def test_integer_division(device):
         compiled(lambda x: x // x)(torch.arange(3))
 
 
+@pytest.mark.parametrize("ranks", [(2, 3), (2, 2), (3, 2), (3, 3)])
+def test_grouped_products(ranks, device):
+    x, y = (torch.randn([3, 32, 32][-rank:], device=device).bfloat16() for rank in ranks)
+    ends = None if ranks == (3, 3) else torch.tensor([8, 8, 32], dtype=torch.int32, device=device)
+    assert_matches_eager(lambda x, y: torch._grouped_mm(x, y.mT, ends), x, y, tolerance=1e-2)
+
+
+def test_a_histogram_with_elements_on_its_edges(device):
+    x = torch.cat([torch.arange(-2.0, 100), torch.tensor([torch.nan, torch.inf])]).to(device)
+    assert_matches_eager(lambda x: [x.histc(n, 0, n) for n in (41, 47, 55, 97)], x, tolerance=0)
+
+
 def test_nans_and_infinities(device):
     def function(x):
         pooled = F.max_pool1d(x, 2, 1, 1, return_indices=True)
@@ -268,6 +290,27 @@ def test_the_variance_of_many_short_floats_far_from_zero(device):
     x = (torch.randn(3, 20_000, device=device) * 4 + 300).bfloat16()
     x[1, 10_000], x[2] = 0, 300
     assert_matches_eager(lambda x: torch.var_mean(x.float(), 1)[0], x, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("largest", [torch.amax, torch.max, lambda x: torch.linalg.vector_norm(x, torch.inf)])
+def test_the_gradient_of_a_maximum_finds_it_again(largest, device):
+    """A product with two readers in the forward pass would have one in the backward pass, and join an FMA."""
+
+    def function(a, b, c):
+        product = a * b
+        return sum(largest(row) for row in product + c) + product.sum()
+
+    operands = (torch.randn(dims, device=device, requires_grad=True) for dims in ((12, 1), (50,), (50,)))
+    assert_matches_eager(function, *operands)
+
+
+def test_a_relu_between_a_batch_norm_and_a_pool_is_not_saved(device, modules):
+    layers = torch.nn.BatchNorm2d(4, device=device), torch.nn.ReLU(), torch.nn.MaxPool2d(3, 2, 1)
+    torch.nn.init.normal_(layers[0].weight), torch.nn.init.normal_(layers[0].bias)
+    x = torch.randn(3, 4, 10, 10, device=device, requires_grad=True)
+    assert_matches_eager(torch.nn.Sequential(*layers), x)
+    [forward] = [module for module in modules if module.name == "forward"]
+    assert all(result.shape.size < x.numel() for result in forward.entry.results)
 
 
 def test_random_numbers_follow_the_generator(device):

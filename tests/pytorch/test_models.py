@@ -54,12 +54,13 @@ class Recommender(nn.Module):
     def __init__(self):
         super().__init__()
         self.bags = nn.ModuleList(nn.EmbeddingBag(50, 8, mode=mode) for mode in ("sum", "mean", "max"))
-        self.cell, self.top = nn.GRUCell(3, 8), nn.Linear(8, 1)
+        self.cell, self.memory, self.top = nn.GRUCell(3, 8), nn.LSTMCell(8, 8), nn.Linear(8, 1)
 
     def forward(self, ids):
         features = torch.stack([bag(ids) for bag in self.bags], 1)
         rows, columns = torch.tril_indices(3, 3, -1, device=ids.device)
-        logits = self.top(self.cell((features @ features.mT)[:, rows, columns]))
+        hidden = self.cell((features @ features.mT)[:, rows, columns], features[:, 0])
+        logits = self.top(self.memory(hidden, (features[:, 1], features[:, 2]))[0])
         return nn.functional.binary_cross_entropy_with_logits(logits, torch.ones_like(logits))
 
 
@@ -117,6 +118,32 @@ def test_an_architecture(name, device):
     )
     trained = [x for x in model.parameters() if x.requires_grad]
     assert_matches_eager(lambda: model(**inputs), parameters=trained, tolerance=2e-4)
+
+
+@slow
+def test_a_mixture_of_experts(device):
+    """PyTorch traces its grouped product in bf16 alone. Large routing weights keep rounding from changing a choice."""
+    model, inputs = text("mixtral", num_key_value_heads=1, num_local_experts=4, **SMALL)()
+    model, ids = model.to(device, torch.bfloat16), inputs["input_ids"].to(device)
+    nn.init.normal_(model.model.layers[0].mlp.gate.weight)
+    assert_matches_eager(
+        lambda: model(ids, use_cache=False).logits, parameters=model.parameters(), tolerance=3e-2
+    )
+
+
+@pytest.mark.parametrize("norm_first", [False, pytest.param(True, marks=slow)])
+def test_transformer_layers_in_inference(norm_first, device):
+    def function(x, padding, ahead):
+        options = {"key_padding_mask": padding, "average_attn_weights": norm_first}
+        return layer(x), layer(x, ahead, padding), layer.self_attn(x, x, x, **options)
+
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(32, 2, 64, 0, activation, batch_first=True, norm_first=norm_first)
+    x, places = torch.randn(2, 9, 32, device=device), torch.arange(9, device=device)
+    for parameter in layer.to(device).eval().parameters():
+        nn.init.normal_(parameter, std=0.3)
+    with torch.no_grad():
+        assert_matches_eager(function, x, places > places[[8, 5], None], places > places[:, None])
 
 
 @slow

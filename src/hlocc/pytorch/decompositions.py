@@ -1,7 +1,7 @@
 """The ops that are written in terms of others while tracing: PyTorch's own decompositions, and a few of ours.
 
-Normalizations and softmaxes are decomposed rather than lowered, so that AOTAutograd can save their small
-statistics for the backward pass and recompute the rest.
+Softmaxes are decomposed rather than lowered, so that AOTAutograd can save their small statistics for the backward
+pass and recompute the rest.
 """
 
 import contextlib
@@ -14,20 +14,22 @@ from unittest import mock
 import torch
 import torch._inductor.inductor_prims  # defines the max pool that saves one byte for each index
 from torch import Tensor
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table, get_decompositions
+from torch._prims_common import is_integer_dtype
 
+from hlocc.pytorch import layers
 from hlocc.pytorch.attention_ops import scaled_dot_product_attention
 from hlocc.pytorch.lowerings import LOWERINGS
+from hlocc.pytorch.lowerings.normalization import NORMALIZATIONS
 from hlocc.pytorch.lowerings.table import per_axis
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _BEYOND_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _log_softmax
-    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax
-    addmv as_strided_copy batch_norm_backward cauchy dist elu
+    _native_batch_norm_legit _softmax addmv as_strided_copy batch_norm_backward cauchy dist elu
     exponential geometric grid_sampler_2d hardtanh ldexp leaky_relu log_normal narrow_copy native_batch_norm
-    native_group_norm native_layer_norm permute_copy rrelu_with_noise_backward special_ndtri tril_indices
+    native_group_norm permute_copy rrelu_with_noise_backward special_ndtri tril_indices
     triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d view_copy
 """.split()
 # Its decomposition returns the weights where its gradient, which has none, expects their log-sum-exp.
@@ -35,8 +37,17 @@ _UNSOUND = {"aten._scaled_dot_product_flash_attention_for_cpu"}
 _MEAN = 1  # ATen's number for that reduction of a loss
 _BAG_MEAN, _BAG_MAX = 1, 2
 
+# PyTorch turns these into a device's own kernels before a table of decompositions could see them.
+COMPOSITES: dict[Any, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
+    aten.gru_cell.default: layers.gru_cell,
+    aten.lstm_cell.default: layers.lstm_cell,
+}
 _BEFORE_AUTOGRAD = (aten.grid_sampler_2d.default, aten._cdist_forward.default, aten._pdist_forward.default)
-_OURS: dict[Any, Callable[..., Any]] = {}
+_OURS: dict[Any, Callable[..., Any]] = {
+    aten._native_multi_head_attention.default: layers.multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: layers.encoder_layer,
+}
 
 
 def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -55,22 +66,26 @@ def is_kept_whole(op: torch._ops.OpOverload) -> bool:
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    theirs = dict(core_aten_decompositions().items())
+    theirs = _core_aten_decompositions_post_autograd()
     theirs |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE])
     return {op: rule for op, rule in theirs.items() if not is_kept_whole(op)} | _OURS
 
 
+def as_traced(op: Any) -> Callable[..., Any]:
+    """What runs an op in eager mode. A normalization's kernels may give statistics of other types than were traced."""
+    is_normalization = isinstance(op, torch._ops.OpOverload) and op.overloadpacket.__name__ in NORMALIZATIONS
+    return decomposition_table[op] if is_normalization else op
+
+
 @contextlib.contextmanager
 def decomposing_before_autograd() -> Iterator[None]:
-    """Takes over attention, which is gone before a table could see it, and ops whose gradients have no decomposition.
+    """Takes over the composites, and ops whose gradients have no decomposition.
 
     Only tracing uses the Python kernels that this replaces, so eager mode is not affected.
     """
     keys, table = torch._C.DispatchKey, decompositions()
     kernels = {op: {keys.Autograd: table[op]} for op in _BEFORE_AUTOGRAD}
-    kernels[aten.scaled_dot_product_attention.default] = {
-        keys.CompositeImplicitAutograd: scaled_dot_product_attention
-    }
+    kernels |= {op: {keys.CompositeImplicitAutograd: rule} for op, rule in COMPOSITES.items()}
     with contextlib.ExitStack() as stack:
         for op, replacements in kernels.items():
             stack.callback(op._dispatch_cache.clear)
@@ -82,6 +97,17 @@ def decomposing_before_autograd() -> Iterator[None]:
 @_decomposes(aten.addbmm.default)
 def _addbmm(addend: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return torch.addmm(addend, x.transpose(0, 1).flatten(1), y.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@_decomposes(
+    *(getattr(aten.linspace, x) for x in ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"))
+)
+def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+    """For integers, eager mode truncates both ends first, which PyTorch's decomposition does not."""
+    if dtype is not None and is_integer_dtype(dtype):
+        start, end = (x.to(dtype) if isinstance(x, Tensor) else int(x) for x in (start, end))
+        return torch._refs.linspace(start, end, steps, dtype=torch.float64, **placement).to(dtype)
+    return torch._refs.linspace(start, end, steps, dtype=dtype, **placement)
 
 
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

@@ -12,6 +12,7 @@ from torch._inductor.output_code import OutputCode
 from hlocc.collector import collector_paused
 from hlocc.errors import UnsupportedError
 from hlocc.pytorch import tensors
+from hlocc.pytorch.decompositions import as_traced
 from hlocc.pytorch.graph import (
     Graph,
     Node,
@@ -45,7 +46,7 @@ def _filled(tree: Any, slots: Slots) -> Any:
 
 def _eager_step(node: Node) -> Callable[[Slots], None]:
     function, args, kwargs = map_leaves(
-        lambda leaf: leaf.resolve() if isinstance(leaf, Operator) else leaf,
+        lambda leaf: as_traced(leaf.resolve()) if isinstance(leaf, Operator) else leaf,
         (node.target, node.args, node.kwargs),
     )
 

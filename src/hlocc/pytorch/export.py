@@ -13,8 +13,7 @@ from hlocc.errors import ParseError, UnsupportedError
 from hlocc.ir import Computation, Module, array, build, dtypes, ops
 from hlocc.ir.array import Array
 from hlocc.pytorch import tensors
-from hlocc.pytorch.attention_ops import scaled_dot_product_attention
-from hlocc.pytorch.decompositions import decompositions, is_kept_whole
+from hlocc.pytorch.decompositions import COMPOSITES, decompositions, is_kept_whole
 from hlocc.pytorch.graph import Graph, Node, TensorSpec, Value, from_fx, size_readers, specialized
 from hlocc.pytorch.lowerings import cast
 from hlocc.pytorch.lowerings.table import lowest
@@ -40,9 +39,7 @@ def module_of(program: ExportedProgram) -> Module:
     table = torch.export.default_decompositions()
     for op in [op for op, _ in table.items() if is_kept_whole(op)]:
         del table[op]
-    table.update(
-        decompositions() | {torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention}
-    )
+    table.update(decompositions() | COMPOSITES)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch warns of its own code
         program = program.run_decompositions(table)
     graph, signature = _for_example_sizes(program), program.graph_signature

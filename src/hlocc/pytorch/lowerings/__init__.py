@@ -7,6 +7,7 @@ from hlocc.pytorch.lowerings import (  # noqa: F401
     foreach,
     indexing,
     movement,
+    normalization,
     pooling,
     products,
     random,

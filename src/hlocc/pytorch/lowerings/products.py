@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from hlocc.errors import UnsupportedError
 from hlocc.ir import DType, Shape, array, dtypes, ops
 from hlocc.ir.array import Array, make
 from hlocc.pytorch.lowerings.table import Call, Number, along, cast, lowers, padded, widened, working_type
@@ -44,6 +45,32 @@ def addmm(
     total = total if alpha == 1 else total * alpha
     addend = cast(addend, total.dtype)
     return total if beta == 0 else total + (addend if beta == 1 else addend * beta)
+
+
+@lowers("_grouped_mm")
+def grouped_mm(
+    call: Call,
+    x: Array,
+    y: Array,
+    ends: Array | None = None,
+    bias: Array | None = None,
+    out_dtype: Any = None,
+) -> Array:
+    """The products of a mixture of experts. An operand without an axis for the groups is cut up at `ends`."""
+    if bias is not None:
+        raise UnsupportedError("it has a bias")
+    if ends is None:
+        return matmul(call, x, y, call.out.dtype)
+    sizes, exactness = ends - ends.pad([1], [-1]), precision(x.dtype, call.settings.tf32_products)
+
+    def ragged(lhs: Array, rhs: Array) -> Array:
+        cut, groups = ((0,), (0,)) if rhs.rank == 3 else ((1,), ())
+        op = ops.RaggedDot(
+            (), (), (1,), (rhs.rank - 2,), exactness, lhs_ragged_dims=cut, rhs_group_dims=groups
+        )
+        return make(op, lhs, rhs, sizes, shape=Shape(call.out.dtype))
+
+    return ragged(y.mT, x.mT).mT if x.rank == 3 else ragged(x, y)
 
 
 def _transformed(x: Array, kind: Any, axis: int, length: int) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import inf, prod
 from typing import Any
 
+from hlocc.errors import UnsupportedError
 from hlocc.ir import Computation, Instruction, Shape, array, build, dtypes, ops
 from hlocc.ir.array import Array, apply, full, iota, is_nan, make, pack, unpack, where
 from hlocc.pytorch.lowerings.indexing import take_along
@@ -92,24 +93,28 @@ def vector_norm(
     return total if order == 0 else total ** (1 / order)
 
 
-@lowers("var_mean")
-def var_mean(
-    call: Call, x: Array, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> list[Array]:
-    axes, count = _axes(x, dims), _count(x, dims)
+def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """The mean and the sum of squared distances from it, in the working type. Both keep the axes, of size one."""
+    count = prod(x.dims[axis] for axis in axes)
     was_short = any(inst.dtype.bits == 16 for inst in (x.inst, *_converted_from(x)))
     x = widened(x)
     if was_short and count >= _MIN_ONE_PASS_VARIANCE:
         # Distances from a typical element give both moments in one pass, and little cancels.
         distance = x - (pivot := _typical_element(x, axes))
         drift = distance.sum(*axes, keepdims=True) / count
-        squares = array.maximum((distance * distance).sum(*axes, keepdims=True) - drift * drift * count, 0)
-        centre = pivot + drift
-    else:
-        centre = x.sum(*axes, keepdims=True) / count
-        distance = x - centre
-        squares = (distance * distance.conj()).real.sum(*axes)
-    freedom = max(count - (1 if correction is None else correction), 0)
+        squares = (distance * distance).sum(*axes, keepdims=True) - drift * drift * count
+        return pivot + drift, array.maximum(squares, 0)
+    centre = x.sum(*axes, keepdims=True) / count
+    distance = x - centre
+    return centre, (distance * distance.conj()).real.sum(*axes, keepdims=True)
+
+
+@lowers("var_mean")
+def var_mean(
+    call: Call, x: Array, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> list[Array]:
+    centre, squares = moments(x, _axes(x, dims))
+    freedom = max(_count(x, dims) - (1 if correction is None else correction), 0)
     return [(squares / freedom).reshape(call.out.dims), centre.reshape(call.out.dims)]
 
 
@@ -182,6 +187,21 @@ def max_(call: Call, x: Array, dim: int | None = None, keepdim: bool = False) ->
 @lowers("min")
 def min_(call: Call, x: Array, dim: int | None = None, keepdim: bool = False) -> Array | list[Array]:
     return amin(call, x) if dim is None else _with_position(call, "LT", x, dim)
+
+
+@lowers("histc")
+def histc(call: Call, x: Array, bins: int = 100, low: float = 0, high: float = 0) -> Array:
+    """The last bin also holds its upper edge."""
+    if not -inf < low < high < inf:
+        raise UnsupportedError("its range is not given")
+    x = widened(x).flatten() if x.dtype.is_float else x.flatten().astype(dtypes.F64)
+    scaled, width = (x - low) * bins, cast(high, x.dtype) - low
+    # A constant divisor becomes a factor, whose rounding could move an element at an edge to the bin below.
+    place = array.floor(scaled / width)
+    place = where((place + 1) * width <= scaled, place + 1, place)
+    place = where((x >= low) & (x <= high), array.minimum(place.astype(dtypes.S32), bins - 1), bins)
+    counter = array.index_type(x.size)
+    return full([bins], 0, counter).put(place, full(x.dims, 1, counter), "add")
 
 
 # Scans
