@@ -130,7 +130,7 @@ class Check:
                 return interpreted(self._module, arguments, stops_at_nan)
             except UnsupportedError as error:
                 raise UnsupportedError(
-                    f"cannot check the results: {error}; try --reference-platform cpu"
+                    f"cannot check the results: {error}; if the CPU can run it, try --reference-platform cpu"
                 ) from None
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from typing import Any
 from hlocc.errors import UnsupportedError
 
 PLATFORM = "hlocc"
+USUAL_PLATFORMS = {"amd": "rocm", "nvidia": "cuda", "cpu": "cpu"}  # JAX's own, by a target's vendor
 OLDEST_JAX = (0, 11, 2)
 
 

@@ -6,10 +6,8 @@ from typing import Any
 
 from jax._src.interpreters import mlir, partial_eval
 
-from hlocc.pjrt import PLATFORM, user_kernels
+from hlocc.pjrt import PLATFORM, USUAL_PLATFORMS, user_kernels
 from hlocc.targets import Target
-
-_USUAL_PLATFORMS = {"amd": "rocm", "nvidia": "cuda", "cpu": "cpu"}
 
 
 def register(target: Target) -> None:
@@ -47,7 +45,7 @@ class _Rules(dict[Any, Any]):
         if entry := super().get(primitive):
             return entry
         general = mlir._lowerings.get(primitive)
-        usual = mlir._platform_specific_lowerings[_USUAL_PLATFORMS[self._target.vendor]].get(primitive)
+        usual = mlir._platform_specific_lowerings[USUAL_PLATFORMS[self._target.vendor]].get(primitive)
         if primitive.name in user_kernels.RULES:
             model = general or usual or mlir._platform_specific_lowerings["cuda"][primitive]
             return dataclasses.replace(model, rule=partial(user_kernels.RULES[primitive.name], self._target))

@@ -10,17 +10,15 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 
 from hlocc import config
-from hlocc.pjrt import PLATFORM
+from hlocc.pjrt import PLATFORM, USUAL_PLATFORMS
 from hlocc.targets import Target
-
-_EXPORT_PLATFORMS = {"amd": "rocm", "nvidia": "cuda", "cpu": "cpu"}
 
 
 def register(target: Target) -> None:
     def call_exported(ctx: Any, *operands: Any, exported: Any) -> Any:
         """Calls the export's code for this kind of device, or else for the CPU, or else its first."""
         platforms = exported.platforms
-        wanted = (PLATFORM, _EXPORT_PLATFORMS[target.vendor], "cpu", platforms[0])
+        wanted = (PLATFORM, USUAL_PLATFORMS[target.vendor], "cpu", platforms[0])
         chosen = next(name for name in wanted if name in platforms)
         renamed = tuple(PLATFORM if name == chosen else name for name in platforms)
         return _export._call_exported_lowering(

@@ -17,12 +17,12 @@ from jax._src.interpreters import mlir
 from hlocc.errors import UnsupportedError
 from hlocc.ir import dtypes
 from hlocc.kernels.user.op import CUSTOM_CALL, Argument, TritonCode
+from hlocc.pjrt import USUAL_PLATFORMS
 from hlocc.pjrt.callbacks import tensor_types
 from hlocc.targets import Target
 
 _PALLAS_WARPS = 4
 _PALLAS_STAGES = {"amd": 1, "nvidia": 3}
-_PALLAS_PLATFORMS = {"amd": "rocm", "nvidia": "cuda"}
 # Hints for the caches, which the releases of JAX and of Triton spell in different ways.
 _CACHE_HINT = re.compile(
     r" (?:evictionPolicy|cacheModifier) = \w+|cachePolicy = #tt\.cache_policy<[^>]*>(?:, )?"
@@ -92,7 +92,7 @@ def _pallas_code(
     capability = target.capability if target.vendor == "nvidia" else None
     with jax_config.include_full_tracebacks_in_locations(False):  # an op's location is then the user's line
         lowered = lowering.lower_jaxpr_to_triton_module(
-            jaxpr, grid_mapping, _PALLAS_PLATFORMS[target.vendor], capability, mlir_ctx=ctx.module_context
+            jaxpr, grid_mapping, USUAL_PLATFORMS[target.vendor], capability, mlir_ctx=ctx.module_context
         )
     x, y, z = [*lowered.grid, 1, 1, 1][:3]
     return TritonCode(

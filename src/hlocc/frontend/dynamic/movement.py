@@ -205,10 +205,7 @@ def reshaped(x: Padded, dims: tuple[int, ...], sizes: Sizes) -> Padded:
     if not x.array.size or _gaps(x.array.dims, x.sizes) == _gaps(dims, sizes):
         return result
     dtype = index_type(x.array.size)
-    rank, place = (
-        full(dims, 0, dtype),
-        full(dims, 0, dtype),
-    )  # of each element: among the real ones, and in `x`
+    rank = place = full(dims, 0, dtype)  # of each element: among the real ones, and in `x`
     for axis in range(len(dims)):
         rank = rank * result.size(axis).astype(dtype) + iota(dims, axis, dtype)
     for axis, stride in reversed(list(enumerate(row_major_strides(x.array.dims)))):
