@@ -25,6 +25,7 @@ from hlocc.toolchain import binaries
 from hlocc.toolchain.cache import cache_key
 from hlocc.toolchain.jobs import Setting, TritonLaunch
 from hlocc.toolchain.resources import kernel_resources
+from hlocc.toolchain.triton_shortcuts import small_library, without_mlir_cleanup
 
 Source = TritonSource | TritonIrSource
 
@@ -166,7 +167,7 @@ def _silenced() -> Iterator[None]:
         os.close(errors)
 
 
-def _stages(source: Source, backend: Any) -> tuple[Any, dict[str, Any]]:
+def _stages(source: Source, backend: Any, **more_options: Any) -> tuple[Any, dict[str, Any]]:
     options = backend.parse_options(
         {
             "num_warps": source.warps,
@@ -174,11 +175,18 @@ def _stages(source: Source, backend: Any) -> tuple[Any, dict[str, Any]]:
             "sanitize_overflow": False,  # Triton would write checks only to drop them
             "num_stages": source.stages,
             **dict(source.backend_options),
+            **more_options,
         }
     )
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, Language.GLUON if _is_gluon(source) else Language.TRITON)
     return options, stages
+
+
+def _lower_for_nvidia(source: Source, backend: Any, module: Any, metadata: dict[str, Any]) -> Any:
+    _, stages = _stages(source, backend, **small_library(module))
+    with without_mlir_cleanup():
+        return stages["llir"](module, metadata)
 
 
 @knobs.compilation.scope()  # since setting a knob also sets its environment variable
@@ -190,6 +198,8 @@ def _compile(source: Source, setting: Setting, stand_in: str | None) -> Compiled
     options, stages = _stages(source, backend)
     if stand_in:
         stages["llir"] = _stages(source, backend_for(parse_target(stand_in)))[1]["llir"]
+    elif target.vendor == "nvidia" and not isinstance(source, TritonIrSource):
+        stages["llir"] = functools.partial(_lower_for_nvidia, source, backend)
     if isinstance(source, TritonIrSource):
         name, code = source.symbol, _module_from_text(source.text, backend)
     else:
