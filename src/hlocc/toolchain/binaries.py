@@ -51,7 +51,7 @@ def preload_linker(tools: Tools) -> None:
 
 
 @functools.cache
-def _linker(path: str) -> Callable[[str, str], None]:
+def _linker(path: str) -> Callable[[str, str], object]:
     if not path.endswith(".so"):
         return lambda source, result: _finish(_start(path, "-shared", source, "-o", result), path)
     name = "triton._C.libtriton"
@@ -86,11 +86,10 @@ def ptx_assembler(target: Target, tools: Tools) -> Iterator[Callable[[str], byte
         raise ToolchainError(
             "found no ptxas for NVIDIA code: install Triton, set CUDA_PATH or put it on PATH"
         )
-    process = _start(tools.ptxas, f"--gpu-name={target.chip}", "/dev/stdin", "-o", "kernel.cubin")
+    process = _start(tools.ptxas, f"--gpu-name={target.chip}", "/dev/stdin", "-o", "/dev/stdout")
 
     def assemble(ptx: str) -> bytes:
-        _finish(process, "ptxas", ptx)
-        return (job_folder() / "kernel.cubin").read_bytes()
+        return _finish(process, "ptxas", ptx.encode())
 
     with process:
         try:
@@ -99,14 +98,14 @@ def ptx_assembler(target: Target, tools: Tools) -> Iterator[Callable[[str], byte
             process.kill()
 
 
-def _start(*command: str) -> subprocess.Popen[str]:
+def _start(*command: str) -> subprocess.Popen[bytes]:
     pipe = subprocess.PIPE
-    return subprocess.Popen(
-        command, cwd=job_folder(), stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace"
-    )
+    return subprocess.Popen(command, cwd=job_folder(), stdin=pipe, stdout=pipe, stderr=pipe)
 
 
-def _finish(process: subprocess.Popen[str], tool: str, text: str = "") -> None:
-    _, errors = process.communicate(text)
+def _finish(process: subprocess.Popen[bytes], tool: str, given: bytes = b"") -> bytes:
+    output, errors = process.communicate(given)
     if process.returncode:
-        raise ToolchainError(f"{tool} failed with status {process.returncode}: {errors.strip()}")
+        message = errors.decode(errors="replace").strip()
+        raise ToolchainError(f"{tool} failed with status {process.returncode}: {message}")
+    return output

@@ -39,6 +39,12 @@ def preload(target: Target, tools: Tools) -> None:
         _common_part(tools.device_library, target.vendor)
 
 
+def extract_common(target: Target, tools: Tools) -> None:
+    if tools.device_library:
+        for function in _COMMON[target.vendor]:
+            _extract(tools.device_library, target.vendor, function)
+
+
 @functools.cache
 def _extract(path: str, vendor: str, function: str) -> bytes:
     """One function and what it uses. Linking this takes a twentieth of the time that the library takes."""

@@ -1,8 +1,10 @@
 """What a worker does. The user's process imports this only to name the functions, so they import the compilers."""
 
 import contextlib
+import functools
 import importlib
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from hlocc.program.kernel import CompiledKernel, TensorMap
@@ -11,6 +13,9 @@ from hlocc.toolchain.tools import Tools
 
 if TYPE_CHECKING:
     from hlocc.plan.spec import KernelSpec
+
+
+Load = Callable[[], object]
 
 
 class Setting(NamedTuple):
@@ -45,6 +50,19 @@ def preload(triton: bool, target: Target, tools: Tools) -> None:
         else:
             importlib.import_module("hlocc.fusion.emit")
             importlib.import_module("hlocc.toolchain.llvm_backend").preload(target, tools)
+
+
+def later_loads(triton: bool, target: Target, tools: Tools) -> list[Load]:
+    """What only some kernels need, and can be loaded while there is no job."""
+    from hlocc.kernels import FOLDERS
+
+    modules = ["hlocc.plan.composite", *(f"hlocc.kernels.{name}.family" for name in FOLDERS)]
+    loads: list[Load] = [functools.partial(importlib.import_module, name) for name in modules]
+    if not triton:
+        from hlocc.toolchain import device_libraries
+
+        loads.append(functools.partial(device_libraries.extract_common, target, tools))
+    return loads
 
 
 def build_kernel(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKernel | TritonLaunch:

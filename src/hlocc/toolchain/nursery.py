@@ -7,16 +7,19 @@ milliseconds. When the user's process ends, for any reason, it kills its workers
 import contextlib
 import gc
 import os
+import select
 import shutil
 import signal
 import socket
 import tempfile
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hlocc.errors import Error, ToolchainError
 from hlocc.toolchain import jobs
 from hlocc.toolchain.messages import receive, send
+
+_IDLE_MILLISECONDS = 1000  # a short-lived process never waits so long, and so loads only what it needs
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -29,10 +32,12 @@ def serve(descriptor: int) -> NoReturn:
     workers: dict[str, int] = {}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with contextlib.suppress(EOFError, ConnectionError):
-        jobs.preload(*receive(control))
+        setup = receive(control)
+        jobs.preload(*setup)
+        chores = jobs.later_loads(*setup)
         gc.freeze()  # or a worker's first collection would copy every page
         while True:
-            request, folder = receive(control)
+            request, folder = _receive_after_chores(control, chores)
             if request == "kill":
                 send(control, _kill(workers.pop(folder), folder))
                 continue
@@ -42,7 +47,7 @@ def serve(descriptor: int) -> NoReturn:
             workers[folder] = os.fork()
             if not workers[folder]:
                 control.close()
-                _work(folder, *descriptors)
+                _work(folder, chores, *descriptors)
             with contextlib.suppress(OSError):
                 os.setpgid(workers[folder], 0)  # so that a kill reaches its assembler too
             for passed in descriptors:
@@ -50,6 +55,18 @@ def serve(descriptor: int) -> NoReturn:
     for folder, pid in workers.items():
         _kill(pid, folder)
     os._exit(0)
+
+
+def _receive_after_chores(channel: socket.socket, chores: list[jobs.Load]) -> Any:
+    """The next message. If it is long in coming, chores are done meanwhile, and are taken off the list."""
+    poll = select.poll()
+    poll.register(channel, select.POLLIN)
+    if chores and not poll.poll(_IDLE_MILLISECONDS):
+        while chores and not poll.poll(0):
+            with contextlib.suppress(Exception):  # it fails again in the job that needs it
+                chores.pop()()
+        gc.freeze()
+    return receive(channel)
 
 
 def _kill(pid: int, folder: str) -> int:
@@ -60,7 +77,7 @@ def _kill(pid: int, folder: str) -> int:
     return status
 
 
-def _work(folder: str, descriptor: int, log: int) -> NoReturn:
+def _work(folder: str, chores: list[jobs.Load], descriptor: int, log: int) -> NoReturn:
     """Answers each (function, arguments) with its result, or with the error to raise."""
     try:
         os.dup2(log, 1)
@@ -68,7 +85,7 @@ def _work(folder: str, descriptor: int, log: int) -> NoReturn:
         channel = socket.socket(fileno=descriptor)
         tempfile.tempdir = os.environ["TMPDIR"] = folder
         while True:
-            function, arguments = receive(channel)
+            function, arguments = _receive_after_chores(channel, chores)
             try:
                 answer = function(*arguments)
             except Error as error:

@@ -25,13 +25,12 @@ from hlocc.toolchain.tools import Tools
 
 _JOBS_PER_WORKER = 500  # LLVM keeps some memory from every compile
 _MAX_DEFAULT_WORKERS = 32
-# The compilers allocate many small blocks, and a third of a short run of ptxas is page faults.
+# The compilers allocate many small blocks, and memory that goes back to the system costs page faults again.
 _MALLOC_TUNABLES = {
     "tcache_count": 2000,
     "top_pad": 16 << 20,
     "mmap_threshold": 32 << 20,
     "trim_threshold": 64 << 20,
-    "hugetlb": 1,
 }
 
 # The nursery imports the user's copy of hlocc, and everything else from the user's path.
