@@ -53,6 +53,7 @@ class KernelBuilder(ControlFlow):
         self.copies = 1  # independent runs in one launch; set it before declaring the arguments
         self.low_occupancy = False  # too few threads to fill the chip, so each may have all the registers
         self.is_cooperative = False  # its blocks wait for each other, so all must be on the chip at once
+        self.is_plain = False  # its code is as it should run, so that LLVM may do less
         self.required_threads = BLOCK if caller else None  # a subroutine has its caller's block
         self.adapt_arguments: Callable[..., list[Ref]] | None = (
             None  # answers the next `arguments` in its place
@@ -73,7 +74,7 @@ class KernelBuilder(ControlFlow):
         else:
             grid = (self.blocks * self.copies, 1, 1)
         functions = tuple(shared.library_functions)
-        return LlvmSource("\n".join(parts), grid, self.threads, functions, self.is_cooperative)
+        return LlvmSource("\n".join(parts), grid, self.threads, functions, self.is_cooperative, self.is_plain)
 
     def _function(self, name: str) -> str:
         return self._writer.function(self._abi.header(name, self.threads, self.low_occupancy))

@@ -16,6 +16,7 @@ class LlvmSource(NamedTuple):
     block: int = 1
     library_functions: tuple[str, ...] = ()  # of ocml or libdevice
     is_cooperative: bool = False  # its blocks wait for each other
+    is_plain: bool = False  # see `KernelBuilder.is_plain`
 
 
 class Descriptor(NamedTuple):

@@ -1,7 +1,8 @@
 """LLVM IR to machine code. LLVM aborts on some errors, so only workers import this."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import llvmlite.binding as llvm
 
@@ -66,12 +67,15 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
         module.name = name
         device_libraries.link(module, context, source.library_functions, target, tools)
         is_one_function = sum(not function.is_declaration for function in module.functions) == 1
-        if tools.llvm_level is None and is_one_function and not target.is_gpu:
-            _tidy(module, machine)
+        is_plain = source.is_plain if target.vendor == "nvidia" else is_one_function and not target.is_gpu
+        if tools.llvm_level is None and is_plain:
+            _tidy(module, machine, inlines=not is_one_function)
         else:
             _optimize(module, machine, tools)
         llvm_ir = str(module) if setting.listings else ""
-        binary, assembly = generator(module, machine, name, setting)
+        is_default = tools.llvm_level is None and not tools.llvm_options
+        with _without_strength_reduction(is_default and source.is_plain and target.triple.startswith("x86")):
+            binary, assembly = generator(module, machine, name, setting)
     return CompiledKernel(
         name,
         binary,
@@ -83,6 +87,18 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
     )
 
 
+@contextlib.contextmanager
+def _without_strength_reduction(applies: bool) -> Iterator[None]:
+    """That pass takes a third of x86's code generation. It speeds up a product's inner loop, but no plain kernel."""
+    if applies:
+        llvm.set_option("hlocc", "-disable-lsr=true")
+    try:
+        yield
+    finally:
+        if applies:
+            llvm.set_option("hlocc", "-disable-lsr=false")
+
+
 def parse(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
     try:
         module = llvm.parse_assembly(text, context)
@@ -92,14 +108,16 @@ def parse(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
     return module
 
 
-def _tidy(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    """A CPU kernel runs as fast after these passes as after all of -O1, which would take as long again as
-    generating its code."""
+def _tidy(module: llvm.ModuleRef, machine: llvm.TargetMachine, inlines: bool) -> None:
+    """A kernel for the CPU, or a plain one for ptxas, runs as fast after these passes as after all of -O1, which
+    would take as long again as generating its code."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=1) as tuning,
         llvm.create_pass_builder(machine, tuning) as builder,
         llvm.create_new_module_pass_manager() as passes,
     ):
+        if inlines:
+            passes.add_always_inliner_pass()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()

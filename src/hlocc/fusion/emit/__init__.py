@@ -13,6 +13,7 @@ def build(k: KernelBuilder, kernel: FusedKernel) -> None:
 
 
 def _build_for_cpu(k: KernelBuilder, kernel: FusedKernel) -> None:
+    k.is_plain = not kernel.has_loop
     if kernel.has_loop:
         lane_loops.build_for_cpu(k, kernel)
     # The CPU's tiles overlap at the edges, which would apply an update in place twice.

@@ -85,7 +85,7 @@ class _RadixPass(LlvmKernel):
 
     @contextmanager
     def each_chunk(self, k: KernelBuilder, operands: Sequence[Ref], shift: Ref) -> Iterator[_Chunk]:
-        chunks = self.table.length
+        k.is_plain, chunks = True, self.table.length
         with k.items(self.rows.number * chunks, work=self.chunk, team=DIGITS, threads=DIGITS) as item:
             row, number = item // chunks, (item % chunks).to(U32)
             begin, sources = number * self.chunk, [x.raw for x in self.rows.select(operands, row)]

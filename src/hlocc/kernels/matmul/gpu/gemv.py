@@ -43,6 +43,7 @@ class GemvKernel(LlvmKernel):
     dequantize: Function | None = None
 
     def build(self, k: KernelBuilder) -> None:
+        k.is_plain = True
         p, t = self.problems[0], self.tiling
         strips = sum(ceil_div(each.n, t.columns) for each in self.problems)
         with k.grid(t.split_k * p.batches * strips, t.warps * k.target.wave_size) as block:
