@@ -255,7 +255,12 @@ def lowerings() -> dict[str, Lowering]:
     return calls.LOWERINGS | {"per-example": lower_per_example} | dict(all_families().lowerings)
 
 
-def plan_module(module: Module, context: Context, dumps: Dumps | None = None) -> Plan:
+def plan_module(
+    module: Module,
+    context: Context,
+    dumps: Dumps | None = None,
+    before_pass: Callable[[str, Plan], None] = lambda name, plan: None,
+) -> Plan:
     """Returns the steps that compute an optimized module, in order and with their memory."""
     dumps = dumps or Dumps(module.name)
     first = len(context.options.pipeline or PIPELINE)
@@ -264,9 +269,9 @@ def plan_module(module: Module, context: Context, dumps: Dumps | None = None) ->
     _after_plan_pass(plan, first, "fuse", dumps)
     for number, (name, entry) in enumerate(PLAN_PASSES.items(), first + 1):
         if context.enables(name, *entry.implied_off_by) and (context.target.is_gpu or not entry.gpu_only):
+            before_pass(name, plan)
             with phase(f"plan/{name}"):
                 entry.run(plan, context)
-            context.tick()
             _after_plan_pass(plan, number, name, dumps)
     return plan
 

@@ -55,14 +55,15 @@ def _labels(module: Module) -> list[tuple[str, str]]:
     return [(inst.name, str(inst.location or "")) for inst in _instructions(module)] + [("", "")]
 
 
-def _encode(compilation: Compilation) -> tuple[str, list[bytes]]:
+def _encode(compilation: Compilation, labels: list[tuple[str, str]]) -> tuple[str, list[bytes]]:
     """Compiles the program, and encodes it with the numbers of `_labels` in place of names and locations.
 
     Passes hand an instruction's name on to whatever replaces it, so distinct names lead back to the numbers.
     """
     make_names_distinct(compilation.module)
-    labels = _labels(compilation.module)
-    by_name, by_location = ({text: number for number, text in enumerate(column)} for column in zip(*labels))
+    names = [*(inst.name for inst in _instructions(compilation.module)), ""]
+    by_name = {name: number for number, name in enumerate(names)}
+    by_location = {location: number for number, (_, location) in enumerate(labels)}
     description, blobs = encoding.encode(compilation.program)
     origins = []
     for name, opcode, location in description["origins"]:
@@ -97,7 +98,7 @@ class ProgramCache:
             found = self._read(key)
         if found is None:
             _log.debug("programs: 1 request, 0 hits")
-            text, blobs = _encode(compilation)
+            text, blobs = _encode(compilation, labels)
             self._store.put(key, msgpack.packb([text, *blobs]))
             found = json.loads(text), blobs
         with phase("cache"):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hlocc import toolchain
 from hlocc.collector import collector_paused
-from hlocc.driver.head_start import HeadStart
+from hlocc.driver.head_start import Forecast
 from hlocc.errors import DeviceError, Error, ToolchainError
 from hlocc.ir import Computation, Module
 from hlocc.options import Options
@@ -65,22 +65,22 @@ class Compilation:
             self.module = partition(module)
         local = LocalDevice(target, options)
         self.answers = local.answers
-        self._head_start = HeadStart(target)
-        self.context = Context(target, options, device or local, self._head_start.tick)
+        self._forecast = Forecast(target)
+        self.context = Context(target, options, device or local, self._forecast)
         self._dumps = Dumps(module.name)
 
     @functools.cached_property
     def optimized(self) -> Module:
         """A copy of the module after the HLO passes."""
         with _stage("passes"):
-            return optimize(self.module, self.context, self._dumps, self._head_start.after_pass)
+            return optimize(self.module, self.context, self._dumps, self._forecast.after_pass)
 
     @functools.cached_property
     def plan(self) -> Plan:
         """The kernels and library calls, in order, with the memory that they read and write."""
         optimized = self.optimized
         with _stage("plan"):
-            return plan_module(optimized, self.context, self._dumps)
+            return plan_module(optimized, self.context, self._dumps, self._forecast.before_plan_pass)
 
     @functools.cached_property
     def assignment(self) -> Assignment:
@@ -95,9 +95,7 @@ class Compilation:
         self._start_workers()
         with toolchain.kernel_batch(self.target, listings=self._listings) as batch:
             # Autotuning compiles kernels itself, and would wait for those that this batch has claimed.
-            with (
-                contextlib.nullcontext() if self.context.options.autotune else self._head_start.feeding(batch)
-            ):
+            with contextlib.nullcontext() if self.context.options.autotune else self._forecast.feeding(batch):
                 specs = self.assignment.specs
             try:
                 with _stage("kernels"):

@@ -55,7 +55,7 @@ class _Planner:
         for inst in self.computation.instructions:
             if inst in self.storage.stored and inst.opcode != "tuple":
                 self.values[inst] = self._compute(inst)
-                self.context.tick()
+                self.context.head_start.tick()
         results = [self._value(result) for result in self.computation.results]
         parameters = [self._value(parameter) for parameter in self.computation.parameters]
         return Plan(parameters, self.grouping.steps(results), results, self.donations)

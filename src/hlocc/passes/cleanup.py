@@ -23,7 +23,10 @@ def cse(module: Module) -> None:
                 inst.op = replace(inst.op, to_apply=earlier_twin[inst.op.to_apply])
         _merge_equal(computation)
         is_scalar = not any(parameter.dims for parameter in computation.parameters)
-        if is_scalar and (twin := twins.setdefault(_structure(computation), computation)) is not computation:
+        if (
+            is_scalar
+            and (twin := twins.setdefault(structure_of(computation), computation)) is not computation
+        ):
             earlier_twin[computation] = twin
 
 
@@ -48,7 +51,7 @@ def _merge_equal(computation: Computation) -> None:
         computation.root = merged.get(computation.root, computation.root)
 
 
-def _structure(computation: Computation) -> Any:
+def structure_of(computation: Computation) -> Any:
     """Returns a key that is equal for computations that differ only in names, as the combiners of sums do."""
     numbers = {inst: number for number, inst in enumerate(computation.instructions)}
     body = [(i.op, i.shape, *map(numbers.get, i.operands)) for i in computation.instructions]

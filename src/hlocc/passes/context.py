@@ -1,9 +1,9 @@
 """What a pass may know beside the module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from hlocc.ir import Computation
+from hlocc.ir import Computation, Instruction
 from hlocc.options import Options
 from hlocc.targets import Target
 
@@ -28,12 +28,29 @@ class Offline:
         return 0
 
 
+class HeadStart(Protocol):
+    """Compiles kernels while the passes still run."""
+
+    def settle(self, inst: Instruction) -> None:
+        """Says that an op with a kernel of its own will stay as it is."""
+
+    def tick(self) -> None:
+        """Gives idle workers their next jobs. A long pass calls this now and then."""
+
+
+class NoHeadStart:
+    def settle(self, inst: Instruction) -> None:
+        pass
+
+    def tick(self) -> None:
+        pass
+
+
 class Context(NamedTuple):
     target: Target
     options: Options
     device: DeviceQueries = Offline()
-    # A long pass calls this now and then, so that the kernels which compile meanwhile keep their workers busy.
-    tick: Callable[[], None] = lambda: None
+    head_start: HeadStart = NoHeadStart()
 
     def enables(self, *passes: str) -> bool:
         """Whether the user has turned none of these passes off."""

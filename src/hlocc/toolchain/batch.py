@@ -27,8 +27,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("hlocc.cache")
 
-# The order of jobs, the longest first. Early kernels are products and attentions.
-_EMIT_TRITON, _COMPILE_TRITON, _COMPILE_EARLY_LLVM, _COMPILE_LLVM = range(4)
+_EMIT_TRITON, _COMPILE_TRITON, _COMPILE_LLVM = range(3)  # the order of jobs, the longest first
 _ADVANCE_SECONDS = 0.002
 _MIN_WORKERS_TO_LOAD_AHEAD = 4
 
@@ -80,13 +79,15 @@ class KernelBatch:
         self._results: dict[str, Result | Error | None] = {}
         self._scheduler = Scheduler(setting, self._cache, self._lookup, self._store)
         self._hits = self._compiled = 0
+        self._llvm_rank = _COMPILE_LLVM
         self._next_advance = 0.0
 
     def start(self, specs: Iterable["KernelSpec"]) -> None:
         """Begins on kernels that the program will probably need. If it does not, their errors are dropped."""
         for spec in specs:
-            self._request(spec, _COMPILE_EARLY_LLVM)
-        self.advance()
+            self._request(spec)
+        self._llvm_rank += 1  # the earliest are products and attentions, which take longest
+        self._scheduler.advance()
 
     def advance(self) -> None:
         """Gives each worker that has finished its next job. It is cheap enough to call in a loop."""
@@ -96,7 +97,7 @@ class KernelBatch:
 
     def finish(self, specs: Sequence["KernelSpec"]) -> list[CompiledKernel]:
         """As `compile_kernels`."""
-        keys = [self._request(spec, _COMPILE_LLVM) for spec in specs]
+        keys = [self._request(spec) for spec in specs]
         waiting = dict(zip(keys, specs))
         progress = Progress(f"Compiling kernels for {self._setting.target.name}", len(keys))
 
@@ -127,14 +128,14 @@ class KernelBatch:
     def close(self) -> None:
         self._scheduler.close()
 
-    def _request(self, spec: "KernelSpec", llvm_rank: int) -> str:
+    def _request(self, spec: "KernelSpec") -> str:
         if key := self._keys.get(spec):
             return key
         kind, text = type(spec), repr(spec)
         digest = cache_key(kind.__name__, text)  # not its module, so that moving a file renames no kernel
         name = f"{kind.__name__.strip('_').lower()}_{digest[:16]}"
         triton = spec.backend == "triton"
-        rank = (_EMIT_TRITON if triton else llvm_rank, -len(text))
+        rank = (_EMIT_TRITON if triton else self._llvm_rank, -len(text))
         workers = Kind(triton, self._setting.tools.llvm_options)
         key = self._keys[spec] = cache_key(self._scope, digest)
         self._need(Job(rank, key, name, jobs.build_kernel, spec, workers))

@@ -65,8 +65,11 @@ class Op:
         return False
 
     def called(self) -> list[Computation]:
-        values = [getattr(self, name) for name in self.callee_fields]
-        return [callee for x in values if x for callee in (x if isinstance(x, tuple) else (x,))]
+        callees: list[Computation] = []
+        for name in self.callee_fields:
+            if value := getattr(self, name):
+                callees += value if isinstance(value, tuple) else (value,)
+        return callees
 
     def map_called(self, function: Callable[[Computation], Computation]) -> Self:
         """Returns this op with `function` applied to each computation that it calls."""

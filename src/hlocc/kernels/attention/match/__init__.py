@@ -112,6 +112,8 @@ def _build(matches: list[Match], computation: Computation, module: Module, conte
         builder, dot = Builder(found, successors, context.target), found.region.dot
         builder.build()
         replacements |= builder.replacements
+        for inst in builder.ops if computation is module.entry else ():  # in a loop, `slots` may change them
+            context.head_start.settle(inst)
         batch, rows, keys = builder.extents.values()
         what = "attention and its gradient are" if found.gradients or found.matrix_sums else "attention is"
         module.notes.append((dot.location, f"{what} fused: {batch} matrices of {rows} rows and {keys} keys"))

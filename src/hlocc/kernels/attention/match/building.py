@@ -73,6 +73,7 @@ class Builder:
     def __init__(self, found: Match, successors: dict[Instruction, Instruction], target: Target) -> None:
         self._found, self._successors, self._target = found, successors, target
         self.replacements: dict[Instruction, Instruction] = {}
+        self.ops: list[Instruction] = []  # the attention and its gradients
         region, self._terms = found.region, found.region.terms
         # Rows that a mask compares with the keys come first, so that a tile holds a narrow range of them.
         leaves = [
@@ -221,6 +222,7 @@ class Builder:
     def _instruction(self, op: ops.Op, body: _Body, shapes: list[Shape]) -> list[Instruction]:
         inst = build.make(op, *body.operands, shape=Shape.tuple_of(shapes))
         inst.name, inst.location = self._found.region.dot.name, self._found.region.dot.location
+        self.ops.append(inst)
         return build.unpack(inst)
 
     def _scores(self, body: _Body, weights: Sequence[Term], *, branches: bool) -> Scores:

@@ -41,7 +41,7 @@ def select_matmuls(module: Module, context: Context) -> None:
         selector = _Selector(Graph(computation), context, library, is_in_loop=computation in bodies)
         for dot in selector.dots:
             selector.lower(dot)
-            context.tick()
+            context.head_start.tick()
         selector.merge()
         rewrite(computation, selector.replacements.get)
     dce(module)  # a dot whose epilogue was replaced is left behind
@@ -104,6 +104,11 @@ class _Selector:
             work = tuple(function and scalar_function(function) for function in functions)
             key = (product.problem, choice.plan, arrays, work, tuple(x.dtype for x in choice.outputs()))
             self._like_gemms.setdefault(key, []).append(choice)
+        elif isinstance(choice.plan, MatrixUnit):
+            matmul = self.replacements[choice.outputs()[0]]
+            while matmul.opcode != "matmul":
+                matmul = matmul.operands[0]
+            self.context.head_start.settle(matmul)
 
     def _cpu_gemm(self, product: Product) -> None:
         self._apply(Choice((product,), tiling.cpu_gemm_plan(product.problem)))
