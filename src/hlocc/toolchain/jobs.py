@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from hlocc.program.kernel import CompiledKernel, TensorMap
@@ -54,9 +55,8 @@ def preload(triton: bool, target: Target, tools: Tools) -> None:
 
 def later_loads(triton: bool, target: Target, tools: Tools) -> list[Load]:
     """What only some kernels need, and can be loaded while there is no job."""
-    from hlocc.kernels import FOLDERS
-
-    modules = ["hlocc.plan.composite", *(f"hlocc.kernels.{name}.family" for name in FOLDERS)]
+    families = sorted(path.parent.name for path in Path(__file__).parents[1].glob("kernels/*/family.py"))
+    modules = ["hlocc.plan.composite", *(f"hlocc.kernels.{name}.family" for name in families)]
     loads: list[Load] = [functools.partial(importlib.import_module, name) for name in modules]
     if not triton:
         from hlocc.toolchain import device_libraries
