@@ -11,6 +11,8 @@ EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/tensorflow/export
 tf.keras.utils.set_random_seed(0)
 TABLE = tf.random.normal([300, 3])  # captured, as a variable is
 WEIGHTS, CALLS = tf.Variable(tf.random.normal([3, 3])), tf.Variable(0)
+LSTM = tf.keras.layers.LSTM(4)
+LSTM.build((None, None, 3))
 LARGE_CONSTANT = np.arange(900, dtype=np.float32).reshape(300, 3)
 
 
@@ -76,6 +78,10 @@ def gradients(x, rows):
 def segments(x, rows):
     ids = tf.cast(tf.abs(positive(x)) * 2, tf.int32)
     return tf.math.unsorted_segment_sum(positive(x, rows), ids, 4)
+
+
+def recurrence(x, rows):
+    return LSTM(tf.stack([positive(x, rows), -positive(x, rows)], 1))
 
 
 def write(function, arguments, folder):

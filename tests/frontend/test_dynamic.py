@@ -71,6 +71,12 @@ CASES = {
         "z = f32[6] broadcast(zero), dimensions={}  y = f32[6] dynamic-update-slice(z, v, one)",
         lambda x: lax.dynamic_update_slice(jnp.zeros(6), x.sum(1), [1]),
     ),
+    "a list takes the size of its items": (
+        """none = s32[] constant(0)  room = f32[2,6] broadcast(zero), dimensions={}
+        list = f32[2,<=6] set-dimension-size(room, none), dimensions={1}  item = f32[1,<=6] reshape(v)
+        y = f32[2,<=6] dynamic-update-slice(list, item, one, none)""",
+        lambda x: jnp.stack([jnp.zeros(len(x)), x.sum(1)]),
+    ),
     "pad": (
         "y = f32[<=9,<=7] pad(x, lowest), padding=1_2x0_0_1",
         lambda x: lax.pad(x, -np.inf, [(1, 2, 0), (0, 0, 1)]),

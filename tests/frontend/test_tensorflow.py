@@ -8,7 +8,7 @@ import pytest
 
 import hlocc
 
-FUNCTIONS = "captures statistics orders layouts products broadcasts control_flow gradients segments".split()
+FUNCTIONS = "captures statistics orders layouts products broadcasts control_flow gradients segments recurrence".split()
 
 
 @pytest.fixture(scope="module")

@@ -108,12 +108,16 @@ def _overwritten(x: Array, update: Padded, starts: Sequence[Array]) -> Array:
 
 @rule("dynamic-update-slice")
 def _dynamic_update_slice(inst: Instruction, x: Padded, update: Padded, *starts: Padded) -> Padded:
+    """As in XLA, an update that spans a dynamic axis gives the result its size. TensorFlow's lists start empty."""
+    spanned = [axis for axis in bounded_axes(inst.shape) if update.array.dims[axis] == x.array.dims[axis]]
+    sizes = {**x.sizes, **moved(update.sizes, spanned, spanned)}
+    update = Padded(update.array, {a: size for a, size in update.sizes.items() if a not in spanned})
     if not update.sizes:
-        return applied(inst, arrays([x, update, *starts]), x.sizes)
+        return applied(inst, arrays([x, update, *starts]), sizes)
     corner = [
         _start(start.array, x.array.dims[axis] - update.size(axis)) for axis, start in enumerate(starts)
     ]
-    return Padded(_overwritten(x.array, update, corner), x.sizes)
+    return Padded(_overwritten(x.array, update, corner), sizes)
 
 
 @rule("pad")
