@@ -55,7 +55,7 @@ def test_only_the_operands_and_results_of_products_are_stacked(reverse):
     function = gradient(mlp, reverse=reverse)
     assert stacked_elements(optimized(function, *arguments())) < 4 * TOKENS * WIDTH
     assert (
-        stacked_elements(optimized(function, *arguments(), disable_passes=("rematerialize",)))
+        stacked_elements(optimized(function, *arguments(), disable_passes=("rematerialize", "per-example")))
         > 7 * TOKENS * WIDTH
     )
     assert_matches_xla(function, *arguments())
