@@ -134,7 +134,8 @@ def _known_result(c: Convolution, operands: list[np.ndarray]) -> np.ndarray:
             table[source, tap, output] = source == output * axis.stride + tap * axis.dilation - axis.pad
     first, second, result = (("nhwc", "frsc", "npqf")[role] for role in api.ROLES[c.kind])
     factors = (x.astype(float) for x in operands[:2])
-    return np.asarray(np.einsum(f"{first},{second},hrp,wsq->{result}", *factors, *meets, optimize=True))
+    order = "greedy", 1 << 20  # by default NumPy allows no intermediate this large, and loops over all axes
+    return np.asarray(np.einsum(f"{first},{second},hrp,wsq->{result}", *factors, *meets, optimize=order))
 
 
 def _convolutions(device: Device) -> _Convolutions:
