@@ -19,7 +19,8 @@ TARGET = parse_target("gfx942")
 
 
 def assigned(text):
-    context = Context(TARGET, Options(libraries=False))
+    """Without the pass that would give a stencil's loop a kernel of its own, since these tests are of fusion."""
+    context = Context(TARGET, Options(libraries=False, disable_passes=("stencils",)))
     return emit_thunks(plan_module(optimize(frontend.parse(text), context), context))
 
 
