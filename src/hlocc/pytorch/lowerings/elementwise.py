@@ -8,13 +8,14 @@ from typing import Any
 from hlocc.errors import UnsupportedError
 from hlocc.ir import DType, array, dtypes, ops
 from hlocc.ir.array import Array, apply, exp, is_nan, maximum, minimum, where
+from hlocc.passes.rounding import mark_rounded
 from hlocc.pytorch.lowerings.table import Call, Number, Operand, cast, common_type, lowers, working_type
 
 _GELU_CUBIC = 0.044715
 _GELU_SCALE = math.sqrt(2 / math.pi)
 
 _OPCODES = {
-    **{name: name for name in "sqrt rsqrt tan tanh asin acos atan sinh cosh asinh acosh atanh".split()},
+    **{name: name for name in "sqrt rsqrt tan asin acos atan sinh cosh asinh acosh atanh".split()},
     **{name: name for name in "log log2 exp2 erf erfc lgamma atan2 maximum minimum".split()},
     "exp": "exponential",
     "expm1": "exponential-minus-one",
@@ -94,6 +95,14 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 @pointwise("reciprocal")
 def reciprocal(x: Array) -> Array:
     return 1 / x
+
+
+@lowers("tanh")
+def tanh(call: Call, x: Array) -> Array:
+    """It stays in bf16, for which a GPU has a faster instruction."""
+    result = apply("tanh", x if x.dtype is dtypes.BF16 else _promoted(x, call.out.dtype))
+    mark_rounded([result.inst])
+    return result
 
 
 @pointwise("log10")
