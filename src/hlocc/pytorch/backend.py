@@ -24,6 +24,7 @@ from hlocc.pytorch.launch import target_for
 from hlocc.pytorch.partition import partition
 from hlocc.pytorch.settings import Settings, current_settings
 from hlocc.runtime import devices, libraries
+from hlocc.runtime.device import native_library
 
 
 def compile_graph(
@@ -36,7 +37,7 @@ def compile_graph(
     """Compiles one of Dynamo's graphs, with its backward pass."""
     settings = current_settings(mode, options)
     gpus = {x.device for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda}
-    for device in gpus:
+    for device in gpus or [torch.device("cpu")]:
         _get_ready(device, module.graph, settings)
     forward, backward, inference = (
         SerializableAOTDispatchCompiler(CompiledGraph, functools.partial(_compile, name, settings))
@@ -61,7 +62,7 @@ def compile_graph(
 
 
 def _get_ready(device: torch.device, graph: fx.Graph, settings: Settings) -> None:
-    """Loads the compilers, the GPU's runtime and the libraries that the graph may call, while AOTAutograd traces."""
+    """Loads the compilers, the runtime and the libraries that the graph may call, while AOTAutograd traces."""
     target = target_for(device)
     toolchain.start_workers(target, matrix_kernels=True)
     convolves = any("conv" in getattr(node.target, "__name__", "") for node in graph.nodes)
@@ -69,12 +70,14 @@ def _get_ready(device: torch.device, graph: fx.Graph, settings: Settings) -> Non
 
     def load() -> None:
         with contextlib.suppress(Error):  # the compile tries again, and deals with it
-            gpu = devices.device_for(target, f"gpu:{device.index}")
-            gpu.activate()
-            for name in wanted:
-                libraries.load(name, gpu)
+            native_library()
+            if device.type != "cpu":
+                gpu = devices.device_for(target, f"gpu:{device.index}")
+                gpu.activate()
+                for name in wanted:
+                    libraries.load(name, gpu)
 
-    threading.Thread(target=load, name="hlocc libraries").start()
+    threading.Thread(target=load, name="hlocc runtime").start()
 
 
 def _compile(name: str, settings: Settings, module: fx.GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
