@@ -153,6 +153,13 @@ def _shrink_backward(upstream: Tensor, x: Tensor, threshold: float) -> Tensor:
     return upstream.masked_fill(x.abs() <= threshold, 0)
 
 
+@_decomposes(aten.soft_margin_loss_backward.default)
+def _soft_margin_backward(upstream: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """PyTorch's subtracts one from a sigmoid, which leaves no digits of a small gradient."""
+    gradient = -target * upstream * (-target * x).sigmoid()
+    return gradient / x.numel() if reduction == _MEAN else gradient
+
+
 @_decomposes(aten._cdist_forward.default)
 def _cdist(x: Tensor, y: Tensor, order: float, compute_mode: int | None = None) -> Tensor:
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
