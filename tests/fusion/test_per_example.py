@@ -16,6 +16,13 @@ SLOW = pytest.mark.slow
 BATCH = 19
 
 
+def on(targets, *, quick):
+    """Runs a test on these targets, and without `--slow` on some of them."""
+    return pytest.mark.parametrize(
+        "target", [t if t in quick else pytest.param(t, marks=SLOW) for t in targets]
+    )
+
+
 def opcodes_outside_regions(function, *args, target="gfx942"):
     module = optimized(function, *args, target=target)
     return [inst.opcode for each in module.computations() for inst in each.instructions]
@@ -64,20 +71,20 @@ def newton(x, y):
     return w, count
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@on(TARGETS, quick=["gfx942"])
 def test_a_scan_around_factorizations_is_one_kernel(target):
     assert_kernels(1, jax.vmap(kalman_filter), *kalman_inputs())
     assert_matches_xla(jax.vmap(kalman_filter), *kalman_inputs(), target=target)
 
 
-@pytest.mark.parametrize("target", [TARGETS[0], *(pytest.param(t, marks=SLOW) for t in TARGETS[1:])])
-def test_its_gradient_is_two(target):
+@on(TARGETS, quick=["cpu"])
+def test_its_gradient_leaves_no_loop_to_the_host(target):
     gradient = jax.grad(lambda *args: jax.vmap(kalman_filter)(*args)[1].sum())
     assert opcodes_outside_regions(gradient, *kalman_inputs()).count("loop") == 0
     assert_matches_xla(gradient, *kalman_inputs(), target=target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@on(TARGETS, quick=["cpu"])
 def test_examples_leave_a_while_loop_one_by_one(target):
     x, y = normal(70, 12, 5) * np.geomspace(1e-3, 4, 70, dtype="f4")[:, None, None], normal(70, 12) > 0
     x[3, 0, 0] = np.nan
@@ -115,7 +122,7 @@ def test_a_loop_is_left_early_only_if_no_example_can_tell(changes, is_one_kernel
     assert_matches_xla(function, *args)
 
 
-@pytest.mark.parametrize("target", [TARGETS[0], *(pytest.param(t, marks=SLOW) for t in TARGETS[1:])])
+@on(TARGETS, quick=["cpu"])
 def test_a_loop_without_a_limit_returns_to_the_host_now_and_then(target, monkeypatch):
     def shrunk(a, x):
         def step(x):
@@ -140,6 +147,7 @@ def test_a_value_that_mixes_the_examples_parts_two_regions():
     assert_matches_xla(function, normal(BATCH, 4, 4))
 
 
+@SLOW
 def test_a_region_that_needs_too_much_memory_is_halved():
     def function(a):
         factors = [a]
@@ -168,12 +176,12 @@ def test_products_with_large_shared_weights_stay_on_the_matrix_units():
     assert "per-example" not in opcodes_outside_regions(function, normal(512, 512), normal(64, 512))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@on(TARGETS, quick=["gfx1100"])
 def test_a_factorization_runs_without_the_pass(target):
     assert_matches_xla(jnp.linalg.inv, normal(3, 2, 5, 5), target=target, disable_passes=["per-example"])
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=SLOW) for n in range(4, 90))])
+@pytest.mark.parametrize("seed", [n if 1 <= n <= 3 else pytest.param(n, marks=SLOW) for n in range(90)])
 def test_random_programs_are_exact(seed, monkeypatch):
     monkeypatch.setattr(regions, "seconds", lambda *_: Seconds(0, 0))
     function, args = random_batched(seed)
