@@ -38,6 +38,7 @@ _MAX_COPIED_ELEMENTS = 64  # of one example, in an array that another kernel wou
 _MAX_NODES = 6000  # one kernel compiles on one core
 _MAX_BUFFERS = 96
 _MAX_SLOWDOWN = 2  # of a neighbour, since leaving it out may also cut the region in two
+_GPU_LOOP_SHARE = 0.5  # of the estimate for separate kernels, which fusion and persistent kernels beat
 _MAX_LOOP_SECONDS = 0.5  # the host sees Ctrl-C only between kernels
 _RUN_SECONDS = 0.02
 _MIN_LOOP_BATCH = 8  # of a loop without a factorization; with fewer, a whole block serves it better
@@ -121,7 +122,8 @@ def _loop_batches(inst: Instruction, target: Target) -> set[int]:
 def _loop_gains(inst: Instruction, batch: int, target: Target) -> bool:
     inside, outside = seconds(inst, batch, target)
     has_routine = any(isinstance(x.op, RoutineOp) for x in _within([inst]))
-    return inside <= min(outside * (_MAX_SLOWDOWN if has_routine else 1), _MAX_LOOP_SECONDS)
+    share = _GPU_LOOP_SHARE if target.is_gpu else _MAX_SLOWDOWN if has_routine else 1
+    return inside <= min(outside * share, _MAX_LOOP_SECONDS)
 
 
 def _trips_in_a_run(loop: Instruction, batch: int, target: Target) -> int:
