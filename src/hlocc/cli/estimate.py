@@ -17,6 +17,7 @@ from hlocc.kernels.attention.op import Attention, AttentionGradient
 from hlocc.kernels.convolution.op import PlannedConvolution
 from hlocc.kernels.matmul.op import Matmul
 from hlocc.kernels.precision import uses_tf32
+from hlocc.kernels.recurrence.select import Recurrence
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
@@ -29,6 +30,7 @@ _SUSTAINED_BANDWIDTH = 0.8  # of a peak that was not measured
 _CACHED_SHARE = 0.25  # a step that moves no more of the cache's size finds its operands there
 _LIBRARY_EFFICIENCY, _KERNEL_EFFICIENCY = 0.62, 0.8  # of the matrix unit's peak
 _LIBRARY_LATENCIES = 14  # to fill and drain its pipeline
+_RECURRENT_STEP_LATENCIES = 12  # to publish the activations, pass a grid barrier and load them
 _BYTES_IN_FLIGHT = 32  # for each thread
 _VISITED_SHARE = 0.55  # of the tiles, under a mask that skips some; a causal one leaves about this many
 
@@ -73,6 +75,8 @@ class Estimator:
         elif products:
             times["matrix"] = self._at_peak(products) / _LIBRARY_EFFICIENCY
             start += self._machine.seconds(dependent_loads=_LIBRARY_LATENCIES)
+        if steps := sum(inst.op.trips for inst in computed if isinstance(inst.op, Recurrence)):
+            times["latency"] = self._machine.seconds(dependent_loads=steps * _RECURRENT_STEP_LATENCIES)
         if times.get("latency", 0) > times["memory"]:  # two limits on the same loads
             del times["memory"]
         else:
