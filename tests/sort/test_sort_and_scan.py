@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from hlocc.kernels.sort import lowering, radix
+from hlocc.kernels.sort import lowering
 
 jax = pytest.importorskip("jax")
 from support import TARGETS, run  # noqa: E402
@@ -68,10 +68,12 @@ def test_sorting_by_a_key_is_stable(target, dims, axis, dtype):
     assert_same_bits(values, np.take_along_axis(x, expected, axis))
 
 
-def test_a_block_sorts_several_tiles_in_turn(target, monkeypatch):
+@pytest.mark.parametrize("tile", [2048, 4096])
+def test_a_block_sorts_several_tiles_in_turn(target, tile, monkeypatch):
     """This otherwise takes millions of elements."""
-    monkeypatch.setattr(lowering, "chunk_length", lambda *_, **__: 3 * radix.TILE)
-    x = draw((2, 14_001), np.int16)
+    monkeypatch.setattr(lowering, "chunk_length", lambda *_, **__: 3 * tile)
+    monkeypatch.setattr(lowering, "_radix_tile", lambda *_: tile)
+    x = draw((2, 7 * tile - 335), np.int16)
     np.testing.assert_array_equal(compute(jnp.argsort, x, target=target)[0], np.argsort(x, kind="stable"))
 
 

@@ -14,7 +14,16 @@ therefore act while the kernel is built, and `k.range` and `k.when` when it runs
 
 from hlocc.dsl.atomics import ATOMIC_VECTOR_LANES, atomic_add, atomic_combine, has_vector_atomic_add
 from hlocc.dsl.builder import BLOCK, KernelBuilder, Subroutine
-from hlocc.dsl.collective import Combine, add, reduce_lanes, reduce_team, reduce_wave, scan_wave, shuffle_up
+from hlocc.dsl.collective import (
+    Combine,
+    add,
+    match_lanes,
+    reduce_lanes,
+    reduce_team,
+    reduce_wave,
+    scan_wave,
+    shuffle_up,
+)
 from hlocc.dsl.control import Variable, Variables
 from hlocc.dsl.elementary import elementary
 from hlocc.dsl.formats import from_storage, register_type, rounded, storage_type, to_storage
@@ -79,6 +88,7 @@ __all__ = [
     "isnan",
     "linear",
     "map_lanes",
+    "match_lanes",
     "maximum",
     "minimum",
     "popcount",

@@ -6,9 +6,15 @@ Each works on a list of values that an associative `combine` merges together, as
 from collections.abc import Callable, Sequence
 
 from hlocc.dsl.builder import KernelBuilder
-from hlocc.dsl.functions import minimum, select_each
+from hlocc.dsl.functions import minimum, select, select_each
 from hlocc.dsl.value import Value
 from hlocc.intmath import log2, next_power_of_two
+from hlocc.ir.dtypes import U32, unsigned
+
+_VOTE_ON_BIT = (
+    "and.b32 t, $1, {mask}; setp.ne.u32 p, t, 0; vote.ballot.sync.b32 t, p, -1; "
+    "@!p not.b32 t, t; and.b32 m, m, t; "
+)
 
 Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 
@@ -70,6 +76,21 @@ def reduce_team(
 def shuffle_up(k: KernelBuilder, value: Value, distance: int) -> Value:
     """The value of the lane `distance` below, wrapping around."""
     return k.shuffle(value, (k.lane - distance) & k.target.wave_size - 1)
+
+
+def match_lanes(k: KernelBuilder, value: Value, bits: int) -> Value:
+    """A mask of the wave's lanes whose u32 has the same low bits as this lane's."""
+    if k.target.vendor == "nvidia":  # LLVM would make twice the instructions of the loop below
+        votes = "".join(_VOTE_ON_BIT.format(mask=1 << bit) for bit in range(bits))
+        assembly = f"{{ .reg .pred p; .reg .b32 t, m; mov.b32 m, -1; {votes}mov.b32 $0, m; }}"
+        call = f'call i32 asm sideeffect "{assembly}", "=r,r"({value}) convergent'
+        return Value(value.writer, value.writer.effect(call), U32)
+    peers = k.constant(-1, unsigned(k.target.wave_size))
+    for bit in range(bits):
+        is_set = value & 1 << bit != 0
+        voters = k.ballot(is_set)
+        peers &= select(is_set, voters, ~voters)
+    return peers
 
 
 def scan_wave(k: KernelBuilder, values: Sequence[Value], combine: Combine) -> list[Value]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlocc.errors import UnsupportedError
-from hlocc.intmath import next_power_of_two
+from hlocc.intmath import ceil_div, next_power_of_two
 from hlocc.ir import Instruction, Shape, build, ops
 from hlocc.ir.array import Array, iota, make, operands_of, pack, unpack
 from hlocc.ir.dtypes import S32, U32
@@ -17,16 +17,20 @@ from hlocc.kernels.rows import Rows, chunk_length, types_of
 from hlocc.kernels.scan import add_scan
 from hlocc.kernels.sort.keys import Key, identity_key, keys_of
 from hlocc.kernels.sort.merge import MergeRuns, Order, TileSort
-from hlocc.kernels.sort.radix import DIGIT_BITS, DIGITS, TILE, RadixHistogram, RadixScatter
+from hlocc.kernels.sort.radix import DIGIT_BITS, DIGITS, RadixHistogram, RadixScatter
 from hlocc.kernels.sort.topk import SelectBest
 from hlocc.loops.elements import scalar_function
 from hlocc.passes.context import Context
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.steps import Tensor
+from hlocc.targets import Target
 
 _MAX_ROW = 1 << 30
 _MIN_CPU_RADIX_ROW = 256
 _MIN_CPU_RADIX_CHUNK = 1 << 14
+_SMALL_RADIX_TILE, _LARGE_RADIX_TILE = 8 * DIGITS, 16 * DIGITS
+_MAX_LARGE_TILE_REGISTERS = 3  # for one element of each operand
+_MIN_LARGE_TILE_LDS_BYTES = 128 << 10  # of the chip, so that several blocks fit
 _MAX_CHUNKS_SUMMED = 32  # a block can add up a few chunks' counts sooner than a scan can be launched
 _GPU_MERGE_SPAN = 8
 _MAX_SELECTED = 256  # keeping more in order costs more than sorting
@@ -54,12 +58,15 @@ def lower_sort(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> lis
 
 def _radix_sort(b: StepBuilder, rows: Rows, keys: Sequence[Key], operands: list[Tensor]) -> list[Tensor]:
     """One stable pass for each digit, the least significant first."""
-    shortest = TILE if b.target.is_gpu else _MIN_CPU_RADIX_CHUNK
-    chunk = chunk_length(rows, b.target, threads=DIGITS, at_least=shortest, multiple=TILE)
+    tile = _radix_tile(rows, operands, b.target)
+    shortest = tile if b.target.is_gpu else _MIN_CPU_RADIX_CHUNK
+    # Fewer blocks of large tiles are resident at once, and shorter chunks even out the last round.
+    threads = DIGITS * _SMALL_RADIX_TILE // tile
+    chunk = chunk_length(rows, b.target, threads=threads, at_least=shortest, multiple=tile)
     for key in reversed(keys):
-        histogram = RadixHistogram(rows, chunk, types_of(operands), key)
+        histogram = RadixHistogram(rows, chunk, tile, types_of(operands), key)
         table, is_scanned = histogram.table, histogram.table.length > _MAX_CHUNKS_SUMMED
-        scatter = RadixScatter(rows, chunk, types_of(operands), key, is_scanned)
+        scatter = RadixScatter(rows, chunk, tile, types_of(operands), key, is_scanned)
         for shift in range(0, key.bits, DIGIT_BITS):
             reads, counts = [*operands, b.constant(np.uint32(shift))], [b.scratch(U32, table.size)]
             b.launch(histogram, reads, counts)
@@ -70,6 +77,14 @@ def _radix_sort(b: StepBuilder, rows: Rows, keys: Sequence[Key], operands: list[
             operands = _like(b, operands)
             b.launch(scatter, [*reads, *counts], operands)
     return operands
+
+
+def _radix_tile(rows: Rows, operands: list[Tensor], target: Target) -> int:
+    """A large tile shares the scan of the digits' counts among more elements, and writes longer runs."""
+    registers = sum(ceil_div(dtype.itemsize, 4) for dtype in types_of(operands))
+    fits = registers <= _MAX_LARGE_TILE_REGISTERS and target.lds_bytes >= _MIN_LARGE_TILE_LDS_BYTES
+    fills_chip = rows.number * (rows.length // _LARGE_RADIX_TILE) >= 2 * target.compute_units
+    return _LARGE_RADIX_TILE if target.is_gpu and fits and fills_chip else _SMALL_RADIX_TILE
 
 
 def lower_topk(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:

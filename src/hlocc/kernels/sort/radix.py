@@ -14,6 +14,7 @@ from hlocc.dsl import (
     Value,
     add,
     atomic_add,
+    match_lanes,
     minimum,
     popcount,
     saturating_subtract,
@@ -21,7 +22,7 @@ from hlocc.dsl import (
     select,
 )
 from hlocc.intmath import ceil_div
-from hlocc.ir import DType, dtypes
+from hlocc.ir import DType
 from hlocc.ir.dtypes import U8, U32
 from hlocc.kernels.rows import Rows
 from hlocc.kernels.sort.keys import Key
@@ -29,8 +30,7 @@ from hlocc.plan.spec import LlvmKernel
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS  # and the threads of a block
-_PER_THREAD = 8
-TILE = _PER_THREAD * DIGITS  # elements that a block ranks at once
+_RANKED_TOGETHER = 2  # elements of a thread
 _CPU_LANES = 8
 
 
@@ -39,6 +39,7 @@ class _Chunk:
     k: KernelBuilder
     rows: Rows
     key: Key
+    tile: int
     shift: Value
     row: Value
     number: Value
@@ -65,8 +66,8 @@ class _Chunk:
     def read_tile(self, start: Value, past_end: int) -> tuple[list[list[Value]], list[Value]]:
         """A thread's elements and their digits, which are `past_end` beyond the row. Each wave has one stretch."""
         k, length, wave_size = self.k, self.rows.length, self.k.target.wave_size
-        first = start + k.wave * (_PER_THREAD * wave_size) + k.lane
-        positions = [first + n * wave_size for n in range(_PER_THREAD)]
+        stretch = self.tile // DIGITS * wave_size
+        positions = [start + k.wave * stretch + k.lane + n for n in range(0, stretch, wave_size)]
         elements = [[source[minimum(p, length - 1)] for source in self.sources] for p in positions]
         return elements, [select(p < length, self.digit(x), past_end) for p, x in zip(positions, elements)]
 
@@ -75,6 +76,7 @@ class _Chunk:
 class _RadixPass(LlvmKernel):
     rows: Rows
     chunk: int
+    tile: int  # elements that a GPU's block ranks at once
     types: tuple[DType, ...]
     key: Key
 
@@ -90,7 +92,7 @@ class _RadixPass(LlvmKernel):
             row, number = item // chunks, (item % chunks).to(U32)
             begin, sources = number * self.chunk, [x.raw for x in self.rows.select(operands, row)]
             end = minimum(begin + self.chunk, self.rows.length)
-            yield _Chunk(k, self.rows, self.key, shift[0], row, number, begin, end, sources)
+            yield _Chunk(k, self.rows, self.key, self.tile, shift[0], row, number, begin, end, sources)
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class RadixHistogram(_RadixPass):
                 counts[digit] = 0
             k.barrier()
             if k.target.is_gpu:
-                with k.range(chunk.begin, chunk.end, TILE) as start:
+                with k.range(chunk.begin, chunk.end, self.tile) as start:
                     for digit in chunk.read_tile(start, past_end=DIGITS)[1]:
                         atomic_add(counts.at(digit), k.constant(1))
             else:
@@ -129,7 +131,7 @@ class RadixScatter(_RadixPass):
             if k.target.is_gpu:
                 earlier, total = self._occurrences(k, counts.column(k.thread), chunk.number)
                 cursor = k.var(_exclusive_sum(k, total) + earlier)
-                with k.range(chunk.begin, chunk.end, TILE) as start:
+                with k.range(chunk.begin, chunk.end, self.tile) as start:
                     cursor.value += _scatter_tile(k, chunk, start, cursor.value, results)
             else:
                 cursors, lower = k.stack(U32, DIGITS), k.var(k.constant(0))
@@ -158,8 +160,8 @@ def _scatter_tile(k: KernelBuilder, chunk: _Chunk, start: Value, cursor: Value, 
     waves = DIGITS // k.target.wave_size
     counters = k.shared(U32, waves * DIGITS).shaped(waves, DIGITS)
     displacements = k.shared(U32, DIGITS)  # from a slot of the sorted tile to a position in the row
-    sorted_digits = k.shared(U8, TILE)
-    staging = k.shared(U8, TILE * max(result.dtype.itemsize for result in results))
+    sorted_digits = k.shared(U8, chunk.tile)
+    staging = k.shared(U8, chunk.tile * max(result.dtype.itemsize for result in results))
     elements, digits = chunk.read_tile(start, past_end=DIGITS - 1)  # so that those stay last
 
     # Rank within each wave. The queue turns through registers, so the loop need not be unrolled.
@@ -167,9 +169,9 @@ def _scatter_tile(k: KernelBuilder, chunk: _Chunk, start: Value, cursor: Value, 
         counters[wave, k.thread] = 0
     k.barrier()
     queue = k.vars(digits)
-    with k.range(_PER_THREAD):
-        digit, *others = queue.values
-        queue.values = [*others, _rank(k, digit, counters.row(k.wave)) << DIGIT_BITS | digit]
+    with k.range(len(digits) // _RANKED_TOGETHER):
+        first_few, others = queue.values[:_RANKED_TOGETHER], queue.values[_RANKED_TOGETHER:]
+        queue.values = others + [_rank(k, x, counters.row(k.wave)) << DIGIT_BITS | x for x in first_few]
     k.barrier()
 
     # Scan the counts, so that each counter holds the first slot of its wave and digit.
@@ -194,18 +196,17 @@ def _scatter_tile(k: KernelBuilder, chunk: _Chunk, start: Value, cursor: Value, 
         for slot, element in zip(slots, elements):
             staged[slot] = element[operand]
         k.barrier()
-        with k.strided(minimum(chunk.end - start, TILE)) as slot:
-            result[displacements[sorted_digits[slot]] + slot] = staged[slot]
+        own = [k.thread + n for n in range(0, chunk.tile, DIGITS)]
+        moves = [(displacements[sorted_digits[slot]] + slot, staged[slot]) for slot in own]
+        for slot, (place, value) in zip(own, moves):
+            with k.when(slot < chunk.end - start):
+                result[place] = value
     return before[-1]
 
 
 def _rank(k: KernelBuilder, digit: Value, counters: Ref) -> Value:
     """How many elements of this wave's stretch have had this digit before this one. Counts it too."""
-    peers = k.constant(-1, dtypes.unsigned(k.target.wave_size))  # the lanes with the same digit
-    for bit in range(DIGIT_BITS):
-        is_set = digit & 1 << bit != 0
-        voters = k.ballot(is_set)
-        peers &= select(is_set, voters, ~voters)
+    peers = match_lanes(k, digit, DIGIT_BITS)
     below, seen = popcount(peers & (1 << k.lane.to(peers.dtype)) - 1).to(U32), counters[digit]
     k.wave_barrier()
     with k.when(below == 0):
