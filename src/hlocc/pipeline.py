@@ -19,6 +19,7 @@ from hlocc.kernels.convolution.select import select_convolutions
 from hlocc.kernels.convolution.select.recognition import channels_last
 from hlocc.kernels.matmul.select import select_matmuls
 from hlocc.kernels.recurrence.select import select_recurrences
+from hlocc.kernels.scatter.buckets import bucket_scatters
 from hlocc.kernels.stencil.select import select_stencils
 from hlocc.kernels.wrapping.match import wrap_kernels
 from hlocc.passes.barriers import narrow_barriers
@@ -88,6 +89,11 @@ def _rematerialize(module: Module, context: Context) -> None:
     rematerialize(module, context.target, attention if context.enables("attention") else AttentionHooks())
 
 
+def _bucket_scatters(module: Module, context: Context) -> None:
+    if context.target.is_gpu:
+        bucket_scatters(module, context.target)
+
+
 def _tidy(module: Module, context: Context) -> None:
     if context.enables("simplify"):
         simplify(module)
@@ -147,6 +153,7 @@ PASSES = {
     "stencils": _on_gpu_loops(select_stencils),
     "unroll-loops": _on_loops(unroll_loops),
     "slots": _on_loops(lambda module, _: assign_slots(module)),
+    "bucket-scatters": Pass(_bucket_scatters, optional=True),
     "online-softmax": Pass(merge_softmax_reductions, optional=True),
     "split-reductions": Pass(split_reductions, optional=True),
     "prologue-epilogue": Pass(wrap_kernels, optional=True),
@@ -168,7 +175,7 @@ PIPELINE = (
     # While products are plain dots, and slices dynamic.
     "per-example",
     *("slots", "layout", "convolution", "dce", "small-products", "matmul", "combine-collectives", "dce"),
-    *("online-softmax", "split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
+    *("bucket-scatters", "online-softmax", "split-reductions", "simplify", "cse", "dce", "prologue-epilogue"),
 )
 
 # `fuse` makes the plan, and these follow.
