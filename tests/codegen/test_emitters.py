@@ -262,3 +262,14 @@ def test_a_large_fft(target, shape):
 def test_more_pieces_than_a_kernel_has_parameters(target):
     pieces = list(normal(700, 3))
     assert_matches_xla(lambda xs: lax.concatenate([x * 2 for x in xs], 0), pieces, target=target)
+
+
+@pytest.mark.parametrize("rows", [2500, *(pytest.param(n, marks=pytest.mark.slow) for n in (2403, 5002))])
+def test_rows_that_read_the_same_arrays_share_their_loads(target, rows):
+    def over_pairs(x, y):
+        distances = jnp.abs(x[:, None] - y)
+        return (distances - distances.min(1, keepdims=True)).max(1), distances.argmin(1)
+
+    x, y = normal(rows), normal(4100, seed=1)
+    x[7], x[-1], y[-1] = np.nan, np.inf, 9.0
+    assert_matches_xla(over_pairs, x, y, target=target)

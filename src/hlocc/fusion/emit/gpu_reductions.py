@@ -22,6 +22,8 @@ _MAX_EARLY_LOADS = 8  # that are all started before the first barrier
 _MAX_PIPELINED_LOADS = 6  # that run a row ahead
 _PREFETCH_DISTANCE = 3  # rows
 
+_Places = list[tuple[Index, Value]]
+
 
 class _Team:
     """The threads that share a row, as one `member` of them sees it."""
@@ -32,12 +34,14 @@ class _Team:
         local, self.member = ix.split(frame.thread, (teams_per_block, self.size))
         self.number, self.exists = frame.clamped(local.plus(frame.block, teams_per_block), tiling.teams)
 
-    def vectors(self, batch: Index, row: Index, first: Index = ix.ZERO) -> list[Point]:
-        """This thread's next vectors of a row, from its `first` on."""
-        frame, tiling = self.frame, self.tiling
-        head, lanes = ix.substitute(tiling.head, (batch, row)), tiling.lanes
-        numbers = [self.member.plus(first.plus(n), self.size) for n in range(tiling.unrolled)]
-        places = [frame.clamped(number, tiling.vectors) for number in numbers]
+    def places(self, first: Index = ix.ZERO) -> _Places:
+        """The numbers in a row of this thread's next vectors, from its `first` on, and whether each exists."""
+        numbers = [self.member.plus(first.plus(n), self.size) for n in range(self.tiling.unrolled)]
+        return [self.frame.clamped(number, self.tiling.vectors) for number in numbers]
+
+    def vectors(self, batch: Index, row: Index, places: _Places | None = None) -> list[Point]:
+        frame, head, lanes = self.frame, ix.substitute(self.tiling.head, (batch, row)), self.tiling.lanes
+        places = places or self.places()
         return [Point(frame, (batch, row, head.plus(n, lanes)), lanes, inside=ok) for n, ok in places]
 
     def ends(self, batch: Index, row: Index) -> list[Point]:
@@ -60,38 +64,42 @@ class _Row:
         self.whole = Point(team.frame, (batch, row, ix.ZERO))  # has the results of the passes so far
         self.held = team.vectors(batch, row) + team.ends(batch, row) if team.tiling.in_registers else []
 
-    def sweep(self) -> Iterator[list[Point]]:
-        """One pass over the row, a few points at a time. For a long row, the caller's loop runs in the kernel."""
-        team, tiling = self.team, self.team.tiling
-        yield self._informed(self.held or team.ends(*self.at))
-        if not self.held:
-            with team.frame.range(ceil_div(tiling.vectors, team.size * tiling.unrolled)) as trip:
-                yield self._informed(team.vectors(*self.at, trip.times(tiling.unrolled)))
-
-    def _informed(self, points: list[Point]) -> list[Point]:
+    def informed(self, points: list[Point]) -> list[Point]:
         for point in points:
             point.values |= self.whole.values
         return points
 
 
-def _reduce_row(k: KernelBuilder, row: _Row, parts: Phases) -> None:
+def _sweep(rows: Sequence[_Row]) -> Iterator[list[list[Point]]]:
+    """One pass over a team's rows, a few points at a time. For long rows, the caller's loop runs in the kernel."""
+    team, tiling = rows[0].team, rows[0].team.tiling
+    yield [row.informed(row.held or team.ends(*row.at)) for row in rows]
+    if not rows[0].held:
+        with team.frame.range(ceil_div(tiling.vectors, team.size * tiling.unrolled)) as trip:
+            places = team.places(trip.times(tiling.unrolled))
+            yield [row.informed(team.vectors(*row.at, places)) for row in rows]
+
+
+def _reduce_rows(k: KernelBuilder, rows: Sequence[_Row], parts: Phases) -> None:
     """In each pass, every thread reduces its own elements and the team combines them. Then all is stored."""
-    team, loads = row.team, row.team.frame.kernel.direct_loads
+    team, loads = rows[0].team, rows[0].team.frame.kernel.direct_loads
     if len(loads) <= _MAX_EARLY_LOADS:
-        for point in row.held:
+        for point in (point for row in rows for point in row.held):
             point.evaluate(loads)
     for reductions in parts.row_passes:
-        identity = row.whole.evaluate(reductions.inits)
-        partial = k.vars(identity)
-        for points in row.sweep():
-            for point in points:
-                partial.values = _accumulate_lanes(reductions, partial.values, point)
-        totals = reduce_team(k, partial.values, reductions.combine, team.size, identity)
-        row.whole.values |= reductions.results(totals)
+        identities = [row.whole.evaluate(reductions.inits) for row in rows]
+        partials = [k.vars(identity) for identity in identities]
+        for points in _sweep(rows):
+            for partial, own in zip(partials, points):
+                for point in own:
+                    partial.values = _accumulate_lanes(reductions, partial.values, point)
+        for row, partial, identity in zip(rows, partials, identities):
+            totals = reduce_team(k, partial.values, reductions.combine, team.size, identity)
+            row.whole.values |= reductions.results(totals)
     if parts.element_stores:
-        for points in row.sweep():
-            write(points, parts.element_stores, team.exists)
-    write([row.whole], parts.row_stores, team.exists & (team.frame.compute(team.member) == 0))
+        for points in _sweep(rows):
+            write([point for own in points for point in own], parts.element_stores, team.exists)
+    write([row.whole for row in rows], parts.row_stores, team.exists & (team.frame.compute(team.member) == 0))
 
 
 def _accumulate_lanes(reductions: Reductions, totals: Sequence[Value], point: Point) -> list[Value]:
@@ -107,7 +115,8 @@ def build_rows(k: KernelBuilder, kernel: FusedKernel, parts: Phases) -> None:
     tiling = row_tiling(k, kernel, is_two_way=False)
     with launch(k, kernel, tiling.blocks, tiling.threads) as frame:
         team = _Team(frame, tiling)
-        _reduce_row(k, _Row(team, *ix.split(team.number, kernel.domain[:COLUMN])), parts)
+        numbers = (team.number.times(tiling.rows).plus(n) for n in range(tiling.rows))
+        _reduce_rows(k, [_Row(team, *ix.split(number, kernel.domain[:COLUMN])) for number in numbers], parts)
 
 
 def build_two_way(k: KernelBuilder, kernel: FusedKernel, parts: Phases) -> None:
@@ -132,7 +141,7 @@ def build_two_way(k: KernelBuilder, kernel: FusedKernel, parts: Phases) -> None:
             row = _Row(team, team.number, number)
             for (point, load), raw in zip(product(row.held, streams), fetched.values):
                 point.supply(load, raw)
-            _reduce_row(k, row, parts)
+            _reduce_rows(k, [row], parts)
             if team.size > k.target.wave_size and len(parts.row_passes) == 1:
                 k.barrier()  # before the next row overwrites shared memory; a second pass has its own
             for point, totals in zip(row.held, column_totals):

@@ -31,6 +31,9 @@ _MAX_LARGE_TILE_NODES = 60
 _MIN_PEELED = 1 << 16  # elements of a kernel whose rows are worth aligning
 _MAX_PEELED_BUFFER = 1 << 29  # elements
 _MAX_HELD_VECTORS = 8  # of a row, in one thread's registers
+_MAX_SHARED_ROWS, _MAX_PAIR_NODES = 4, 100  # of a team whose rows read the same arrays, and of its kernel
+_MIN_PAIR_ROWS = 64
+_MIN_SHARED_VECTORS = 4  # of each of its threads
 _MAX_COLUMN_SUMS = 32  # in one thread's registers
 _MAX_COLUMN_THREADS = 64  # that share a column
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
@@ -94,6 +97,7 @@ class RowTiling(NamedTuple):
     threads: int  # of a block
     in_registers: bool  # whether a thread holds all its vectors from one pass to the next
     unrolled: int  # the vectors that a thread takes at a time
+    rows: int = 1  # that a team takes side by side
 
     @property
     def blocks(self) -> int:
@@ -115,9 +119,30 @@ def row_tiling(k: KernelBuilder, kernel: FusedKernel, *, is_two_way: bool) -> Ro
     each = ceil_div(vectors, team_size)
     in_registers = is_two_way or (each <= _MAX_HELD_VECTORS and each * lanes * nodes <= 32 * _MAX_LIGHT_NODES)
     streamed = min(16 // lanes, _MAX_HELD_VECTORS) if nodes <= _MAX_LIGHT_NODES else 1
-    return RowTiling(
-        lanes, vectors, head, teams, team_size, threads, in_registers, each if in_registers else streamed
-    )
+    unrolled = each if in_registers else streamed
+    tiling = RowTiling(lanes, vectors, head, teams, team_size, threads, in_registers, unrolled)
+    is_plain = not (is_two_way or k.required_threads) and head == ix.ZERO
+    return _sharing_loads(k, kernel, tiling) if is_plain else tiling
+
+
+def _sharing_loads(k: KernelBuilder, kernel: FusedKernel, tiling: RowTiling) -> RowTiling:
+    """Where all rows read the same arrays, as in a sum over pairs, a small team takes several rows for each load."""
+    by_row, by_column = (varying_nodes(kernel, axis) for axis in (ROW, COLUMN))
+    streams = [n for n, node in enumerate(kernel.nodes) if node.op == "load" and n in by_column]
+    is_over_pairs = streams and by_row.isdisjoint(streams) and kernel.domain[ROW] >= _MIN_PAIR_ROWS
+    if not is_over_pairs or None in kernel.levels or len(kernel.nodes) > _MAX_PAIR_NODES:
+        return tiling
+    full_chip = _MAX_BLOCK * k.target.compute_units
+    for rows in range(_MAX_SHARED_ROWS, 0, -1):
+        teams = tiling.teams // rows
+        size = max(next_power_of_two(ceil_div(full_chip, teams * k.copies)), k.target.wave_size)
+        is_long = size <= min(tiling.team_size, BLOCK) and tiling.vectors >= _MIN_SHARED_VECTORS * size
+        if kernel.domain[ROW] % rows == 0 and is_long:
+            threads = max(size, BLOCK // 2)
+            return tiling._replace(
+                teams=teams, team_size=size, threads=threads, in_registers=False, unrolled=1, rows=rows
+            )
+    return tiling
 
 
 def _first_aligned_column(kernel: FusedKernel) -> Index | None:
