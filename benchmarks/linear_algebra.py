@@ -19,7 +19,7 @@ from timing import seconds_per_call
 
 import hlocc
 
-MAX_ERROR = 2e-3  # XLA's own SVD reaches a tenth of it
+MAX_ERROR = 1e-4  # of hlocc's results
 BATCH_SECONDS = 0.02
 
 

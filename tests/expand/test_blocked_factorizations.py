@@ -139,5 +139,5 @@ def test_a_tridiagonal_form_for_a_gpu_equals_lapacks(dtype, lower, target):
     a = hard_matrices(9, 9, dtype)[[0, 4, 5, 6]]
     function = jax.jit(lambda a: lax.linalg.tridiagonal(a, lower=lower))
     found = run(function.trace(a).lower(lowering_platforms=("cuda",)), [a], target)
-    for ours, theirs in zip(found, function(a), strict=True):
+    for ours, theirs in zip(found, function(jax.device_put(a, jax.devices("cpu")[0])), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9)

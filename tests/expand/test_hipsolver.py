@@ -158,7 +158,8 @@ def install(monkeypatch):
     """Each call is like a new process on a machine with that library, which is given matrices of any size."""
     device = devices.device_for(TARGET, "emulator")
     toolchain.open_cache().clear()
-    monkeypatch.setattr(vendor, "MIN_SIZES", dict.fromkeys(vendor.MIN_SIZES, 0))
+    monkeypatch.setattr(vendor, "MIN_BYTES", dict.fromkeys(vendor.MIN_BYTES, 0))
+    monkeypatch.setattr(vendor, "MIN_COMPLEX_SIZE", 0)
 
     def with_library(**behaviour):
         library = StandIn(device, **behaviour)
@@ -221,7 +222,13 @@ CASES = {
     "getrf": (lax.linalg.lu, lambda dtype: [matrices(dtype, 2, 40, 34)]),
     "orgqr": (jnp.linalg.qr, lambda dtype: [matrices(dtype, 2, 40, 34)]),
     "syevd": (rebuilt_from_eigh, lambda dtype: [np.triu(with_failures(dtype))]),
-    "trsm": (solves, lambda dtype: [positive(dtype), matrices(dtype, 2, 36, 3)]),
+    "trsm": (
+        solves,
+        lambda dtype: [
+            positive(np.result_type(dtype, 1j).type),
+            matrices(dtype, 2, 36, 3).astype(np.result_type(dtype, 1j)),
+        ],
+    ),
 }
 
 
@@ -247,18 +254,20 @@ def test_a_routine_and_its_op_mean_what_xla_computes(routine, dtype, install):
 
 
 def test_calls_in_a_scan_under_grad_are_made_on_every_run(install):
-    def total(stack):
-        return lax.scan(
-            lambda x, a: (x + jnp.log(jnp.linalg.cholesky(a).diagonal()).sum(), None), 0.0, stack
-        )[0]
+    def step(total, a):
+        factor = jnp.linalg.cholesky(a)
+        whitened = jax.scipy.linalg.solve_triangular(factor, jnp.ones(len(a)), lower=True)
+        return total + jnp.log(factor.diagonal()).sum() + whitened @ whitened / 2, None
 
     library, a = install(), positive(np.float64)
-    executable = check(library, jax.grad(total), a)
+    executable = check(library, jax.grad(lambda stack: lax.scan(step, 0.0, stack)[0]), a)
     calls = list(library.calls)
     for _ in range(3):
         results = executable(a, device="emulator")
-    np.testing.assert_allclose(np.asarray(results[0]), np.linalg.inv(a) / 2, atol=1e-12)
-    assert {"potrf", "trsm"} == set(calls) and library.calls == 4 * calls and not library.violations
+    inverse = np.linalg.inv(a)
+    weights = inverse.sum(-1, keepdims=True)
+    np.testing.assert_allclose(np.asarray(results[0]), (inverse - weights @ weights.mT) / 2, atol=1e-12)
+    assert {"potrf"} == set(calls) and library.calls == 4 * calls and not library.violations
 
 
 def test_a_library_that_computes_wrongly_is_replaced(install):

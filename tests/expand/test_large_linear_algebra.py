@@ -76,7 +76,12 @@ def test_lu_keeps_a_singular_matrix_singular_and_a_nan_in_its_own_matrix(target)
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("dtype", "n"), [(np.float32, 70), pytest.param(np.float64, 128, marks=pytest.mark.slow)]
+    ("dtype", "n"),
+    [
+        (np.float32, 70),
+        pytest.param(np.float32, 250, marks=pytest.mark.slow),
+        pytest.param(np.float64, 128, marks=pytest.mark.slow),
+    ],
 )
 def test_cholesky_by_panels_reads_one_triangle(dtype, n, target):
     x = normal(2, n, n, dtype=np.float64)
@@ -94,6 +99,8 @@ def test_cholesky_by_panels_reads_one_triangle(dtype, n, target):
     [
         (np.float32, 70, 3, False),
         (np.float64, 97, 1, True),
+        pytest.param(np.float32, 300, 131, False, marks=pytest.mark.slow),
+        pytest.param(np.float64, 200, 128, True, marks=pytest.mark.slow),
         pytest.param(np.float32, 65, 701, True, marks=pytest.mark.slow),
         pytest.param(np.float64, 300, 19, False, marks=pytest.mark.slow),
     ],
@@ -110,6 +117,41 @@ def test_a_large_solve_reads_one_triangle(dtype, n, columns, unit_diagonal, targ
     for solution, matrix, sides in zip(x, whole.astype(np.float64), b):
         expected = scipy.linalg.solve_triangular(matrix, sides, lower=True, unit_diagonal=unit_diagonal)
         assert_close(solution, expected, 10)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_solve_with_many_columns_spoils_only_what_follows_a_fault(target):
+    a, b = np.stack([normal(70, 70) / 70 + 2 * np.eye(70, dtype=np.float32)] * 2), normal(2, 70, 131)
+    a[1] *= 1e30
+    expected = np.linalg.solve(np.tril(a).astype(np.float64), b)
+    a[0, 40, 40], b[1, 35, 7] = 0, np.inf
+    (x,) = run_as_on_tpu(
+        lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True), a, b, target=target
+    )
+    is_spoiled = np.zeros(b.shape, bool)
+    is_spoiled[0, 40:] = is_spoiled[1, 35:, 7] = True
+    np.testing.assert_array_equal(~np.isfinite(x), is_spoiled)
+    assert np.isinf(x[0, 40]).all()
+    for ours, theirs, spoiled in zip(x, expected, is_spoiled):
+        assert_close(ours[~spoiled], theirs[~spoiled], 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_factors_under_grad_in_a_scan_at_extreme_scales(target):
+    def total(stack):
+        def step(total, a):
+            r = jnp.linalg.qr(a).R
+            logs = jnp.log(jnp.linalg.cholesky(a).diagonal()).sum() + jnp.log(abs(r.diagonal())).sum()
+            return total + logs + jnp.linalg.slogdet(a).logabsdet, None
+
+        return lax.scan(step, 0.0, stack)[0]
+
+    x = normal(70, 70, dtype=np.float64)
+    a = (x @ x.T + 70 * np.eye(70)) * np.array([1e-140, 1e140])[:, None, None]
+    (gradient,) = run(jax.jit(jax.grad(total)).lower(a), [a], target)
+    for ours, matrix in zip(gradient, a):
+        assert_close(ours, 2.5 * np.linalg.inv(matrix), 100)
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])

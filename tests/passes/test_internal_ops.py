@@ -67,6 +67,8 @@ CASES = {
     "wide lu": ("lu-panels", lax.linalg.lu, normal(2, 36, 50)),
     "solve": ("solve-panels", jax.scipy.linalg.solve_triangular, positive_definite(70), normal(2, 70, 5)),
     "small": ("per-example", jnp.linalg.solve, positive_definite(4), normal(2, 4, 3)),
+    "qr": ("qr-panel", jnp.linalg.qr, normal(2, 70, 40)),
+    "eigh": ("secular-roots", jnp.linalg.eigvalsh, positive_definite(35)),
     "fft": ("fft-lines", lambda x: jnp.fft.fft(x).imag, normal(256, 64)),
 }
 

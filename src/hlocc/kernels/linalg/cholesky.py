@@ -11,8 +11,9 @@ from hlocc.dsl import BLOCK, KernelBuilder, Ref, Value, clamp, fma, select, sqrt
 from hlocc.intmath import round_up
 from hlocc.ir import DType, Instruction
 from hlocc.ir.dtypes import PRED, U32
-from hlocc.kernels.linalg.panels import BlockRow, Matrices, TrailingUpdate
-from hlocc.kernels.linalg.triangular import PANEL, CholeskyPanels
+from hlocc.kernels.linalg.bands import CholeskyStep
+from hlocc.kernels.linalg.panels import BlockRow, TrailingUpdate
+from hlocc.kernels.linalg.triangular import PANEL, CholeskyPanels, Matrices
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.spec import LlvmKernel
 from hlocc.plan.steps import Tensor
@@ -28,6 +29,12 @@ def lower_cholesky(inst: Instruction, operands: list[Tensor], b: StepBuilder) ->
 
 def lower_cholesky_panels(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
     m = Matrices.of(inst.operands[0].shape, inst.op_as(CholeskyPanels).columns)
+    if b.target.is_gpu:
+        factor = b.results[0]
+        [rest] = b.update(CholeskyStep(m), [b.constant(np.uint32(0))], operands, [factor])
+        for first in range(PANEL, m.rows, PANEL):
+            rest, factor = b.update(CholeskyStep(m), [b.constant(np.uint32(first))], [rest, factor])
+        return [factor]
     for first in range(0, m.rows, PANEL):
         start = b.constant(np.uint32(first))
         operands = b.update(DiagonalBlock(m), [start], operands)
@@ -58,14 +65,14 @@ class Cholesky(LlvmKernel):
 
 @dataclass(frozen=True)
 class DiagonalBlock(LlvmKernel):
-    """Replaces the upper triangle of a panel's diagonal block with its Cholesky factor."""
+    """On the CPU, replaces the upper triangle of a panel's diagonal block with its Cholesky factor."""
 
     matrices: Matrices
 
     def build(self, k: KernelBuilder) -> None:
         m = self.matrices
         start, array = k.arguments(reads=[U32], writes=[m.dtype])
-        with k.items(m.batch, work=PANEL**3, team=BLOCK) as number:
+        with k.items(m.batch, work=PANEL**3) as number:
             block = m.matrix(array, number).at(start[0], start[0])
             upper, _ = _factor(k, block, PANEL)
             with k.strided(PANEL * PANEL) as place:

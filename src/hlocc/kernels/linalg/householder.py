@@ -5,9 +5,11 @@ All panels have one shape, with zeros above their diagonal, so one loop body ser
 """
 
 from hlocc.intmath import ceil_div, round_up
-from hlocc.ir import ops
-from hlocc.ir.array import Array, copysign, for_loop, full, make, sqrt, where
+from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir.array import Array, copysign, for_loop, full, make, operands_of, pack, sqrt, unpack, where
+from hlocc.ir.ops.rules import require
 from hlocc.kernels.linalg.matrices import columns_at, columns_of, identity, largest, rows_of, squared
+from hlocc.kernels.linalg.triangular import PANEL, fits_block, require_panels
 from hlocc.passes.context import Context
 
 _QR_PANEL = 64  # columns
@@ -17,14 +19,20 @@ _PRODUCT_PANEL = 128
 def qr(op: ops.Qr, context: Context, a: Array) -> list[Array]:
     *batch, m, n = a.dims
     count = min(m, n)
-    panels = ceil_div(count, _QR_PANEL)
-    width = ceil_div(count, panels) if panels == 1 else _QR_PANEL
-    if n == width:
-        return factor_panel(a, full((), 0, rows_of(a).dtype))
+    has_kernel = context.target.is_gpu and fits_block(m, a.dtype)
+    width = PANEL if has_kernel else min(count, _QR_PANEL)
+    panels = ceil_div(count, width)
+
+    def factor(panel: Array, first: Array) -> list[Array]:
+        return unpack(make(QrPanel(), panel, first)) if has_kernel else _factor_panel(panel, first)
+
+    if n <= width:
+        packed, taus = factor(a.pad([0], [width - n]), full((), 0, dtypes.S32))
+        return [packed[..., :n], taus[..., :count]]
 
     def step(number: Array, a: Array, taus: Array) -> list[Array]:
         first = number * width
-        panel, own = factor_panel(columns_at(a, first, width), first)
+        panel, own = factor(columns_at(a, first, width), first)
         v = where(columns_of(panel) + first < count, _reflectors(panel, first), 0)
         weights = where(columns_of(a) >= first + width, (v @ _block_factor(v, own)).conj().mT @ a, 0)
         rest = where(columns_of(a) >= first + width, a - v @ weights, a)
@@ -35,7 +43,21 @@ def qr(op: ops.Qr, context: Context, a: Array) -> list[Array]:
     return [a[..., :n], taus[..., :count]]
 
 
-def factor_panel(panel: Array, first: Array) -> list[Array]:
+@ops.define("qr-panel", 2)
+class QrPanel(ops.InternalOp):
+    """`qr` of PANEL columns, in the rows from the second operand on."""
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        panel, first = operands
+        require_panels(panel, PANEL)
+        require(panel.dims[-1] == PANEL and first == Shape(dtypes.S32), "expected one panel and a row")
+        return Shape.tuple_of([panel, Shape(panel.dtype, (*panel.dims[:-2], PANEL))])
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        return pack(_factor_panel(*operands_of(inst))).inst
+
+
+def _factor_panel(panel: Array, first: Array) -> list[Array]:
     """QR of a panel's rows from `first` on. One pass gives a column's products with itself and all others."""
 
     def step(j: Array, panel: Array, taus: Array, first: Array) -> list[Array]:

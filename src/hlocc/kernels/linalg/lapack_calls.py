@@ -116,7 +116,7 @@ def _getrf(inst: Instruction, a: Array) -> list[Array]:
 def _potrf(inst: Instruction, a: Array) -> list[Array]:
     factor = make(ops.Cholesky(lower=_is_lower(inst)), a)
     untouched = rows_of(a) < columns_of(a) if _is_lower(inst) else rows_of(a) > columns_of(a)
-    return [where(untouched, a, factor), _failed(factor, -2, -1)]
+    return [where(untouched, a, factor), _failed(diagonal(factor), -1)]
 
 
 def _trsm(inst: Instruction, a: Array, b: Array, alpha: Array | None = None) -> list[Array]:

@@ -1,7 +1,6 @@
 """Blocked LU with partial pivoting: factor a panel, solve for the block row, update the trailing matrix."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,9 +23,11 @@ from hlocc.dsl import (
 from hlocc.intmath import ceil_div, next_power_of_two, round_up
 from hlocc.ir import Instruction
 from hlocc.ir.dtypes import U32
+from hlocc.kernels.linalg.bands import BandUpdate, PivotedBand
 from hlocc.kernels.linalg.decompositions import LuPanels
-from hlocc.kernels.linalg.panels import BlockRow, Matrices, TrailingUpdate
-from hlocc.kernels.linalg.triangular import PANEL
+from hlocc.kernels.linalg.lu_in_registers import RegisterPanel, better_pivot
+from hlocc.kernels.linalg.panels import BlockRow, TrailingUpdate
+from hlocc.kernels.linalg.triangular import PANEL, Matrices, fits_block
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.spec import LlvmKernel
 from hlocc.plan.steps import Tensor
@@ -41,12 +42,20 @@ def lower_lu(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[
     panel = PivotedPanel(m, op.rows, op.steps)
     for first in range(0, op.steps, PANEL):
         start = b.constant(np.uint32(first))
-        scratch = [b.scratch(m.dtype, m.batch * PANEL * panel.height)] if panel.has_scratch else []
-        a, pivots, order = b.update(panel, [start], [a, pivots, order], scratch)
+        height = min(max(next_power_of_two(m.rows - first), BLOCK), m.rows)
+        if b.target.is_gpu and m.columns > PANEL and fits_block(height, m.dtype):
+            a, pivots, order = b.update(
+                RegisterPanel(m, op.rows, op.steps, height), [start], [a, pivots, order]
+            )
+        else:
+            scratch = [b.scratch(m.dtype, m.batch * PANEL * panel.height)] if panel.has_scratch else []
+            a, pivots, order = b.update(panel, [start], [a, pivots, order], scratch)
         if m.columns > PANEL:
-            [a] = b.update(BlockRow(m, is_cholesky=False), [start, pivots], [a])
+            band = PivotedBand(m) if b.target.is_gpu else BlockRow(m, is_cholesky=False)
+            [a] = b.update(band, [start, pivots], [a])
         if first + PANEL < op.steps:
-            [a] = b.update(TrailingUpdate(m, is_cholesky=False), [start], [a])
+            update = BandUpdate(m) if b.target.is_gpu else TrailingUpdate(m, is_cholesky=False)
+            [a] = b.update(update, [start], [a])
     return [a, pivots, order]
 
 
@@ -138,9 +147,4 @@ def _update_column(k: KernelBuilder, a: Ref, top: Ref, j: Value, rows: Value) ->
         size, row = select(isnan(rest.value), math.inf, abs(rest.value)), iota(i, a.lanes)
         wins = (row - j < rows - j) & (size > leader[0].value)
         leader.values = select_each(wins, [size, row], leader.values)
-    return reduce_team(k, reduce_lanes(leader.values, _better_pivot), _better_pivot, k.threads)[1]
-
-
-def _better_pivot(one: Sequence[Value], other: Sequence[Value]) -> list[Value]:
-    (size, row), (other_size, other_row) = one, other
-    return select_each((other_size > size) | ((other_size == size) & (other_row < row)), other, one)
+    return reduce_team(k, reduce_lanes(leader.values, better_pivot), better_pivot, k.threads)[1]

@@ -13,8 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from hlocc.intmath import ceil_div, next_power_of_two
-from hlocc.ir import ops
-from hlocc.ir.array import Array, copysign, for_loop, full, iota, make, maximum, sqrt, stack, unpack, where
+from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir.array import (
+    Array,
+    copysign,
+    for_loop,
+    full,
+    iota,
+    make,
+    maximum,
+    operands_of,
+    sqrt,
+    stack,
+    unpack,
+    where,
+)
+from hlocc.ir.ops.rules import require
 from hlocc.kernels.linalg.matrices import columns_of, epsilon, rows_of, smallest_normal
 
 _MAX_LEAF = 16
@@ -46,7 +60,8 @@ def eigh_tridiagonal(middle: Array, beside: Array) -> list[Array]:
         coupling = beside[..., size - 1 :: 2 * size, None]
         root = sqrt(abs(coupling))
         ends = stack([halves[..., 0, -1, :] * root, halves[..., 1, 0, :] * copysign(root, coupling)]).mT
-        rotation, values = _rank_one_update(*(x.reshape([*batch, leaves, 2 * size]) for x in (values, ends)))
+        d, u = (x.reshape([*batch, leaves, 2 * size]) for x in (values, ends))
+        rotation, values = _rank_one_update(d, u)
         vectors = halves @ rotation.reshape([*batch, leaves, 2, size, 2 * size])
         size *= 2
     return [vectors.reshape([*batch, size, size]), values.reshape([*batch, size]) * scale]
@@ -80,7 +95,9 @@ def _rank_one_update(d: Array, u: Array) -> list[Array]:
     reach = where(is_last, weights.sum(-1, keepdims=True), following.minus(poles) / 2)
     is_nearer_above = ~is_last & (_secular(poles, weights, poles, reach) < 0)
     origins = _Poles(*(where(is_nearer_above, x, y) for x, y in zip(following, poles)))
-    offsets = _bisect(poles, weights, origins, where(is_nearer_above, -reach, reach))
+    bounds = where(is_nearer_above, -reach, reach)
+    sizes = make(SecularRoots(), bounds, weights, *poles, *origins)
+    offsets = copysign(maximum(sizes, smallest_normal(sizes)), bounds)
 
     distances = poles.table_from(origins) - offsets[..., None]
     gaps = where(rows_of(distances).eq(columns_of(distances)), 1, poles.table_from(poles))
@@ -95,8 +112,22 @@ def _secular(poles: _Poles, weights: Array, origins: _Poles, offsets: Array) -> 
     return 1 + (weights[..., None, :] / (poles.table_from(origins) - offsets[..., None])).sum(-1)
 
 
-def _bisect(poles: _Poles, weights: Array, origins: _Poles, bounds: Array) -> Array:
-    """The roots' offsets, each between zero and its bound. A step decides one bit, so tiny ones are exact too."""
+@ops.define("secular-roots", 6)
+class SecularRoots(ops.InternalOp):
+    """The sizes of the roots' offsets, given their bounds, the weights, the poles and the origins."""
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        first = operands[0]
+        require(first.rank > 0 and first.dtype in (dtypes.F32, dtypes.F64), "expected f32 or f64 vectors")
+        require(all(x == first for x in operands), "the operands' shapes differ")
+        return first
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        return _bisect(*operands_of(inst)).inst
+
+
+def _bisect(bounds: Array, *others: Array) -> Array:
+    """Each offset lies between zero and its bound. A step decides one bit, so tiny ones are exact too."""
     bits = bounds.dtype.bits - 1
 
     def step(i: Array, sizes: Array, *given: Array) -> list[Array]:
@@ -107,5 +138,4 @@ def _bisect(poles: _Poles, weights: Array, origins: _Poles, bounds: Array) -> Ar
         is_short = (trial <= abs(bounds)) & (where(bounds < 0, -value, value) <= 0)
         return [where(is_short, trial, sizes), *given]
 
-    sizes = for_loop(bits, step, [full(bounds.dims, 0, bounds.dtype), bounds, weights, *poles, *origins])[0]
-    return copysign(maximum(sizes, smallest_normal(sizes)), bounds)
+    return for_loop(bits, step, [full(bounds.dims, 0, bounds.dtype), bounds, *others])[0]

@@ -1,11 +1,13 @@
 """Forward substitution. The columns that a GPU deals out to threads, the CPU takes as the lanes of a vector."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
 from hlocc.dsl import BLOCK, KernelBuilder, Ref, Value, fma, minimum, select
 from hlocc.intmath import ceil_div, previous_power_of_two, round_up
 from hlocc.ir import DType, Instruction, ops
+from hlocc.kernels.linalg.bands import BandSubstitution
 from hlocc.kernels.linalg.triangular import PANEL, SolvePanels
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.spec import LlvmKernel
@@ -19,7 +21,9 @@ _MAX_SHARED_BYTES = 32 << 10
 def lower_solve(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
     *batch, size, columns = inst.dims
     assert isinstance(inst.op, SolvePanels | ops.TriangularSolve)
-    kernel = PanelSubstitution if isinstance(inst.op, SolvePanels) else Substitution
+    kernel: Callable[..., LlvmKernel] = Substitution
+    if isinstance(inst.op, SolvePanels):
+        kernel = BandSubstitution if inst.op.by_bands else PanelSubstitution
     spec = kernel(prod(batch), size, columns, inst.dtype, inst.op.unit_diagonal)
     return b.launch(spec, operands, b.results).writes
 

@@ -1,7 +1,9 @@
 """Eigendecompositions and SVDs of large matrices, by way of a tridiagonal one. Leading axes are a batch."""
 
+import numpy as np
+
 from hlocc.intmath import round_up
-from hlocc.ir import Shape, build, dtypes, ops
+from hlocc.ir import DType, Instruction, Shape, build, dtypes, ops
 from hlocc.ir.array import (
     Array,
     concatenate,
@@ -10,14 +12,16 @@ from hlocc.ir.array import (
     full,
     iota,
     make,
+    operands_of,
+    pack,
     sqrt,
     unpack,
     where,
 )
+from hlocc.ir.ops.rules import require
 from hlocc.kernels.linalg.matrices import (
     columns_of,
     diagonal,
-    epsilon,
     finite_part,
     hermitian,
     identity,
@@ -27,10 +31,13 @@ from hlocc.kernels.linalg.matrices import (
     squared,
 )
 from hlocc.kernels.linalg.secular import eigh_tridiagonal
+from hlocc.kernels.linalg.triangular import require_panels
 from hlocc.passes.context import Context
 
 _MAX_LAST_STAGE_BYTES = 4 << 20  # a pass over so few takes no longer than its launch
 _STAGE_ALIGNMENT = 64
+_MAX_SIZE_IN_BLOCK = 384  # beyond it, one block's pass takes longer than a step's launches
+_VECTOR = 4  # elements
 
 
 def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array]:
@@ -76,14 +83,41 @@ def _tridiagonalize(a: Array) -> list[Array]:
     Each step passes over the whole matrix, so stages cut it down to what is left.
     """
     n, stages = a.dims[-1], []
+    in_block = 0 if a.dtype.is_complex else _MAX_SIZE_IN_BLOCK
     while size := a.dims[-1]:
-        is_last = a.inst.shape.nbytes <= _MAX_LAST_STAGE_BYTES or size <= 2 * _STAGE_ALIGNMENT
-        steps = size if is_last else round_up(size // 4, _STAGE_ALIGNMENT)
-        a, reflectors, *numbers = _reduce_columns(a, steps)
+        if size <= in_block:
+            rows, *numbers = unpack(make(Tridiagonalize(), a.pad([0], [-size % _VECTOR])))
+            steps, reflectors = size, rows[..., :size]
+        else:
+            is_last = a.inst.shape.nbytes <= _MAX_LAST_STAGE_BYTES or size <= 2 * _STAGE_ALIGNMENT
+            steps = min(size if is_last else round_up(size // 4, _STAGE_ALIGNMENT), size - in_block)
+            a, reflectors, *numbers = _reduce_columns(a, steps)
         stages.append([reflectors.pad([n - size], [0]).mT, *numbers])
         a = a[..., steps:, steps:]
     reflectors, *numbers = (concatenate(parts, -1) for parts in zip(*stages))
     return [reflectors.mT, *numbers]
+
+
+@ops.define("tridiagonalize", 1)
+class Tridiagonalize(ops.InternalOp):
+    """`_tridiagonalize` of real matrices that one block of a GPU takes. Zeros pad the rows to whole vectors."""
+
+    def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
+        [a] = operands
+        require_panels(a, 0)
+        require(a.dims[-1] == round_up(a.dims[-2], _VECTOR) <= _MAX_SIZE_IN_BLOCK, "the matrices do not fit")
+        return Shape.tuple_of([a, *[Shape(a.dtype, a.dims[:-1])] * 3])
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        [a] = operands_of(inst)
+        n, pitch = a.dims[-2:]
+        _, reflectors, *numbers = _reduce_columns(a[..., :n], n)
+        return pack([reflectors.pad([0], [pitch - n]), *numbers]).inst
+
+
+def negligible_squares(dtype: DType) -> float:
+    """A sum of squares that needs no reflector, in a matrix whose largest element is 1."""
+    return float(np.finfo(dtype.numpy).eps) ** 4
 
 
 def _reduce_columns(a: Array, steps: int) -> list[Array]:
@@ -93,14 +127,13 @@ def _reduce_columns(a: Array, steps: int) -> list[Array]:
     next step, whose product is then summed in the same pass. Vectors are rows here.
     """
     *batch, n, _ = a.dims
-    negligible = epsilon(a) ** 4  # a sum of squares
 
     def step(j: Array, a: Array, v: Array, product: Array, reflectors: Array, *numbers: Array) -> list[Array]:
         place, w = columns_of(a), _partner(v, product, numbers[0].at(-1, j - 1))
         column = a.at(-2, j).conj() - (v * w.at(-1, j).conj() + w * v.at(-1, j).conj())
         on, head = (where(place.eq(i), column, 0).sum(-1, keepdims=True) for i in (j, j + 1))
         tail = where(place > j + 1, squared(column), 0).sum(-1, keepdims=True)
-        is_done = tail + squared(head.imag) < negligible
+        is_done = tail + squared(head.imag) < negligible_squares(a.dtype)
         beta = where(is_done, head.real, -copysign(sqrt(squared(head) + tail), head.real)).astype(a.dtype)
         tau, inverse = (where(is_done, 0, x) for x in ((beta - head) / beta, 1 / (head - beta)))
         fresh = where(place > j + 1, column * inverse, place.eq(j + 1).astype(a.dtype))

@@ -3,21 +3,53 @@
 A real block has kernels of its own, and may be large. A complex one is a loop over its rows.
 """
 
-import numpy as np
+from math import prod
+from typing import NamedTuple
 
+from hlocc.dsl import Ref, Value
 from hlocc.intmath import ceil_div, round_up
-from hlocc.ir import Instruction, Shape, dtypes, ops
+from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, concatenate, for_loop, make, operands_of, sqrt, where
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg.matrices import columns_of, rows_of
+from hlocc.kernels.linalg.matrices import columns_of, diagonal, nan_unless, rows_of
 from hlocc.passes.context import Context
+from hlocc.targets import Target
 
 PANEL = 32  # columns
 _BLOCK = 64
 _MAX_SIZE_BY_PANELS = 2048
 _MAX_SIZE_SOLVED_ON_CPU = 1024
-_MAX_SOLVED_BY_PANELS = 4096  # right-hand sides; with more, one thread for each fills the GPU
-_MAX_WORK_BY_PANELS = 1 << 28  # rows squared times right-hand sides; with more, matrix products do better
+_MIN_SOLVED_BY_BANDS = 256  # right-hand sides, in the whole batch
+_MAX_BYTES_IN_REGISTERS = 4096  # of a column
+_MAX_BYTES_BY_BANDS = 1024  # of a column, since PANEL of the triangle's must fit shared memory
+
+
+class Matrices(NamedTuple):
+    """A batch of matrices. If they have several panels, they are padded to whole ones."""
+
+    batch: int
+    rows: int
+    columns: int
+    pitch: int  # from one row to the next
+    dtype: DType
+
+    @staticmethod
+    def of(shape: Shape, columns: int) -> "Matrices":
+        *batch, rows, pitch = shape.dims
+        return Matrices(prod(batch), rows, columns, pitch, shape.dtype)
+
+    def matrix(self, array: Ref, number: Value) -> Ref:
+        return array.shaped(self.batch, self.rows, self.pitch).row(number)
+
+    def vector_lanes(self, target: Target, cpu_registers: int) -> int:
+        """The elements of one 16-byte load on a GPU, or of a few registers on the CPU."""
+        size = 16 if target.is_gpu else cpu_registers * target.vector_bytes
+        return min(size // self.dtype.itemsize, PANEL)
+
+
+def fits_block(rows: int, dtype: DType) -> bool:
+    """Whether the registers of a GPU's block hold a panel."""
+    return dtype in (dtypes.F32, dtypes.F64) and rows * dtype.itemsize <= _MAX_BYTES_IN_REGISTERS
 
 
 def require_panels(a: Shape, columns: int) -> None:
@@ -46,6 +78,7 @@ class SolvePanels(ops.InternalOp):
     """Forward substitution with the transpose of an upper triangle, which is padded to whole panels."""
 
     unit_diagonal: bool
+    by_bands: bool = False  # which kernel: that for many columns, or that for few
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         a, b = operands
@@ -89,8 +122,8 @@ def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None
         return None
     factor = _factor(a if lower else a.mT, context.target.is_gpu)
     # As in XLA, a matrix that is not positive definite gives NaN throughout.
-    sound = (rows_of(a).ne(columns_of(a)) | (factor.real > 0)).reduce("and", True, -2, -1, keepdims=True)
-    factor = where(sound, factor, complex(np.nan, np.nan) if a.dtype.is_complex else np.nan)
+    sound = (diagonal(factor).real > 0).reduce("and", True, -1)
+    factor = nan_unless(sound, factor)
     return [factor if lower else factor.mT]
 
 
@@ -146,10 +179,10 @@ def _substitute(a: Array, b: Array, unit_diagonal: bool, on_gpu: bool) -> Array:
     n = a.dims[-1]
     if _has_solver(a, on_gpu):
         return make(_forward_substitution(unit_diagonal), a, b)
-    is_light = b.size // n <= _MAX_SOLVED_BY_PANELS and b.size * n <= _MAX_WORK_BY_PANELS
-    if on_gpu and is_light and _has_kernel(a, _MAX_SIZE_BY_PANELS):
-        padded = a.mT.pad([0, 0], [-n % PANEL] * 2)
-        return make(SolvePanels(unit_diagonal), padded, b)
+    by_bands = b.dims[-1] >= PANEL // 2 and b.size // n >= _MIN_SOLVED_BY_BANDS
+    largest = _MAX_BYTES_BY_BANDS // a.dtype.itemsize if by_bands else _MAX_SIZE_BY_PANELS
+    if on_gpu and _has_kernel(a, largest):
+        return make(SolvePanels(unit_diagonal, by_bands), a.mT.pad([0, 0], [-n % PANEL] * 2), b)
     if n > _BLOCK:
         h = _half(n)
         top = _substitute(a[..., :h, :h], b[..., :h, :], unit_diagonal, on_gpu)

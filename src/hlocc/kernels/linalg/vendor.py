@@ -26,9 +26,10 @@ from hlocc.plan.builder import StepBuilder
 from hlocc.plan.steps import Tensor
 
 LIBRARY = "solver"
-# By routine: the size from which the library beats generated kernels on one matrix. They take a whole batch at once,
-# so for several matrices it is that many times as much.
-MIN_SIZES = {"potrf": 65, "trsm": 65, "getrf": 65, "geqrf": 33, "orgqr": 33, "syevd": 33}
+# By routine: the bytes of a column from which the library beats generated kernels on one real matrix. They take a whole
+# batch at once, so for several matrices it is that many times as much.
+MIN_BYTES = {"potrf": 8193, "trsm": 4097, "getrf": 4097, "geqrf": 4097, "orgqr": 4097, "syevd": 4097}
+MIN_COMPLEX_SIZE = 33  # complex matrices have no kernels of their own
 _MAX_ELEMENTS = 2**31 - 1
 _TRANSPOSITIONS: dict[str, ops.Transposition] = {"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}
 
@@ -44,6 +45,8 @@ def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None
 
 def solve(op: ops.TriangularSolve, context: Context, a: Array, b: Array) -> list[Array] | None:
     """Row-major matrices are their transposes to the library, which therefore solves the transposed system."""
+    if not a.dtype.is_complex:  # generated kernels are faster
+        return None
     flags = {
         "side": "R" if op.left_side else "L",
         "uplo": "U" if op.lower else "L",
@@ -89,7 +92,8 @@ def _call(context: Context, routine: str, matrices: list[Array], **flags: str) -
     op = SolverCall(routine, matrices[0].dtype, tuple(flags.items()))
     config = op.config([x.inst.shape for x in stored])
     size = config["k"] if routine == "trsm" else max(config["m"], config["n"])
-    if size < MIN_SIZES[routine] * config["batch"] or any(x.size > _MAX_ELEMENTS for x in matrices):
+    least = MIN_COMPLEX_SIZE if op.dtype.is_complex else MIN_BYTES[routine] / op.dtype.itemsize
+    if size < least * config["batch"] or any(x.size > _MAX_ELEMENTS for x in matrices):
         return None
     answer = context.device.ask(LIBRARY, config)
     if not (answer and answer["supported"]):
@@ -130,7 +134,7 @@ class SolverCall(ops.InternalOp):
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         a = operands[-1]
-        require(self.routine in MIN_SIZES, f"there is no routine {self.routine}")
+        require(self.routine in MIN_BYTES, f"there is no routine {self.routine}")
         require(all(len(self._dims(x)) >= 2 for x in operands), "expected matrices")
         batch, count = self._dims(a)[:-2], min(self._dims(a)[-2:])
         vectors = {
