@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from convolutions import CASES, layer, random_case
+from convolutions import CASES, Case, layer, random_case
 from support import TARGETS, assert_matches_xla, run
 
 import hlocc
@@ -67,6 +67,24 @@ def test_a_filter_gradient_for_each_example(batch):
     assert_matches_xla(
         each, np.stack([x, x[:, ::-1], -x]), np.stack([upstream, 2 * upstream, upstream]), target=NATIVE
     )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 104, 7, 5), (120, 104, 3, 3)),
+        pytest.param(
+            Case((2, 104, 9, 11), (136, 104, 3, 2), ("NCHW", "OIHW", "NCHW"), {"window_strides": (2, 1)}),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_many_features_in_bf16_on_the_cpu(case):
+    function, args = layer(case, jnp.bfloat16)
+    lowered = jax.jit(function).lower(*args)
+    for target, is_dot in (("cpu:znver4", True), ("cpu:x86-64-v4", False)):
+        assert any("cpugemm" in k.name for k in hlocc.compile(lowered, target).kernels) == is_dot
+    assert_matches_xla(function, *args, tolerance=4e-3)
 
 
 def test_reversed_window():

@@ -43,6 +43,14 @@ class Tile(NamedTuple):
         return [(i, j) for i in range(TILE_ROWS) for j in range(0, self.columns, self.lanes)]
 
 
+def bf16_speedup(target: Target) -> int:
+    """About how many times as fast as in f32 a CPU multiplies in bf16."""
+    if "+amx-bf16" in target.features:
+        return 5
+    # Only AMD's CPUs have SSE4a. On Intel's, the vector instruction for bf16 is half as fast as that for f32.
+    return 2 if "+avx512bf16" in target.features and "+sse4a" in target.features else 1
+
+
 def thread_share(k: KernelBuilder, tasks: int, blocks: Value) -> tuple[Value, Value]:
     """The range of blocks that this call computes. The number of tasks is fixed, since it is part of the binary."""
     begin, end = k.task_range(tasks)

@@ -6,9 +6,10 @@ from math import gcd
 
 from hlocc.intmath import ceil_div, round_up
 from hlocc.ir.convolution import FORWARD, INPUT_GRADIENT, Convolution
+from hlocc.ir.dtypes import BF16
 from hlocc.kernels.convolution.cpu import MAX_BLOCK_ROWS
 from hlocc.kernels.convolution.op import CpuPlan, DepthwisePlan, ImplicitGemmPlan
-from hlocc.kernels.microkernel import TILE_ROWS, Tile
+from hlocc.kernels.microkernel import TILE_ROWS, Tile, bf16_speedup
 from hlocc.kernels.precision import uses_tf32
 from hlocc.targets import Target
 
@@ -19,6 +20,10 @@ MIN_EPILOGUE_SIZE = 1 << 19  # elements of a result that repays one more kernel 
 MAX_EPILOGUE_OPS, MAX_EPILOGUE_ARRAYS = 32, 1  # an array like the result takes as many registers as that
 _MIN_TERMS_PER_SPLIT = 512
 _CPU_BLOCKS_WANTED = 16
+_PATCH_COST = (
+    50  # f32 multiply-adds that take a CPU as long as storing and packing one element of the patches
+)
+_MAX_PATCH_BYTES = 128 << 20
 
 _MIN_DEPTHWISE_GROUPS = 16
 _MIN_DEPTHWISE_TAPS = 9  # with fewer, a stencil is as fast, and fuses with its neighbours
@@ -32,6 +37,14 @@ def suits_dot(c: Convolution) -> bool:
     is_tiled = all(axis.taps == 1 or (axis.taps, axis.dilation) == (axis.stride, 1) for axis in c.axes)
     is_copied_anyway = c.channels < MIN_CHANNELS and c.features > MAX_THIN_GROUP and c.kind != INPUT_GRADIENT
     return c.groups == 1 and is_tiled and (c.patch == c.channels or is_copied_anyway)
+
+
+def repays_patches(c: Convolution, target: Target) -> bool:
+    """Whether a CPU's instructions for bf16, which only a dot uses, save more than storing the patches costs."""
+    is_dense = c.groups == 1 and c.kind != INPUT_GRADIENT  # whose patches would be mostly zeros
+    fits = c.pixels * c.patch * BF16.itemsize <= _MAX_PATCH_BYTES
+    saved = c.features - c.features / bf16_speedup(target)
+    return c.dtype is BF16 and not c.exact and is_dense and fits and saved >= _PATCH_COST
 
 
 def beats_cudnn(c: Convolution, target: Target) -> bool:

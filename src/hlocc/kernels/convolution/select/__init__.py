@@ -53,6 +53,8 @@ def _select(inst: Instruction, context: Context, library: Library) -> Instructio
         result = as_depthwise(call, inst.dtype, target)
     elif is_thin and c.patch <= tuning.MAX_STENCIL_TERMS:
         result = as_stencil(call, inst.dtype)
+    elif not target.is_gpu and tuning.repays_patches(c, target):
+        return convolution_as_product(inst, stores_patches=True)
     elif target.is_gpu and context.options.autotune and fits_gemm and not is_thin:
         result = _fastest(call, inst.dtype, context, library)
     elif target.is_gpu and context.options.libraries and c.dtype is inst.dtype:

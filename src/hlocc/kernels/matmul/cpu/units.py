@@ -10,7 +10,7 @@ from hlocc.dsl.x86 import AMX_LANES, AMX_ROWS, Amx, Tmm
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, F32, S8, S16, S32, U8, U32
 from hlocc.kernels.matmul.cpu.packing import Format
-from hlocc.kernels.microkernel import TILE_ROWS, MultiplyAdd, Tile, microkernel
+from hlocc.kernels.microkernel import TILE_ROWS, MultiplyAdd, Tile, bf16_speedup, microkernel
 from hlocc.targets import Target
 
 _SIGN_BITS = 0x80808080  # of the four bytes in a word
@@ -152,7 +152,6 @@ def choose_unit(target: Target, left: DType, right: DType, tile: Tile, *, is_bf1
         return VectorUnit(tile._replace(dtype=F32), Format(F32), Format(F32), fma)
     if is_bf16 and "amx-bf16" in features:
         return AmxUnit(BF16, BF16)
-    # Only AMD's CPUs have SSE4a. On Intel's, the instruction for bf16 is half as fast as that for f32.
-    if is_bf16 and "avx512bf16" in features and "sse4a" in features:
+    if is_bf16 and bf16_speedup(target) > 1:
         return VectorUnit(tile, Format(BF16), Format(BF16), x86.dot_bf16)
     return VectorUnit(tile, Format(sum_type), Format(sum_type), fma)
