@@ -8,12 +8,13 @@ from enum import IntEnum
 from hlocc.dsl.builder import KernelBuilder
 from hlocc.dsl.functions import select
 from hlocc.dsl.ref import Ref
-from hlocc.dsl.value import Value
+from hlocc.dsl.value import Value, llvm_type
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, S8, S16, U8, U16, U64
 
 AMX_ROWS, AMX_LANES = 16, 16  # of one tile register
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}  # by the lanes
+_ZMM_LANES = 16
 _SIGNS = {S8: "s", U8: "u"}
 _CONFIGURATION_BYTES, _PALETTE, _WIDTHS_OFFSET, _HEIGHTS_OFFSET = 64, 1, 16, 48
 
@@ -46,8 +47,17 @@ def dot_u8_s8(unsigned: Value, signed: Value, total: Value) -> Value:
 
 def dot_bf16(x: Value, y: Value, total: Value) -> Value:
     """Adds the products of each lane's two bf16, with subnormals taken as zero. It needs AVX-512 BF16."""
+    if (lanes := total.lanes) > _ZMM_LANES:
+        halves = slice(lanes // 2), slice(lanes // 2, lanes)
+        low, high = (dot_bf16(x[half], y[half], total[half]) for half in halves)
+        return low.shuffle(range(lanes), high)
     operands = f"{total}, {x.bitcast(BF16)}, {y.bitcast(BF16)}"
     return total.derive(f"call {total.type} @llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}({operands})")
+
+
+def bf16_bits(x: Value) -> Value:
+    """Rounds f32 to bf16, with subnormals taken as zero. It needs AVX-512 BF16."""
+    return x.derive(f"fptrunc {x} to {llvm_type(BF16, x.lanes)}", BF16).bitcast(U16)
 
 
 class Amx:

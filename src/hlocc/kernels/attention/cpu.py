@@ -16,19 +16,18 @@ from hlocc.dsl import (
     Ref,
     Value,
     add,
-    fma,
     from_storage,
     iota,
     map_lanes,
     minimum,
     reduce_lanes,
     select,
-    transpose,
 )
 from hlocc.dsl.vector_math import small_exp
-from hlocc.intmath import ceil_div, round_down, round_up
+from hlocc.intmath import ceil_div, round_up
 from hlocc.ir import DType
-from hlocc.ir.dtypes import F32, PRED, U64
+from hlocc.ir.dtypes import BF16, F32, PRED, U64
+from hlocc.kernels.attention.cpu_units import GRANULE, F32Unit, bf16_unit, groups, transpose_squares
 from hlocc.kernels.attention.form import (
     BATCH,
     DEPTH,
@@ -56,8 +55,6 @@ from hlocc.plan.spec import LlvmKernel
 
 _MIN_EXPONENT = -80.0  # smaller weights would make subnormal products, which are very slow
 _DEPTH_LANES = 8
-_MAX_GROUP = 8  # rows of a product whose sums are in registers together
-_SKIPPED_LINES = 16  # a tile is trimmed by so many at a time
 
 
 @dataclass(frozen=True)
@@ -150,19 +147,23 @@ class _Task:
         def array(*dims: int) -> Ref:
             return self.k.stack(F32, prod(dims)).shaped(*dims)
 
-        def lines_of(matrix: Matrix) -> int:
-            return round_up(matrix.depth, _DEPTH_LANES)
+        def rows_of(matrix: Matrix) -> int:
+            return round_up(matrix.depth, GRANULE)
 
-        held, lines = matrices_along(self.form, self.owned), self.length + _MAX_GROUP
-        self.held = {m: array(strips, lines_of(m), lanes) for m in held}
-        self.packed = {m: array(lines, m.depth) for m in matrices_along(self.form, self.swept)}
+        # The choice follows from the type alone, so that a gradient finds the very scores whose maxima were saved.
+        held, swept = (matrices_along(self.form, axis) for axis in (self.owned, self.swept))
+        plain, narrow = F32Unit(self.k, lanes), bf16_unit(self.k, lanes)
+        self.units = {m: narrow if m.dtype is BF16 and not self.scores.exact else plain for m in held + swept}
+        lines = max(unit.lines(self.length) for unit in self.units.values())
+        self.held = {m: array(strips, rows_of(m), lanes) for m in held}
+        self.packed = {m: array(lines, self.units[m].words(m.depth)) for m in swept}
         self.dots = {op: array(lines, lanes) for op in pairs_of(self.form)}
         # A strip passes through this array, with a lane in each row, as it is transposed.
         factors = [product.factor for product in self.form.products]
-        self.by_lane = array(lanes, max(map(lines_of, held + factors)))
+        self.by_lane = array(lanes, max(map(rows_of, held + factors)))
         self.weighted = [self.stored.weight] if self.stored else [p.weight for p in self.form.products]
-        self.weights = [array(self.length, lanes) for _ in self.weighted]
-        self.sums = [array(strips, lines_of(factor), lanes) for factor in factors]
+        self.weights = [array(lines, lanes) for _ in self.weighted]
+        self.sums = [array(strips, rows_of(factor), lanes) for factor in factors]
         self.statistics = {op: array(strips, lanes) for op in STATISTICS}
 
     def run(self) -> None:
@@ -207,7 +208,9 @@ class _Task:
         k, form = self.k, self.form
         for matrix, held in self.held.items():
             self._pack(matrix, self.by_lane, self.owned, first, self.lanes)
-            _transpose(k, self.by_lane, held.row(strip), self.lanes, matrix.depth)
+            transpose_squares(
+                k, self.by_lane, held.row(strip), self.lanes, self.units[matrix].words(matrix.depth)
+            )
         with k.range(self.lanes) as lane:
             point = self.point.at({self.owned: minimum(first + lane, self.extents[self.owned] - 1)})
             if isinstance(form, Forward):
@@ -218,7 +221,7 @@ class _Task:
                 for op, value in self._saved_statistics(form, point).items():
                     self.statistics[op][strip, lane] = value
         for product, sums in zip(form.products, self.sums):
-            with k.range(product.factor.depth) as depth:
+            with k.range(round_up(product.factor.depth, GRANULE)) as depth:
                 self._vectors(sums)[strip, depth] = 0.0
 
     def _saved_statistics(self, form: Gradient, point: _Point) -> dict[str, Value]:
@@ -227,7 +230,7 @@ class _Task:
         values = {op: self._by_row(point.buffers[operand])[row] for op, operand in form.saved.items()}
         if form.output and form.upstream:
             delta = k.var(k.constant(0.0, F32))
-            for depth, lanes in _groups(k, form.output.depth, _DEPTH_LANES):
+            for depth, lanes in groups(k, form.output.depth, _DEPTH_LANES):
                 run = point.at({DEPTH: iota(depth, lanes)})
                 products = run.value(form.output.element) * run.value(form.upstream[0].element)
                 delta.value += reduce_lanes([products.splat(lanes)], add)[0]
@@ -243,27 +246,31 @@ class _Task:
             is_live = ~self._can_skip(self.first, self.count, start, self.length)
             with k.when(skipped | is_live):
                 for matrix, packed in self.packed.items():
-                    self._pack(matrix, packed, self.swept, start, self.length + _MAX_GROUP)
+                    self._pack(matrix, packed, self.swept, start, self.units[matrix].lines(self.length))
+                factors = [
+                    self.units[m].factor(self.packed[m], count, self.length, m.depth)
+                    for m in (product.factor for product in self.form.products)
+                ]
                 for strip, first in self._strips():
                     if self.scores.skip is None:
-                        self._tile(strip, first, start, start.like(0), count)
+                        self._tile(strip, first, start, (start.like(0), count), factors)
                         continue
                     low, high = self._live_lines(first, start, select(is_live, count, 0))
                     with k.range(3) as part:
                         begin = select(part == 0, 0, select(part == 1, low, high))
                         end = select(part == 0, low, select(part == 1, high, count))
                         with k.when((begin < end) & select(part == 1, live, skipped)):
-                            self._tile(strip, first, start, begin, end)
+                            self._tile(strip, first, start, (begin, end), factors)
 
     def _live_lines(self, first: Value, start: Value, count: Value) -> tuple[Value, Value]:
         """The range of a tile's lines outside which a strip can skip all."""
         k = self.k
         low, high = k.var(count), k.var(count)
         with (
-            k.range(0, count, _SKIPPED_LINES) as line,
-            k.when(~self._can_skip(first, self.lanes, start + line, _SKIPPED_LINES)),
+            k.range(0, count, GRANULE) as line,
+            k.when(~self._can_skip(first, self.lanes, start + line, GRANULE)),
         ):
-            low.value, high.value = minimum(low.value, line), minimum(line + _SKIPPED_LINES, count)
+            low.value, high.value = minimum(low.value, line), minimum(line + GRANULE, count)
         return low.value, high.value
 
     def _can_skip(self, first: Value, count: Integer, start: Value, lines: int) -> Value:
@@ -275,19 +282,25 @@ class _Task:
         return self.point.at(ends).value(self.scores.skip)
 
     def _pack(self, matrix: Matrix, packed: Ref, axis: int, start: Value, lines: int) -> None:
+        unit = self.units[matrix]
         with self.k.range(lines) as line:
             point = self.point.at({axis: minimum(start + line, self.extents[axis] - 1)})
-            for depth, lanes in _groups(self.k, matrix.depth, _DEPTH_LANES):
-                packed.vectors(lanes)[line, depth] = point.at({DEPTH: iota(depth, lanes)}).value(
-                    matrix.element
-                )
+            unit.clear(packed.row(line), matrix.depth)
+            for depth, lanes in groups(self.k, matrix.depth, unit.packed_lanes):
+                elements = point.at({DEPTH: iota(depth, lanes)}).value(matrix.element)
+                unit.put(packed.row(line), depth, elements.splat(lanes))
 
-    def _tile(self, strip: Value, first: Value, origin: Value, begin: Value, end: Value) -> None:
+    def _tile(
+        self, strip: Value, first: Value, origin: Value, lines: tuple[Value, Value], factors: list[Ref]
+    ) -> None:
         """Adds to a strip's sums a range of the packed keys (or rows), of which the first is `origin`."""
-        k, form, start, count = self.k, self.form, origin + begin, end - begin
+        k, form, (begin, end) = self.k, self.form, lines
+        start, count = origin + begin, end - begin
         for op, pair in pairs_of(form).items():
-            held, packed = self.held[pair[self.owned]].row(strip), self.packed[pair[self.swept]]
-            self._multiply(self.dots[op], packed.at(begin, 0), held, rows=count, terms=pair[ROW].depth)
+            held, matrix = self.held[pair[self.owned]].row(strip), pair[self.swept]
+            self.units[matrix].dots(
+                self.dots[op], self.packed[matrix].at(begin, 0), held, count, matrix.depth
+            )
 
         point = self.point.at({self.owned: minimum(iota(first, self.lanes), self.extents[self.owned] - 1)})
         if self.owned == ROW:
@@ -303,9 +316,9 @@ class _Task:
 
         if self.stored:
             self._add_to_matrix(self.stored.repeats, first, start, count)
-        for product, weights, sums in zip(form.products, self.weights, self.sums):
-            factor, depth = self.packed[product.factor].at(begin, 0).transposed, product.factor.depth
-            self._multiply(sums.row(strip), factor, weights, rows=depth, terms=count, scale=decay)
+        for product, factor, weights, sums in zip(form.products, factors, self.weights, self.sums):
+            matrix = product.factor
+            self.units[matrix].accumulate(sums.row(strip), decay, factor, weights, lines, matrix.depth)
 
     def _online_softmax(self, strip: Value, point: _Point, start: Value, count: Value) -> Value:
         """Finds a tile's weights and updates the statistics. Gives the factor by which earlier sums shrink."""
@@ -348,34 +361,16 @@ class _Task:
             earlier = select(repeat == 0, 0.0, matrix[first + lane, start + line])
             matrix[first + lane, start + line] = earlier + self.weights[0][line, lane]
 
-    def _multiply(
-        self, c: Ref, a: Ref, b: Ref, *, rows: Integer, terms: Integer, scale: Value | None = None
-    ) -> None:
-        """c = a @ b, plus scale * c if there is a scale. The rows of `b` and `c` are vectors.
-
-        If the number of rows is found at run time, a few more may be computed.
-        """
-        k, b, c = self.k, self._vectors(b), self._vectors(c)
-        registers = ceil_div(self.lanes * F32.itemsize, k.target.vector_bytes)  # of one vector
-        free = k.target.registers - registers - 2  # beside a row of `b` and the splats
-        for first, size in _groups(k, rows, min(free // registers, _MAX_GROUP)):
-            block, totals = a.at(first, 0), k.vars([k.constant(0.0, F32, self.lanes)] * size)
-            with k.range(k.constant(terms, U64)) as term:
-                vector, column = b[term], block.column(term)
-                totals.values = [fma(column[row], vector, total) for row, total in enumerate(totals.values)]
-            for row, total in enumerate(totals.values):
-                c[first + row] = total if scale is None else fma(c[first + row], scale, total)
-
     def _store(self, strip: Value, first: Value) -> None:
         """Writes the results of a strip's rows or keys."""
         k, form = self.k, self.form
         for product, sums, result in zip(form.products, self.sums, self.results):
-            _transpose(k, sums.row(strip), self.by_lane, product.factor.depth, self.lanes)
+            transpose_squares(k, sums.row(strip), self.by_lane, product.factor.depth, self.lanes)
             with k.range(minimum(self.extents[self.owned] - first, self.lanes)) as lane:
                 point = self.point.at({self.owned: first + lane})
                 finish = self._finish_row(form, strip, lane, point) if isinstance(form, Forward) else None
                 most = _DEPTH_LANES if product.position.stride(DEPTH) == 1 else 1
-                for depth, lanes in _groups(k, product.factor.depth, most):
+                for depth, lanes in groups(k, product.factor.depth, most):
                     total = self.by_lane.vectors(lanes)[lane, depth]
                     result[point.at({DEPTH: depth}).position(product.position)] = (
                         finish(total) if finish else total
@@ -404,31 +399,6 @@ class _Task:
 
 def _stored(form: Form) -> Stored | None:
     return form.stored if isinstance(form, Gradient) else None
-
-
-def _groups(k: KernelBuilder, count: Integer, size: int) -> Iterator[tuple[Value, int]]:
-    """Gives the start and length of each group: in a loop over the whole groups, and once more for the rest.
-
-    If the count is found at run time, the last group is whole too, and reaches past it.
-    """
-    if isinstance(count, Value):
-        with k.range(0, count, size) as first:
-            yield first, size
-        return
-    if whole := round_down(count, size):
-        with k.range(k.constant(0, U64), whole, size) as first:
-            yield first, size
-    if count > whole:
-        yield k.constant(whole, U64), count - whole
-
-
-def _transpose(k: KernelBuilder, source: Ref, destination: Ref, rows: int, columns: int) -> None:
-    """Copies by squares, for which both arrays have room."""
-    side = min(k.target.vector_bytes // F32.itemsize, _DEPTH_LANES)
-    with k.range(0, rows, side) as i, k.range(0, columns, side) as j:
-        square = source.at(i, j).vectors(side)
-        for n, line in enumerate(transpose([square[n, 0] for n in range(side)])):
-            destination.at(j, i)[n, 0] = line
 
 
 def _exp(x: Value) -> Value:
