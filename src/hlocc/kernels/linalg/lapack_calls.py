@@ -50,6 +50,7 @@ def _syevd(inst: Instruction, a: Array) -> list[Array]:
 
 def _sytrd(inst: Instruction, a: Array) -> list[Array]:
     require(a.rank >= 2 and a.dims[-1] == a.dims[-2] > 0, "expected square matrices that are not empty")
+    require(a.real.dtype in (dtypes.F32, dtypes.F64), f"the op is not defined for {a.dtype}")
     return [*spectral.packed_tridiagonal(a, _is_lower(inst)), full(a.dims[:-2], 0, dtypes.S32)]
 
 
