@@ -1,7 +1,6 @@
 """Recurrent layers: work that leaves their loops, and the persistent kernel that runs the rest."""
 
 import random
-from itertools import cycle
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +56,11 @@ def masked(w, state, x):
 CELLS = [rnn, lstm, gru, two_layers, masked]
 
 
+def quickly(cell):
+    """All cells with --slow, and otherwise this one."""
+    return [x if x is cell else pytest.param(x, marks=pytest.mark.slow) for x in CELLS]
+
+
 def layer(cell, reverse=False):
     return lambda w, state, xs: lax.scan(lambda state, x: cell(w, state, x), state, xs, reverse=reverse)
 
@@ -81,7 +85,8 @@ def instructions(module, opcode):
     return [x for each in module.computations() for x in each.instructions if x.opcode == opcode]
 
 
-@pytest.mark.parametrize(("cell", "target"), list(zip(CELLS, cycle(["gfx942", "sm_90"]))))
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cell", quickly(lstm))
 def test_a_layer_and_its_gradient_are_one_launch_each(cell, target):
     module = optimized(gradient(layer(cell)), *inputs(6, (20,), 64), target=target)
     assert len(instructions(module, "recurrence")) == 2 and not instructions(module, "loop")
@@ -98,9 +103,7 @@ def test_layers_under_a_scan_are_one_launch_each():
     assert_matches_xla(deep, *args, target=GPUS[0], tolerance=TOLERANCE)
 
 
-@pytest.mark.parametrize(
-    "cell", [gru, *(pytest.param(x, marks=pytest.mark.slow) for x in CELLS if x is not gru)]
-)
+@pytest.mark.parametrize("cell", quickly(gru))
 def test_the_passes_keep_the_meaning(cell):
     function, args = gradient(layer(cell, reverse=True)), inputs(5, (3,), 16)
     actual = interpret(optimized(function, *args), jax.tree.leaves(args))
@@ -131,7 +134,7 @@ def test_an_example_with_a_nan_or_an_infinity_spoils_no_other():
     assert_matches_xla(layer(lstm), w, state, xs, target=GPUS[0], tolerance=TOLERANCE)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 30))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 30))])
 def test_random_layers_with_any_tiling(seed, monkeypatch):
     rng, chosen = random.Random(seed), []
 

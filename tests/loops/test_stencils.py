@@ -62,9 +62,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(CASES)))
-def test_common_stencils_are_blocked(number, name):
-    (function, *args), target = CASES[name], GPUS[number % len(GPUS)]
+QUICK = ("heat", "leapfrog", "under grad")
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
+)
+def test_common_stencils_are_blocked(name):
+    (function, *args), target = CASES[name], GPUS[list(CASES).index(name) % len(GPUS)]
     assert len(launches(function, *args, target=target)) >= (2 if name == "under grad" else 1)
     assert_matches_xla(function, *args, target=target)
 
