@@ -253,6 +253,7 @@ def test_a_routine_and_its_op_mean_what_xla_computes(routine, dtype, install):
     )
 
 
+@pytest.mark.slow
 def test_calls_in_a_scan_under_grad_are_made_on_every_run(install):
     def step(total, a):
         factor = jnp.linalg.cholesky(a)
