@@ -221,7 +221,7 @@ CASES = {
     "potrf": (jnp.linalg.cholesky, lambda dtype: [with_failures(dtype)]),
     "getrf": (lax.linalg.lu, lambda dtype: [matrices(dtype, 2, 40, 34)]),
     "orgqr": (jnp.linalg.qr, lambda dtype: [matrices(dtype, 2, 40, 34)]),
-    "syevd": (rebuilt_from_eigh, lambda dtype: [np.triu(with_failures(dtype))]),
+    "syevd": (rebuilt_from_eigh, lambda dtype: [np.triu(with_failures(np.finfo(dtype).dtype.type))]),
     "trsm": (
         solves,
         lambda dtype: [

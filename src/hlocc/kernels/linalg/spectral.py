@@ -172,7 +172,7 @@ def svd(op: ops.Svd, context: Context, a: Array) -> list[Array]:
 
 
 def _qr(context: Context, a: Array) -> list[Array]:
-    """Never the vendor's, which gives NaN for some columns that shrink into denormals."""
+    """Always the generated QR, which is tested on columns that shrink into denormals."""
     return householder.qr(ops.Qr(), context, a)
 
 

@@ -77,6 +77,8 @@ def householder_product(
 
 
 def eigh(op: ops.Eigh, context: Context, a: Array) -> list[Array] | None:
+    if a.dtype.is_complex:  # cuSOLVER gives NaN vectors for some graded matrices, and reports success
+        return None
     lower, is_finite = finite_part(where(rows_of(a) >= columns_of(a), a if op.lower else a.conj().mT, 0))
     if not (results := _call(context, "syevd", [lower], jobz="V", uplo="L")):
         return None
