@@ -11,6 +11,7 @@ import hlocc
 from hlocc.targets import parse_target
 from hlocc.toolchain import compile_kernels, find_tools, fingerprint
 from hlocc.toolchain.retarget import with_plain_literals
+from hlocc.toolchain.triton_backend import without_poison_lanes
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
@@ -168,3 +169,11 @@ def test_temporary_files_are_kept_on_request(variable, temp_folder, monkeypatch,
     (folder,) = temp_folder.iterdir()
     assert str(folder) in capsys.readouterr().err
     assert {path.suffix for path in folder.iterdir()} == {".ll", ".o", ".hsaco"}
+
+
+def test_no_lane_of_a_vector_can_spill_into_another():
+    """Triton 3.6 shifted an unused lane out of its promised range, and an attention's gradient lost 15 rows in 64."""
+    scalar, floats = "%y = shl nuw nsw i32 %x, 4\n", "%g = fmul nnan <2 x float> %f, %f\n"
+    given = "%b = shl nuw nsw <2 x i32> %a, <i32 31, i32 4>\n%c = zext nneg <2 x i16> %h to <2 x i64>\n"
+    expected = "%b = shl <2 x i32> %a, <i32 31, i32 4>\n%c = zext <2 x i16> %h to <2 x i64>\n"
+    assert without_poison_lanes(scalar + given + floats) == scalar + expected + floats

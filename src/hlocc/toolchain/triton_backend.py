@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ from hlocc.toolchain.triton_shortcuts import small_library, without_mlir_cleanup
 Source = TritonSource | TritonIrSource
 
 _TYPE_NAMES = {"i": "i32", "q": "i64", "f": "fp32"}
+_VECTOR_PROMISES = re.compile(r"(= \w+) (?:(?:nuw|nsw|exact|disjoint|nneg) )+(?=<\d+ x i)")
 _SCRATCH_POINTERS = (("Q", 0), ("Q", 0))  # Triton ends every parameter list with these two
 
 
@@ -216,6 +218,8 @@ def _compile(source: Source, setting: Setting, stand_in: str | None) -> Compiled
         if stage == "llir":
             _check_resources(metadata, target)
             _check_tensor_maps(metadata, source)
+            if target.vendor == "nvidia":
+                code = made[stage] = without_poison_lanes(code)
             if is_retargeted:
                 from hlocc.toolchain.retarget import retarget
 
@@ -232,6 +236,15 @@ def _compile(source: Source, setting: Setting, stand_in: str | None) -> Compiled
         llvm_ir=made["llir"] if setting.listings else "",
         assembly=made["ptx" if "ptx" in made else "amdgcn"] if setting.listings else "",
     )
+
+
+def without_poison_lanes(llvm_ir: str) -> str:
+    """Drops the promises, such as `nuw`, from operations on vectors of integers, which is always sound.
+
+    LLVM's vectorizer leaves unused lanes that break them. Triton 3.6's code generator for NVIDIA then packs two lanes
+    into 64 bits, and lets the overflow of one spill into the other.
+    """
+    return _VECTOR_PROMISES.sub(r"\1 ", llvm_ir)
 
 
 def _check_tensor_maps(metadata: dict[str, Any], source: Source) -> None:
