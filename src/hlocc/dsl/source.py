@@ -29,7 +29,7 @@ class Descriptor(NamedTuple):
 class TritonSource(NamedTuple):
     """The parameters of `function` are the pointers, then the scalars, the descriptors and the constants."""
 
-    function: Any  # a triton.jit or gluon.jit function
+    function: Any  # a triton.jit function
     pointer_types: tuple[str, ...]  # as Triton names them, such as "*bf16"
     scalars: tuple[int | float, ...]  # i32, i64 or fp32. Multiples of 16 get an alignment hint
     constants: dict[str, Any]

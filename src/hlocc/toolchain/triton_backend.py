@@ -84,10 +84,6 @@ def launch_of(source: Source) -> TritonLaunch:
     return TritonLaunch(_variant(source), source.grid, (*scalars, *_SCRATCH_POINTERS), tensors)
 
 
-def _is_gluon(source: Source) -> bool:
-    return isinstance(source, TritonSource) and source.function.is_gluon()
-
-
 def _ast_source(source: TritonSource) -> ASTSource:
     parameters = _signature(source)
     names = source.function.arg_names
@@ -102,10 +98,6 @@ def _ast_source(source: TritonSource) -> ASTSource:
     if source.uses_buffers:
         for name in passed[: len(source.pointer_types)]:
             hints[(names.index(name),)].append(["tt.pointer_range", 32])
-    if _is_gluon(source):
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        return GluonASTSource(source.function, signature, source.constants, hints)
     return ASTSource(source.function, signature, source.constants, hints)
 
 
@@ -181,7 +173,7 @@ def _stages(source: Source, backend: Any, **more_options: Any) -> tuple[Any, dic
         }
     )
     stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, Language.GLUON if _is_gluon(source) else Language.TRITON)
+    backend.add_stages(stages, options, Language.TRITON)
     return options, stages
 
 

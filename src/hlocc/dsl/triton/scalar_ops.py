@@ -102,7 +102,7 @@ def _coarse_tanh(code: Code, x: str) -> str:
 
 def _constant(code: Code, bits: int, dtype: DType) -> str:
     value = np.array(bits, f"u{dtype.itemsize}").view(dtype.numpy).item()
-    constant = f"full([], {literal(value)}, {register_type(dtype)})"
+    constant = f"tl.full([], {literal(value)}, {register_type(dtype)})"
     if value != 0 or not dtype.is_float:
         return code.let(constant)
     # Triton makes +0 of any constant that equals zero.

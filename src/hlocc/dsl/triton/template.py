@@ -11,7 +11,6 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import count
-from typing import Any
 
 from hlocc.targets import Target
 
@@ -42,11 +41,11 @@ class Code:
 
     def kernel(self, name: str, parameters: Iterable[str]) -> object:
         """The statements as a `triton.jit` function. Only a worker may call this."""
-        return _jit(name, function_text(name, parameters, self.lines))
+        return _jit(name, "\n    ".join([f"def {name}({', '.join(parameters)}):", *self.lines]) + "\n")
 
 
 class Template:
-    """The body of a kernel, which may use `tl`, `libdevice` and `full`, whose form differs between dialects.
+    """The body of a kernel, which may use `tl` and `libdevice`.
 
     `$name` stands for a number or an expression. Triton itself decides `if $flag:` while it compiles.
     `$name(x, y)` calls a function with the text of its arguments, which hold no parentheses. What that adds to
@@ -74,25 +73,15 @@ class Template:
         code.indent = outer
 
 
-def function_text(name: str, parameters: Iterable[str], statements: Iterable[str]) -> str:
-    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *statements]) + "\n"
-
-
-def define(text: str, **names: object) -> dict[str, Any]:
-    """Runs the definitions of functions that Triton is to compile, and returns their globals."""
+@lru_cache(maxsize=256)
+def _jit(name: str, text: str) -> object:
+    import triton
     import triton.language as tl
     from triton.language.extra import libdevice
 
     # Triton reads a function's source through `inspect`, which looks in this cache.
     path = f"<hlocc-{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
-    scope = {"__name__": __name__, "tl": tl, "libdevice": libdevice, "full": tl.full, **names}
+    scope: dict[str, object] = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
     exec(compile(text, path, "exec"), scope)
-    return scope
-
-
-@lru_cache(maxsize=256)
-def _jit(name: str, text: str) -> object:
-    import triton
-
-    return triton.jit(define(text)[name])
+    return triton.jit(scope[name])
