@@ -16,10 +16,11 @@ from hlocc.runtime.loaded import LoadedProgram
 
 
 @pytest.mark.parametrize("device", [None, "emulator"] if platform.machine() == "x86_64" else ["emulator"])
-def test_version_1(device):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_runs(version, device):
     """Compiled from stored/v1.hlo, for cpu:x86-64 and gfx942."""
     x = np.arange(2048, dtype=np.float32)
-    y, table = hlocc.load(STORED / "v1.hlx")(np.int32(3), x, device=device)
+    y, table = hlocc.load(STORED / f"v{version}.hlx")(np.int32(3), x, device=device)
     np.testing.assert_array_equal(y, 4 * (x + x[::-1]))
     np.testing.assert_array_equal(table, [5, 7, 11])
 
