@@ -113,6 +113,7 @@ def start(name, setup, shares_device):
         os.environ[variable] = str(caches / variable)
     jax.config.update("jax_enable_compilation_cache", False)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(setup.preallocates and name == "xla").lower()
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # DeepSeek's step needs 117 GiB of an H200's 139
     if shares_device:
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # frees at once
     if name == "xla":
