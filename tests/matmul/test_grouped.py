@@ -102,6 +102,25 @@ def test_every_lowering_gives_grouped_products(platform, target):
     assert scratch < 32 << 20
 
 
+@pytest.mark.parametrize("first_start, ragged", [(0, "rows"), (1, None)])
+def test_starts_may_be_the_ends_shifted(first_start, ragged):
+    """JAX 0.11 writes them so. A first group that starts later is another product."""
+
+    def masked(x, weights, sizes):
+        ends, shape = jax.lax.cumsum(sizes), (len(sizes), *x.shape)
+        starts = jax.lax.concatenate([jax.lax.full([1], first_start, np.int32), ends[:-1]], 0)
+        low, high = (jax.lax.broadcast_in_dim(each, shape, [0]) for each in (starts, ends))
+        row = jax.lax.broadcasted_iota(np.int32, shape, 1)
+        copies = jax.lax.broadcast_in_dim(x, shape, [1, 2])
+        kept = jax.lax.select((low <= row) & (row < high), copies, jax.lax.full_like(copies, 0))
+        return jax.lax.dot_general(kept, weights, (((2, 0), (1, 0)), ((), ())))
+
+    args = *arrays(dtype=np.float32)[:2], np.int32(SIZES[2])
+    source = jax.jit(masked).lower(*args)
+    assert [p.ragged for p in problems(optimized(source, "gfx942")[0])] == [ragged]
+    np.testing.assert_array_equal(run(source, args)[0], masked(*args))
+
+
 @pytest.mark.parametrize("target", ["cpu", "gfx942", "gfx1030", "sm_90"])
 @pytest.mark.parametrize("rows", [2, 512])
 def test_a_scan_over_layers_copies_no_expert(rows, target):

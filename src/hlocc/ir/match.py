@@ -14,7 +14,7 @@ _ASSOCIATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 
 def splat_value(inst: Instruction) -> Any:
     """Returns the NumPy scalar that every element of `inst` is known to equal, or None."""
-    while inst.opcode in ("broadcast", "reshape"):
+    while inst.opcode in ("broadcast", "reshape", "slice"):
         inst = inst.operands[0]
     if isinstance(inst.op, ops.Constant) and inst.op.literal.array.size == 1:
         return inst.op.literal.array.flat[0]

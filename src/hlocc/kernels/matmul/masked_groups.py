@@ -48,7 +48,7 @@ def recognize_ragged_dot(dot: Instruction, context: Context) -> Array | None:
 
 
 def _masked(x: Instruction) -> _Masked | None:
-    """Matches `where((ends - sizes <= iota) & (iota < ends), array, 0)`, with `ends = cumsum(sizes)`."""
+    """Matches `where((starts <= iota) & (iota < ends), array, 0)`, with `ends = cumsum(sizes)`."""
     if x.opcode != "select" or x.operands[0].opcode != "and" or splat_value(x.operands[2]) != 0:
         return None
     (from_start, before_end), copies = x.operands[0].operands, x.operands[1]
@@ -61,22 +61,29 @@ def _masked(x: Instruction) -> _Masked | None:
     [starts], [ends] = starts.operands, ends.operands
     if not (isinstance(iota.op, ops.Iota) and iota.op.iota_dimension and iota.dtype.is_integer):
         return None
-    if (
-        starts.opcode != "subtract"
-        or starts.operands[0] is not ends
-        or not _is_cumsum(ends, starts.operands[1])
-    ):
+    if not (_is_cumsum(ends) and _are_starts(starts, ends)):
         return None
-    return _Masked(copies.operands[0], iota.op.iota_dimension - 1, starts.operands[1])
+    return _Masked(copies.operands[0], iota.op.iota_dimension - 1, ends.operands[0])
 
 
-def _is_cumsum(x: Instruction, terms: Instruction) -> bool:
+def _are_starts(x: Instruction, ends: Instruction) -> bool:
+    """JAX 0.12 subtracts the sizes from the ends, and 0.11 puts a zero before all ends but the last."""
+    if x.opcode == "subtract":
+        return x.operands[0] is ends and x.operands[1] is ends.operands[0]
+    if x.opcode != "concatenate" or len(x.operands) != 2:
+        return False
+    zero, rest = x.operands
+    all_but_last = ops.Slice((0,), (ends.shape.size - 1,), (1,))
+    return splat_value(zero) == 0 and rest.op == all_but_last and rest.operands[0] is ends
+
+
+def _is_cumsum(x: Instruction) -> bool:
     match x.op:
         case ops.Scan(reverse=reverse):
             is_running = not reverse
         case ops.ReduceWindow(window=window):
-            is_running = window == (WindowDim(terms.shape.size, low=terms.shape.size - 1),)
+            is_running = window == (WindowDim(x.shape.size, low=x.shape.size - 1),)
         case _:
             return False
     is_sum = combiner_opcode(x.op.to_apply) == "add" and splat_value(x.operands[1]) == 0
-    return is_running and is_sum and x.operands[0] is terms
+    return is_running and is_sum and x.operands[0].shape == x.shape
