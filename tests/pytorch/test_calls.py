@@ -304,6 +304,16 @@ def test_the_gradient_of_a_maximum_finds_it_again(largest, device):
     assert_matches_eager(function, *operands)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_activations_of_every_short_float(dtype, device):
+    x = torch.arange(-(1 << 15), 1 << 15, device=device).short().view(dtype)
+    smooth, bounded = compiled(lambda x: (F.gelu(x), x.tanh()))(x)
+    wide, limits = x.double(), torch.finfo(dtype)
+    exact = wide * torch.special.erfc(-wide * 0.5**0.5) / 2
+    torch.testing.assert_close(smooth, exact.to(dtype), rtol=limits.eps, atol=1e-7, equal_nan=True)
+    torch.testing.assert_close(bounded, wide.tanh().to(dtype), rtol=limits.eps, atol=1e-7, equal_nan=True)
+
+
 def test_a_relu_between_a_batch_norm_and_a_pool_is_not_saved(device, modules):
     layers = torch.nn.BatchNorm2d(4, device=device), torch.nn.ReLU(), torch.nn.MaxPool2d(3, 2, 1)
     torch.nn.init.normal_(layers[0].weight), torch.nn.init.normal_(layers[0].bias)

@@ -13,6 +13,11 @@ from hlocc.pytorch.lowerings.table import Call, Number, Operand, cast, common_ty
 
 _GELU_CUBIC = 0.044715
 _GELU_SCALE = math.sqrt(2 / math.pi)
+# A minimax polynomial for log(P(X > t)) up to t = 5.6, highest power first. It keeps falling from there.
+_LOG_OF_NORMAL_TAIL = (
+    *(-1.217322e-06, 4.1653623e-05, -0.00063706617, 0.0058668641),
+    *(-0.037340791, -0.31784607, -0.79795901, -0.69314718),
+)
 
 _OPCODES = {
     **{name: name for name in "sqrt rsqrt tan asin acos atan sinh cosh asinh acosh atanh".split()},
@@ -268,19 +273,29 @@ def _gelu_tanh(x: Array) -> Array:
     return apply("tanh", _GELU_SCALE * (x + _GELU_CUBIC * (x * x * x)))
 
 
-def _normal_cdf(x: Array) -> Array:
-    return 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
+def _normal_cdf(x: Array, result_type: DType) -> Array:
+    """For a 16-bit result it takes fewer instructions than `erf`, and has five digits even in the tail."""
+    if result_type.bits > 16:
+        return 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
+    first, *others = _LOG_OF_NORMAL_TAIL
+    distance, exponent = abs(x), cast(first, x.dtype)
+    for coefficient in others:
+        exponent = exponent * distance + coefficient
+    tail = exp(exponent)
+    return where(x < 0, tail, 1 - tail)
 
 
-@pointwise("gelu")
-def gelu(x: Array, *, approximate: str = "none") -> Array:
-    return x * (0.5 * (1 + _gelu_tanh(x)) if approximate == "tanh" else _normal_cdf(x))
+@lowers("gelu")
+def gelu(call: Call, x: Array, *, approximate: str = "none") -> Array:
+    x = _promoted(x, call.out.dtype)
+    return x * (0.5 * (1 + _gelu_tanh(x)) if approximate == "tanh" else _normal_cdf(x, call.out.dtype))
 
 
-@pointwise("gelu_backward")
-def gelu_backward(gradient: Array, x: Array, *, approximate: str = "none") -> Array:
+@lowers("gelu_backward")
+def gelu_backward(call: Call, gradient: Array, x: Array, *, approximate: str = "none") -> Array:
+    gradient, x = (_promoted(y, call.out.dtype) for y in (gradient, x))
     if approximate != "tanh":
-        return gradient * (_normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+        return gradient * (_normal_cdf(x, call.out.dtype) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
     tanh, slope = _gelu_tanh(x), _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x)
     return gradient * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * slope)
 
