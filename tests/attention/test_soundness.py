@@ -33,6 +33,7 @@ CASES = {
     "guard with split keys": {"mask": "first rows empty", "guard": "masked_fill", "sizes": (1, 9, 600)},
     "mask that wraps around": {"mask": "wrapping sum", "fill": -1e9},
     "segments": {"mask": "segments", "sizes": (4, 520, 530), "fill": -1e9},
+    "guard of segments": {"mask": "segments", "sizes": (4, 520, 530), "guard": "mask"},
     "sink under huge scores": {"sink": "concatenated", "mask": "first rows empty", "magnitude": 2.0**30},
     "learned bias in empty rows": {"before": "bias", "learns_bias": True, "mask": "first rows empty"},
     "scores near the fill": {"before": "near the fill", "fill": -1e3},

@@ -188,6 +188,7 @@ class _Program:
             "saved": self._saved,
             "row_delta": self._row_delta,
             "logit": self._logit,
+            "branch_on_mask": self._branch_on_mask,
             "guard": self._guard,
             "zero_sums": self._zero_sums,
             "add_products": self._add_products,
@@ -233,7 +234,7 @@ class _Program:
             sums.append(f"tl.sum({left} * {right}.to(tl.float32), 1)")
         return self._unbiased(f"({' + '.join(sums)})", gradient)
 
-    def _logit(self) -> str:
+    def _branch_on_mask(self) -> None:
         if mask := self.mask:
             unmasked = self._value(mask.kept, self.tile)
             hooks: dict[str, Hook] = {
@@ -243,6 +244,9 @@ class _Program:
             }
             templates.MASK_BRANCH.expand(self.code, hooks)
             self.tile.values[mask.select] = "masked"
+
+    def _logit(self) -> str:
+        self._branch_on_mask()
         return self._padded(self._value(self.scores.logit, self.tile), "float('-inf')")
 
     def _guard(self) -> str:

@@ -84,6 +84,7 @@ QUERY_GRADIENT = Template("""
         for block in range(first + live * split // $splits, first + live * (split + 1) // $splits):
             key = block * $tile_keys + tl.arange(0, $tile_keys)
             $load_swept_matrices()
+            $branch_on_mask()
             $add_products()
         $store_sums()
 """)
@@ -112,6 +113,7 @@ KEY_GRADIENT = Template("""
         maximum = $saved(row-maximum)
         total = $saved(row-sum)
         delta = $row_delta()
+        $branch_on_mask()
         $add_products()
     $store_sums()
 """)

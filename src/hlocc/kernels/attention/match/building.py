@@ -27,7 +27,7 @@ from hlocc.kernels.attention.match.reading import Reach, Reader
 from hlocc.kernels.attention.match.region import INNER, MATRIX_TYPES, View, WeightProduct
 from hlocc.kernels.attention.match.skipping import Skipping
 from hlocc.kernels.attention.match.softmax import Softmax, vanishes
-from hlocc.kernels.attention.match.terms import Term, Terms, parts_of
+from hlocc.kernels.attention.match.terms import Term, Terms, parts_of, parts_with
 from hlocc.kernels.attention.match.uses import MatrixSum
 from hlocc.kernels.attention.op import Attention, AttentionGradient
 from hlocc.kernels.fp8 import loadable_fp8
@@ -148,15 +148,17 @@ class Builder:
             shape, place = last.shape, final
 
         weight = self._terms.replaced(found.weight, {softmax.probability: softmax.exponent}.get)
+        if softmax.mask:  # the kernel's exponent is zero there already, and the guard sees to empty rows
+            zero = self._terms.constant(0, dtypes.F32)
+            masked = self._terms.real("select", softmax.mask, softmax.exponent, zero)
+            weight = self._terms.replaced(weight, {masked: softmax.exponent}.get)
         value = self._matrix(
             body, found.value, found.forward.dtype if found.forward else found.value.array.dtype
         )
         product = Product(body.add(self._in_kernel(weight)), value, place)
         guard = None if found.guard.value else body.add(self._in_kernel(found.guard))
         sink = body.add(self._in_kernel(softmax.sink)) if softmax.sink else None
-        # A branch around the mask pays only in the forward kernel, and only over many tiles.
-        is_long = min(self.extents[ROW], self.extents[KEY]) >= tuning.MIN_SIDE_TO_BRANCH_ON_MASK
-        scores = self._scores(body, [weight], branches=self._target.is_gpu and is_long)
+        scores = self._scores(body, [weight], branches=self._branches(is_forward=True))
         form = Forward(scores, product, found.normalized and splits == 1, guard, splits, sink)
 
         statistics = [Shape(dtypes.F32, (splits, *self._by_row.values()))] * 2
@@ -186,7 +188,7 @@ class Builder:
         if output:
             saved = Matrix(body.add(output), self._found.value.depth, dtypes.F32)
             shapes.append(Shape(dtypes.F32, tuple(self._by_row.values())))
-        scores = self._scores(body, [use.weight for use in uses], branches=False)
+        scores = self._scores(body, [use.weight for use in uses], branches=self._branches(is_forward=False))
         delta = 2 if len(statistics) > 2 else None
         form = Gradient(scores, swept, tuple(products), upstream, saved, delta, splits)
         results = self._instruction(AttentionGradient(form), body, shapes)
@@ -224,6 +226,12 @@ class Builder:
         inst.name, inst.location = self._found.region.dot.name, self._found.region.dot.location
         self.ops.append(inst)
         return build.unpack(inst)
+
+    def _branches(self, *, is_forward: bool) -> bool:
+        """A branch around the mask pays only over many tiles, and in a gradient only if it spares loads."""
+        is_long = min(self.extents[ROW], self.extents[KEY]) >= tuning.MIN_SIDE_TO_BRANCH_ON_MASK
+        loads = any("load" in x.args[0].ops for x in parts_with("select", self._found.softmax.logit))
+        return self._target.is_gpu and is_long and (is_forward or loads)
 
     def _scores(self, body: _Body, weights: Sequence[Term], *, branches: bool) -> Scores:
         """Completes `body`. Tiles are skipped if there are `weights` that all vanish in them.

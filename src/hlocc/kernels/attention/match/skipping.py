@@ -68,7 +68,7 @@ class Skipping:
         for term in parts_with("select", logit):
             if any(arg.op == "constant" for arg in term.args[1:]):
                 condition, first, second = term.args
-                always, ever = Bounds(self._terms).truth(condition)
+                always, ever = self._bounds.truth(condition)
                 kept, when = (first, always) if first.is_scored else (second, self._terms.negation(ever))
                 if "index" in when.ops and kept.is_scored:
                     return term, kept, when
