@@ -198,7 +198,13 @@ PLAN_PASSES = {
 }
 
 # Parts of a required pass that can be turned off by name, with that pass.
-OPTIONAL_PARTS = {"epilogues": "matmul", "grouping": "fuse", "interleaving": "fuse", "loop-kernels": "fuse"}
+OPTIONAL_PARTS = {
+    "epilogues": "matmul",
+    "bulk-copies": "matmul",
+    "grouping": "fuse",
+    "interleaving": "fuse",
+    "loop-kernels": "fuse",
+}
 OPTIONAL_PASSES = [
     *(name for name, entry in PASSES.items() if entry.optional),
     *OPTIONAL_PARTS,

@@ -47,7 +47,8 @@ def compilation(function, *disabled):
 
 
 def test_each_switch_has_a_program():
-    assert {*AFFECTED, "overlap-collectives"} == set(pipeline.OPTIONAL_PASSES) - set(pipeline.PASSES)
+    elsewhere = {"overlap-collectives", "bulk-copies"}
+    assert {*AFFECTED, *elsewhere} == set(pipeline.OPTIONAL_PASSES) - set(pipeline.PASSES)
 
 
 @pytest.mark.parametrize("name", AFFECTED)

@@ -198,6 +198,7 @@ H100 = Machine(
     launch_seconds=guess(2.8e-6),
     round_trip_seconds=guess(8.4e-6),
     slowdowns=(("s8", 0.5), ("tf32", 2), ("f32", 16), ("f64", 16)),
+    tiles=tiles.HOPPER,
 )
 
 # A CPU calls a kernel as a function, which costs next to nothing.

@@ -1,7 +1,7 @@
-"""The tiles of AMD's matrix kernels. None was timed.
+"""The tiles of matrix kernels, for each family of chips.
 
-They start from those of AMD's own Triton kernels, and were chosen by the instructions in the hot loop, among those
-that do not spill. `tools/hot_loops.py` prints the counts.
+None of AMD's was timed. They start from those of AMD's own Triton kernels, and were chosen by the instructions in
+the hot loop, among those that do not spill. `tools/hot_loops.py` prints the counts.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,19 @@ class GemmTile(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
+
+
+class BulkTile(NamedTuple):
+    """A GEMM's tile whose operands the bulk copy engine loads."""
+
+    rows: int
+    columns: int
+    stages: int
+    share: float  # of the matrix unit's peak, that the loop over K sustains
+    blocks: int = 1  # on a compute unit; with two, one's epilogue runs beside the other's products
+    depth_bytes: int = 128
+    finished_columns: int = 64  # that the epilogue takes at a time
+    may_persist: bool = False
 
 
 class AttentionTile(NamedTuple):
@@ -32,12 +45,23 @@ class TileTable(NamedTuple):
     gemm: tuple[GemmTile, ...] = ()  # the largest first
     # It takes nearly all the registers, so it is for whole tiles of 16-bit operands, with nothing else to load.
     plain_gemm: tuple[GemmTile, ...] = ()
+    bulk_gemm: tuple[BulkTile, ...] = ()
     # Of each, the first that suits the head's size and the scores. Larger heads get small tiles, which suit every chip.
     attention: tuple[AttentionTile, ...] = ()
     query_gradient: tuple[AttentionTile, ...] = ()
     key_gradient: tuple[AttentionTile, ...] = ()
 
 
+# Timed on an H200.
+HOPPER = TileTable(
+    bulk_gemm=(
+        BulkTile(128, 256, stages=4, share=0.92, may_persist=True),
+        BulkTile(128, 128, stages=6, share=0.9),
+        BulkTile(128, 192, stages=5, share=0.85, blocks=2, depth_bytes=64, finished_columns=32),
+        BulkTile(128, 160, stages=3, share=0.84, blocks=2, finished_columns=32),
+        BulkTile(128, 128, stages=3, share=0.76, blocks=2),
+    )
+)
 CDNA = TileTable(
     gemm=(GemmTile(256, 128, warps=8), GemmTile(128, 128), GemmTile(128, 64)),
     plain_gemm=(GemmTile(256, 256, warps=8),),

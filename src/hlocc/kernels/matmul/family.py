@@ -23,7 +23,7 @@ def lower_matmul(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> l
     match plan := op.plan:
         case MatrixUnit():
             types = tuple(shape.dtype for shape in inst.shape.elements)
-            gemm = MatrixUnitGemm(p, plan, types, epilogue, dequantize, op.count)
+            gemm = MatrixUnitGemm(p, plan, types, epilogue, dequantize, op.count, op.has_line_sums)
             if op.updates_slot:
                 return b.update(gemm, operands[:-1], operands[-1:])
             step = b.launch(gemm, operands, b.results)

@@ -37,6 +37,8 @@ class Matmul(ops.InternalOp):
     count: int = (
         1  # of like products in one launch. Their operands follow one another, and so do their results
     )
+    # One more result has the sum of the first one's lines in f32, in one part for each tile across them.
+    has_line_sums: bool = False
 
     @property
     def factor_type(self) -> DType:
@@ -62,7 +64,10 @@ class Matmul(ops.InternalOp):
         fits = [x.dtype for x in operands] == [*operand_types(self.problems), *base]
         require(fits, "the operands do not fit the problem")
         results = self.epilogue.results if self.epilogue else self.problems
-        require(len(declared.elements) == len(results), "wrong number of results")
+        require(
+            len(declared.elements) == len(results) + (1 if self.has_line_sums else 0),
+            "wrong number of results",
+        )
         arrays = name_operands(self.problems, operands)
         for p, rhs, result in zip(self.problems, arrays.rhs, declared.elements):
             views = [(p.lhs, p.dims("lhs"), arrays.lhs), (p.rhs, p.dims("rhs"), rhs)]
@@ -80,7 +85,7 @@ class Matmul(ops.InternalOp):
         return declared
 
     def decompose(self, inst: Instruction) -> Instruction:
-        """With split-K, the first part takes all of K, and the others are zero."""
+        """Of the parts of split-K, and of the line sums, the first takes all, and the others are zero."""
         if self.count > 1:
             one, shares = (
                 replace(self, count=1),
@@ -113,7 +118,12 @@ class Matmul(ops.InternalOp):
         if self.updates_slot:
             [(x, at)], [shape] = results, inst.shape.elements
             return pack([operands[-1].put(at, x.astype(shape.dtype)).reshape(shape.dims)]).inst
-        return pack([x.placed(at, shape) for (x, at), shape in zip(results, inst.shape.elements)]).inst
+        stored = [x.placed(at, shape) for (x, at), shape in zip(results, inst.shape.elements)]
+        if self.has_line_sums:
+            dims = inst.shape.elements[-1].dims
+            total = stored[0].astype(dtypes.F32).reshape([stored[0].size // dims[1], dims[1]]).sum(0)
+            stored.append(where(iota(dims, 0) < 1, total.broadcast(dims), 0))
+        return pack(stored).inst
 
 
 @ops.define("grouped-dot", 3)

@@ -29,6 +29,10 @@ class MatrixUnit(Tiling):
     """A Triton kernel for MFMA, WMMA or tensor cores."""
 
     stages: int
+    copies_in_bulk: bool = False  # the bulk copy engine loads the operands
+    is_persistent: bool = False  # one block stays on each compute unit, and takes every so many tiles
+    finished_columns: int = 0  # if not 0, the epilogue takes so many at a time
+    registers: int = 0  # if not 0, NVIDIA's assembler gives a thread no more, so that another block fits
 
 
 class Simt(Tiling):

@@ -145,6 +145,21 @@ class Problem(NamedTuple):
     def lies_along_k(self, side: Side) -> bool:
         return self.view(side).strides()[K_AXIS[side]] == 1
 
+    def in_memory_order(self, side: Side, free: T, terms: T) -> tuple[T, T]:
+        """Something for each axis of an operand's matrices, with that of the contiguous axis last."""
+        return (free, terms) if self.lies_along_k(side) else (terms, free)
+
+    def memory_axes(self, side: Side) -> tuple[list[int], list[int]]:
+        """The sizes and the strides of an operand: the batch axes that move it, its starts, and its matrices."""
+        view = self.view(side)
+        axes = [(size, stride) for size, stride in zip(self.batch, view.batch) if stride]
+        axes += [(start.highest + 1, start.stride) for start in view.starts]
+        if side == "lhs":
+            axes += self.in_memory_order(side, (self.m, view.row), (self.k, view.column))
+        else:
+            axes += self.in_memory_order(side, (self.n, view.column), (self.k, view.row))
+        return [size for size, _ in axes], [stride for _, stride in axes]
+
     def dims(self, side: Side, group: int = 1) -> tuple[int, ...]:
         """The sizes of an operand, or of its scale for groups of this length."""
         k = self.k // group

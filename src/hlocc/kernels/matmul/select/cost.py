@@ -76,26 +76,21 @@ def slice_copies_seconds(p: Problem, target: Target) -> float:
     return sum(copy_seconds(nbytes, target) for view, nbytes in _matrices(p) + extras if not view.is_strided)
 
 
-def _loaded_bytes(epilogue: Epilogue, p: Problem) -> int:
-    return p.result_size * sum(x.array.dtype.itemsize for x in epilogue.inputs if x.is_full())
+def epilogue_seconds(fused: Epilogue, p: Problem, target: Target, *, is_generated: bool) -> float:
+    """What an epilogue adds to the time of a kernel that does nothing else meanwhile."""
+    operations = _EPILOGUE_OPERATION * fused.operations() if is_generated else 0
+    loaded = fused.loaded_bytes() * (_EPILOGUE_LOAD if is_generated else 1)
+    nbytes = loaded + fused.stored_bytes() - p.result.dtype.itemsize  # the product's are counted with it
+    return target.machine.seconds(nbytes=nbytes * p.result_size, operations=operations * p.result_size)
 
 
-def _stored_bytes(epilogue: Epilogue, p: Problem) -> int:
-    return p.result_size * sum(x.dtype.itemsize for x in epilogue.outputs)
-
-
-def epilogue_seconds(
-    fused: Epilogue, whole: Epilogue, p: Problem, target: Target, *, is_generated: bool
-) -> float:
-    """The time of the `whole` epilogue, if the product's kernel does the `fused` part and another the rest."""
-    loaded, stored = _loaded_bytes(fused, p), _stored_bytes(fused, p)
-    operations = _EPILOGUE_OPERATION * fused.operations() * p.result_size if is_generated else 0
-    nbytes, launches = stored + (_EPILOGUE_LOAD * loaded if is_generated else loaded), 0
-    if fused.operations() < whole.operations():
-        written = _stored_bytes(whole, p) - (stored if whole.outputs[0] in fused.outputs else 0)
-        nbytes, launches = nbytes + stored + _loaded_bytes(whole, p) - loaded + written, 1
-    product_bytes = p.result_size * p.result.dtype.itemsize  # counted with the product
-    return target.machine.seconds(launches=launches, nbytes=nbytes - product_bytes, operations=operations)
+def leftover_seconds(fused: Epilogue, whole: Epilogue, p: Problem, target: Target) -> float:
+    """The time of the kernel that does the rest of the `whole` epilogue, after the `fused` part."""
+    if fused.operations() >= whole.operations():
+        return 0
+    read = fused.stored_bytes() + whole.loaded_bytes() - fused.loaded_bytes()
+    written = whole.stored_bytes() - (fused.stored_bytes() if whole.outputs[0] in fused.outputs else 0)
+    return target.machine.seconds(launches=1, nbytes=(read + written) * p.result_size)
 
 
 def repays_generating(generated: float, library: float, runs: int, target: Target) -> bool:

@@ -48,6 +48,13 @@ class Epilogue(NamedTuple):
     def matrices(self) -> int:
         return sum(placed.is_full() for placed in self.inputs)
 
+    def loaded_bytes(self) -> int:
+        """What it reads for each element, from inputs as large as the result."""
+        return sum(placed.array.dtype.itemsize for placed in self.inputs if placed.is_full())
+
+    def stored_bytes(self) -> int:
+        return sum(output.dtype.itemsize for output in self.outputs)
+
 
 def _is_supported(inst: Instruction) -> bool:
     """Whether an epilogue may hold an op: one on floats that Triton has, but for the long code of a power."""

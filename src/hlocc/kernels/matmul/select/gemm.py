@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import product as cross_product
 from typing import NamedTuple
 
@@ -10,11 +9,13 @@ from hlocc.ir import DType, Instruction, dtypes
 from hlocc.ir.array import Array
 from hlocc.kernels.fp8 import FP8
 from hlocc.kernels.matmul.problem import K_AXIS, OTHER_SIDE, SIDES, Problem, Side
-from hlocc.kernels.matmul.select import cost, policy, tiling
+from hlocc.kernels.matmul.select import bulk_tiling, cost, policy, tiling
+from hlocc.kernels.matmul.select.bulk_tiling import Finishing
 from hlocc.kernels.matmul.select.dequantization import Dequantization
 from hlocc.kernels.matmul.select.epilogue import Epilogue
 from hlocc.kernels.matmul.select.graph import Graph
 from hlocc.kernels.matmul.select.library import BlasSelector
+from hlocc.kernels.matmul.select.line_sums import with_line_sums
 from hlocc.kernels.matmul.select.lowering import Choice, Product
 from hlocc.kernels.matmul.select.operands import Loads, Sizes, dot_axes, find_operand, find_operands, is_exact
 from hlocc.kernels.matmul.select.placement import Placed
@@ -44,12 +45,24 @@ class _Gemm(NamedTuple):
         return self.product(next(epilogue for epilogue in self.epilogues if epilogue.is_bare))
 
 
+class _Planned(NamedTuple):
+    """How our kernel would compute a dot."""
+
+    fused: Product
+    bare: Product  # for split-K
+    whole: Epilogue  # the longest, of which another kernel does what is not fused
+    copies: Sequence[Instruction]  # the operands that are transposed in front
+    seconds: float
+
+
 class GemmSelector:
     def __init__(
         self, graph: Graph, context: Context, library: BlasSelector | None, is_in_loop: bool
     ) -> None:
         self.graph, self.context, self.target = graph, context, context.target
         self._library, self._is_in_loop = library, is_in_loop
+        # Bulk copies only match the library's speed, so they would not repay their longer compile beside it.
+        self._copies_in_bulk = self.target.has_bulk_copies and not library and context.enables("bulk-copies")
         self._rounded: dict[Instruction, Instruction] = {}
         self._repeats = Counter(Sizes.of(inst) for inst in graph.position if inst.opcode == "dot")
         self._unit_fp8 = tuple(t for t in FP8 if t.name in self.target.matrix_types)
@@ -65,54 +78,85 @@ class GemmSelector:
             plain = plain_product(dot, dtype, self.graph)
             yield from (Choice((plain,), plan) for plan in tiling.simt_tilings(plain.problem, self.target))
             return
-        ours, time = self._best_layout(gemm, cost.generated_seconds)
-        bare, repeats = ours.bare(), self._repeats[Sizes.of(dot)]
-        epilogue_time = partial(
-            cost.epilogue_seconds, whole=ours.epilogues[0], p=bare.problem, target=self.target
-        )
-        fused = bare
-        if policy.repays_epilogue(bare.problem, self._repeats.total(), repeats):
-            fused = ours.product(min(ours.epilogues, key=partial(epilogue_time, is_generated=True)))
-        time += epilogue_time(fused.epilogue, is_generated=True)
-
-        avoids_library = policy.prefers_generated(fused.problem, self.target, is_in_loop=self._is_in_loop)
-        if not avoids_library and (found := self._library_call(gemm)):
-            call, library_time = found
-            library_time += cost.slice_copies_seconds(fused.problem, self.target)
-            library_time += epilogue_time(call.products[0].epilogue, is_generated=False)
-            runs = policy.runs(repeats, is_in_loop=self._is_in_loop)
-            if not cost.repays_generating(time, library_time, runs, self.target):
-                yield call
-                yield from self._generated(call.products[0], bare)
-                return
-        copies = [ours.operands[side].array for side in ours.transposed]
-        generated = self._generated(fused, bare, copies)
+        ours = self._planned(gemm)
+        if call := self._better_library_call(gemm, ours):
+            yield call
+            yield from self._generated(self._oriented(call.products[0]), ours._replace(copies=()))
+            return
+        generated = self._generated(with_line_sums(self._oriented(ours.fused), self.graph), ours)
         yield next(generated)
         if found := self._library_call(gemm):  # only autotuning asks for more than the first
             yield found[0]
         yield from generated
 
-    def _generated(
-        self, fused: Product, bare: Product, copies: Sequence[Instruction] = ()
-    ) -> Iterator[Choice]:
-        fused, bare = self._for_tf32(fused, copies), self._for_tf32(bare, copies)
+    def _planned(self, gemm: _Gemm) -> _Planned:
+        """The layout and the epilogue that suit our kernel best."""
+        estimate = _bulk_seconds if self._copies_in_bulk else cost.generated_seconds
+        ours, copying = self._best_layout(gemm, estimate)
+        bare, whole = self._oriented(ours.bare()), ours.epilogues[0]
+        p, repeats = bare.problem, self._repeats[Sizes.of(gemm.dot)]
+        is_worth_compiling = policy.repays_epilogue(p, self._repeats.total(), repeats)
+        epilogues = ours.epilogues if is_worth_compiling else [bare.epilogue]
+        times = [self._fused_seconds(p, epilogue, whole) for epilogue in epilogues]
+        fused = ours.product(epilogues[times.index(min(times))])
+        copies = [ours.operands[side].array for side in ours.transposed]
+        return _Planned(fused, bare, whole, copies, copying + min(times))
+
+    def _fused_seconds(self, p: Problem, fused: Epilogue, whole: Epilogue) -> float:
+        """The time of a product and its `whole` epilogue, if our kernel does the `fused` part."""
+        target = self.target
+        rest = cost.leftover_seconds(fused, whole, p, target)
+        if timed := self._bulk_tilings(p, fused):
+            return timed[0].seconds + rest
+        fusing = cost.epilogue_seconds(fused, p, target, is_generated=True)
+        return cost.generated_seconds(p, target) + fusing + rest
+
+    def _bulk_tilings(self, p: Problem, epilogue: Epilogue) -> Sequence[bulk_tiling.Timed]:
+        if not (self._copies_in_bulk and bulk_tiling.suits(p, self.target)):
+            return ()
+        return bulk_tiling.timed_tilings(p, Finishing.of(epilogue), epilogue.is_bare, self.target)
+
+    def _better_library_call(self, gemm: _Gemm, ours: _Planned) -> Choice | None:
+        """The library's call, unless our kernel gains enough on it."""
+        avoids_library = policy.prefers_generated(
+            ours.fused.problem, self.target, is_in_loop=self._is_in_loop
+        )
+        if avoids_library or not (found := self._library_call(gemm)):
+            return None
+        call, seconds = found
+        p, done = ours.bare.problem, call.products[0].epilogue
+        seconds += cost.slice_copies_seconds(ours.fused.problem, self.target)
+        seconds += cost.epilogue_seconds(done, p, self.target, is_generated=False)
+        seconds += cost.leftover_seconds(done, ours.whole, p, self.target)
+        runs = policy.runs(self._repeats[Sizes.of(gemm.dot)], is_in_loop=self._is_in_loop)
+        return None if cost.repays_generating(ours.seconds, seconds, runs, self.target) else call
+
+    def _generated(self, fused: Product, ours: _Planned) -> Iterator[Choice]:
+        for plan, _ in self._bulk_tilings(fused.problem, fused.epilogue)[: policy.MAX_TIMED_CHOICES // 2]:
+            yield Choice((fused,), plan)
+        fused, bare = (self._with_rounded_rhs(product, ours.copies) for product in (fused, ours.bare))
         is_heavy = policy.is_heavy(fused.epilogue, fused.problem, self.target)
-        for plan in tiling.matrix_unit_tilings(fused.problem, self.target, is_heavy):
-            yield Choice((fused if plan.split_k == 1 else bare,), plan)
+        for tiled in tiling.matrix_unit_tilings(fused.problem, self.target, is_heavy):
+            yield Choice((fused if tiled.split_k == 1 else bare,), tiled)
 
-    def _for_tf32(self, product: Product, copies: Sequence[Instruction]) -> Product:
-        """Makes a TF32 operand that lies across K the left one, since only that can pass through registers.
-
-        The right one goes from LDS to the matrix unit, which truncates it. A fused kernel that makes it, as it
-        does the `copies`, rounds it first.
-        """
+    def _oriented(self, product: Product) -> Product:
+        """Makes a TF32 operand that lies across K the left one, since only that can pass through registers."""
         p = product.problem
-        if not uses_tf32(self.target, p.operand_type, p.exact):
-            return product
-        if p.lies_along_k("lhs") and not p.lies_along_k("rhs"):
-            product = product.transposed()
-        rhs = product.rhs
-        is_truncated = rhs.dtype is dtypes.F32 and not product.dequantization
+        is_tf32 = uses_tf32(self.target, p.operand_type, p.exact)
+        return (
+            product.transposed()
+            if is_tf32 and p.lies_along_k("lhs") and not p.lies_along_k("rhs")
+            else product
+        )
+
+    def _with_rounded_rhs(self, product: Product, copies: Sequence[Instruction]) -> Product:
+        """A right TF32 operand goes from LDS to the matrix unit, which truncates it.
+
+        A fused kernel that makes it, as it does the `copies`, rounds it first. The copy engine rounds by itself.
+        """
+        p, rhs = product.problem, product.rhs
+        is_tf32 = uses_tf32(self.target, p.operand_type, p.exact)
+        is_truncated = is_tf32 and rhs.dtype is dtypes.F32 and not product.dequantization
         if not (is_truncated and (rhs in copies or self._rounds_cheaply(rhs))):
             return product
         if rhs not in self._rounded:
@@ -131,24 +175,24 @@ class GemmSelector:
         p = gemm.product(gemm.epilogues[0]).problem
         if p.index_types or p.segment_length:
             gemm = self._gemm(gemm.dot, gemm.dtype, in_place=False)
-        gemm, time = self._best_layout(gemm, cost.library_seconds)
+        gemm, copying = self._best_layout(gemm, cost.library_seconds)
         call = self._library.choice([gemm.product(epilogue) for epilogue in gemm.epilogues])
-        return (call, time) if call else None
+        return (call, copying + cost.library_seconds(gemm.bare().problem, self.target)) if call else None
 
     def _best_layout(self, gemm: _Gemm, estimate: Callable[[Problem, Target], float]) -> tuple[_Gemm, float]:
-        """The GEMM with those TF32 operands transposed in front that repay it, and its time."""
+        """The GEMM with those TF32 operands transposed in front that repay it, and the time of those copies."""
         timed = []
         for lhs, rhs in cross_product(*(self._layouts(gemm, side) for side in SIDES)):
             operands: dict[Side, Placed] = {"lhs": lhs, "rhs": rhs}
             transposed = tuple(side for side in SIDES if operands[side] is not gemm.operands[side])
             laid_out = gemm._replace(operands=operands, transposed=transposed)
-            time = estimate(laid_out.bare().problem, self.target)
-            for side in transposed:
-                time += cost.copy_seconds(operands[side].array.shape.nbytes, self.target) / self._sharers(
-                    gemm.dot, side
-                )
-            timed.append((laid_out, time))
-        return min(timed, key=lambda pair: pair[1])
+            copying = sum(
+                cost.copy_seconds(operands[side].array.shape.nbytes, self.target)
+                / self._sharers(gemm.dot, side)
+                for side in transposed
+            )
+            timed.append((copying + estimate(laid_out.bare().problem, self.target), laid_out, copying))
+        return min(timed, key=lambda each: each[0])[1:]
 
     def _layouts(self, gemm: _Gemm, side: Side) -> Iterator[Placed]:
         """An operand as it lies, and a copy along K if that could help."""
@@ -199,6 +243,13 @@ class GemmSelector:
         large = loads._replace(narrows=narrows and is_thin and policy.is_large_weight(sizes))
         by_side = {sizes.larger_side: large, OTHER_SIDE[sizes.larger_side]: loads}
         return dtype, find_operands(dot, self.graph, by_side)
+
+
+def _bulk_seconds(p: Problem, target: Target) -> float:
+    """The time of a bare product, with bulk copies if they suit it."""
+    if not bulk_tiling.suits(p, target):
+        return cost.generated_seconds(p, target)
+    return bulk_tiling.timed_tilings(p, Finishing(p.result.dtype.itemsize), True, target)[0].seconds
 
 
 def _lies_along_k(placed: Placed, side: Side) -> bool:

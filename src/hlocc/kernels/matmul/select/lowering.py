@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from hlocc.intmath import ceil_div
 from hlocc.ir import Computation, DType, Instruction, Shape, build, dtypes
 from hlocc.kernels.matmul.op import Matmul
 from hlocc.kernels.matmul.plans import CpuGemmPlan, CpuGemvPlan, MatrixUnit, Plan
@@ -39,6 +40,7 @@ class Product(NamedTuple):
     indices: tuple[Instruction, ...]
     epilogue: Epilogue
     dequantization: Dequantization | None = None
+    line_sums: Instruction | None = None  # a reduction of the epilogue's first output
 
     @staticmethod
     def of(
@@ -94,10 +96,11 @@ class Choice(NamedTuple):
         return [*reads, first.epilogue.base] if first.epilogue.base else reads
 
     def outputs(self) -> list[Instruction]:
-        return [output for product in self.products for output in product.epilogue.outputs]
+        outputs = [output for product in self.products for output in product.epilogue.outputs]
+        return [*outputs, sums] if (sums := self.products[0].line_sums) else outputs
 
     def build(self, operands: Sequence[Instruction]) -> list[Instruction]:
-        """What replaces the `outputs`. Adding the parts of split-K is left to fusion."""
+        """What replaces the `outputs`. Adding the parts of split-K and of line sums is left to fusion."""
         first, outputs, split_k = self.products[0], self.outputs(), self.plan.split_k
         shapes = [output.shape for output in outputs]
         if split_k > 1 or isinstance(self.plan, CpuGemmPlan | CpuGemvPlan) or outputs[0].dtype.is_integer:
@@ -110,10 +113,19 @@ class Choice(NamedTuple):
         op = Matmul(problems, self.plan, first.epilogue.function, dequantize)
         if self.is_side_by_side:
             op = replace(op, problems=problems[:1], count=len(self.products))
+        if first.line_sums:
+            op, shapes[-1] = replace(op, has_line_sums=True), self._partial_line_sums()
         matmul = build.make(op, *operands, shape=Shape.tuple_of(shapes))
         matmul.name, matmul.location = first.dot.name, first.dot.location
         totals = [build.sum_over(x, [0]) if split_k > 1 else x for x in build.unpack(matmul)]
+        if first.line_sums:
+            totals[-1] = build.sum_over(totals[-1], [0])
         return [build.convert(build.reshape(x, out.dims), out.dtype) for x, out in zip(totals, outputs)]
+
+    def _partial_line_sums(self) -> Shape:
+        p, t = self.products[0].problem, self.plan
+        assert isinstance(t, MatrixUnit)
+        return Shape(dtypes.F32, (ceil_div(p.m, t.rows), p.n))
 
     def alone(self) -> Computation:
         """The choice as a program of its own, for timing."""

@@ -93,7 +93,10 @@ class _Selector:
         self._apply(choice)
         [product] = choice.products
         may_merge = isinstance(choice.plan, MatrixUnit) and not (
-            product.epilogue.base or self.context.options.autotune
+            choice.plan.copies_in_bulk
+            or product.epilogue.base
+            or product.line_sums
+            or self.context.options.autotune
         )
         if may_merge and policy.leaves_room(product.problem, self.target):
             arrays = tuple(x.dtype if x.opcode in GIVEN else x for x in choice.operands())
