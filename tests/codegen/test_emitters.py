@@ -273,3 +273,15 @@ def test_rows_that_read_the_same_arrays_share_their_loads(target, rows):
     x, y = normal(rows), normal(4100, seed=1)
     x[7], x[-1], y[-1] = np.nan, np.inf, 9.0
     assert_matches_xla(over_pairs, x, y, target=target)
+
+
+def test_the_root_of_a_softened_distance_has_the_bits_of_any_other(target):
+    def roots(x, y):
+        squares = [x * x + y * y + np.float32(each) for each in (1.2e-38, 1e-40, -1e-2)]
+        return [lax.rsqrt(square) for square in squares], squares
+
+    x = np.array([0, 1e-30, 1e-20, 1e-19, -3, 1e19, np.inf, np.nan], np.float32)
+    results = run(jax.jit(roots).lower(x, x), [x, x], target)
+    squares = np.stack(results[3:])
+    [expected] = run(jax.jit(lax.rsqrt).lower(squares), [squares], target)
+    np.testing.assert_array_equal(results[:3], expected)

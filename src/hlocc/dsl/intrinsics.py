@@ -67,7 +67,11 @@ AMD = Intrinsics(
     float_atomic_promises=", !amdgpu.ignore.denormal.mode !{}",
     float_atomic_bits=(32, 64),
     library_function="__ocml_{name}_f{bits}",
-    f32_functions={"exponential": "call float @llvm.exp({0})", "log": "call float @llvm.log({0})"},
+    f32_functions={
+        "exponential": "call float @llvm.exp({0})",
+        "log": "call float @llvm.log({0})",
+        "rsqrt-of-normal": "call float @llvm.amdgcn.rsq({0})",
+    },
     coarse_functions={"exp2": "call float @llvm.exp2({0})"},
     loses_signed_zero=("expm1", "log1p"),
 )
@@ -96,6 +100,7 @@ NVIDIA = Intrinsics(
     f32_functions={
         "divide": "call float @llvm.nvvm.div.full({0}, {1})",
         "rsqrt": "call float @llvm.nvvm.rsqrt.approx.f({0})",
+        "rsqrt-of-normal": "call float @llvm.nvvm.rsqrt.approx.ftz.f({0})",
     },
     coarse_functions={
         "exp2": "call float @llvm.nvvm.ex2.approx.f32({0})",

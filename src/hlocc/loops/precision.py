@@ -4,9 +4,12 @@ Emitters and compilers add neither, so the same nodes give the same bits in ever
 says which values must be rounded.
 """
 
+from collections.abc import Sequence
+
 from hlocc.ir import dtypes
 from hlocc.loops.scalar import ROUNDED_PRODUCT, SUMMED_PRODUCT, Node, Nodes
 
+_SMALLEST_NORMAL_BITS, _MAX_BOUND_DEPTH = 1 << 23, 8
 _EXACT_OPS = ("load", "local", "constant", "round", "convert", "reinterpret", "state")
 
 
@@ -48,6 +51,24 @@ def as_term(nodes: Nodes, value: int) -> int:
     if not _is_contractible(product):
         return value
     return nodes.add(Node("multiply", node.dtype, product.args, SUMMED_PRODUCT))
+
+
+def is_never_subnormal(nodes: Sequence[Node], value: int) -> bool:
+    """Whether it is an f32 sum of squares and a normal constant, as a softened distance is."""
+    return _lower_bound(nodes, nodes[value], _MAX_BOUND_DEPTH) >= _SMALLEST_NORMAL_BITS
+
+
+def _lower_bound(nodes: Sequence[Node], node: Node, depth: int) -> int:
+    """The bits of an f32 that the node is at least, unless it is a NaN; or -1 if it may be negative."""
+    if node.dtype is not dtypes.F32 or not depth:
+        return -1
+    if node.op == "constant":
+        return -1 if node.bits >> 31 else node.bits
+    is_square = node.op in ("multiply", "multiply-add") and node.args[0] == node.args[1]
+    if not is_square and node.op != "add":
+        return -1
+    bounds = [_lower_bound(nodes, nodes[term], depth - 1) for term in node.args[2 if is_square else 0 :]]
+    return -1 if -1 in bounds else max(bounds, default=0)
 
 
 def _is_contractible(node: Node) -> bool:

@@ -9,6 +9,7 @@ from hlocc.fusion.emit.frame import LANE, Frame, in_lane
 from hlocc.ir.dtypes import PRED
 from hlocc.loops import index as ix
 from hlocc.loops.index import LOADED, Index
+from hlocc.loops.precision import is_never_subnormal
 from hlocc.loops.scalar import Node, reachable
 
 _MAX_VECTOR_STRIDE = 4  # at which whole vectors are still worth loading
@@ -63,6 +64,9 @@ class Point:
 
     def _node(self, node: Node) -> Value:
         args = [self.values[arg] for arg in node.args]
+        if node.op == "rsqrt" and self.frame.k.target.is_gpu and is_never_subnormal(self.nodes, node.args[0]):
+            # The same bits, without three instructions that rescale.
+            node = node._replace(op="rsqrt-of-normal")
         if node.index is None:
             return self.frame.k.apply(node, args, self.nodes[node.args[0]].dtype if args else node.dtype)
         index = self.located(node.index)
