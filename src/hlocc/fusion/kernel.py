@@ -94,6 +94,11 @@ class FusedKernel(LlvmKernel):
         return next((node.max_trips for node in self.nodes if node.op == "loop"), 1)
 
     @property
+    def may_end_early(self) -> bool:
+        """Whether its loop has a test, which follows the three arguments of each piece of state."""
+        return any(node.op == "loop" and len(node.args) % 3 for node in self.nodes)
+
+    @property
     def first_written(self) -> int:
         return min(store.buffer for store in self.stores)
 

@@ -43,19 +43,21 @@ def launches_worth(step: Step, spec: LlvmKernel, target: Target) -> float:
     return 0 if blocks == 1 else max(work, blocks - 1)
 
 
-def seconds(step: Step) -> float:
+def seconds(step: Step, depth: int = 0) -> float:
+    """A kernel whose loop ends by a test takes all its steps only for the loop that reruns it, at `depth` 1."""
     work = step.work
     if isinstance(work, Loop):
         trips = _ASSUMED_TRIPS if work.trip_count is None else work.trip_count
-        return trips * sum(map(_plan_seconds, step.plans))
+        return trips * sum(_plan_seconds(plan, depth + 1) for plan in step.plans)
     if step.plans:
-        return max(map(_plan_seconds, step.plans))
+        return max(_plan_seconds(plan, depth) for plan in step.plans)
     if not isinstance(work, Launch):
         return _MIN_STEP_SECONDS
     kernel, copies = _runs(work.spec)
     if not isinstance(kernel, FusedKernel):
         return _UNFUSED_STEP_SECONDS + sum(map(_whole_loop_seconds, step.origins))
-    operations = kernel.max_trips * sum(op_cost(node.op) for node in kernel.nodes)
+    trips = min(kernel.max_trips, _ASSUMED_TRIPS) if depth > 1 and kernel.may_end_early else kernel.max_trips
+    operations = trips * sum(op_cost(node.op) for node in kernel.nodes)
     return max(lane_seconds(operations, prod(kernel.domain) * copies, is_gpu=True), _MIN_STEP_SECONDS)
 
 
@@ -65,8 +67,8 @@ def _whole_loop_seconds(inst: Instruction) -> float:
     return max(inst.op.trips * _MIN_STEP_SECONDS, inst.op.flops(inst) / _WHOLE_LOOP_FLOPS)
 
 
-def _plan_seconds(plan: Plan) -> float:
-    return max(sum(map(seconds, plan.steps)), _MIN_STEP_SECONDS)
+def _plan_seconds(plan: Plan, depth: int) -> float:
+    return max(sum(seconds(step, depth) for step in plan.steps), _MIN_STEP_SECONDS)
 
 
 def round_trip_worth(target: Target) -> float:
