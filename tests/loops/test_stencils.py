@@ -46,6 +46,12 @@ def flood(_, state):
     return lax.reduce_window(state, -np.inf, lax.max, (3, 3), (1, 1), "SAME") - 0.125
 
 
+def diffusion(_, u):
+    """Its gradient needs the inner points of every step."""
+    inner = u[1:-1, 1:-1]
+    return u.at[1:-1, 1:-1].add(0.1 * jnp.cos(inner) * (u[2:, 1:-1] + u[1:-1, :-2] - 2 * inner))
+
+
 def with_extremes(x):
     x[3, 5], x[-1, -1], x[0, 40] = np.nan, np.inf, -np.inf
     return x
@@ -57,12 +63,17 @@ CASES = {
     "leapfrog": (repeated(leapfrog, 70), (normal(3, 700), normal(3, 700, seed=1)), normal(700)),
     "flood": (repeated(flood, 40), normal(60, 70)),
     "in a scan": (lambda u: lax.scan(lambda u, _: (repeated(heat, 40)(u),) * 2, u, length=2), normal(50, 50)),
+    "each frame kept": (
+        lambda u: lax.scan(lambda u, _: (life(_, u),) * 2, u, length=150, reverse=True),
+        (normal(37, 50) > 0.5).astype(np.uint8),
+    ),
+    "not linear, under grad": (jax.grad(lambda u: repeated(diffusion, 40)(u).sum()), normal(40, 44)),
     "under vmap": (jax.vmap(repeated(heat, 40)), normal(3, 30, 40)),
     "under grad": (jax.grad(lambda u: (repeated(heat, 40)(u) ** 2).sum()), normal(40, 44)),
 }
 
 
-QUICK = ("heat", "leapfrog", "under grad")
+QUICK = ("heat", "leapfrog", "not linear, under grad")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +81,7 @@ QUICK = ("heat", "leapfrog", "under grad")
 )
 def test_common_stencils_are_blocked(name):
     (function, *args), target = CASES[name], GPUS[list(CASES).index(name) % len(GPUS)]
-    assert len(launches(function, *args, target=target)) >= (2 if name == "under grad" else 1)
+    assert len(launches(function, *args, target=target)) >= (2 if name.endswith("under grad") else 1)
     assert_matches_xla(function, *args, target=target)
 
 
@@ -133,7 +144,16 @@ def random_stencil(seed):
 
     draw = partial(np.random.default_rng(seed).integers, 0, 127, dtype=dtype)
     coefficients = draw(rng.choice([dims, dims[-1:], ()])) | 1
-    return repeated(step, rng.randint(2, 25)), [draw(dims) for _ in range(fields)], coefficients
+    trips, kept = rng.randint(2, 25), rng.choice([slice(0), slice(None), slice(1, -2)])
+
+    def run(state, coefficients):
+        def with_slice(state, i):
+            new = step(i, state, coefficients)
+            return new, None if kept.stop == 0 else (new[0] + state[-1])[..., kept]
+
+        return lax.scan(with_slice, state, jnp.arange(trips))
+
+    return run, [draw(dims) for _ in range(fields)], coefficients
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 50))])

@@ -27,12 +27,23 @@ class Unfit(Exception):
 
 @abstract
 class WholeLoop(ops.InternalOp):
-    """Runs `body` for a number of trips."""
+    """Runs `body` for a number of trips. The state that `unset` numbers is only written, and has no operand."""
 
     is_sealed = True
 
     body: Computation
     trips: int
+    unset: tuple[int, ...]
+
+    @property
+    def given(self) -> list[int]:
+        """The numbers in the state of the first operands."""
+        return [n for n in range(len(self.body.parameters)) if n not in self.unset]
+
+    def decompose(self, inst: Instruction) -> Instruction:
+        starts = dict(zip(self.given, inst.operands))
+        zeros = (build.full(x.shape, 0) for x in self.body.parameters)
+        return counted_loop(self.body, self.trips, [starts.get(n, zero) for n, zero in enumerate(zeros)])
 
     def infer(self, operands: ops.Shapes, declared: Shape) -> Shape:
         return self.body.root.shape

@@ -20,7 +20,6 @@ from hlocc.kernels.whole_loop import (
     Unfit,
     WholeLoop,
     changing_state,
-    counted_loop,
     is_plain,
     sealed_copy,
     tensor_of,
@@ -38,23 +37,12 @@ _MAX_TRIPS = 1 << 17  # the host sees Ctrl-C only between kernels
 
 @ops.define("recurrence", ONE_OR_MORE)
 class Recurrence(WholeLoop):
-    """A loop that is one launch. The state that `stacks` numbers is written whole, and so has no operand.
+    """A loop that is one launch. Its stacked results are `unset`.
 
     After the loop's own operands come each product's weights once more, arranged as the kernel reads them.
     """
 
-    stacks: tuple[int, ...]
     tiling: Tiling
-
-    @property
-    def given(self) -> list[int]:
-        """The numbers in the state of the first operands."""
-        return [n for n in range(len(self.body.parameters)) if n not in self.stacks]
-
-    def decompose(self, inst: Instruction) -> Instruction:
-        starts = dict(zip(self.given, inst.operands))
-        zeros = (build.full(x.shape, 0) for x in self.body.parameters)
-        return counted_loop(self.body, self.trips, [starts.get(n, zero) for n, zero in enumerate(zeros)])
 
 
 def select_recurrences(module: Module, target: Target) -> bool:
@@ -100,7 +88,7 @@ def _arranged(gate: Gate, body: Computation, loop: Instruction, tiling: Tiling) 
 def lower_recurrence(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
     op = inst.op_as(Recurrence)
     (step, reads, _), tiling, changing = (
-        match_recurrence(op.body, op.stacks),
+        match_recurrence(op.body, op.unset),
         op.tiling,
         changing_state(op.body),
     )

@@ -12,23 +12,18 @@ from hlocc.dsl import Condition, KernelBuilder, Ref, Value, register_type, unrav
 from hlocc.fusion.emit.evaluator import Point
 from hlocc.fusion.emit.frame import Frame, in_lane, launch
 from hlocc.fusion.emit.stores import write
-from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, needs_of
-from hlocc.ir.dtypes import U32
+from hlocc.fusion.kernel import BATCH, COLUMN, ROW, needs_of
 from hlocc.kernels.stencil.match import Pair, Step, Tap
 from hlocc.kernels.stencil.tiling import Axis, Source, Tiling, foreign_sources, is_in_wave, source_of
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
 from hlocc.plan.spec import LlvmKernel
 
-STEP_COUNT = Buffer(U32, 1)
-
 State = dict[tuple[int, Pair | None], Value]  # by field, and by place in the patch unless it is a scalar
 
 
 @dataclass(frozen=True)
 class StencilKernel(LlvmKernel):
-    """The last buffer that it reads is a STEP_COUNT, so that launches of fewer steps share its code."""
-
     step: Step
     tiling: Tiling
 
@@ -120,6 +115,7 @@ class _Patch:
                     new[field, place] = value.splat(self.lanes)
                 else:
                     new[field, None] = value
+            write([point], self.step.slices)
         return new
 
     def _with(self, point: Point, values: dict[int, Value]) -> Point:

@@ -4,11 +4,14 @@ The grid is batch x row x column, and only rows and columns have neighbours. Bou
 the nodes of a point already select by its position. A read at the far end of an axis makes that axis periodic.
 """
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, FusedKernel, Store, needs_of
+from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, FusedKernel, Store, needs_of, without_dead_nodes
 from hlocc.ir import Computation, Instruction
+from hlocc.ir.array import Array
+from hlocc.ir.dtypes import U32
 from hlocc.kernels.whole_loop import StepElements, Unfit, changing_state
 from hlocc.loops import index as ix
 from hlocc.loops.elements import Coordinates
@@ -36,9 +39,11 @@ class Step(NamedTuple):
 
     Each piece of state is a field, or a scalar if its store lacks COLUMN. `kernel` has a store for each, and reads
     the first value from the buffer of the same number. A `state` node is the one of `taps` at its position.
+    The last buffer that it reads holds the number of steps, so that launches of fewer share its code.
     """
 
     kernel: FusedKernel
+    slices: tuple[Store, ...]  # what each step adds to the stacked results
     taps: tuple[Tap, ...]
     is_periodic: tuple[bool, bool]
 
@@ -57,41 +62,44 @@ class Step(NamedTuple):
         """The nodes that are the same in each step, and that a changing one needs."""
         changing, nodes = self.changing, self.kernel.nodes
         needed = {need for number in changing for need in nodes[number].needs()}
-        return sorted(needed.union(needs_of(self.kernel.stores)) - changing)
+        return sorted(needed.union(needs_of(self.kernel.stores + self.slices)) - changing)
 
 
-def match_stencil(body: Computation) -> tuple[Step, list[Instruction]]:
-    """Returns the step, and the parameters and constants that are its first buffers. It raises `Unfit`."""
-    state = [body.parameters[n] for n in changing_state(body)]
+def match_stencil(body: Computation, stacks: Sequence[int]) -> tuple[Step, list[Instruction]]:
+    """Returns the step, and the parameters and constants that are its first buffers. It raises `Unfit`.
+
+    `stacks` numbers the state that is one dynamic update of itself, and is never read.
+    """
+    carried = [n for n in changing_state(body) if n not in stacks]
+    state, written = ([body.parameters[n] for n in numbers] for numbers in (carried, [*carried, *stacks]))
     shapes = {x.dims for x in state if x.dims}
     if len(shapes) != 1:
         raise Unfit
     point = _Point(body, state, *shapes)
-    updated = [
-        point.rounded(point.at(body.results[n], point.own(x))) for n, x in zip(changing_state(body), state)
+    stores = [point.updated(body.results[n]) for n in carried] + [
+        point.slice_of(body.results[n]) for n in stacks
     ]
-    located = _Located(point)
-    values = [located.node(value, located.everywhere) for value in updated]
-    new = {old: number for number, old in enumerate(reachable(located.nodes.items, values))}
-    reads = list(point.inputs)
-    if not any(any(tap.offset) for tap in located.taps) or len(reads) > _MAX_BUFFERS:
+    located, reads = _Located(point), list(point.inputs)
+    found = {number: located.node(number, located.everywhere) for number in needs_of(stores)}
+    stores = [store.moved(found)._replace(buffer=len(reads) + 1 + n) for n, store in enumerate(stores)]
+    scalars = [store.value for x, store in zip(state, stores) if not x.dims]
+    has_neighbours = any(any(tap.offset) for tap in located.taps)
+    if not has_neighbours or len(reads) > _MAX_BUFFERS or any(map(located.reads_field, scalars)):
         raise Unfit
-    kernel = FusedKernel(
-        point.domain,
-        tuple(Buffer(x.dtype, x.shape.size) for x in reads + state),
-        tuple(located.nodes.items[old].moved(new) for old in new),
-        tuple(
-            Store(len(reads) + n, ix.join(point.own(x), x.dims), new[value])
-            for n, (x, value) in enumerate(zip(state, values))
-        ),
-        tuple(None if x.dims else COLUMN for x in state),
+    nodes, live = without_dead_nodes(located.nodes.items, stores)
+    buffers = *map(_buffer, reads), Buffer(U32, 1), *map(_buffer, written)
+    levels = tuple(None if x.dims else COLUMN for x in state)
+    kernel = FusedKernel(point.domain, buffers, nodes, live[: len(state)], levels)
+    step = Step(
+        kernel, live[len(state) :], tuple(located.taps), (0 in located.periodic, 1 in located.periodic)
     )
-    step = Step(kernel, tuple(located.taps), (0 in located.periodic, 1 in located.periodic))
-    if max(step.radius) > _MAX_RADIUS or any(
-        located.reads_field(v) for x, v in zip(state, values) if not x.dims
-    ):
+    if max(step.radius) > _MAX_RADIUS:
         raise Unfit
     return step, reads
+
+
+def _buffer(x: Instruction) -> Buffer:
+    return Buffer(x.dtype, x.shape.size)
 
 
 class _Point(StepElements):
@@ -102,11 +110,34 @@ class _Point(StepElements):
         self.inputs.update((x, n) for n, x in enumerate(state))
         self.fields, self.reads = dict(self.inputs), dict[tuple[int, Index, Index], int]()
         *batch, rows, columns = 1, 1, *(size for size in dims if size > 1)
-        self.domain = prod(batch), rows, columns
+        self.dims, self.domain = dims, (prod(batch), rows, columns)
         self.variables = [ix.variable(n, size) for n, size in enumerate(self.domain)]
 
     def own(self, x: Instruction) -> Coordinates:
         return ix.split(ix.join(self.variables, self.domain), x.dims) if x.dims else ()
+
+    def updated(self, new: Instruction) -> Store:
+        return Store(0, ix.join(self.own(new), new.dims), self.rounded(self.at(new, self.own(new))))
+
+    def slice_of(self, write: Instruction) -> Store:
+        """The point's element of a step's slice of a stack. A smaller slice stands for the middle of the grid."""
+        _, value, *starts = write.operands
+        grid, axes = (
+            [n for n in self.dims if n > 1],
+            [axis for axis, size in enumerate(value.dims) if size > 1],
+        )
+        if len(axes) != len(grid) or any(value.dims[axis] > size for axis, size in zip(axes, grid)):
+            raise Unfit
+        dims = [dict(zip(axes, grid)).get(axis, 1) for axis in range(value.shape.rank)]
+        low = [(size - own) // 2 for size, own in zip(dims, value.dims)]
+        high = [size - own - before for size, own, before in zip(dims, value.dims, low)]
+        whole = Array(value).pad(low, high).inst if any(high) else value
+        at, guard = [i.plus(-before) for i, before in zip(self.own(whole), low)], None
+        for i, size, after in zip(at, value.dims, high):
+            guard = self.both(guard, self.within(i, size)) if after else guard
+        corner = self.window_start(starts, write.dims, value.dims)
+        index = ix.join([i.plus(start) for i, start in zip(at, corner)], write.dims)
+        return Store(0, index, self.rounded(self.at(whole, self.own(whole))), guard)
 
     def special(self, inst: Instruction, coordinates: Coordinates) -> int | None:
         if inst not in self.fields:

@@ -1,6 +1,5 @@
 """The `stencils` pass, which turns a stencil's loop into a few launches of many steps, and its op."""
 
-from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -9,7 +8,7 @@ import numpy as np
 from hlocc.fusion.kernel import ROW
 from hlocc.ir import Instruction, Module, build, ops
 from hlocc.ir.ops.base import ONE_OR_MORE
-from hlocc.kernels.stencil.kernel import STEP_COUNT, StencilKernel
+from hlocc.kernels.stencil.kernel import StencilKernel
 from hlocc.kernels.stencil.match import match_stencil
 from hlocc.kernels.stencil.tiling import Tiling, choose_tiling
 from hlocc.kernels.whole_loop import (
@@ -22,7 +21,8 @@ from hlocc.kernels.whole_loop import (
     sealed_copy,
     tensor_of,
 )
-from hlocc.passes.loops.open_loop import rewrite_counted_loops
+from hlocc.passes.loops.open_loop import OpenLoop, rewrite_counted_loops
+from hlocc.passes.loops.stacks import fills
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.steps import Tensor
 from hlocc.targets import Target
@@ -34,12 +34,13 @@ _SHIFTS = {"slice", "pad", "reduce-window"}
 
 @ops.define("stencil", ONE_OR_MORE)
 class Stencil(WholeLoop):
-    """A loop that is one launch. It has no more trips than its tiling has steps."""
+    """A loop that is one launch. It has no more trips than its tiling has steps.
 
+    Each trip writes a slice of the `stacks`, which are `unset` in the first launch and updated in place by the others.
+    """
+
+    stacks: tuple[int, ...]
     tiling: Tiling
-
-    def decompose(self, inst: Instruction) -> Instruction:
-        return counted_loop(self.body, self.trips, inst.operands)
 
 
 def select_stencils(module: Module, target: Target) -> bool:
@@ -53,9 +54,9 @@ def _blocked(loop: Instruction, used: set[int], target: Target) -> list[Instruct
         return None
     if not all(map(is_plain, instructions)):
         return None
-    body = sealed_copy(loop)
+    body, stacks = sealed_copy(loop), tuple(fills(OpenLoop.of(op, loop.operands)))
     try:
-        step, _ = match_stencil(body)
+        step, _ = match_stencil(body, stacks)
     except Unfit:
         return None
     coupled = prod(size for size, radius in zip(step.kernel.domain[ROW:], step.radius) if radius)
@@ -63,16 +64,19 @@ def _blocked(loop: Instruction, used: set[int], target: Target) -> list[Instruct
         return None
     changing = changing_state(body)
 
-    def advanced(state: list[Instruction], steps: int) -> list[Instruction]:
+    def advanced(state: list[Instruction], steps: int, unset: tuple[int, ...] = ()) -> list[Instruction]:
         for done in range(0, steps, tiling.steps):
-            launch = build.make(Stencil(body, min(steps - done, tiling.steps), tiling), *state)
+            whole = Stencil(body, min(steps - done, tiling.steps), () if done else unset, stacks, tiling)
+            launch = build.make(whole, *(state[n] for n in whole.given))
             launch.name, launch.location = loop.name, loop.location
             state = [build.element(launch, n) if n in changing else x for n, x in enumerate(state)]
         return state
 
     state, run = list(loop.operands), 2 * tiling.steps  # two launches go there and back without a copy
     if trips <= _MAX_LISTED_LAUNCHES * tiling.steps:
-        return advanced(state, trips)
+        return advanced(state, trips, stacks)
+    if stacks:
+        state, trips = advanced(state, tiling.steps, stacks), trips - tiling.steps
     one_run = build.trace("run", [x.shape for x in state], lambda *xs: build.pack(advanced(list(xs), run)))
     runs = counted_loop(one_run, trips // run, state)
     return advanced(
@@ -82,15 +86,9 @@ def _blocked(loop: Instruction, used: set[int], target: Target) -> list[Instruct
 
 def lower_stencil(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
     op = inst.op_as(Stencil)
-    (step, reads), changing = match_stencil(op.body), changing_state(op.body)
-    kernel = step.kernel
-    kernel = replace(
-        kernel,
-        buffers=(*kernel.buffers[: len(reads)], STEP_COUNT, *kernel.buffers[len(reads) :]),
-        stores=tuple(store._replace(buffer=store.buffer + 1) for store in kernel.stores),
-    )
-    tensors = [tensor_of(x, dict(enumerate(operands))) for x in reads] + [b.constant(np.uint32(op.trips))]
-    b.launch(
-        StencilKernel(step._replace(kernel=kernel), op.tiling), tensors, [b.results[n] for n in changing]
-    )
-    return [b.results[n] if n in changing else x for n, x in enumerate(operands)]
+    (step, reads), given = match_stencil(op.body, op.stacks), dict(zip(op.given, operands))
+    changing = [n for n in changing_state(op.body) if n not in op.stacks] + list(op.stacks)
+    tensors = [tensor_of(x, given) for x in reads] + [b.constant(np.uint32(op.trips))]
+    launch = b.launch(StencilKernel(step, op.tiling), tensors, [b.results[n] for n in changing])
+    launch.bases = {b.results[n]: given[n] for n in op.stacks if n in given}
+    return [b.results[n] if n in changing else given[n] for n in range(len(b.results))]

@@ -111,6 +111,10 @@ class _Costs:
         self.point_bytes = sum(2 * x.dtype.itemsize for x in fields) + sum(
             nodes[n].dtype.itemsize for n in kept
         )
+        stacked_bytes = sum(kernel.buffers[store.buffer].nbytes for store in step.slices)
+        self.stacking = target.machine.seconds(nbytes=stacked_bytes / trips)  # in each step
+        streams = (n for n in step.changing if nodes[n].op == "load" and self._differs_by_point(n))
+        self.streamed_bytes = sum(nodes[n].dtype.itemsize for n in streams)  # of a point in each step
 
     def _differs_by_point(self, number: int) -> bool:
         nodes = self.step.kernel.nodes
@@ -171,4 +175,6 @@ class _Costs:
         is_cached = 2 * nbytes < machine.cache_bytes.value
         moving = machine.seconds(cached_bytes=nbytes) if is_cached else machine.seconds(nbytes=nbytes)
         computing = machine.seconds(operations=self.step.kernel.domain[BATCH] * points * self.operations)
-        return (machine.seconds(launches=1) + moving) / steps + (step_seconds or max(computing - moving, 0))
+        streaming = machine.seconds(nbytes=self.step.kernel.domain[BATCH] * points * self.streamed_bytes)
+        each_step = max(step_seconds or computing - moving, self.stacking + streaming)
+        return (machine.seconds(launches=1) + moving) / steps + each_step
