@@ -3,6 +3,8 @@
 In a product of narrow numbers, each 32-bit lane holds neighbouring terms of one sum.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 from hlocc.dsl.builder import KernelBuilder
@@ -61,22 +63,21 @@ def bf16_bits(x: Value) -> Value:
 
 
 class Amx:
-    """The eight tile registers. They are usable from `configure` to `release`, and nothing else may use them then."""
+    """The eight tile registers. They are usable while they are `configured`, and nothing else may use them then."""
 
     def __init__(self, k: KernelBuilder) -> None:
         self._k, self._writer = k, k.constant(0).writer
 
-    def configure(self) -> None:
-        """Gives every register its full size."""
+    @contextmanager
+    def configured(self) -> Iterator[None]:
+        """Gives every register its full size. Releasing them spares the system from saving them with the thread."""
         layout = self._k.stack(U8, _CONFIGURATION_BYTES)
         layout.vectors(_CONFIGURATION_BYTES)[0] = 0
         layout[0] = _PALETTE
         layout.at(_WIDTHS_OFFSET).viewed_as(U16).vectors(len(Tmm))[0] = 4 * AMX_LANES
         layout.vectors(len(Tmm))[_HEIGHTS_OFFSET] = AMX_ROWS
         self._call("ldtilecfg", str(layout.pointer))
-
-    def release(self) -> None:
-        """Spares the system from saving the registers at each switch of threads."""
+        yield
         self._call("tilerelease")
 
     def zero(self, tile: Tmm) -> None:

@@ -5,16 +5,18 @@ Matrix products and convolutions share it. Both read their sizes from a table, s
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from hlocc.dsl import KernelBuilder, Ref, Value, Variables, fma, register_type, rounded, select
 from hlocc.dsl.ref import Indices
+from hlocc.dsl.x86 import AMX_LANES, AMX_ROWS, Amx, Tmm
 from hlocc.intmath import next_power_of_two
 from hlocc.ir import DType
 from hlocc.ir.dtypes import F8E5M2, F16, F32, S16, U16
 from hlocc.targets import Target
 
-TILE_ROWS = 6
+TILE_ROWS, AMX_TILE_ROWS = 6, 2 * AMX_ROWS
 _MAX_UNROLLED_SUMS = 12  # beside more, the loop's own instructions cost nothing
 
 MultiplyAdd = Callable[[Value, Value, Value], Value]
@@ -83,6 +85,44 @@ def microkernel(
             add_outer_product(term + 1)
     with k.range(paired, depth) as term:
         add_outer_product(term)
+
+
+def amx_microkernel(
+    k: KernelBuilder,
+    types: tuple[DType, DType],
+    left: Ref,
+    panel: Ref,
+    depth: Value,
+    c: Ref,
+    *,
+    adds: Value,
+    is_streamed: bool = False,
+) -> None:
+    """Stores in `c`, or adds to it, the product of AMX_TILE_ROWS rows with a panel one or two registers wide.
+
+    Up to four registers hold the sums, and two each of the factors. `depth` is a whole number of registers, in words.
+    """
+    width = panel.strides[0]
+    assert isinstance(width, int)
+    amx, quarters = Amx(k), list(zip(product(range(2), range(width // AMX_LANES)), Tmm))
+    lefts, rights = (Tmm.TMM4, Tmm.TMM5), (Tmm.TMM6, Tmm.TMM7)
+    places = {sums: c.at(i * AMX_ROWS, j * AMX_LANES) for (i, j), sums in quarters}
+    with k.when(adds):
+        for sums, place in places.items():
+            amx.load(sums, place)
+    with k.when(~adds):
+        for sums in places:
+            amx.zero(sums)
+    with k.range(0, depth, AMX_LANES) as word:
+        # A register is loaded just before its first use, since the load must wait for the last.
+        for (i, j), sums in quarters:
+            if j == 0:
+                amx.load(lefts[i], left.at(i * AMX_ROWS, word))
+            if i == 0:
+                amx.load(rights[j], panel.at(word, j * AMX_LANES), is_streamed=is_streamed)
+            amx.multiply(sums, lefts[i], rights[j], types)
+    for sums, place in places.items():
+        amx.store(sums, place)
 
 
 def load_as(array: Ref, indices: Indices, dtype: DType, narrowed: DType | None = None) -> Value:

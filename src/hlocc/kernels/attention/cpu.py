@@ -77,7 +77,9 @@ class CpuAttention(LlvmKernel):
         with k.grid(scores.batch // repeats * blocks) as task, k.range(repeats) as repeat:
             run, block = divmod(task, blocks)
             point = _Point(k, self.form, buffers, {BATCH: run * repeats + repeat})
-            _Task(self, point, block, strips=strips, lanes=lanes).run()
+            work = _Task(self, point, block, strips=strips, lanes=lanes)
+            with work.ready():
+                work.run()
 
 
 class _Point:
@@ -154,6 +156,7 @@ class _Task:
         held, swept = (matrices_along(self.form, axis) for axis in (self.owned, self.swept))
         plain, narrow = F32Unit(self.k, lanes), bf16_unit(self.k, lanes)
         self.units = {m: narrow if m.dtype is BF16 and not self.scores.exact else plain for m in held + swept}
+        self.ready = narrow.ready if narrow in self.units.values() else plain.ready
         lines = max(unit.lines(self.length) for unit in self.units.values())
         self.held = {m: array(strips, rows_of(m), lanes) for m in held}
         self.packed = {m: array(lines, self.units[m].words(m.depth)) for m in swept}

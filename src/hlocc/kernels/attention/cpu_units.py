@@ -5,11 +5,12 @@ one f32, or two bf16 that are neighbours in a sum.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hlocc.dsl import Integer, KernelBuilder, Ref, Value, fma, select, transpose, x86
 from hlocc.intmath import ceil_div, round_down, round_up
-from hlocc.ir.dtypes import BF16, F32, U16, U64
-from hlocc.kernels.microkernel import bf16_speedup
+from hlocc.ir.dtypes import BF16, F32, PRED, U16, U64
+from hlocc.kernels.microkernel import AMX_TILE_ROWS, amx_microkernel, bf16_speedup
 
 GRANULE = 32  # of lines. A product starts at a multiple of it, and may compute up to the next
 _MAX_GROUP = 8  # rows of a product whose sums are in registers together
@@ -22,6 +23,11 @@ class F32Unit:
 
     def __init__(self, k: KernelBuilder, lanes: int) -> None:
         self.k, self.lanes = k, lanes
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        """The products may be used in this block."""
+        yield
 
     def lines(self, count: int) -> int:
         """How many lines the products of so many read or write."""
@@ -74,12 +80,13 @@ class F32Unit:
 
 
 class Bf16Unit(F32Unit):
-    """It rounds the weights to bf16, as a GPU does."""
+    """It rounds the weights to bf16, as a GPU does. Zeros fill up each sum to a multiple of `_step` words."""
 
     packed_lanes = 16
+    _step = 1
 
     def words(self, depth: int) -> int:
-        return round_up(depth, _PAIRED_LANES) // 2
+        return round_up(depth, max(2 * self._step, _PAIRED_LANES)) // 2
 
     def clear(self, line: Ref, depth: int) -> None:
         if rest := self.words(depth) - depth // 2:
@@ -92,7 +99,7 @@ class Bf16Unit(F32Unit):
         k, terms = self.k, 2 * self.words(depth)
         paired = k.stack(F32, self.lines(length) // 2 * terms).strided(terms, 1)
         source = packed.viewed_as(U16).strided(terms, 1).vectors(_PAIRED_LANES)
-        with k.range((count + 1) // 2) as pair, k.range(0, terms, _PAIRED_LANES) as term:
+        with k.range(self._pairs(count)) as pair, k.range(0, terms, _PAIRED_LANES) as term:
             halves = (select(line < count, source[line, term], 0) for line in (2 * pair, 2 * pair + 1))
             paired[pair, term] = _interleaved(*halves)
         return paired.transposed
@@ -102,20 +109,58 @@ class Bf16Unit(F32Unit):
     ) -> None:
         """The weights are paired in place."""
         (begin, end), vectors = lines, self._vectors(weights)
-        count, pairs = end - begin, (end - begin + 1) // 2
+        count, pairs = end - begin, self._pairs(end - begin)
         with self.k.range(pairs) as pair:
             halves = (select(line < count, vectors[line], 0.0) for line in (2 * pair, 2 * pair + 1))
             vectors[pair] = _interleaved(*map(x86.bf16_bits, halves))
         self._multiply(sums, factor.at(0, begin // 2), weights, rows=depth, words=pairs, scale=scale)
 
+    def _pairs(self, count: Value) -> Value:
+        return (count + (2 * self._step - 1)) // 2 & -self._step
+
     def _add(self, word: Value, vector: Value, total: Value) -> Value:
         return x86.dot_bf16(word.splat(self.lanes), vector, total)
 
 
+class AmxUnit(Bf16Unit):
+    _step = x86.AMX_LANES
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        with x86.Amx(self.k).configured():
+            yield
+
+    def lines(self, count: int) -> int:
+        return round_up(count, GRANULE)
+
+    def factor(self, packed: Ref, count: Value, length: int, depth: int) -> Ref:
+        """A tile register's rows are contiguous."""
+        terms, pairs = 2 * self.words(depth), self.lines(length) // 2
+        copy = self.k.stack(F32, terms * pairs).strided(pairs, 1)
+        paired = super().factor(packed, count, length, depth).transposed
+        transpose_squares(self.k, paired, copy, self._pairs(count), terms)
+        return copy
+
+    def _multiply(
+        self, c: Ref, a: Ref, b: Ref, *, rows: Integer, words: Integer, scale: Value | None = None
+    ) -> None:
+        k, never = self.k, self.k.constant(False, PRED)
+        with k.range(k.constant(0, U64), rows, AMX_TILE_ROWS) as first:
+            tile = c.at(first, 0)
+            if scale is not None:
+                tile = k.stack(F32, AMX_TILE_ROWS * self.lanes).strided(self.lanes, 1)
+            amx_microkernel(k, (BF16, BF16), a.at(first, 0), b, k.constant(words, U64), tile, adds=never)
+            if scale is not None:
+                with k.range(AMX_TILE_ROWS) as row:
+                    sums = self._vectors(c.at(first, 0))
+                    sums[row] = fma(sums[row], scale, self._vectors(tile)[row])
+
+
 def bf16_unit(k: KernelBuilder, lanes: int) -> F32Unit:
     """The fastest for matrices of that type."""
-    gains = bf16_speedup(k.target) > 1 and "+amx-bf16" not in k.target.features  # from vectors of bf16
-    return Bf16Unit(k, lanes) if gains else F32Unit(k, lanes)
+    if "+amx-bf16" in k.target.features:
+        return AmxUnit(k, lanes)
+    return Bf16Unit(k, lanes) if bf16_speedup(k.target) > 1 else F32Unit(k, lanes)
 
 
 def groups(k: KernelBuilder, count: Integer, size: int) -> Iterator[tuple[Value, int]]:

@@ -3,14 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 
 from hlocc.dsl import KernelBuilder, Ref, Value, fma, x86
-from hlocc.dsl.x86 import AMX_LANES, AMX_ROWS, Amx, Tmm
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, F32, S8, S16, S32, U8, U32
 from hlocc.kernels.matmul.cpu.packing import Format
-from hlocc.kernels.microkernel import TILE_ROWS, MultiplyAdd, Tile, bf16_speedup, microkernel
+from hlocc.kernels.microkernel import (
+    AMX_TILE_ROWS,
+    TILE_ROWS,
+    MultiplyAdd,
+    Tile,
+    amx_microkernel,
+    bf16_speedup,
+    microkernel,
+)
 from hlocc.targets import Target
 
 _SIGN_BITS = 0x80808080  # of the four bytes in a word
@@ -31,6 +37,7 @@ class Unit(ABC):
         yield
 
     def finish_panel(self, k: KernelBuilder, panel: Ref, depth: Value) -> None:
+        """Fills the extra words of a unit that has some."""
         raise NotImplementedError
 
     @abstractmethod
@@ -100,42 +107,21 @@ class VnniUnit(VectorUnit):
 
 
 class AmxUnit(Unit):
-    """Four tile registers hold the sums, and two each of the factors."""
-
-    rows, columns, step = 2 * AMX_ROWS, 2 * AMX_LANES, AMX_LANES
-    _SUMS = tuple(zip(product(range(2), repeat=2), Tmm))
-    _LEFT, _RIGHT = (Tmm(4), Tmm(5)), (Tmm(6), Tmm(7))
+    rows, columns, step = AMX_TILE_ROWS, 2 * x86.AMX_LANES, x86.AMX_LANES
 
     def __init__(self, left: DType, right: DType) -> None:
         self._types, self.formats = (left, right), (Format(left), Format(right))
 
     @contextmanager
     def ready(self, k: KernelBuilder) -> Iterator[None]:
-        Amx(k).configure()
-        yield
-        Amx(k).release()
+        with x86.Amx(k).configured():
+            yield
 
     def multiply(
         self, k: KernelBuilder, left: Ref, height: Value, panel: Ref, depth: Value, c: Ref, adds: Value
     ) -> None:
-        amx, panel = Amx(k), panel.strided(self.columns, 1)
-        quarters = {sums: c.at(i * AMX_ROWS, j * AMX_LANES) for (i, j), sums in self._SUMS}
-        with k.when(adds):
-            for sums, quarter in quarters.items():
-                amx.load(sums, quarter)
-        with k.when(~adds):
-            for sums in quarters:
-                amx.zero(sums)
-        with k.range(0, depth, self.step) as word:
-            # A register is loaded just before its first use, since the load must wait for the last.
-            for (i, j), sums in self._SUMS:
-                if j == 0:
-                    amx.load(self._LEFT[i], left.at(i * AMX_ROWS, word))
-                if i == 0:
-                    amx.load(self._RIGHT[j], panel.at(word, j * AMX_LANES), is_streamed=True)
-                amx.multiply(sums, self._LEFT[i], self._RIGHT[j], self._types)
-        for sums, quarter in quarters.items():
-            amx.store(sums, quarter)
+        panel = panel.strided(self.columns, 1)
+        amx_microkernel(k, self._types, left, panel, depth, c, adds=adds, is_streamed=True)
 
 
 def choose_unit(target: Target, left: DType, right: DType, tile: Tile, *, is_bf16: bool) -> Unit:
