@@ -224,10 +224,7 @@ CASES = {
     "syevd": (rebuilt_from_eigh, lambda dtype: [np.triu(with_failures(np.finfo(dtype).dtype.type))]),
     "trsm": (
         solves,
-        lambda dtype: [
-            positive(np.result_type(dtype, 1j).type),
-            matrices(dtype, 2, 36, 3).astype(np.result_type(dtype, 1j)),
-        ],
+        lambda dtype: [positive(dtype), matrices(dtype, 2, 36, 3 if dtype is np.complex64 else 1)],
     ),
 }
 
@@ -268,7 +265,7 @@ def test_calls_in_a_scan_under_grad_are_made_on_every_run(install):
     inverse = np.linalg.inv(a)
     weights = inverse.sum(-1, keepdims=True)
     np.testing.assert_allclose(np.asarray(results[0]), (inverse - weights @ weights.mT) / 2, atol=1e-12)
-    assert {"potrf"} == set(calls) and library.calls == 4 * calls and not library.violations
+    assert {"potrf", "trsm"} == set(calls) and library.calls == 4 * calls and not library.violations
 
 
 def test_a_library_that_computes_wrongly_is_replaced(install):

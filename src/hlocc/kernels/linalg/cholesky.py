@@ -1,4 +1,7 @@
-"""Cholesky factors of real matrices: a small one in one block, and a large one by panels."""
+"""Cholesky factors of real matrices: a small one in one step, and a large one by panels.
+
+The kernels here are the CPU's. A GPU's is in `bands`.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from math import prod
 
 import numpy as np
 
-from hlocc.dsl import BLOCK, KernelBuilder, Ref, Value, clamp, fma, select, sqrt
+from hlocc.dsl import KernelBuilder, Ref, Value, clamp, fma, select, sqrt
 from hlocc.intmath import round_up
 from hlocc.ir import DType, Instruction
 from hlocc.ir.dtypes import PRED, U32
@@ -19,7 +22,6 @@ from hlocc.plan.spec import LlvmKernel
 from hlocc.plan.steps import Tensor
 
 _CPU_LANES = 8
-_MAX_SIZE_FOR_ONE_WAVE = 8
 
 
 def lower_cholesky(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
@@ -55,17 +57,16 @@ class Cholesky(LlvmKernel):
     def build(self, k: KernelBuilder) -> None:
         n = self.size
         source, result = (x.shaped(self.batch, n, n) for x in k.arguments([self.dtype], [self.dtype]))
-        threads = k.required_threads or (k.target.wave_size if n <= _MAX_SIZE_FOR_ONE_WAVE else BLOCK)
-        with k.items(self.batch, work=n**3, team=threads, threads=threads) as number:
+        with k.items(self.batch, work=n**3) as number:
             upper, is_definite = _factor(k, source.row(number).transposed, n)
-            with k.strided(n * n) as place:
+            with k.range(n * n) as place:
                 i, j = divmod(place, n)
                 result[number, i, j] = select(is_definite, select(i >= j, upper(j, i), 0), math.nan)
 
 
 @dataclass(frozen=True)
 class DiagonalBlock(LlvmKernel):
-    """On the CPU, replaces the upper triangle of a panel's diagonal block with its Cholesky factor."""
+    """Replaces the upper triangle of a panel's diagonal block with its Cholesky factor."""
 
     matrices: Matrices
 
@@ -75,7 +76,7 @@ class DiagonalBlock(LlvmKernel):
         with k.items(m.batch, work=PANEL**3) as number:
             block = m.matrix(array, number).at(start[0], start[0])
             upper, _ = _factor(k, block, PANEL)
-            with k.strided(PANEL * PANEL) as place:
+            with k.range(PANEL * PANEL) as place:
                 i, j = divmod(place, PANEL)
                 block[i, j] = upper(i, j)
 
@@ -83,30 +84,20 @@ class DiagonalBlock(LlvmKernel):
 def _factor(k: KernelBuilder, source: Ref, n: int) -> tuple[Callable[[Value, Value], Value], Value]:
     """The upper Cholesky factor of an upper triangle, by row and column, and whether that is positive definite.
 
-    A step takes multiples of its row from those below. Rows are scaled only when they are read, so one barrier serves.
+    A step takes multiples of its row from those below. Rows are scaled only when they are read.
     """
-    pitch = (
-        n | 1 if k.target.is_gpu else round_up(n, _CPU_LANES)
-    )  # an odd one spreads a column over LDS's banks
+    pitch = round_up(n, _CPU_LANES)
     a, roots = k.shared(source.dtype, n * pitch).shaped(n, pitch), k.shared(source.dtype, n)
-    with k.strided(n * pitch) as place:
+    with k.range(n * pitch) as place:
         i, c = divmod(place, pitch)
         a[i, c] = source[i, clamp(c, i, n - 1)]
-    k.barrier()
     is_definite = k.var(k.constant(True, PRED))
     with k.range(n) as j:
         pivot = a[j, j]
         is_definite.value &= pivot > 0
-        with k.when(k.is_first_thread):
-            roots[j] = sqrt(pivot)
-        if k.target.is_gpu:
-            with k.strided((j + 1) * n, n * n) as place:
-                i, c = divmod(place, n)
-                a[i, c] = fma(-(a[j, i] / pivot), a[j, c], a[i, c])
-        else:
-            with k.range(j + 1, n) as i:
-                factor, rows = a[j, i] / pivot, a.vectors(_CPU_LANES)
-                with k.range(i & -_CPU_LANES, n, _CPU_LANES) as c:
-                    rows[i, c] = fma(-factor, rows[j, c], rows[i, c])
-        k.barrier()
+        roots[j] = sqrt(pivot)
+        with k.range(j + 1, n) as i:
+            factor, rows = a[j, i] / pivot, a.vectors(_CPU_LANES)
+            with k.range(i & -_CPU_LANES, n, _CPU_LANES) as c:
+                rows[i, c] = fma(-factor, rows[j, c], rows[i, c])
     return lambda i, c: select(i == c, roots[i], a[i, c] / roots[i]), is_definite.value

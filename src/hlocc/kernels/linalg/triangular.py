@@ -117,20 +117,19 @@ def in_panels(a: Array) -> tuple[Array, int]:
 
 
 def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None:
-    lower = op.lower
-    if lower and _has_kernel(a):
+    on_gpu = context.target.is_gpu
+    if op.lower and not on_gpu and _has_kernel(a):
         return None
-    factor = _factor(a if lower else a.mT, context.target.is_gpu)
+    factor = _factor(a if op.lower else a.mT, on_gpu)
     # As in XLA, a matrix that is not positive definite gives NaN throughout.
-    sound = (diagonal(factor).real > 0).reduce("and", True, -1)
-    factor = nan_unless(sound, factor)
-    return [factor if lower else factor.mT]
+    factor = nan_unless((diagonal(factor).real > 0).reduce("and", True, -1), factor)
+    return [factor if op.lower else factor.mT]
 
 
 def _factor(a: Array, on_gpu: bool) -> Array:
     """The lower factor, from the lower triangle."""
     n = a.dims[-1]
-    if _has_kernel(a):
+    if not on_gpu and _has_kernel(a):
         return make(ops.Cholesky(lower=True), a)
     if _has_kernel(a, _MAX_SIZE_BY_PANELS):
         padded, columns = in_panels(a.mT)

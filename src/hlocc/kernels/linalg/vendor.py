@@ -44,17 +44,20 @@ def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None
 
 
 def solve(op: ops.TriangularSolve, context: Context, a: Array, b: Array) -> list[Array] | None:
-    """Row-major matrices are their transposes to the library, which therefore solves the transposed system."""
-    if not a.dtype.is_complex:  # generated kernels are faster
+    """Always from the left, since only that finds the library's fast kernel for one column."""
+    b = b if op.left_side else b.mT
+    if b.dims[-1] > 1 and not a.dtype.is_complex:  # halving into matrix products is faster
         return None
+    # To the library a row-major triangle is its transpose, and x a = b is a' x' = b'.
+    is_transposed = (op.transpose_a != "NO_TRANSPOSE") == op.left_side
     flags = {
-        "side": "R" if op.left_side else "L",
+        "side": "L",
         "uplo": "U" if op.lower else "L",
-        "trans": next(letter for letter, name in _TRANSPOSITIONS.items() if name == op.transpose_a),
+        "trans": "N" if is_transposed else "T",
         "diag": "U" if op.unit_diagonal else "N",
     }
-    results = _call(context, "trsm", [a.mT, b.mT], **flags)
-    return results and [results[0].mT]
+    results = _call(context, "trsm", [(a.conj() if op.transpose_a == "ADJOINT" else a).mT, b], **flags)
+    return results and [results[0] if op.left_side else results[0].mT]
 
 
 def lu(op: ops.Lu, context: Context, a: Array) -> list[Array] | None:

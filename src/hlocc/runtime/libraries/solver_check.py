@@ -72,7 +72,7 @@ def _syevd(call: Call, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _trsm(call: Call, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return call(a, a, side="R", uplo="U", trans="C", diag="N")[1] @ np.tril(a), a
+    return np.triu(a).T @ call(a, a, side="L", uplo="U", trans="T", diag="N")[1], a
 
 
 _TRIALS = {"potrf": _potrf, "getrf": _getrf, "geqrf": _geqrf, "orgqr": _orgqr, "syevd": _syevd, "trsm": _trsm}
