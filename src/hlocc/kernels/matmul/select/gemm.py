@@ -1,8 +1,7 @@
 """Chooses between the library and a generated kernel for a GEMM on a GPU, and how its operands should lie."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import product as cross_product
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlocc.ir import DType, Instruction, dtypes
@@ -22,10 +21,12 @@ from hlocc.kernels.matmul.select.placement import Placed
 from hlocc.kernels.matmul.select.products import dequantization, plain_product, useful_epilogues
 from hlocc.kernels.matmul.select.widening import narrowest_type, widening_to
 from hlocc.kernels.precision import TF32_UNBIASING, has_matrix_unit, uses_tf32
+from hlocc.passes.cleanup import structure_of
 from hlocc.passes.context import Context
 from hlocc.targets import Target
 
 _TF32_BITS = 0xFFFFE000
+_SUBSETS_OF_SIDES: tuple[tuple[Side, ...], ...] = ((), ("rhs",), ("lhs",), SIDES)
 
 
 class _Gemm(NamedTuple):
@@ -45,14 +46,18 @@ class _Gemm(NamedTuple):
         return self.product(next(epilogue for epilogue in self.epilogues if epilogue.is_bare))
 
 
-class _Planned(NamedTuple):
-    """How our kernel would compute a dot."""
+class _Way(NamedTuple):
+    """How our kernel or the library would compute a dot. It names no arrays, so like dots can share it."""
 
-    fused: Product
-    bare: Product  # for split-K
-    whole: Epilogue  # the longest, of which another kernel does what is not fused
-    copies: Sequence[Instruction]  # the operands that are transposed in front
+    transposed: tuple[Side, ...]
+    skipped: int  # how many of the longest epilogues it passes over. Another kernel does the rest of those
     seconds: float
+
+
+class _Decision(NamedTuple):
+    ours: _Way
+    library: _Way | None
+    prefers_library: bool
 
 
 class GemmSelector:
@@ -64,6 +69,7 @@ class GemmSelector:
         # Bulk copies only match the library's speed, so they would not repay their longer compile beside it.
         self._copies_in_bulk = self.target.has_bulk_copies and not library and context.enables("bulk-copies")
         self._rounded: dict[Instruction, Instruction] = {}
+        self._decisions: dict[Hashable, _Decision] = {}
         self._repeats = Counter(Sizes.of(inst) for inst in graph.position if inst.opcode == "dot")
         self._unit_fp8 = tuple(t for t in FP8 if t.name in self.target.matrix_types)
         # On chips with WMMA, Triton would turn a NaN into a number as it widens fp8.
@@ -73,34 +79,56 @@ class GemmSelector:
         """The ways to compute a dot, the best first."""
         gemm = self._gemm(dot, dtype, in_place=True)
         if not has_matrix_unit(self.target, gemm.dtype, is_exact(dot)):
-            if found := self._library_call(gemm):
-                yield found[0]
+            yield from self._library_calls(gemm, self._library_way(gemm))
             plain = plain_product(dot, dtype, self.graph)
             yield from (Choice((plain,), plan) for plan in tiling.simt_tilings(plain.problem, self.target))
             return
-        ours = self._planned(gemm)
-        if call := self._better_library_call(gemm, ours):
+        outline = self._outline(gemm)
+        if (decision := self._decisions.get(outline)) is None:
+            decision = self._decisions[outline] = self._decide(gemm)
+        calls = self._library_calls(gemm, decision.library)
+        if decision.prefers_library and (call := next(calls, None)):
             yield call
-            yield from self._generated(self._oriented(call.products[0]), ours._replace(copies=()))
+            yield from self._generated(self._oriented(call.products[0]), gemm)
             return
-        generated = self._generated(with_line_sums(self._oriented(ours.fused), self.graph), ours)
+        ours = self._laid_out(gemm, decision.ours.transposed)
+        epilogue = ours.epilogues[decision.ours.skipped]
+        generated = self._generated(with_line_sums(self._oriented(ours.product(epilogue)), self.graph), ours)
         yield next(generated)
-        if found := self._library_call(gemm):  # only autotuning asks for more than the first
-            yield found[0]
+        yield from calls  # only autotuning asks for more than the first
         yield from generated
 
-    def _planned(self, gemm: _Gemm) -> _Planned:
+    def _outline(self, gemm: _Gemm) -> Hashable:
+        """What the times depend on. It is equal for the dots of repeated layers, which are then weighed once."""
+        dot = gemm.dot
+        may_copy = uses_tf32(self.target, gemm.dtype, is_exact(dot))
+        sides = [(_layout(gemm.operands[side]), may_copy and self._sharers(dot, side)) for side in SIDES]
+        return dot.op, gemm.dtype, gemm.decoded and dot, *sides, *map(_epilogue_outline, gemm.epilogues)
+
+    def _decide(self, gemm: _Gemm) -> _Decision:
+        """The library is preferred, unless our kernel gains enough on it."""
+        ours, library = self._our_way(gemm), self._library_way(gemm)
+        p = self._oriented(self._laid_out(gemm, ours.transposed).bare()).problem
+        if not library or policy.prefers_generated(p, self.target, is_in_loop=self._is_in_loop):
+            return _Decision(ours, library, prefers_library=False)
+        fused = gemm.product(gemm.epilogues[ours.skipped]).problem
+        seconds = library.seconds + cost.slice_copies_seconds(fused, self.target)
+        runs = policy.runs(self._repeats[Sizes.of(gemm.dot)], is_in_loop=self._is_in_loop)
+        return _Decision(ours, library, not cost.repays_generating(ours.seconds, seconds, runs, self.target))
+
+    # Our kernel
+
+    def _our_way(self, gemm: _Gemm) -> _Way:
         """The layout and the epilogue that suit our kernel best."""
         estimate = _bulk_seconds if self._copies_in_bulk else cost.generated_seconds
-        ours, copying = self._best_layout(gemm, estimate)
-        bare, whole = self._oriented(ours.bare()), ours.epilogues[0]
+        gemm, copying = self._best_layout(gemm, estimate)
+        bare, whole = self._oriented(gemm.bare()), gemm.epilogues[0]
         p, repeats = bare.problem, self._repeats[Sizes.of(gemm.dot)]
         is_worth_compiling = policy.repays_epilogue(p, self._repeats.total(), repeats)
-        epilogues = ours.epilogues if is_worth_compiling else [bare.epilogue]
+        epilogues = gemm.epilogues if is_worth_compiling else [bare.epilogue]
         times = [self._fused_seconds(p, epilogue, whole) for epilogue in epilogues]
-        fused = ours.product(epilogues[times.index(min(times))])
-        copies = [ours.operands[side].array for side in ours.transposed]
-        return _Planned(fused, bare, whole, copies, copying + min(times))
+        best = gemm.epilogues.index(epilogues[times.index(min(times))])
+        return _Way(gemm.transposed, best, copying + min(times))
 
     def _fused_seconds(self, p: Problem, fused: Epilogue, whole: Epilogue) -> float:
         """The time of a product and its `whole` epilogue, if our kernel does the `fused` part."""
@@ -116,25 +144,11 @@ class GemmSelector:
             return ()
         return bulk_tiling.timed_tilings(p, Finishing.of(epilogue), epilogue.is_bare, self.target)
 
-    def _better_library_call(self, gemm: _Gemm, ours: _Planned) -> Choice | None:
-        """The library's call, unless our kernel gains enough on it."""
-        avoids_library = policy.prefers_generated(
-            ours.fused.problem, self.target, is_in_loop=self._is_in_loop
-        )
-        if avoids_library or not (found := self._library_call(gemm)):
-            return None
-        call, seconds = found
-        p, done = ours.bare.problem, call.products[0].epilogue
-        seconds += cost.slice_copies_seconds(ours.fused.problem, self.target)
-        seconds += cost.epilogue_seconds(done, p, self.target, is_generated=False)
-        seconds += cost.leftover_seconds(done, ours.whole, p, self.target)
-        runs = policy.runs(self._repeats[Sizes.of(gemm.dot)], is_in_loop=self._is_in_loop)
-        return None if cost.repays_generating(ours.seconds, seconds, runs, self.target) else call
-
-    def _generated(self, fused: Product, ours: _Planned) -> Iterator[Choice]:
+    def _generated(self, fused: Product, gemm: _Gemm) -> Iterator[Choice]:
         for plan, _ in self._bulk_tilings(fused.problem, fused.epilogue)[: policy.MAX_TIMED_CHOICES // 2]:
             yield Choice((fused,), plan)
-        fused, bare = (self._with_rounded_rhs(product, ours.copies) for product in (fused, ours.bare))
+        copies = [gemm.operands[side].array for side in gemm.transposed]
+        fused, bare = (self._with_rounded_rhs(x, copies) for x in (fused, self._oriented(gemm.bare())))
         is_heavy = policy.is_heavy(fused.epilogue, fused.problem, self.target)
         for tiled in tiling.matrix_unit_tilings(fused.problem, self.target, is_heavy):
             yield Choice((fused if tiled.split_k == 1 else bare,), tiled)
@@ -168,41 +182,66 @@ class GemmSelector:
         is_fused = x.op.is_elementwise and x in self.graph.users and x not in self.graph.taken
         return is_fused and (x.shape.nbytes <= policy.MAX_TWICE_STORED_BYTES or self.graph.feeds_only_dots(x))
 
-    def _library_call(self, gemm: _Gemm) -> tuple[Choice, float] | None:
-        """The call, if the library can compute the product, and its time with the transposes that it repays."""
+    # The library
+
+    def _library_way(self, gemm: _Gemm) -> _Way | None:
+        """With the transposes that it repays, and the longest epilogue that it takes."""
         if self._library is None:
             return None
-        p = gemm.product(gemm.epilogues[0]).problem
-        if p.index_types or p.segment_length:
-            gemm = self._gemm(gemm.dot, gemm.dtype, in_place=False)
-        gemm, copying = self._best_layout(gemm, cost.library_seconds)
-        call = self._library.choice([gemm.product(epilogue) for epilogue in gemm.epilogues])
-        return (call, copying + cost.library_seconds(gemm.bare().problem, self.target)) if call else None
+        whole = gemm.epilogues[0]
+        gemm, copying = self._best_layout(self._strided(gemm), cost.library_seconds)
+        bare = gemm.bare()
+        if not (call := self._library.choice(bare, map(gemm.product, gemm.epilogues))):
+            return None
+        p, done = bare.problem, call.products[0].epilogue
+        seconds = copying + cost.library_seconds(p, self.target)
+        seconds += cost.epilogue_seconds(done, p, self.target, is_generated=False)
+        seconds += cost.leftover_seconds(done, whole, p, self.target)
+        return _Way(gemm.transposed, gemm.epilogues.index(done), seconds)
+
+    def _library_calls(self, gemm: _Gemm, way: _Way | None) -> Iterator[Choice]:
+        """The call, if the library can compute the product."""
+        if self._library and way:
+            gemm = self._laid_out(self._strided(gemm), way.transposed)
+            products = map(gemm.product, gemm.epilogues[way.skipped :])
+            if call := self._library.choice(gemm.bare(), products):
+                yield call
+
+    def _strided(self, gemm: _Gemm) -> _Gemm:
+        """The GEMM with copies of the matrices that strides alone do not reach."""
+        epilogue = gemm.epilogues[0]
+        matrices = (*gemm.operands.values(), epilogue.result, *epilogue.inputs)
+        needs_copies = any(placed.starts() or placed.segment for placed in matrices)
+        return self._gemm(gemm.dot, gemm.dtype, in_place=False) if needs_copies else gemm
+
+    # Operands
 
     def _best_layout(self, gemm: _Gemm, estimate: Callable[[Problem, Target], float]) -> tuple[_Gemm, float]:
         """The GEMM with those TF32 operands transposed in front that repay it, and the time of those copies."""
         timed = []
-        for lhs, rhs in cross_product(*(self._layouts(gemm, side) for side in SIDES)):
-            operands: dict[Side, Placed] = {"lhs": lhs, "rhs": rhs}
-            transposed = tuple(side for side in SIDES if operands[side] is not gemm.operands[side])
-            laid_out = gemm._replace(operands=operands, transposed=transposed)
-            copying = sum(
-                cost.copy_seconds(operands[side].array.shape.nbytes, self.target)
-                / self._sharers(gemm.dot, side)
-                for side in transposed
-            )
-            timed.append((copying + estimate(laid_out.bare().problem, self.target), laid_out, copying))
+        for sides in _SUBSETS_OF_SIDES:
+            if all(self._may_transpose(gemm, side) for side in sides):
+                laid_out = self._laid_out(gemm, sides)
+                copying = sum(
+                    cost.copy_seconds(laid_out.operands[side].array.shape.nbytes, self.target)
+                    / self._sharers(gemm.dot, side)
+                    for side in laid_out.transposed
+                )
+                timed.append((copying + estimate(laid_out.bare().problem, self.target), laid_out, copying))
         return min(timed, key=lambda each: each[0])[1:]
 
-    def _layouts(self, gemm: _Gemm, side: Side) -> Iterator[Placed]:
-        """An operand as it lies, and a copy along K if that could help."""
+    def _may_transpose(self, gemm: _Gemm, side: Side) -> bool:
+        """Whether a copy along K could help."""
         placed = gemm.operands[side]
-        yield placed
         is_tf32 = uses_tf32(self.target, gemm.dtype, is_exact(gemm.dot)) and placed.array.dtype is gemm.dtype
-        if is_tf32 and not gemm.decoded and not _lies_along_k(placed, side):
-            copy = find_operand(gemm.dot, side, self.graph, Loads((gemm.dtype,), k_contiguous=True))
-            if _lies_along_k(copy, side):
-                yield copy
+        return is_tf32 and not gemm.decoded and not _lies_along_k(placed, side)
+
+    def _laid_out(self, gemm: _Gemm, sides: Sequence[Side]) -> _Gemm:
+        """The GEMM with copies along K of these operands."""
+        loads = Loads((gemm.dtype,), k_contiguous=True)
+        found = {side: find_operand(gemm.dot, side, self.graph, loads) for side in sides}
+        copies = {side: copy for side, copy in found.items() if _lies_along_k(copy, side)}
+        return gemm._replace(operands=gemm.operands | copies, transposed=tuple(copies))
 
     def _sharers(self, dot: Instruction, side: Side) -> int:
         """How many dots sum over the same axes of this operand, and so would use one transposed copy."""
@@ -250,6 +289,16 @@ def _bulk_seconds(p: Problem, target: Target) -> float:
     if not bulk_tiling.suits(p, target):
         return cost.generated_seconds(p, target)
     return bulk_tiling.timed_tilings(p, Finishing(p.result.dtype.itemsize), True, target)[0].seconds
+
+
+def _layout(placed: Placed) -> Hashable:
+    """How matrices lie, in whatever array."""
+    return placed.array.shape, placed.dims, placed.index, placed.narrowed, placed.segment
+
+
+def _epilogue_outline(epilogue: Epilogue) -> Hashable:
+    function = epilogue.function and structure_of(epilogue.function)
+    return function, bool(epilogue.base), *map(_layout, (epilogue.result, *epilogue.inputs))
 
 
 def _lies_along_k(placed: Placed, side: Side) -> bool:

@@ -1,6 +1,6 @@
 """Describes a product to cuBLASLt or hipBLASLt, and asks whether the library can compute it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from hlocc.ir import Computation, dtypes
 from hlocc.kernels.matmul.plans import LIBRARY, BlasArgument, BlasLt, BlasMatrix
@@ -22,9 +22,8 @@ class BlasSelector:
         self._context = context
         self._answers: dict[BlasLt, bool] = {}
 
-    def choice(self, products: Sequence[Product]) -> Choice | None:
-        """A call for the first that the library takes of `products`, which are one dot with ever shorter epilogues."""
-        bare = next(product for product in products if product.epilogue.is_bare)
+    def choice(self, bare: Product, products: Iterable[Product]) -> Choice | None:
+        """A call for the first that the library takes of `products`, which are `bare` with ever shorter epilogues."""
         p, target = bare.problem, self._context.target
         if (
             not (p.lhs.dtype is p.rhs.dtype is p.operand_type)
