@@ -45,6 +45,19 @@ def test_spelling_and_its_gradient(name):
     check_fused(both, *inputs(), SINK_LOGITS[:2])
 
 
+def test_gradient_of_weights_that_are_masked_again():
+    def attention(q, k, v, sinks):
+        weights = SINKS["concatenated"](logits(q, k), sinks[:, None, None])
+        return mix(jnp.where(distance(q, k) >= 2, weights, 0), v)
+
+    def both(q, k, v, upstream, sinks):
+        output, pullback = jax.vjp(attention, q, k, v, sinks)
+        return output, pullback(upstream)
+
+    for sinks in SINK_LOGITS[:2], SINK_LOGITS[1:]:
+        check_fused(both, *inputs(), sinks)
+
+
 @pytest.mark.parametrize("target", [TARGETS[0], GPU])
 def test_only_one_split_of_the_keys_counts_the_sink(target):
     def attention(q, k, v, sinks):

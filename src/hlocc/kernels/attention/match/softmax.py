@@ -101,7 +101,11 @@ class Softmax:
         gradient = self.terms.real("multiply", self.probability, self.terms.real("subtract", scaled, delta))
         self._forms.insert(0, gradient)
         if self.sink:  # its gradient is -delta times its weight
-            for form in (delta, self.terms.real("divide", delta, self.total)):
+            # A select after an undefined softmax makes the kernel's delta zero, and leaves the program's NaN.
+            unguarded = self.terms.real(
+                "subtract", delta, self.terms.real("subtract", self.total, self.total)
+            )
+            for form in (delta, unguarded, self.terms.real("divide", delta, self.total)):
                 self._statistics += [form, self.terms.real("negate", form)]
         if self.mask:
             zero = self.terms.constant(0, dtypes.F32)
