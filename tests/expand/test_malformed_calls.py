@@ -8,7 +8,7 @@ import pytest
 from hlocc.errors import InvalidProgramError, UnsupportedError
 from hlocc.ir import Shape, build, dtypes, ops
 from hlocc.kernels import all_families
-from hlocc.kernels.linalg import decompositions
+from hlocc.kernels.linalg import lapack_calls
 from hlocc.passes.expand import custom_calls
 
 TYPES = [dtypes.F32, dtypes.F32, dtypes.F32, dtypes.C64, dtypes.S32, dtypes.U32]
@@ -53,7 +53,7 @@ def test_a_random_call_is_expanded_or_refused(count):
 
 
 def test_a_fault_of_hlocc_is_not_blamed_on_the_program(monkeypatch):
-    monkeypatch.setattr(decompositions, "qr", lambda a: a.missing)
+    monkeypatch.setattr(lapack_calls, "unpack", lambda a: a.missing)
     call = build.make(ops.CustomCall("Qr"), build.parameter(0, Shape(dtypes.F32, (2, 2))))
     with pytest.raises(AttributeError):
         custom_calls.custom_call(call, all_families().custom_calls)

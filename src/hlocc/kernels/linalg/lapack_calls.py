@@ -12,8 +12,10 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg import decompositions, spectral
+from hlocc.kernels.linalg import spectral
+from hlocc.kernels.linalg.elimination import permutation
 from hlocc.kernels.linalg.matrices import columns_of, diagonal, rows_of
+from hlocc.kernels.linalg.tridiagonal_solve import tridiagonal_solve
 from hlocc.passes.expand.custom_calls import Handler, config_value, result_shape
 
 _TRANSPOSITIONS: dict[int, ops.Transposition] = {
@@ -55,11 +57,11 @@ def _sytrd(inst: Instruction, a: Array) -> list[Array]:
 
 
 def _geqrf(inst: Instruction, a: Array) -> list[Array]:
-    return decompositions.qr(a)
+    return unpack(make(ops.Qr(), a))
 
 
 def _orgqr(inst: Instruction, a: Array, taus: Array) -> list[Array]:
-    return [decompositions.householder_product(a, taus.astype(a.dtype))]
+    return [make(ops.HouseholderProduct(), a, taus.astype(a.dtype))]
 
 
 def _ormqr(inst: Instruction, a: Array, taus: Array, c: Array) -> list[Array]:
@@ -99,7 +101,7 @@ def _gtsv(inst: Instruction, below: Array, middle: Array, above: Array, b: Array
         b.rank >= 2 and all(x.dims == b.dims[:-1] for x in diagonals),
         "the diagonals do not fit the right-hand side",
     )
-    x = decompositions.tridiagonal_solve(below, middle, above, b) if b.size else b
+    x = tridiagonal_solve(below, middle, above, b) if b.size else b
     return [*diagonals, x, _failed(x, -2, -1)] if inst.shape.is_tuple else [x]
 
 
@@ -132,7 +134,7 @@ def _trsm(inst: Instruction, a: Array, b: Array, alpha: Array | None = None) -> 
 def _permutation(inst: Instruction, pivots: Array) -> list[Array]:
     rows = result_shape(inst, 0, min_rank=1).dims[-1]
     require(pivots.rank > 0 and pivots.dims[-1] <= rows, "expected at most one pivot for each row")
-    return [decompositions.permutation(pivots, rows)]
+    return [permutation(pivots, rows)]
 
 
 _SOLVERS: dict[str, Handler] = {

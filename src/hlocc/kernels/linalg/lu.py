@@ -24,7 +24,7 @@ from hlocc.intmath import ceil_div, next_power_of_two, round_up
 from hlocc.ir import Instruction
 from hlocc.ir.dtypes import U32
 from hlocc.kernels.linalg.bands import BandUpdate, PivotedBand
-from hlocc.kernels.linalg.decompositions import LuPanels
+from hlocc.kernels.linalg.elimination import LuPanels
 from hlocc.kernels.linalg.lu_in_registers import RegisterPanel, better_pivot
 from hlocc.kernels.linalg.panels import BlockRow, TrailingUpdate
 from hlocc.kernels.linalg.triangular import PANEL, Matrices, fits_block

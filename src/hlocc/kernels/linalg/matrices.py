@@ -1,5 +1,7 @@
 """Small formulas on batches of matrices, which the methods share."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hlocc.ir import ops
@@ -73,3 +75,17 @@ def nan_unless(is_sound: Array, x: Array) -> Array:
     """`x` with NaN throughout for each matrix of the batch that is not sound."""
     nan = complex(np.nan, np.nan) if x.dtype.is_complex else np.nan
     return where(is_sound.broadcast(x.dims, range(is_sound.rank)), x, nan)
+
+
+def solved_forward(
+    op: ops.TriangularSolve, a: Array, b: Array, substitute: Callable[[Array, Array], Array]
+) -> Array:
+    """Any triangular solve, by a function that solves a x = b for a lower triangle.
+
+    x a = b is a' x' = b', and an upper triangle read backwards is a lower one.
+    """
+    transposed = (op.transpose_a != "NO_TRANSPOSE") == op.left_side
+    a, b = a.conj() if op.transpose_a == "ADJOINT" else a, b if op.left_side else b.mT
+    a, backwards = a.mT if transposed else a, op.lower == transposed
+    x = substitute(a.flip(-2, -1), b.flip(-2)).flip(-2) if backwards else substitute(a, b)
+    return x if op.left_side else x.mT

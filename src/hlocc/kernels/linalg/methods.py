@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.array import Array, full, iota, make, operands_of, pack_like, unpack
 from hlocc.kernels.linalg import (
-    decompositions,
+    elimination,
     host,
     householder,
     small,
@@ -26,7 +26,7 @@ Method = Callable[..., Sequence[Array] | None]
 METHODS: dict[str, tuple[Method, ...]] = {
     "cholesky": (small.cholesky, vendor.cholesky, triangular.cholesky),
     "triangular-solve": (small.solve, vendor.solve, triangular.solve),
-    "lu": (small.lu, vendor.lu, lambda op, context, a: decompositions.lu_by_panels(a)),
+    "lu": (small.lu, vendor.lu, elimination.lu),
     "qr": (small.qr, vendor.qr, householder.qr),
     "householder-product": (
         small.householder_product,

@@ -11,7 +11,7 @@ from hlocc.intmath import ceil_div, round_up
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, concatenate, for_loop, make, operands_of, sqrt, where
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg.matrices import columns_of, diagonal, nan_unless, rows_of
+from hlocc.kernels.linalg.matrices import columns_of, diagonal, nan_unless, rows_of, solved_forward
 from hlocc.passes.context import Context
 from hlocc.targets import Target
 
@@ -161,16 +161,7 @@ def solve(op: ops.TriangularSolve, context: Context, a: Array, b: Array) -> list
     on_gpu = context.target.is_gpu
     if op == _forward_substitution(op.unit_diagonal) and _has_solver(a, on_gpu):
         return None
-    left, mode = op.left_side, op.transpose_a
-    # x a = b is a' x' = b', and an upper triangle read backwards is a lower one.
-    transposed = (mode != "NO_TRANSPOSE") == left
-    a, b = a.conj() if mode == "ADJOINT" else a, b if left else b.mT
-    a, backwards = a.mT if transposed else a, op.lower == transposed
-    if backwards:
-        a, b = a.flip(-2, -1), b.flip(-2)
-    x = _substitute(a, b, op.unit_diagonal, on_gpu)
-    x = x.flip(-2) if backwards else x
-    return [x if left else x.mT]
+    return [solved_forward(op, a, b, lambda a, b: _substitute(a, b, op.unit_diagonal, on_gpu))]
 
 
 def _substitute(a: Array, b: Array, unit_diagonal: bool, on_gpu: bool) -> Array:

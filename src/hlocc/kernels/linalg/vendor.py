@@ -11,7 +11,7 @@ from typing import Any
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, full, is_nan, make, operands_of, pack, unpack, where
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg.decompositions import permutation
+from hlocc.kernels.linalg.elimination import permutation
 from hlocc.kernels.linalg.matrices import (
     columns_of,
     deinterleaved,

@@ -5,7 +5,7 @@ from math import prod
 from hlocc.fusion.per_example.kernel import MAX_EXAMPLE_BYTES
 from hlocc.ir import ops
 from hlocc.ir.array import Array, where
-from hlocc.kernels.linalg.matrices import columns_of, identity, nan_unless, rows_of
+from hlocc.kernels.linalg.matrices import columns_of, identity, nan_unless, rows_of, solved_forward
 from hlocc.kernels.linalg.small import spectra
 from hlocc.kernels.linalg.small.elimination import SmallCholesky, SmallLu, SmallSolve
 from hlocc.kernels.linalg.small.householder import SmallQr, SmallReflect
@@ -53,17 +53,10 @@ def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None
 
 
 def solve(op: ops.TriangularSolve, context: Context, a: Array, b: Array) -> list[Array] | None:
-    b = b if op.left_side else b.mT
-    if b.dims[-1] > _MAX_SIDE_IN_LARGE_BATCH or not _eliminates(a, context, (b.dims[-2], b.dims[-1])):
+    count = b.dims[-1 if op.left_side else -2]  # of right-hand sides
+    if count > _MAX_SIDE_IN_LARGE_BATCH or not _eliminates(a, context, (a.dims[-1], count)):
         return None
-    # x a = b is a' x' = b', and an upper triangle read backwards is a lower one.
-    transposed = (op.transpose_a != "NO_TRANSPOSE") == op.left_side
-    a = a.conj() if op.transpose_a == "ADJOINT" else a
-    a, backwards = a.mT if transposed else a, op.lower == transposed
-    a, b = (a.flip(-2, -1), b.flip(-2)) if backwards else (a, b)
-    [x] = call(SmallSolve, b, a, unit_diagonal=op.unit_diagonal)
-    x = x.flip(-2) if backwards else x
-    return [x if op.left_side else x.mT]
+    return [solved_forward(op, a, b, lambda a, b: call(SmallSolve, b, a, unit_diagonal=op.unit_diagonal)[0])]
 
 
 def lu(op: ops.Lu, context: Context, a: Array) -> list[Array] | None:
