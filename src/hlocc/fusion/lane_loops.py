@@ -16,6 +16,7 @@ from hlocc.fusion.kernel import COLUMN, ROW, Buffer, FusedKernel, Store
 from hlocc.interpreter import evaluate
 from hlocc.ir import Instruction, Shape, build, dtypes, ops
 from hlocc.ir.graph import post_order, users_of
+from hlocc.ir.loop_state import changing_state
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.loops import index as ix
 from hlocc.loops.elements import Coordinates, Elements, Guard, distinct_origins, reduced_dims
@@ -63,7 +64,7 @@ def as_lane_loop(
         return None
     if not all(map(_is_plain, instructions)):
         return None
-    changing = [n for n, (old, new) in enumerate(zip(body.parameters, body.results)) if old is not new]
+    changing = changing_state(body)
     updates = slice_updates(op, changing)
     carried = [n for n in changing if n not in updates]
     shapes = [body.parameters[n].dims for n in carried] + [u[0].operands[1].dims for u in updates.values()]

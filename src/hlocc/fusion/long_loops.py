@@ -5,6 +5,7 @@ from dataclasses import replace
 from hlocc.fusion.lane_loops import as_lane_loop
 from hlocc.intmath import ceil_div
 from hlocc.ir import Computation, Instruction, build, ops
+from hlocc.ir.loop_state import keeping_invariants
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.op_costs import op_cost
@@ -46,9 +47,7 @@ def _in_runs(loop: Instruction, target: Target) -> Instruction | None:
         return None
 
     def advanced(state: list[Instruction], steps: Computation, count: int) -> list[Instruction]:
-        results = build.unpack(_repeated(loop, state, steps, count))
-        changes = (old is not new for old, new in zip(body.parameters, body.results))
-        return [result if changed else start for result, start, changed in zip(results, state, changes)]
+        return keeping_invariants(body, state, build.unpack(_repeated(loop, state, steps, count)))
 
     shapes = [x.shape for x in loop.operands]
     one_run = build.trace("run", shapes, lambda *state: build.pack(advanced(list(state), body, length)))

@@ -8,6 +8,7 @@ from hlocc.fusion.cost import has_index_map
 from hlocc.interpreter import evaluate
 from hlocc.ir import Computation, Instruction, Module, Shape, build, ops
 from hlocc.ir.dtypes import S32, S64
+from hlocc.ir.loop_state import changing_state, keeping_invariants
 from hlocc.ir.ops.base import abstract
 from hlocc.ir.rewrite import instantiate
 from hlocc.loops import index as ix
@@ -63,15 +64,11 @@ def counted_loop(body: Computation, trips: int, starts: Sequence[Instruction]) -
 def sealed_copy(loop: Instruction) -> Computation:
     """Returns a loop's body with its known indices as constants, and its roundings marked as fusion would."""
     body = loop.op_as(ops.Loop).body
-    is_changing = [old is not new for old, new in zip(body.parameters, body.results)]
+    changing = changing_state(body)
 
     def step(*state: Instruction) -> Instruction:
-        known = [
-            x if changes else _as_literal(start) or x
-            for x, start, changes in zip(state, loop.operands, is_changing)
-        ]
-        results = build.unpack(instantiate(body, known))
-        return build.pack([new if changes else old for old, new, changes in zip(state, results, is_changing)])
+        known = [x if n in changing else _as_literal(loop.operands[n]) or x for n, x in enumerate(state)]
+        return build.pack(keeping_invariants(body, state, build.unpack(instantiate(body, known))))
 
     copy = build.trace(body.name, [x.shape for x in body.parameters], step)
     mark_rounded_values(Module(copy.name, copy))
@@ -87,10 +84,6 @@ def _as_literal(x: Instruction, depth: int = _MAX_INDEX_DEPTH) -> Instruction | 
     operands = [_as_literal(operand, depth - 1) for operand in x.operands] if x.op.is_movement else [None]
     values = [operand.op_as(ops.Constant).literal.array for operand in operands if operand]
     return build.constant(np.array(evaluate(x, values))) if len(values) == len(operands) else None
-
-
-def changing_state(body: Computation) -> list[int]:
-    return [n for n, (old, new) in enumerate(zip(body.parameters, body.results)) if old is not new]
 
 
 def is_plain(inst: Instruction) -> bool:

@@ -2,6 +2,7 @@
 
 from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, full, make, operands_of, pack, trace, unpack
+from hlocc.ir.loop_state import keeping_invariants
 from hlocc.ir.rewrite import instantiate
 
 
@@ -28,9 +29,6 @@ def in_runs(inst: Instruction, trips: int) -> Instruction:
         condition = trace("condition", counted, lambda count, *state: goes_on(*state) & (count < trips))
         limited = make(ops.Loop(condition, trace("body", counted, step)), full((), 0, dtypes.S32), *state)
         limited.inst.name, limited.inst.location = inst.name, inst.location
-        changes = (old is not new for old, new in zip(loop.body.parameters, loop.body.results))
-        return pack(
-            [new if changed else old for new, old, changed in zip(unpack(limited)[1:], state, changes)]
-        )
+        return pack(keeping_invariants(loop.body, state, unpack(limited)[1:]))
 
     return make(ops.Loop(loop.condition, trace("run", shapes, run)), *operands_of(inst)).inst

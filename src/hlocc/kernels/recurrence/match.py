@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from hlocc.fusion.kernel import COLUMN, ROW, Buffer, FusedKernel, Store
 from hlocc.ir import Computation, DType, Instruction, dtypes, ops
+from hlocc.ir.loop_state import changing_state, varying_values
 from hlocc.ir.shape import other_axes
-from hlocc.kernels.whole_loop import StepElements, Unfit, changing_state
+from hlocc.kernels.whole_loop import StepElements, Unfit
 from hlocc.loops import index as ix
 from hlocc.loops.elements import Coordinates
 from hlocc.loops.index import Index
 from hlocc.loops.scalar import reachable
-from hlocc.passes.loops.products import Linear, as_linear, varying_values
+from hlocc.passes.loops.products import Linear, as_linear
 
 _MAX_NODES = 1000
 _MAX_PIECES = 16

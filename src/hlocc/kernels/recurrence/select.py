@@ -10,6 +10,7 @@ from hlocc.fusion.kernel import COLUMN, ROW, Buffer
 from hlocc.intmath import ceil_div
 from hlocc.ir import Computation, Instruction, Module, array, build, ops
 from hlocc.ir.array import Array
+from hlocc.ir.loop_state import changing_state, keeping_invariants
 from hlocc.ir.ops.base import ONE_OR_MORE
 from hlocc.ir.rewrite import instantiate
 from hlocc.kernels.recurrence.kernel import COUNTER_PITCH, RecurrenceKernel
@@ -19,7 +20,6 @@ from hlocc.kernels.whole_loop import (
     MAX_INSTRUCTIONS,
     Unfit,
     WholeLoop,
-    changing_state,
     is_plain,
     sealed_copy,
     tensor_of,
@@ -70,8 +70,7 @@ def _persistent(loop: Instruction, used: set[int], target: Target) -> list[Instr
     whole = Recurrence(body, trips, stacks, tiling)
     weights = [array.concatenate([_arranged(x, body, loop, tiling) for x in own], 0).inst for own in gates]
     launch = build.make(whole, *(loop.operands[n] for n in whole.given), *weights)
-    changing = changing_state(body)
-    return [build.element(launch, n) if n in changing else x for n, x in enumerate(loop.operands)]
+    return keeping_invariants(body, loop.operands, build.unpack(launch))
 
 
 def _arranged(gate: Gate, body: Computation, loop: Instruction, tiling: Tiling) -> Array:
@@ -87,11 +86,8 @@ def _arranged(gate: Gate, body: Computation, loop: Instruction, tiling: Tiling) 
 
 def lower_recurrence(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:
     op = inst.op_as(Recurrence)
-    (step, reads, _), tiling, changing = (
-        match_recurrence(op.body, op.unset),
-        op.tiling,
-        changing_state(op.body),
-    )
+    step, reads, _ = match_recurrence(op.body, op.unset)
+    tiling, changing = op.tiling, changing_state(op.body)
     given, weights, kernel = dict(zip(op.given, operands)), operands[len(op.given) :], step.kernel
     groups = ceil_div(kernel.domain[ROW], tiling.examples)
     points = groups * tiling.examples * tiling.padded_units

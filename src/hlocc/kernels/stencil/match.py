@@ -12,7 +12,8 @@ from hlocc.fusion.kernel import BATCH, COLUMN, ROW, Buffer, FusedKernel, Store, 
 from hlocc.ir import Computation, Instruction
 from hlocc.ir.array import Array
 from hlocc.ir.dtypes import U32
-from hlocc.kernels.whole_loop import StepElements, Unfit, changing_state
+from hlocc.ir.loop_state import changing_state
+from hlocc.kernels.whole_loop import StepElements, Unfit
 from hlocc.loops import index as ix
 from hlocc.loops.elements import Coordinates
 from hlocc.loops.index import Index

@@ -7,6 +7,7 @@ import numpy as np
 
 from hlocc.fusion.kernel import ROW
 from hlocc.ir import Instruction, Module, build, ops
+from hlocc.ir.loop_state import changing_state, keeping_invariants
 from hlocc.ir.ops.base import ONE_OR_MORE
 from hlocc.kernels.stencil.kernel import StencilKernel
 from hlocc.kernels.stencil.match import match_stencil
@@ -15,7 +16,6 @@ from hlocc.kernels.whole_loop import (
     MAX_INSTRUCTIONS,
     Unfit,
     WholeLoop,
-    changing_state,
     counted_loop,
     is_plain,
     sealed_copy,
@@ -62,14 +62,13 @@ def _blocked(loop: Instruction, used: set[int], target: Target) -> list[Instruct
     coupled = prod(size for size, radius in zip(step.kernel.domain[ROW:], step.radius) if radius)
     if coupled < MIN_COUPLED_POINTS or not (tiling := choose_tiling(step, trips, target)):
         return None
-    changing = changing_state(body)
 
     def advanced(state: list[Instruction], steps: int, unset: tuple[int, ...] = ()) -> list[Instruction]:
         for done in range(0, steps, tiling.steps):
             whole = Stencil(body, min(steps - done, tiling.steps), () if done else unset, stacks, tiling)
             launch = build.make(whole, *(state[n] for n in whole.given))
             launch.name, launch.location = loop.name, loop.location
-            state = [build.element(launch, n) if n in changing else x for n, x in enumerate(state)]
+            state = keeping_invariants(body, state, build.unpack(launch))
         return state
 
     state, run = list(loop.operands), 2 * tiling.steps  # two launches go there and back without a copy
@@ -79,9 +78,7 @@ def _blocked(loop: Instruction, used: set[int], target: Target) -> list[Instruct
         state, trips = advanced(state, tiling.steps, stacks), trips - tiling.steps
     one_run = build.trace("run", [x.shape for x in state], lambda *xs: build.pack(advanced(list(xs), run)))
     runs = counted_loop(one_run, trips // run, state)
-    return advanced(
-        [build.element(runs, n) if n in changing else x for n, x in enumerate(state)], trips % run
-    )
+    return advanced(keeping_invariants(body, state, build.unpack(runs)), trips % run)
 
 
 def lower_stencil(inst: Instruction, operands: list[Tensor], b: StepBuilder) -> list[Tensor]:

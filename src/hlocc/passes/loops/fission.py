@@ -12,9 +12,10 @@ from functools import partial, reduce
 import numpy as np
 
 from hlocc.ir import Instruction, Module, Shape, build, dtypes, ops
+from hlocc.ir.loop_state import varying_values
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.passes.loops.open_loop import OpenLoop, rewrite_counted_loops, up_to
-from hlocc.passes.loops.products import Linear, as_linear, varying_values
+from hlocc.passes.loops.products import Linear, as_linear
 from hlocc.passes.loops.stacking import can_stack, repeated, stack
 from hlocc.passes.loops.stacks import Sweep, fills, sweep_of
 from hlocc.passes.loops.windows import Window

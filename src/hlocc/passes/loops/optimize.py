@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hlocc.ir import Computation, Instruction, Module, ops
 from hlocc.ir.graph import users_of
+from hlocc.ir.loop_state import changing_state
 from hlocc.passes.branches import select_cheap_branches
 from hlocc.passes.context import Context
 from hlocc.passes.folding import fold_constants
@@ -63,7 +64,7 @@ def _unroll_factor(body: Computation, trips: int) -> int:
         return 1
     large = {inst.opcode for inst in body.instructions if inst.shape.size > _SMALL_STATE}
     users = users_of(body)
-    changing = [old for old, new in zip(body.parameters, body.results) if old is not new]
+    changing = [body.parameters[n] for n in changing_state(body)]
     only_fuses = large or {inst.opcode for inst in body.instructions} <= POINTWISE | {*FREE, "concatenate"}
     if only_fuses and large <= POINTWISE:  # the state then stays in registers from one step to the next
         if trips * size <= 2 * _MAX_UNROLLED and (large or trips <= 8):

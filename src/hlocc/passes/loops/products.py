@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
-from hlocc.ir import Computation, DType, Instruction, Shape, build, ops
+from hlocc.ir import DType, Instruction, Shape, build, ops
 
 
 class Linear(NamedTuple):
@@ -78,12 +78,3 @@ def as_linear(inst: Instruction, varying: Container[Instruction]) -> Linear | No
     sides = [side for side, x in enumerate(inst.operands) if x in varying]
     is_real = inst.dtype.is_float and all(x.shape.size for x in inst.operands)
     return Linear(inst, sides[0]) if len(sides) == 1 and is_real else None
-
-
-def varying_values(body: Computation) -> set[Instruction]:
-    """Returns the values of a loop's body that depend on state which changes."""
-    varying = {old for old, new in zip(body.parameters, body.results) if old is not new}
-    for inst in body.instructions:
-        if not varying.isdisjoint(inst.operands):
-            varying.add(inst)
-    return varying
