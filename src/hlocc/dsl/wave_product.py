@@ -99,14 +99,9 @@ class _Mma(WaveProduct):
         return [(line + down, 2 * fragment + across) for down in (0, self.columns) for across in range(2)]
 
     def accumulate(self, left: Sequence[Value], right: Value, sums: Value) -> Value:
-        registers, constraints = (
-            "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}",
-            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-        )
-        kind, assembly = (
-            "{float, float, float, float}",
-            f"mma.sync.aligned.{_MMA[self.dtype]}.f32 {registers};",
-        )
+        registers = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}"
+        assembly = f"mma.sync.aligned.{_MMA[self.dtype]}.f32 {registers};"
+        kind, constraints = "{float, float, float, float}", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
         for word in range(0, self.words, 2):
             factors = [line[word + n] for n in range(2) for line in left] + [right[word], right[word + 1]]
             call = f'call {kind} asm "{assembly}", "{constraints}"({", ".join(map(str, [*factors, *sums]))})'

@@ -48,9 +48,7 @@ class Source(NamedTuple):
     filename: str
     # The values of the first parameters: JAX moves large constants there.
     constants: tuple[np.ndarray, ...] = ()
-    polymorphic: PolymorphicExport | None = (
-        None  # if so, the text has dynamic shapes, and this gives static ones
-    )
+    polymorphic: PolymorphicExport | None = None  # gives static shapes, where the text has dynamic ones
 
 
 def load_source(source: Any, filename: str | None = None) -> Source:
@@ -183,9 +181,8 @@ def _deserialize(data: bytes, filename: str) -> Source:
         cause = done.stderr.decode(errors="replace").strip().splitlines()[-1:] or ["JAX crashed"]
         raise ParseError(f"{filename}: the file looks like {what}, but JAX cannot read it: {cause[0][:300]}")
     text = done.stdout.decode(errors="replace")
-    if kind == "export" and _DYNAMIC_SHAPE.search(
-        text
-    ):  # now that it is known to be whole, it is safe to read here
+    if kind == "export" and _DYNAMIC_SHAPE.search(text):
+        # Now that it is known to be whole, it is safe to read here.
         from jax import export
 
         return Source(text, filename, polymorphic=as_polymorphic(export.deserialize(bytearray(data))))

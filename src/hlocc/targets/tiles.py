@@ -35,9 +35,8 @@ class AttentionTile(NamedTuple):
     warps: int = 4
     stages: int = 1
     chunk: int = 0  # if not 0, scores are summed over this much depth at a time, to save registers
-    occupancy: int = (
-        0  # the waves that must fit on a SIMD; with two, one's softmax runs beside the other's products
-    )
+    # The waves that must fit on a SIMD; with two, one's softmax runs beside the other's products.
+    occupancy: int = 0
     needs_plain_scores: bool = False  # it has no registers left for a mask or a longer formula
 
 

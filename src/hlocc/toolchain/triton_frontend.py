@@ -92,9 +92,8 @@ def translate(
         for number, parameter in enumerate(function.params)
     }
     with triton.knobs.compilation.scope():
-        triton.knobs.compilation.disable_line_info = (
-            False  # whatever the environment says: faults name the line
-        )
+        # Whatever the environment says, faults name the line.
+        triton.knobs.compilation.disable_line_info = False
         module = module_from_ast(ASTSource(function, types, signature.constants), backend, options)
     others = {name: x for name, x in chosen.items() if name not in ("num_warps", "num_stages")}
     return TritonCode(

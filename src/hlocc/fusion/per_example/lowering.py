@@ -165,15 +165,10 @@ class _Builder(Elements):
 
     def _copy(self, inst: Instruction, axes: range, *, in_memory: bool = False) -> int:
         """A new slot that holds a value."""
-        slot, (size, at) = (
-            self._slot(inst.shape, axes, in_memory=in_memory),
-            self.ownership.place(inst.dims, axes),
-        )
-        self._add(Stage(size, (self._store(slot, at, self.at(inst, at)),)))
+        slot = self._slot(inst.shape, axes, in_memory=in_memory)
+        size, at = self.ownership.place(inst.dims, axes)
+        self.steps.append(Stage(size, (self._store(slot, at, self.at(inst, at)),)))
         return slot
-
-    def _add(self, step: Step) -> None:
-        self.steps.append(step)
 
     @contextmanager
     def _into(self, steps: list[Step]) -> Iterator[None]:
@@ -210,20 +205,20 @@ class _Builder(Elements):
         if inst.opcode in ("dynamic-update-slice", "scatter") and self._updates_in_place(inst, axes):
             return [self._add_update(inst, axes)]
         results = inst.shape.leaves()
-        slots, (size, at) = (
-            [self._slot(x, axes) for x in results],
-            self.ownership.place(results[0].dims, axes),
-        )
+        slots = [self._slot(x, axes) for x in results]
+        size, at = self.ownership.place(results[0].dims, axes)
         terms = terms_of(inst) if inst.opcode in ("dot", *REDUCTIONS) else 0
         if inst in self.ownership.votes:
             [wishes, _] = inst.operands
-            self._add(Vote(self.at(wishes, ix.split(self.ownership.example, wishes.dims)), slots[0]))
+            self.steps.append(Vote(self.at(wishes, ix.split(self.ownership.example, wishes.dims)), slots[0]))
             return slots
         if inst.opcode == "dot":
             values = [self._product(inst, at, terms)]
         else:
             values = reduction_results(self, inst, at, terms) if terms else [self.compute(inst, at)]
-        self._add(Stage(size, tuple(self._store(slot, at, x) for slot, x in zip(slots, values)), terms))
+        self.steps.append(
+            Stage(size, tuple(self._store(slot, at, x) for slot, x in zip(slots, values)), terms)
+        )
         return slots
 
     def _product(self, dot: Instruction, at: Coordinates, terms: int) -> int:
@@ -248,7 +243,7 @@ class _Builder(Elements):
             reads.append(
                 slot if slot is not None and is_usable else self._copy(operand, axes, in_memory=True)
             )
-        self._add(Call(routine, (*results, *reads), len(batch_dims(inst)) - len(axes)))
+        self.steps.append(Call(routine, (*results, *reads), len(batch_dims(inst)) - len(axes)))
         return results
 
     def _updates_in_place(self, inst: Instruction, axes: range) -> bool:
@@ -264,7 +259,7 @@ class _Builder(Elements):
         else:
             size, target, value = self._slice(inst, axes)
             store = self._store(slot, target, value)
-        self._add(Stage(size, (store,), is_update=True, is_serial=inst.opcode == "scatter"))
+        self.steps.append(Stage(size, (store,), is_update=True, is_serial=inst.opcode == "scatter"))
         return slot
 
     def _slice(self, inst: Instruction, axes: range) -> tuple[int, list[Index], int]:
@@ -295,8 +290,8 @@ class _Builder(Elements):
             fresh = {n: self._copy(loop.body.results[n], self._axes[slots[0]]) for n, slots in state.items()}
             for number, (_, _, after) in state.items():
                 size, at = ownership.place(inst.operands[number].dims, self._axes[after])
-                self._add(Stage(size, (self._store(after, at, self._load(fresh[number], at)),)))
-        self._add(Repeat(tuple(body), loop.trip_count, tuple(condition), test, tuple(state.values())))
+                self.steps.append(Stage(size, (self._store(after, at, self._load(fresh[number], at)),)))
+        self.steps.append(Repeat(tuple(body), loop.trip_count, tuple(condition), test, tuple(state.values())))
         self._parts[inst] = {number: after for number, (_, _, after) in state.items()}
 
     # Results
@@ -322,4 +317,4 @@ class _Builder(Elements):
 
     def _write(self, size: int, store: Store) -> None:
         self.written.append(store)
-        self._add(Stage(size, (store,), is_output=True))
+        self.steps.append(Stage(size, (store,), is_output=True))

@@ -20,9 +20,8 @@ MIN_EPILOGUE_SIZE = 1 << 19  # elements of a result that repays one more kernel 
 MAX_EPILOGUE_OPS, MAX_EPILOGUE_ARRAYS = 32, 1  # an array like the result takes as many registers as that
 _MIN_TERMS_PER_SPLIT = 512
 _CPU_BLOCKS_WANTED = 16
-_PATCH_COST = (
-    50  # f32 multiply-adds that take a CPU as long as storing and packing one element of the patches
-)
+# So many f32 multiply-adds take a CPU as long as storing and packing one element of the patches.
+_PATCH_COST = 50
 _MAX_PATCH_BYTES = 128 << 20
 
 _MIN_DEPTHWISE_GROUPS = 16

@@ -34,9 +34,8 @@ class Matmul(ops.InternalOp):
     plan: Plan
     epilogue: Computation | None = None  # of an element of the product, and of each of the extras
     dequantize: Computation | None = None  # of a stored element of the quantized operand, and of its scales
-    count: int = (
-        1  # of like products in one launch. Their operands follow one another, and so do their results
-    )
+    # So many like products share a launch. Their operands follow one another, and so do their results.
+    count: int = 1
     # One more result has the sum of the first one's lines in f32, in one part for each tile across them.
     has_line_sums: bool = False
 

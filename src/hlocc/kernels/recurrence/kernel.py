@@ -139,14 +139,8 @@ class _Product:
         k, tiling = block.k, block.tiling
         unit = WaveProduct.of(k.target, product.dtype, exact=False)
         assert unit
-        self.block, self.k, self.tiling, self.product, self.unit, self.split = (
-            block,
-            k,
-            tiling,
-            product,
-            unit,
-            split,
-        )
+        self.block, self.k, self.tiling = block, k, tiling
+        self.product, self.unit, self.split = product, unit, split
         depth = len(product.pieces) * tiling.padded_units
         examples = ceil_div(block.step.kernel.domain[ROW], tiling.examples) * tiling.examples
         self.activations = (

@@ -117,9 +117,8 @@ class _Point(StepElements):
         self.linears, self.examples, self.units = {x.dot: x for x in linears}, examples, units
         self.example, self.unit = ix.variable(ROW, examples), ix.variable(COLUMN, units)
         self.own = self.example.times(units).plus(self.unit)
-        self.gates: dict[
-            tuple[int, ...], dict[Gate, int]
-        ] = {}  # the nodes of each, by those of the activation
+        # The node of each gate, by the nodes of its activation.
+        self.gates: dict[tuple[int, ...], dict[Gate, int]] = {}
         self.state: dict[Instruction, list[int]] = {}
         for x in (body.parameters[n] for n in carried):
             self.state[x] = [

@@ -32,9 +32,8 @@ def with_layouts(entry: Computation, layouts: Layouts, best_orders: AxisOrders) 
 class _Rewriter:
     def __init__(self, layouts: Layouts, best_orders: AxisOrders) -> None:
         self._layouts, self._best_orders = layouts, best_orders
-        self._made: dict[
-            Instruction, tuple[Instruction, Layout]
-        ] = {}  # each value's new array, and its order
+        # Each value's new array, and its order.
+        self._made: dict[Instruction, tuple[Instruction, Layout]] = {}
         self._states: dict[Instruction, list[Layout]] = {}  # of loops and barriers
 
     def computation(

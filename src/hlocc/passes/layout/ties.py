@@ -22,9 +22,8 @@ class Tie(NamedTuple):
 
     source: Instruction
     target: Instruction
-    axes: dict[int, int] | None = (
-        None  # the target's axis for each of the source's; None if positions are kept
-    )
+    # The target's axis for each of the source's; None if positions are kept.
+    axes: dict[int, int] | None = None
     resizes: bool = False
 
     def implied(self, layout: Layout) -> Layout | None:

@@ -18,9 +18,8 @@ _MAX_CANDIDATES = 512
 
 class Choice(NamedTuple):
     split: Split
-    operands: list[
-        Layout
-    ]  # where a dimension with a window is not split, the device cuts its stretch from all of it
+    # Where a dimension with a window is not split, the device cuts its stretch from all of it.
+    operands: list[Layout]
 
 
 def halos(rule: Rule, operand: int, split: Split, grid: Grid) -> Iterator[tuple[int, Axes, Halo]]:

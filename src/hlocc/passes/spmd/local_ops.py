@@ -24,9 +24,8 @@ from hlocc.passes.spmd.factors import Role, Rule
 
 class Local(NamedTuple):
     results: list[Array]
-    combiner: str | None = (
-        "add"  # of the terms, if a reduced factor is split; None if they are combined already
-    )
+    # What combines the terms, if a reduced factor is split; None if they are combined already.
+    combiner: str | None = "add"
 
 
 class Site:

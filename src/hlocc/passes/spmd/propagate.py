@@ -28,9 +28,8 @@ class Layouts(NamedTuple):
     values: dict[Key, Layout]
     results: list[Layout]  # of the entry
     manual_operands: dict[Instruction, Layout]  # for each `to-local`, of the whole array that enters
-    recomputed: set[
-        Instruction
-    ]  # cheap values that depend on no array, which each user makes in its own layout
+    # Cheap values that depend on no array, which each user makes in its own layout.
+    recomputed: set[Instruction]
 
 
 class _Stage(enum.IntEnum):

@@ -42,9 +42,8 @@ def triton_kernel(
     for number, (name, spec) in enumerate(specs.items()):
         values[name] = Pointer(Argument("operand", number), tensors.element_type(spec.dtype), spec.dims)
     kernel = kernel_side_table.get_kernel(kernel_idx)
-    if configurations := getattr(
-        kernel, "configs", None
-    ):  # Dynamo has pruned them, and found each one's grid
+    # Dynamo has pruned them, and found each one's grid.
+    if configurations := getattr(kernel, "configs", None):
         kernel, values = kernel.fn, values | configurations[0].all_kwargs()
     code = translate(configure(kernel, values), grid[0], target)
 

@@ -77,9 +77,8 @@ def _matches(computation: Computation, module: Module) -> list[Match]:
     order = {inst: number for number, inst in enumerate(computation.instructions)}
     order[users[computation.root][-1]] = len(order)
     exponentiated, matches, taken = _exponentiated(computation), [], set[Instruction]()
-    failures: dict[
-        Instruction, tuple[Instruction, str]
-    ] = {}  # for each softmax, its first dot and the reason
+    # For each softmax, its first dot and the reason.
+    failures: dict[Instruction, tuple[Instruction, str]] = {}
     # Of several dots that are added up before one softmax, the first that can be gives the scores. Others are biases.
     for dot in sorted(_exponentiated_dots(computation), key=lambda dot: not _is_batched(dot)):
         region = Region(dot, users)

@@ -105,9 +105,8 @@ def split_shared_sums(computation: Computation, dots: Sequence[Instruction]) -> 
     ]
     if not any(x.operands[0].opcode == "add" for x in sums):
         return False
-    softmaxes: dict[
-        Instruction, set[Instruction]
-    ] = {}  # for each matrix, the maxima of those that it comes from
+    # For each matrix, the maxima of those that it comes from.
+    softmaxes: dict[Instruction, set[Instruction]] = {}
     for region in (Region(dot, users) for dot in dots):
         for inst in region.matrices:
             softmaxes.setdefault(inst, set()).update(region.maxima)
