@@ -1,6 +1,7 @@
 """Recurrent layers: work that leaves their loops, and the persistent kernel that runs the rest."""
 
 import random
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -119,6 +120,20 @@ def test_without_the_kernel_only_the_recurrent_products_stay_in_the_loops():
         products = [x for x in loop.op.body.instructions if x.opcode in ("dot", "matmul")]
         assert len(products) * loop.op.trip_count == 6
     assert len(instructions(module, "loop")) == 2
+
+
+def test_a_term_of_a_sum_overflows_where_it_is_converted():
+    def step(w, state, x):
+        h, total = state
+        term = (1e6 * h.T @ x).astype(jnp.bfloat16).astype(np.float16)
+        return (jnp.tanh(h @ w + x), total + term), None
+
+    def total(w, h, xs):
+        return lax.scan(partial(step, w), (h, jnp.zeros(w.shape, np.float16)), xs)[0][1]
+
+    args = normal(16, 16), normal(3, 16), normal(6, 3, 16)
+    [actual] = interpret(optimized(total, *args), args)
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(jax.jit(total)(*args)))
 
 
 def test_a_cell_that_mixes_units_without_a_product_keeps_its_loop():

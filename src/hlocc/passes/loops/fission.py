@@ -11,7 +11,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from hlocc.ir import Instruction, Module, Shape, build, dtypes, ops
+from hlocc.ir import DType, Instruction, Module, Shape, build, dtypes, ops
 from hlocc.ir.loop_state import varying_values
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.passes.loops.open_loop import OpenLoop, rewrite_counted_loops, up_to
@@ -250,11 +250,7 @@ class _Fission:
             if x.opcode == "pad" and splat_value(x.operands[1]) == 0:
                 zero = build.convert(x.operands[1], wide)
                 return x.with_operands([self._total(x.operands[0]), zero], Shape(wide, x.dims))
-            if (
-                x.opcode == "convert"
-                and x.operands[0].dtype.is_float
-                and x.operands[0].dtype.bits <= x.dtype.bits
-            ):
+            if x.opcode == "convert" and _widens_exactly(x.operands[0].dtype, x.dtype):
                 return build.convert(self._total(x.operands[0]), wide)
             if (
                 isinstance(op, ops.Dot)
@@ -295,6 +291,10 @@ class _Fission:
 
     def _slice(self, whole: Instruction) -> Instruction:
         return build.reshape(self._window(whole.dims[1:]).read(whole), whole.dims[1:])
+
+
+def _widens_exactly(source: DType, result: DType) -> bool:
+    return source.is_float and source.bits < result.bits and result.bits >= 32
 
 
 def _as_slices(stacked: Instruction, axis: int, dims: tuple[int, ...]) -> Instruction:
