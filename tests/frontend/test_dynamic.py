@@ -60,6 +60,10 @@ CASES = {
         "y = f32[] reduce(x, lowest), dimensions={0,1}, to_apply=max",
         lambda x: x.max(initial=-np.inf),
     ),
+    "the initial value counts once": (
+        "ten = f32[] constant(10)  y = f32[<=4] reduce(x, ten), dimensions={0}, to_apply=add",
+        lambda x: x.sum(0) + 10,
+    ),
     "transpose": ("y = f32[<=4,<=6] transpose(x), dimensions={1,0}", lambda x: x.T),
     "reverse": ("y = f32[<=6,<=4] reverse(x), dimensions={0,1}", lambda x: x[::-1, ::-1]),
     "slice": ("y = f32[<=3,<=3] slice(x), slice={[1:6:2], [0:3]}", lambda x: x[1::2, :3]),
@@ -87,6 +91,10 @@ CASES = {
     ),
     "flatten": ("y = f32[<=24] reshape(x)", lambda x: x.ravel()),
     "reshape": ("y = f32[1,<=6,1,<=4] reshape(x)", lambda x: x[None, :, None]),
+    "a reshape moves the dynamic axis of a square": (
+        "s = f32[<=4] slice(v), slice={[0:4]}  b = f32[<=4,4] broadcast(s), dimensions={0}  y = f32[4,<=4] reshape(b)",
+        lambda x: jnp.repeat(x[:4].sum(1), 4).reshape(4, len(x[:4])),
+    ),
     "dynamic-reshape": (
         "y = f32[<=4,<=6] dynamic-reshape(x, columns, rows)",
         lambda x: x.reshape(x.shape[::-1]),

@@ -21,30 +21,38 @@ from hlocc.frontend.dynamic.values import (
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, full, iota, make, maximum, minimum, trace, unpack, where
 from hlocc.ir.attributes import WindowDim
+from hlocc.ir.match import combiner_opcode
 from hlocc.ir.shape import other_axes
 
 
-def _masked_by_initial_values(operands: Sequence[Padded], axes: Sequence[int]) -> tuple[list[Array], Sizes]:
-    """The operands of a reduction along these axes, and the sizes that its arrays share."""
-    count = len(operands) // 2
+def _neutral_padding(
+    inst: Instruction, operands: Sequence[Padded], axes: Sequence[int]
+) -> tuple[list[Array], Sizes]:
+    """The operands of a reduction along these axes, and the sizes that its arrays share.
+
+    The padding holds the initial values, but for a sum or a product, in which those must count once.
+    """
+    count, opcode = len(operands) // 2, combiner_opcode(inst.op_as(ops.Combining).to_apply)
     sizes, initial = merged(*(x.sizes for x in operands[:count])), arrays(operands[count:])
-    masked = [
-        Padded(x.array, sizes).masked(axes, value.astype(x.array.dtype))
-        for x, value in zip(operands, initial)
-    ]
+    masked = []
+    for (x, _), value in zip(operands, initial):
+        fill = value.astype(x.dtype)
+        if opcode in ("add", "multiply", "xor"):
+            fill = full((), int(opcode == "multiply"), x.dtype)
+        masked.append(Padded(x, sizes).masked(axes, fill))
     return masked + initial, sizes
 
 
 @rule("reduce")
 def _reduce(inst: Instruction, *operands: Padded) -> Result:
     axes = inst.op_as(ops.Reduce).dimensions
-    masked, sizes = _masked_by_initial_values(operands, axes)
+    masked, sizes = _neutral_padding(inst, operands, axes)
     return applied(inst, masked, moved(sizes, other_axes(masked[0].rank, axes)))
 
 
 @rule("scan")
 def _scan(inst: Instruction, *operands: Padded) -> Result:
-    return applied(inst, *_masked_by_initial_values(operands, [inst.op_as(ops.Scan).dimension]))
+    return applied(inst, *_neutral_padding(inst, operands, [inst.op_as(ops.Scan).dimension]))
 
 
 def _sliding_axes(window: Sequence[WindowDim]) -> list[int]:
@@ -63,7 +71,7 @@ def _window_count(size: Array, dim: WindowDim, bound: int) -> Array:
 @rule("reduce-window")
 def _reduce_window(inst: Instruction, *operands: Padded) -> Result:
     window, bounds = inst.op_as(ops.ReduceWindow).window, inst.shape.leaves()[0].dims
-    masked, sizes = _masked_by_initial_values(operands, _sliding_axes(window))
+    masked, sizes = _neutral_padding(inst, operands, _sliding_axes(window))
     return applied(inst, masked, {a: _window_count(size, window[a], bounds[a]) for a, size in sizes.items()})
 
 
@@ -162,10 +170,8 @@ def _scatter(inst: Instruction, *operands: Padded) -> Result:
     """Drops the updates in the padding, by moving their indices out of range."""
     op, count = inst.op_as(ops.Scatter), len(operands) // 2
     targets, indices, updates = operands[:count], operands[count], operands[count + 1 :]
-    sizes, update = (
-        merged(*(x.sizes for x in targets)),
-        Padded(updates[0].array, merged(*(x.sizes for x in updates))),
-    )
+    sizes = merged(*(x.sizes for x in targets))
+    update = Padded(updates[0].array, merged(*(x.sizes for x in updates)))
     indices.require_static([op.index_vector_dim], "the entries of an index")
     dims = targets[0].array.dims
     for window, axis in zip(

@@ -162,9 +162,9 @@ def _gather(inst: Instruction, x: Padded, indices: Padded) -> Padded:
 def _reshape(inst: Instruction, x: Padded) -> Padded:
     """Finds the result's sizes. Each group of axes that trade elements may have one dynamic axis in the result."""
     before, after = x.array.dims, inst.dims
-    if before == after:
-        return x
     sizes, declared = {}, bounded_axes(inst.shape)
+    if before == after and declared in ([], bounded_axes(inst.operands[0].shape)):
+        return x
     groups = [(range(len(before)), range(len(after)))] if len(declared) == 1 else _groups(before, after)
     for sources, targets in groups:
         if x.sizes.keys().isdisjoint(sources):
