@@ -8,6 +8,8 @@ from convolutions import CASES, Case, layer, random_case
 from support import TARGETS, assert_matches_xla, run
 
 import hlocc
+from hlocc.ir.convolution import INPUT_GRADIENT
+from hlocc.kernels.convolution import tuning
 
 NATIVE = TARGETS[0]  # the CPU, or a real GPU
 
@@ -85,6 +87,16 @@ def test_many_features_in_bf16_on_the_cpu(case):
     for target, is_dot in (("cpu:znver4", True), ("cpu:x86-64-v4", False)):
         assert any("cpugemm" in k.name for k in hlocc.compile(lowered, target).kernels) == is_dot
     assert_matches_xla(function, *args, tolerance=4e-3)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 120, 4))])
+def test_random_layer_as_a_dot_with_its_patches(seed, monkeypatch, tmp_path):
+    monkeypatch.setenv("HLOCC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "repays_patches", lambda c, _: c.groups == 1 and c.kind != INPUT_GRADIENT)
+    image, kernel, *rest = random_case(seed)
+    function, args = layer(Case((2, 13, *image[2:]), (14, 13, *kernel[2:]), *rest), np.float32)
+    assert any("cpugem" in k.name for k in hlocc.compile(jax.jit(function).lower(*args), "cpu").kernels)
+    assert_matches_xla(function, *args)
 
 
 def test_reversed_window():

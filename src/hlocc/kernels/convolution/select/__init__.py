@@ -54,7 +54,7 @@ def _select(inst: Instruction, context: Context, library: Library) -> Instructio
     elif is_thin and c.patch <= tuning.MAX_STENCIL_TERMS:
         result = as_stencil(call, inst.dtype)
     elif not target.is_gpu and tuning.repays_patches(c, target):
-        return convolution_as_product(inst, stores_patches=True)
+        result = as_dot(call, inst.dtype, inst.op_as(ops.Convolution).precision)
     elif target.is_gpu and context.options.autotune and fits_gemm and not is_thin:
         result = _fastest(call, inst.dtype, context, library)
     elif target.is_gpu and context.options.libraries and c.dtype is inst.dtype:

@@ -9,7 +9,7 @@ from hlocc.kernels.convolution.select.recognition import Call, flipped, padded
 
 
 def as_dot(call: Call, result_type: DType, precision: ops.Precision) -> Instruction:
-    """A convolution of one group whose patches do not overlap. An input's gradient must have a single tap."""
+    """A convolution of one group, with the channels last in its patches. An input's gradient must have one tap."""
     (c, first, second), rank = call, len(call.convolution.axes)
     pixels, last = tuple(range(rank + 1)), (rank + 1,)
 
@@ -23,7 +23,8 @@ def as_dot(call: Call, result_type: DType, precision: ops.Precision) -> Instruct
         return padded(spaced, [(0, 0), *edges], [0, *(axis.stride - 1 for axis in c.axes)])
     x = Array(padded(first, [(0, 0), *((a.pad, max(a.reach - a.pad - a.inputs, 0)) for a in c.axes)]))
     for number, axis in reversed(list(enumerate(c.axes, 1))):
-        x = _windows(x, number, WindowDim(axis.taps, axis.stride), axis.outputs)
+        window = WindowDim(axis.taps, axis.stride, window_dilation=axis.dilation)
+        x = _windows(x, number, window, axis.outputs)
     x = x.transpose((0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1))
     patches = x.reshape((*c.output_dims[:-1], c.patch)).inst
     if c.kind == FORWARD:
