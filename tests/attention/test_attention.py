@@ -39,7 +39,7 @@ def test_spelling_in_bf16(attention, target):
     check_fused(with_gradient(attention), *inputs(1, 70, 150, dtype=jnp.bfloat16), target=target)
 
 
-@pytest.mark.parametrize("target", TARGETS[-2:][:1])
+@pytest.mark.parametrize("target", [target for target in TARGETS if target != "cpu"][:1])
 @pytest.mark.parametrize("rows, keys", [(20, 1100), (1100, 20)])
 def test_a_long_sum_of_a_gradient_is_split(rows, keys, target):
     function, args = with_gradient(causal), inputs(1, rows, keys, 1, 16)
