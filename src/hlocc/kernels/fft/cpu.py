@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from hlocc.dsl import KernelBuilder, Ref, Value, minimum, transpose
-from hlocc.intmath import ceil_div
+from hlocc.intmath import ceil_div, previous_power_of_two
 from hlocc.ir import DType
 from hlocc.kernels.fft.butterfly import times, transformed
 from hlocc.kernels.fft.lines import CPU_LINES, radices_of
 from hlocc.plan.spec import LlvmKernel
 
 _RADICES = (4, 2, 3, 5, 7)  # a larger one would not fit in 16 registers
+_CACHED_BYTES = 512 << 10  # of both arrays
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ class CpuFft(LlvmKernel):
     def build(self, k: KernelBuilder) -> None:
         n, stride = self.length, self.stride
         real, imag, roots, *results = k.arguments([self.dtype] * 3, [self.dtype] * 2)
-        lanes = min(max(k.target.vector_bytes // self.dtype.itemsize, 4), CPU_LINES)
         outers, neighbours = (self.batch, stride) if stride > 1 else (1, self.batch)
+        fitting = max(_CACHED_BYTES // (4 * n * self.dtype.itemsize), CPU_LINES)
+        widest = max(k.target.vector_bytes // self.dtype.itemsize, 4)
+        lanes = previous_power_of_two(min(widest, neighbours, fitting))
         groups = ceil_div(neighbours, lanes)
         # By array, point, and real or imaginary part.
         work = k.stack(self.dtype, 4 * n * lanes).strided(2 * n * lanes, 2 * lanes, lanes).vectors(lanes)

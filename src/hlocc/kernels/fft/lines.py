@@ -10,7 +10,7 @@ from hlocc.ir.array import Array, complex_, constant, make, operands_of, pack, u
 from hlocc.ir.ops.rules import require
 
 BLOCK_POINTS = 4096  # of all the lines of a block
-CPU_LINES = 8  # the most that a core takes at once
+CPU_LINES = 8  # the fewest that fill a core's vectors well
 _MIN_LENGTH = 32
 _MIN_NEIGHBOURS = 4  # lines of a block, if their points lie apart in memory
 _MIN_POINTS = 1 << 14
