@@ -35,6 +35,19 @@ def collector_paused() -> Iterator[None]:
                     gc.enable()
 
 
+@contextlib.contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """A pause for imports, whose objects then join the oldest generation without being scanned.
+
+    Otherwise their number sets off a full collection, which in a process with torch takes longer than they did.
+    """
+    with collector_paused():
+        yield
+        if not gc.get_freeze_count():  # or this would thaw what the user has frozen
+            gc.freeze()
+            gc.unfreeze()
+
+
 def _resume_in_child() -> None:
     global _lock
     _lock = threading.RLock()

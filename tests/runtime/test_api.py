@@ -171,6 +171,6 @@ def test_a_warm_start_needs_neither_llvm_nor_triton_and_exits_cleanly():
     script = (
         "import sys, hlocc\n"
         "kept = hlocc.compile(sys.argv[1], 'cpu')([[1, 1, 1], [2, 2, 2]])\n"
-        "assert not {'llvmlite', 'triton'} & set(sys.modules)"
+        "assert not {'llvmlite', 'triton', 'ml_dtypes'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, program()], check=True)

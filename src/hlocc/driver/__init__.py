@@ -1,12 +1,13 @@
 """The ways into the compiler. Each is a `Compilation` behind the cache of programs.
 
-A front end that builds a module calls `compile_module`. `compile_source` is the front end for HLO and StableHLO.
+A front end that builds a module calls `compile_module`. `compile_source` is the front end for HLO and StableHLO,
+and only it imports their parsers.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hlocc import config, frontend, toolchain
+from hlocc import config, toolchain
 from hlocc.collector import collector_paused
 from hlocc.driver.cache import ProgramCache
 from hlocc.driver.compilation import Compilation
@@ -22,6 +23,9 @@ from hlocc.runtime import devices
 from hlocc.targets import Target
 from hlocc.timings import phase
 from hlocc.xla_flags import warn_of_ignored_flags, xla_flags
+
+if TYPE_CHECKING:
+    from hlocc.frontend import Source
 
 __all__ = ["Compilation", "compile_module", "compile_source", "read_module", "resolve_options"]
 
@@ -39,6 +43,8 @@ def compile_module(module: Module, target: Target, options: Options, alias: str 
 @collector_paused()
 def compile_source(source: object, target: Target, options: Options, **settings: Any) -> Program:
     """Compiles anything that `frontend.load_source` takes. The keywords are the front end's settings."""
+    from hlocc import frontend
+
     with phase("read"):
         text, filename, constants, _ = source = frontend.load_source(source)
     with phase("cache"):
@@ -52,8 +58,10 @@ def compile_source(source: object, target: Target, options: Options, **settings:
     return compile_module(module, target, options, "" if may_warn else alias)
 
 
-def read_module(source: frontend.Source, more_calls: Iterable[str] = (), **settings: Any) -> Module:
+def read_module(source: "Source", more_calls: Iterable[str] = (), **settings: Any) -> Module:
     """Parses a program, and refuses any custom call that the compiler lacks, unless it is among `more_calls`."""
+    from hlocc import frontend
+
     with phase("parse"):
         return frontend.read(
             source,

@@ -15,7 +15,6 @@ from hlocc.ir import Computation, Module
 from hlocc.options import Options
 from hlocc.passes.context import Context, DeviceQueries
 from hlocc.passes.dumps import Dumps
-from hlocc.passes.spmd import partition
 from hlocc.pipeline import optimize, plan_module
 from hlocc.plan.steps import Plan
 from hlocc.program import thunks as t
@@ -44,6 +43,12 @@ def _stage(name: str) -> Iterator[None]:
         yield
 
 
+def _partitioned(module: Module) -> Module:
+    from hlocc.passes.spmd import partition  # which few programs need, and is slow to import
+
+    return partition(module)
+
+
 class Compilation:
     """One compile of one module. Each stage runs once, when its result is first wanted.
 
@@ -62,7 +67,7 @@ class Compilation:
     ) -> None:
         self.target, self._listings = target, listings
         with _stage("partition"):
-            self.module = partition(module)
+            self.module = module if module.shardings is None else _partitioned(module)
         local = LocalDevice(target, options)
         self.answers = local.answers
         self._forecast = Forecast(target)

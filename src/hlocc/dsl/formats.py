@@ -89,11 +89,18 @@ def rounded(value: Value, dtype: DType) -> Value:
     return from_storage(to_storage(value, dtype), dtype) if dtype in (BF16, F16) else value
 
 
+def number_of(bits: int, dtype: DType) -> int | float:
+    """What these bits mean. A bf16 is read as the top of an f32, which spares a worker the import of ml_dtypes."""
+    if dtype is BF16:
+        return number_of(bits << 16, F32)
+    return np.array(bits, f"u{dtype.itemsize}").view(dtype.numpy).item()
+
+
 def from_bits(writer: Writer, bits: int, dtype: DType) -> Value:
     """The constant with these bits, in its register form."""
     if dtype not in (BF16, F16, F32, F64):
         return constant(writer, bits, register_type(dtype))
-    number = np.array(bits, f"u{dtype.itemsize}").view(dtype.numpy)
+    number = number_of(bits, dtype)
     if number != number:  # keep the sign and payload of a NaN
         return from_storage(constant(writer, bits, dtypes.unsigned(dtype.bits)), dtype)
-    return constant(writer, float(number), register_type(dtype))
+    return constant(writer, number, register_type(dtype))

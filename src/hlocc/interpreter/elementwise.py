@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from hlocc.interpreter import special
@@ -212,7 +211,7 @@ def _select(inst: Instruction, choice: NDArray, x: NDArray, y: NDArray) -> NDArr
 
 def _reduce_precision(inst: Instruction, x: NDArray) -> NDArray:
     """Rounds to nearest even, overflows to infinity, and flushes what would be subnormal."""
-    op, own = inst.op_as(ops.ReducePrecision), ml_dtypes.finfo(x.dtype)
+    op, own = inst.op_as(ops.ReducePrecision), dtype_of(x).finfo
     exponent_bits, mantissa_bits = op.exponent_bits, op.mantissa_bits
     result = x
     if mantissa_bits < own.nmant:

@@ -1,6 +1,7 @@
 """The PyTorch back end. Only the modules of this package import torch, and this file does not.
 
-backend          `torch.compile`'s entry point: AOTAutograd, with `partition`, `caching` and `decompositions`
+backend          `torch.compile`'s entry point
+tracing          AOTAutograd, with `partition`, `caching` and `decompositions`
                  (`attention_ops` and `layers` hold the larger ones)
 graph            an FX graph as plain data, and its specialization for given sizes
 pieces           splits a graph into modules and eager ops, through the table in `lowerings`

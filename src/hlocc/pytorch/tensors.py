@@ -15,9 +15,9 @@ from hlocc.pytorch.graph import TensorSpec
 
 DTYPES = {
     dtype: ours
-    for ours in dtypes.BY_NUMPY.values()
+    for ours in dtypes.ELEMENT_TYPES
     if ours.bits >= 8 or ours is dtypes.PRED
-    if (dtype := getattr(torch, ours.numpy.name, None))
+    if (dtype := getattr(torch, ours.numpy_name, None))
 }
 TORCH_DTYPES = {ours: dtype for dtype, ours in DTYPES.items()}
 

@@ -5,11 +5,10 @@ import statistics
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from hlocc import toolchain
-from hlocc.ir import Shape
+from hlocc.ir import Shape, dtypes
 from hlocc.runtime.device import Array, Device
 
 _TIMINGS = 5
@@ -73,7 +72,7 @@ def agree(actual: np.ndarray, expected: np.ndarray, min_tolerance: float) -> boo
     """Whether integers are equal, or floats are close in relative L2 error and equal where not finite."""
     if actual.dtype.kind in "iub":
         return np.array_equal(actual, expected)
-    tolerance = max(2 * float(ml_dtypes.finfo(actual.dtype).eps), min_tolerance)
+    tolerance = max(2 * float(dtypes.BY_NUMPY[actual.dtype].finfo.eps), min_tolerance)
     ours, theirs = actual.astype(np.float32), expected.astype(np.float32)
     finite = np.isfinite(theirs)
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):

@@ -15,7 +15,7 @@ _OTHER_FLOATS = "f8e3m4 f8e4m3 f8e4m3b11fnuz f8e4m3fn f8e4m3fnuz f8e5m2 f8e5m2fn
 _FLOAT_CODES = {"bf16": 4} | {name: code for code, name in enumerate(_OTHER_FLOATS, 7)}
 _CODES = {
     dtype: (_FLOAT_CODES.get(dtype.name, _TYPE_CODES[dtype.kind]), 8 * dtype.itemsize)
-    for dtype in dtypes.BY_NUMPY.values()
+    for dtype in dtypes.ELEMENT_TYPES
     if dtype.bits >= 8 or dtype is dtypes.PRED
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}

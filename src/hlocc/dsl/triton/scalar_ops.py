@@ -3,8 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
+from hlocc.dsl.formats import number_of
 from hlocc.dsl.triton import amd
 from hlocc.dsl.triton.formats import HALVES, element_type, register_type
 from hlocc.dsl.triton.template import Code
@@ -101,7 +100,7 @@ def _coarse_tanh(code: Code, x: str) -> str:
 
 
 def _constant(code: Code, bits: int, dtype: DType) -> str:
-    value = np.array(bits, f"u{dtype.itemsize}").view(dtype.numpy).item()
+    value = number_of(bits, dtype)
     constant = f"tl.full([], {literal(value)}, {register_type(dtype)})"
     if value != 0 or not dtype.is_float:
         return code.let(constant)

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
-
 from hlocc.errors import ParseError, UnsupportedError
 from hlocc.frontend import checked
 from hlocc.frontend.hlo.attributes import backend_config, dim_labels, precision, window
@@ -68,7 +66,7 @@ def _activated(x: Array, name: str, slope: float = 0) -> Array:
 
 def _saturated(x: Array, dtype: DType) -> Instruction:
     if dtype.bits == 8 and x.dtype.is_float:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max) if dtype.is_float else 0
+        largest = float(dtype.finfo.max) if dtype.is_float else 0
         low, high = dtype.integer_range if dtype.is_integer else (-largest, largest)
         x = minimum(maximum(x, low), high)
         x = apply("round-nearest-even", x) if dtype.is_integer else x

@@ -2,8 +2,6 @@
 
 from math import prod
 
-import ml_dtypes
-
 from hlocc.errors import InvalidProgramError
 from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.array import (
@@ -112,7 +110,7 @@ def rng(inst: Instruction) -> Array:
         return (a.astype(U64) + bits % (b.astype(U64) - a.astype(U64))).astype(dtype)
     working = dtypes.F64 if dtype is dtypes.F64 else dtypes.F32
     normal = inst.op_as(ops.Rng).distribution == "normal"
-    digits = ml_dtypes.finfo((working if normal else dtype).numpy).nmant
+    digits = (working if normal else dtype).finfo.nmant
     steps = (bits >> 64 - digits).astype(working)
     if normal:
         gauss = apply("erf-inv", (steps + 0.5) * 2.0 ** (1 - digits) - 1) * 2**0.5

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
@@ -70,7 +69,7 @@ def bitcast_convert(inst: Instruction) -> Array | None:
 def reduce_precision(inst: Instruction) -> Array:
     x = Array(inst.operands[0])
     x = x.astype(dtypes.F32) if x.dtype.is_narrow else x
-    info, bits, sign = ml_dtypes.finfo(x.dtype.numpy), x.bits(), 1 << x.dtype.bits - 1
+    info, bits, sign = x.dtype.finfo, x.bits(), 1 << x.dtype.bits - 1
     op = inst.op_as(ops.ReducePrecision)
     exponent_bits, mantissa_bits = op.exponent_bits, op.mantissa_bits
     if mantissa_bits >= info.nmant and exponent_bits >= info.nexp:

@@ -5,7 +5,6 @@ A value is decoded from its byte into f32, s8 or u8, computed on, and encoded ag
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from hlocc.ir import DType, Instruction, Shape, dtypes, ops
@@ -39,7 +38,7 @@ class _Format(NamedTuple):
 
     @staticmethod
     def of(dtype: DType) -> "_Format":
-        info = ml_dtypes.finfo(dtype.numpy)
+        info = dtype.finfo
         codes = np.array([info.max, np.inf, np.nan], np.float32).astype(dtype.numpy).view(np.uint8)
         return _Format(info.nmant, 1 - info.minexp, 1 << dtype.bits - 1, *map(int, codes))
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-
 from hlocc.errors import UnsupportedError
 from hlocc.ir import DType, array, dtypes
 from hlocc.ir.array import Array, iota, where
@@ -35,7 +33,7 @@ def _uniform(call: Call, dtype: DType) -> Array:
     if not dtype.is_float:
         raise UnsupportedError(f"it draws {dtype}")
     bits = _bits(call, call.out.dims) if dtype is dtypes.F64 else _words(call, call.out.dims)[0]
-    digits = ml_dtypes.finfo(dtype.numpy).nmant + 1
+    digits = dtype.finfo.nmant + 1
     return (bits >> bits.dtype.bits - digits).astype(working_type(dtype)) * 2.0**-digits
 
 
