@@ -104,9 +104,7 @@ def _on_loops(run: Callable[[Module, Context], None], *others: str) -> Pass:
     """Returns a pass that runs only on a module with loops or these other ops, and tidies up for the next."""
 
     def tidily(module: Module, context: Context) -> None:
-        if any(
-            inst.opcode in ("loop", *others) for each in module.computations() for inst in each.instructions
-        ):
+        if module.has("loop", *others):
             run(module, context)
             _tidy(module, context)
 

@@ -47,6 +47,7 @@ def test_a_wrong_nan_is_not_hidden_by_other_inputs(hlocc, monkeypatch):
     def miscompile(module, context):
         for inst in module.entry.instructions:
             inst.opcode = "sqrt" if inst.opcode == "cbrt" else inst.opcode
+        module.entry.instructions = list(module.entry.instructions)
 
     monkeypatch.setitem(pipeline.PASSES, "cse", pipeline.Pass(miscompile, optional=True))
     Path("root.hlo").write_text("x = f32[63] parameter(0)  y = cbrt(x)")

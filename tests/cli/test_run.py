@@ -158,6 +158,7 @@ def test_a_failed_check_names_the_first_kernel_that_differs(hlocc, monkeypatch):
     def miscompile(module, context):
         for inst in module.entry.instructions:
             inst.opcode = "cosine" if inst.opcode == "sine" else inst.opcode
+        module.entry.instructions = list(module.entry.instructions)
 
     monkeypatch.setitem(pipeline.PASSES, "cse", pipeline.Pass(miscompile, optional=True))
     Path("wrong.hlo").write_text(THREE_KERNELS.replace("OPCODE", "sine"))

@@ -103,6 +103,10 @@ def _drop_parameter(module, context):
     del module.entry.instructions[0]
 
 
+def _edit_list(module, context):
+    module.entry.instructions.append(build.constant(np.int32(0)))
+
+
 def _resize(module, context):
     module.entry.results[0].shape = module.entry.results[0].shape._replace(dims=(5,))
 
@@ -113,6 +117,7 @@ def _resize(module, context):
         (_mistype, "rounded cannot be yes"),
         (_leave_rare_op, "not a core op"),
         (_drop_parameter, "before it is defined"),
+        (_edit_list, "changed in place"),
         (_resize, "declared as"),
     ],
 )

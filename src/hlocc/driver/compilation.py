@@ -137,8 +137,7 @@ class Compilation:
 
     def _start_workers(self) -> None:
         """Lets the compilers load while the earlier stages run."""
-        opcodes = {inst.opcode for each in self.module.computations() for inst in each.instructions}
-        has_products = not opcodes.isdisjoint(("dot", "ragged-dot", "convolution"))
+        has_products = self.module.has("dot", "ragged-dot", "convolution")
         toolchain.start_workers(self.target, matrix_kernels=has_products)
 
 

@@ -38,7 +38,7 @@ def _bind(module: Module, constants: Sequence[np.ndarray]) -> None:
     for parameter, values in zip(entry.parameters, constants):
         array = values.astype(parameter.dtype.numpy, copy=False).reshape(parameter.dims)
         parameter.opcode, parameter.op = "constant", ops.Constant(Literal(array))
-    entry.parameters = entry.parameters[count:]
+    entry.parameters, entry.instructions = entry.parameters[count:], list(entry.instructions)
     for number, parameter in enumerate(entry.parameters):
         parameter.op = ops.Parameter(number)
     if module.shardings:

@@ -16,7 +16,7 @@ def check_calls(module: Module, filename: str) -> None:
     depths: dict[Computation, int] = {}
     sizes: dict[Computation, int] = {}
     for computation in module.computations(sealed=True):
-        callees = [callee for inst in computation.instructions if inst.may_call for callee in inst.called()]
+        callees = [callee for inst in computation.census.callers for callee in inst.called()]
         depths[computation] = 1 + max((depths[callee] for callee in callees), default=0)
         sizes[computation] = len(computation.instructions) + sum(sizes[callee] for callee in callees)
         if depths[computation] > NESTING:

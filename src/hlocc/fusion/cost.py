@@ -4,7 +4,7 @@ from collections import Counter
 from math import prod
 from typing import NamedTuple
 
-from hlocc.ir import Computation, Instruction, ops
+from hlocc.ir import Computation, Instruction, dtypes, ops
 from hlocc.ir.graph import users_of
 from hlocc.loops.elements import INDEX_MAPS, SCALAR_OPS, kept_minor_size, reduced_dims
 from hlocc.passes.op_costs import MOVES, op_cost
@@ -16,6 +16,7 @@ REDUCTIONS = ("reduce", "reduce-window")
 WIDEST_CONCATENATE = 16
 # A GPU keeps a transpose of so many elements apart from reductions.
 MIN_TILED_SIDE, MIN_TILED_SIZE = 32, 1 << 20
+_REPEATING = {*INDEX_MAPS, *MOVES, "reduce-window"}  # any other op reads each element once
 _MAX_UNROLLED = {"reduce": 4, "reduce-window": 27}  # steps
 _MAX_PAIRWISE_STEPS, _MAX_PAIRWISE_COST = 32, 256
 _MAX_CHAIN = 8  # of updates in place
@@ -86,7 +87,7 @@ def _widens(inst: Instruction) -> bool:
 
 def _places_read(inst: Instruction) -> dict[Instruction, int]:
     """At how many indices one element reads each operand. Each is computed apart, as both are in `x[x]`."""
-    if inst.opcode in SCALAR_OPS:
+    if inst.opcode in SCALAR_OPS or len(inst.operands) == 1:
         return dict.fromkeys(inst.operands, 1)
     operands = list(inst.operands)
     if isinstance(inst.op, ops.Gather):
@@ -114,6 +115,7 @@ class Storage:
         self.users = users_of(computation)
         self.read_only = read_only
         self._seconds = target.machine.seconds
+        self._operation_seconds = self._seconds(operations=1)
         self._expressions: dict[Instruction, _Expression] = {}
         for inst in computation.instructions:
             self._store_for_structure(inst)
@@ -153,6 +155,9 @@ class Storage:
         for inst in reversed(computation.instructions):
             count, repeats = 0.0, 1.0
             for user in self.users[inst]:
+                if user.opcode not in _REPEATING:
+                    count += 1
+                    continue
                 size = user.shape.leaves()[0].size if user.opcode in INDEX_MAPS else None
                 growth = 1 if size is None else size / max(inst.shape.size, 1)
                 growth *= prod(reduced_dims(user)) if user.opcode == "reduce-window" else 1
@@ -163,7 +168,7 @@ class Storage:
         return uses
 
     def _store_if_cheaper(self, inst: Instruction) -> None:
-        if inst.shape.is_tuple:
+        if inst.dtype is dtypes.TUPLE:
             return
         if inst.opcode == "concatenate" and self._expression(inst).nodes > 2 * _MAX_EXPRESSION:
             # Each element computes every piece and selects one, so pieces that are much work go apart.
@@ -195,13 +200,16 @@ class Storage:
     def _expression(self, inst: Instruction) -> _Expression:
         reads: dict[Instruction, int] = {}
         cost, nodes, is_shifted = op_cost(inst.opcode), 1, _shifts(inst)
+        picks = inst.opcode in ("slice", "dynamic-slice", "gather")
         for operand, places in _places_read(inst).items():
             part = self._expressions.get(operand) if operand not in self.stored else None
             part = part or _Expression({operand: operand.shape.nbytes}, 0, 1)
-            picks = inst.opcode in ("slice", "dynamic-slice", "gather")
             share = min(inst.shape.size / max(operand.shape.size, 1), 1) if picks else 1
-            for source, size in part.reads.items():
-                reads[source] = max(reads.get(source, 0), int(size * share))
+            if share == 1 and reads.keys().isdisjoint(part.reads):
+                reads |= part.reads
+            else:
+                for source, size in part.reads.items():
+                    reads[source] = max(reads.get(source, 0), int(size * share))
             # A broadcast value that was cheap enough not to store is mostly computed outside the inner loop.
             cost += places * part.cost if inst.opcode != "broadcast" or operand.shape.size > 1 else 0
             nodes += places * part.nodes
@@ -232,10 +240,15 @@ class Storage:
 
     def _round_trip(self, inst: Instruction) -> float:
         """The operations that take as long as storing an element and loading it again."""
-        return self._seconds(nbytes=2 * inst.dtype.itemsize) / self._seconds(operations=1)
+        return self._seconds(nbytes=2 * inst.dtype.itemsize) / self._operation_seconds
+
+    def _is_negligible(self, nbytes: float) -> bool:
+        return self._seconds(nbytes=nbytes) <= self._seconds(launches=_NEGLIGIBLE_LAUNCHES)
 
     def _is_costly_to_repeat(self, inst: Instruction, expression: _Expression, repeats: float) -> bool:
         """Whether computing each element `repeats` times, as under a broadcast, outweighs storing it."""
+        if repeats == 1:
+            return False
         is_free = not expression.reads and expression.cost < op_cost("exponential")
         # Few repeats of a large array are cheaper to compute again than to send through memory.
         if is_free or (repeats <= _MAX_FEW_REPEATS and inst.shape.nbytes >= _MIN_UNCACHED_BYTES):
@@ -247,8 +260,7 @@ class Storage:
         read, is_cheap = sum(expression.reads.values()), expression.cost <= self._round_trip(inst)
         shifts = sum(map(_shifts, self.users[inst]))
         is_cut_up = not shifts and all(user.opcode == "slice" for user in self.users[inst])
-        is_small = self._seconds(nbytes=read * users) <= self._seconds(launches=_NEGLIGIBLE_LAUNCHES)
-        if is_cut_up and is_cheap and is_small:
+        if is_cut_up and is_cheap and self._is_negligible(read * users):
             return False  # stored, it would be a launch of its own, since its users read it in another order
         if (shifts > 1 and expression.cost > _MAX_STENCIL_COST) or (shifts and expression.is_shifted):
             return True  # a stencil reads each element at several places, so sharing a kernel saves nothing

@@ -42,7 +42,7 @@ class _Merged(NamedTuple):
     domain: Domain
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Group:
     order: int  # topological
     barriers: int  # before it in the program
@@ -57,7 +57,8 @@ class _Group:
         self.refusals[other.stages[-1]] = reason
 
     def fuses(self) -> bool:
-        return self.fixed is None and all(stage.fuses for stage in self.stages)
+        """A stage that does not fuse stays alone, so the first speaks for all."""
+        return self.fixed is None and self.stages[0].fuses
 
 
 class Grouping:
@@ -69,6 +70,7 @@ class Grouping:
         self._home: dict[Stage, _Group] = {}
         self._position: dict[Stage, int] = {}
         self._forms: dict[Stage, _Form] = {}
+        self._alone: dict[int, tuple[_Form, Domain]] = {}  # by the kind of stage
         self._writer: dict[Tensor, Stage | _Group] = {}
         self._readers: dict[Tensor, list[Stage]] = {}
         self._verdicts: dict[Hashable, _Merged | str] = {}
@@ -87,8 +89,10 @@ class Grouping:
 
     def add_stage(self, stage: Stage) -> None:
         group = self._new_group(stage.inputs + stage.bases)
-        self._forms[stage] = self._own_form(stage.body)
-        group.stages, group.domain = [stage], natural_domain(self._forms[stage].body)
+        if stage.kind not in self._alone:
+            form = self._own_form(stage.body)
+            self._alone[stage.kind] = form, natural_domain(form.body)
+        group.stages, (self._forms[stage], group.domain) = [stage], self._alone[stage.kind]
         self._home[stage], self._position[stage] = group, self._count
         partners = self._partners(stage)
         self._writer.update(dict.fromkeys(stage.outputs, stage))
@@ -99,7 +103,7 @@ class Grouping:
             other, own = self._home[partner], self._home[stage]
             if other is not own and other not in tried and other.fuses() and own.fuses():
                 tried.add(other)
-                self._try_merge(*sorted((other, own), key=lambda group: group.order))
+                self._try_merge(*((other, own) if other.order <= own.order else (own, other)))
 
     def steps(self, results: Iterable[Tensor]) -> list[Step]:
         """The steps that the results and side effects need. This ends the grouping."""
@@ -145,9 +149,10 @@ class Grouping:
         """Stages worth merging with, those that save the most bytes first."""
         partners: list[Stage] = []
         inputs = sorted(stage.inputs, key=lambda value: -value.shape.nbytes)
+        elements = stage.body.size * max(stage.body.steps, 1)
         partners += [writer for value in inputs if isinstance(writer := self._writer.get(value), Stage)]
         for value in inputs:
-            if 2 * value.shape.size >= stage.body.size * max(stage.body.steps, 1):
+            if 2 * value.shape.size >= elements:
                 partners += reversed(self._readers.get(value, [])[-_RECENT_READERS:])
         return partners
 
@@ -182,7 +187,8 @@ class Grouping:
         numbers: dict[Tensor, int] = {}
         pattern: list[Hashable] = []
         for stage in stages:
-            pattern += stage.kind, self._forms[stage]
+            body, axes = self._forms[stage]
+            pattern += stage.kind, axes, body is stage.body  # which decide the body, and hash faster
             for value in (*stage.inputs, *stage.bases, *stage.outputs):
                 pattern.append(numbers.setdefault(value, len(numbers)))
         return tuple(pattern)

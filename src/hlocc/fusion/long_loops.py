@@ -25,7 +25,7 @@ def lane_seconds(ops: float, lanes: int, is_gpu: bool) -> float:
 
 
 def split_long_loops(computation: Computation, target: Target) -> None:
-    if any(inst.opcode == "loop" for inst in computation.instructions):
+    if computation.has("loop"):
         rewrite(computation, lambda x: _in_runs(x, target) if x.opcode == "loop" else through_tuple(x))
 
 

@@ -41,13 +41,14 @@ class _Planner:
         self.computation, self.donations = computation, donations
         self.context, self.target, self.lowerings = context, context.target, lowerings
         self.makes_loop_kernels = context.enables("loops", "loop-kernels")
-        if any(map(_is_too_wide, computation.instructions)):
+        if computation.has("concatenate") and any(map(_is_too_wide, computation.instructions)):
             rewrite(computation, _as_tree)
         if self.makes_loop_kernels:
             split_long_loops(computation, self.target)
         read_only = {p for number, p in enumerate(computation.parameters) if number not in donations}
         self.storage = Storage(computation, self.target, read_only)
         self.stages = StageLowerer(self.target)
+        self.groups = context.enables("grouping")
         self.grouping = Grouping(self.target, context.enables("interleaving"))
         self.values: dict[Instruction, list[Tensor]] = {}
 
@@ -118,7 +119,7 @@ class _Planner:
         inputs = [self._value(operand) for operand in operands]
         bases = [self._to_overwrite(inst.operands[0])] if in_place else []
         is_apart = inst in self.storage.tiled or (in_place and not self.storage.has_base_to_itself(inst))
-        fuses = self.context.enables("grouping") and not is_apart
+        fuses = self.groups and not is_apart
         self.grouping.add_stage(Stage(inst, kind, body, inputs, results, bases, fuses, computed))
         return results
 

@@ -33,24 +33,24 @@ class DType:
         """ml_dtypes is imported for the first type that needs it, since beside NumPy 2.4 that takes up to a second."""
         return importlib.import_module("ml_dtypes") if self.is_narrow or self.name == "bf16" else np
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         """Bytes in memory. Types narrower than a byte take a whole one, as in NumPy."""
         return (self.bits + 7) // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return self.kind == "complex"
 
-    @property
+    @cached_property
     def is_narrow(self) -> bool:
         """Whether it is a float of at most 8 bits or a sub-byte integer, which kernels only move."""
         return (self.is_float and self.bits <= 8) or (self.is_integer and self.bits < 8)

@@ -111,19 +111,43 @@ class Instruction:
         return f"<{self.name} = {self.shape} {self.opcode}>"
 
 
+class Census:
+    """What one pass after another asks of the same list of instructions."""
+
+    def __init__(self, instructions: list[Instruction]) -> None:
+        self.instructions = instructions
+        self.opcodes = {inst.opcode for inst in instructions}
+        self.callers = [inst for inst in instructions if inst.may_call]
+        self.live_wiring: object = None  # as `remove_dead` last left it
+
+
 @dataclass(eq=False, repr=False)
 class Computation:
-    """`instructions` is in topological order, and holds the parameters and the root."""
+    """`instructions` is in topological order, and holds the parameters and the root.
+
+    A pass that changes which they are assigns a new list, and leaves the old one as it is.
+    """
 
     name: str
     parameters: list[Instruction]
     root: Instruction
     instructions: list[Instruction]
+    _census: Census | None = field(default=None, init=False)
 
     @staticmethod
     def of(name: str, parameters: Sequence[Instruction], root: Instruction) -> "Computation":
         """Returns the computation of `root` and all that it depends on."""
         return Computation(name, list(parameters), root, post_order([*parameters, root]))
+
+    @property
+    def census(self) -> Census:
+        if self._census is None or self._census.instructions is not self.instructions:
+            self._census = Census(self.instructions)
+        return self._census
+
+    def has(self, *opcodes: str) -> bool:
+        """Whether any instruction has one of these opcodes."""
+        return not self.census.opcodes.isdisjoint(opcodes)
 
     @property
     def results(self) -> tuple[Instruction, ...]:
@@ -151,6 +175,10 @@ class Module:
     # What passes did or could not do, for `hlocc inspect`.
     notes: list[tuple[Location | None, str]] = field(default_factory=list)
 
+    def has(self, *opcodes: str) -> bool:
+        """Whether any instruction of `computations` has one of these opcodes."""
+        return any(computation.has(*opcodes) for computation in self.computations())
+
     def computations(self, *, sealed: bool = False) -> list[Computation]:
         """Returns the computations that the entry reaches, callees first. `sealed` adds those within sealed ops."""
         order: list[Computation] = []
@@ -168,7 +196,7 @@ class Module:
 
 def callees_of(computation: Computation, *, sealed: bool = False) -> Iterator[Computation]:
     """Returns the computations that the instructions call, some of them more than once."""
-    calling = {id(inst.op): inst.op for inst in computation.instructions if inst.may_call}
+    calling = {id(inst.op): inst.op for inst in computation.census.callers}
     return iter([callee for op in calling.values() if sealed or not op.is_sealed for callee in op.called()])
 
 
@@ -180,6 +208,9 @@ def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
         if root in seen:
             continue
         seen.add(root)
+        if seen.issuperset(root.operands):
+            order.append(root)
+            continue
         stack = [(root, iter(root.operands))]
         while stack:
             for operand in stack[-1][1]:

@@ -9,12 +9,13 @@ from hlocc.ir import ops
 from hlocc.ir.dtypes import PRED, DType
 from hlocc.ir.graph import Computation, Instruction
 
+SPLAT_VIEWS = frozenset(("broadcast", "reshape", "slice"))  # through which `splat_value` looks
 _ASSOCIATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 
 
 def splat_value(inst: Instruction) -> Any:
     """Returns the NumPy scalar that every element of `inst` is known to equal, or None."""
-    while inst.opcode in ("broadcast", "reshape", "slice"):
+    while inst.opcode in SPLAT_VIEWS:
         inst = inst.operands[0]
     if isinstance(inst.op, ops.Constant) and inst.op.literal.array.size == 1:
         return inst.op.literal.array.flat[0]

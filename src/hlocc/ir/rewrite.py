@@ -1,6 +1,7 @@
 """Rewriting and copying computations, in linear time and without recursion."""
 
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 
 from hlocc.ir.graph import Computation, Instruction, Module, callees_of
 
@@ -13,47 +14,47 @@ def rewrite(computation: Computation, rule: Rule) -> None:
     The rule sees operands already rewritten, and is applied to the instructions that it makes, which
     inherit the name and location of the one they replace. Dead instructions stay until `dce`.
     """
-    final: dict[Instruction, Instruction] = {}
-    final_of = final.__getitem__
-    kept: set[Instruction] = set()  # those that are their own final form
-    replacing: dict[Instruction, Instruction] = {}
     order: list[Instruction] = []
+    kept: set[Instruction] = set()  # those in `order`, which are their own final form
+    final: dict[Instruction, Instruction] = {}  # of the others
+    replacing: dict[Instruction, Instruction] = {}
     stack: list[Instruction] = []
     for original in computation.instructions:
         # Most instructions stay as they are, with all their operands, and need no stack.
-        if original in final or not kept.issuperset(original.operands):
+        if original in kept or original in final or not kept.issuperset(original.operands):
             stack.append(original)
         elif (replacement := rule(original)) is None or replacement is original:
-            final[original] = original
             kept.add(original)
             order.append(original)
+            continue
         else:
             replacing[original] = replacement
             stack += original, replacement
         while stack:
             inst = stack.pop()
-            if inst in final:
+            if inst in kept or inst in final:
                 continue
             if inst in replacing:
-                final[inst] = final[replacing.pop(inst)]
+                replacement = replacing.pop(inst)
+                final[inst] = final.get(replacement, replacement)
                 continue
-            try:
-                inst.operands = tuple(map(final_of, inst.operands))
-            except KeyError:
-                stack += inst, *(operand for operand in reversed(inst.operands) if operand not in final)
+            operands = tuple(map(final.get, inst.operands, inst.operands))
+            if not kept.issuperset(operands):
+                stack += inst, *filterfalse(kept.__contains__, reversed(operands))
                 continue
+            inst.operands = operands
             if inst.location is None:
                 inst.location, inst.name = original.location, inst.name or original.name
             replacement = rule(inst)
             if replacement is None or replacement is inst:
-                final[inst] = inst
                 kept.add(inst)
                 order.append(inst)
             else:
                 replacing[inst] = replacement
                 stack += inst, replacement
-    computation.instructions = order
-    computation.root = final[computation.root]
+    if order != computation.instructions:
+        computation.instructions = order
+    computation.root = final.get(computation.root, computation.root)
 
 
 def rewrite_module(module: Module, rule: Rule) -> None:

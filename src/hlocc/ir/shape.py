@@ -30,13 +30,13 @@ class Shape(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        if self.is_tuple:
+        if self.dtype is TUPLE:
             return sum(element.nbytes for element in self.elements)
-        return self.size * self.dtype.itemsize
+        return math.prod(self.dims) * self.dtype.itemsize
 
     def leaves(self) -> list["Shape"]:
         """Returns the arrays and tokens inside, in order, with tuples flattened."""
-        if not self.is_tuple:
+        if self.dtype is not TUPLE:
             return [self]
         return [leaf for element in self.elements for leaf in element.leaves()]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from hlocc.errors import InvalidProgramError
 from hlocc.ir import ops
-from hlocc.ir.graph import Computation, Instruction, Module
+from hlocc.ir.graph import Census, Computation, Instruction, Module
 from hlocc.ir.ops.rules import require
 
 Test = Callable[[Any], bool]
@@ -34,6 +34,11 @@ def verify(module: Module, *, core: bool = False) -> None:
                 raise InvalidProgramError(f"{place}: {inst.opcode} {inst.name}: {error}") from None
             defined.add(inst)
         _verify_signature(computation, defined)
+        kept, fresh = computation.census, Census(computation.instructions)
+        require(
+            (kept.opcodes, kept.callers) == (fresh.opcodes, fresh.callers),
+            f"{computation.name}: its list of instructions was changed in place",
+        )
 
 
 def _verify_core(inst: Instruction) -> None:

@@ -23,7 +23,7 @@ def narrow_barriers(module: Module, find_needless: Callable[[Computation], set[I
     """Narrows each barrier, and removes those that `find_needless` gives."""
     any_dropped = False
     for computation in module.computations():
-        if any(inst.opcode == "barrier" for inst in computation.instructions):
+        if computation.has("barrier"):
             dropped = find_needless(computation)
             _narrow_in(computation, _lasting_parameters(computation, module), dropped)
             any_dropped |= bool(dropped)

@@ -14,7 +14,7 @@ CALLBACK_TARGETS = frozenset((CALLBACK, "xla_ffi_python_cpu_callback", "xla_ffi_
 def describe_callbacks(module: Module, context: Context) -> None:
     """Notes each callback's signature in its config, before `expand` takes complex numbers apart."""
     for computation in module.computations():
-        for inst in computation.instructions:
+        for inst in computation.census.callers:
             if isinstance(inst.op, ops.CustomCall) and inst.op.target in CALLBACK_TARGETS:
                 config = {
                     "index": _index(inst),

@@ -1,6 +1,7 @@
 """Common subexpression and dead code elimination."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from hlocc.ir import Computation, Instruction, Module, ops
@@ -17,10 +18,11 @@ def cse(module: Module) -> None:
     """Keeps one of each set of instructions with equal op, operands and attributes."""
     twins: dict[Any, Computation] = {}
     earlier_twin: dict[Computation, Computation] = {}
+    with_twin = cache(lambda op: replace(op, to_apply=earlier_twin[op.to_apply]))
     for computation in module.computations():
-        for inst in computation.instructions:
-            if inst.may_call and isinstance(inst.op, ops.Combining) and inst.op.to_apply in earlier_twin:
-                inst.op = replace(inst.op, to_apply=earlier_twin[inst.op.to_apply])
+        for inst in computation.census.callers:
+            if isinstance(op := inst.op, ops.Combining) and op.to_apply in earlier_twin:
+                inst.op = with_twin(op)
         _merge_equal(computation)
         is_scalar = not any(parameter.dims for parameter in computation.parameters)
         if (
@@ -38,11 +40,11 @@ def _merge_equal(computation: Computation) -> None:
     is_unaffected = merged.keys().isdisjoint
     for inst in computation.instructions:
         if not is_unaffected(inst.operands):
-            inst.operands = tuple([merged.get(x, x) for x in inst.operands])
+            inst.operands = tuple(map(merged.get, inst.operands, inst.operands))
         first = first_alike.setdefault((inst.opcode, inst.operands), inst)
         if first is inst or inst.has_side_effect() or inst.opcode == "barrier":
             continue
-        if inst.op == first.op and inst.shape == first.shape:
+        if (inst.op is first.op or inst.op == first.op) and inst.shape == first.shape:
             merged[inst] = first
         elif (twin := known.setdefault((first, inst.shape, *vars(inst.op).values()), inst)) is not inst:
             merged[inst] = twin
@@ -65,10 +67,19 @@ def dce(module: Module) -> None:
 
 
 def remove_dead(computation: Computation) -> None:
+    if computation.census.live_wiring and computation.census.live_wiring == _wiring(computation):
+        return
     live = {computation.root, *computation.parameters}
     for inst in reversed(computation.instructions):
         if inst in live:
             live.update(inst.operands)
         elif inst.has_side_effect():
             live.update(inst.operands, [inst])
-    computation.instructions = list(filter(live.__contains__, computation.instructions))
+    if not live.issuperset(computation.instructions):
+        computation.instructions = list(filter(live.__contains__, computation.instructions))
+    computation.census.live_wiring = _wiring(computation)
+
+
+def _wiring(computation: Computation) -> object:
+    """All that makes an instruction live. Most passes change none of it, which is quicker to see than what is dead."""
+    return computation.root, [*computation.parameters], [inst.operands for inst in computation.instructions]

@@ -20,7 +20,7 @@ _LIBRARY_TYPES = {"s8", "u8", "s32", "u32", "s64", "u64", "f16", "bf16", "f32", 
 
 
 def lower_collectives(module: Module, context: Context) -> None:
-    if not any(inst.op.is_collective for c in module.computations() for inst in c.instructions):
+    if not module.has(*(opcode for opcode, kind in ops.OPS.items() if kind.is_collective)):
         return
 
     def rule(inst: Instruction) -> Instruction | None:
@@ -157,7 +157,7 @@ def combine_collectives(module: Module, context: Context) -> None:
     Those with as many others before them on their longest path cannot depend on each other.
     """
     for computation in module.computations():
-        if sum(inst.opcode == "all-reduce" for inst in computation.instructions) > 1:
+        if sum(inst.opcode == "all-reduce" for inst in computation.census.callers) > 1:
             parts = {
                 x: part for bucket in _buckets(computation) for x, part in zip(bucket, _combined(bucket))
             }

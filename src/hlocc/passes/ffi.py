@@ -22,7 +22,7 @@ def describe_ffi_calls(module: Module) -> None:
 
     That must come before `expand` takes complex numbers apart.
     """
-    if any(_is_ffi_call(inst) for each in module.computations() for inst in each.instructions):
+    if any(_is_ffi_call(inst) for each in module.computations() for inst in each.census.callers):
         rewrite_module(module, lambda inst: _described(inst) if _is_ffi_call(inst) else None)
 
 

@@ -70,6 +70,8 @@ class _Folder:
         opcode = inst.opcode
         if opcode == "constant":
             return self._constant(inst)
+        if inst.operands and inst.operands[0] not in self.known and inst.operands[0].opcode != "broadcast":
+            return None  # as nearly all are, it is neither known nor made of splats
         is_fusible = inst.op.is_elementwise or inst.op.is_movement or opcode in ("iota", "bitcast-convert")
         if not (is_fusible or opcode in _OWN_KERNEL):
             return None

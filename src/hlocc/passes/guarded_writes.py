@@ -22,7 +22,7 @@ _MAX_WRITTEN_SHARE = 0.25
 
 def narrow_guards(module: Module) -> None:
     for computation in module.computations():
-        if any(inst.opcode in WRITES for inst in computation.instructions):
+        if computation.has(*WRITES):
             _narrow_in(computation, module)
 
 

@@ -63,6 +63,7 @@ class _Inliner:
         self.keeps_barriers = keeps_barriers
         self.scalars = scalars
         self.call_site: Location | None = None  # for instructions that have no location of their own
+        self._calling: dict[ops.Op, ops.Op] = {}  # each op with flat callees, which equal layers then share
 
     def add(self, inst: Instruction) -> Instruction:
         self.made.append(inst)
@@ -72,7 +73,7 @@ class _Inliner:
         values: dict[Instruction, Tree] = dict(zip(callee.parameters, arguments))
         for inst in callee.instructions:
             if inst.opcode != "parameter":
-                values[inst] = self._copy(inst, [values[operand] for operand in inst.operands])
+                values[inst] = self._copy(inst, [*map(values.__getitem__, inst.operands)])
         return values[callee.root]
 
     def _copy(self, inst: Instruction, operands: list[Tree]) -> Tree:
@@ -100,8 +101,9 @@ class _Inliner:
                     return self._variadic(inst, *self._switch(op, operands))
         if isinstance(op, ops.InternalOp):
             return self._inlined(inst, build.decomposition(inst), operands)
-        op = op.map_called(self._scalar) if op.callee_fields else op
-        if inst.shape.is_tuple:
+        if inst.may_call:
+            op = self._calling.get(op) or self._calling.setdefault(op, op.map_called(self._scalar))
+        if inst.dtype is dtypes.TUPLE:
             return self._variadic(inst, op, operands)
         return self._add_as(inst, op, inst.shape, _leaves(operands) if op.takes_tuples else operands)
 
@@ -109,7 +111,8 @@ class _Inliner:
         self, inst: Instruction, op: ops.Op, shape: Shape, operands: list[Instruction]
     ) -> Instruction:
         location = self._location(inst) if self.call_site else inst.location
-        return self.add(Instruction(op, shape, operands, inst.name, location))
+        self.made.append(copy := Instruction(op, shape, operands, inst.name, location))
+        return copy
 
     def _location(self, inst: Instruction) -> Location | None:
         return inst.location.called_from(self.call_site) if inst.location else self.call_site
@@ -134,7 +137,7 @@ class _Inliner:
             _flatten(callee, self.scalars, packed=True, call_site=self.call_site)
             for callee in (op.condition, op.body)
         )
-        condition.root = condition.instructions.pop().operands[0]
+        condition.root, condition.instructions = condition.root.operands[0], condition.instructions[:-1]
         trip_count = op.trip_count if isinstance(op, ops.Loop) else None
         return ops.Loop(condition, body, trip_count, has_side_effect=_has_side_effect([condition, body]))
 

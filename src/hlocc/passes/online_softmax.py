@@ -25,7 +25,7 @@ def merge_softmax_reductions(module: Module, context: Context) -> None:
 def _merge_in(computation: Computation) -> None:
     replacements: dict[Instruction, Instruction] = {}
     sums: dict[Instruction, Instruction] = {}  # of `exp(x - m)`, for each maximum
-    for total in computation.instructions:
+    for total in computation.census.callers:
         if (found := _match(total)) is None:
             continue
         maximum, shift = found

@@ -10,9 +10,9 @@ places is therefore rounded in both, though each copy may have one reader.
 
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import cache
 
 from hlocc.ir import Computation, Instruction, Module, dtypes, ops
-from hlocc.ir.graph import users_of
 from hlocc.ir.match import splat_value
 
 # Where one kernel knows which operand an element comes from, another may not, so no FMA reaches through these.
@@ -35,14 +35,20 @@ def mark_rounded_values(module: Module) -> None:
 
 def mark_rounded_in(computation: Computation) -> None:
     mark_rounded(_shared_values(computation))
-    for inst in computation.instructions:
+    for inst in computation.census.callers:
         if isinstance(inst.op, ops.Loop) and inst.op.trip_count is None:
             mark_rounded(_copies_of_condition(inst.op.condition, inst.op.body))
 
 
 def mark_rounded(values: Iterable[Instruction]) -> None:
     for inst in filter(_may_be_unrounded, values):
-        inst.op = replace(inst.op_as(ops.Elementwise), rounded=True)
+        if not is_marked_rounded(inst):
+            inst.op = _marked(inst.op)
+
+
+@cache
+def _marked(op: ops.Elementwise) -> ops.Elementwise:
+    return replace(op, rounded=True)
 
 
 def _copies_of_condition(condition: Computation, body: Computation) -> list[Instruction]:
@@ -69,19 +75,21 @@ def _may_be_unrounded(inst: Instruction) -> bool:
 
 def _shared_values(computation: Computation) -> set[Instruction]:
     """Returns the values whose number reaches several readers, directly or through ops that pass it on."""
-    users = users_of(computation)
+    last_reader: dict[Instruction, Instruction] = {}
     shared: set[Instruction] = set()
-    for inst in reversed(computation.instructions):
-        if len(users[inst]) > 1 or any(_needs_rounded(user, inst, shared) for user in users[inst]):
-            shared.add(inst)
+    for user in reversed(computation.instructions):
+        for x in user.operands:
+            if last_reader.setdefault(x, user) is not user:
+                shared.add(x)
+        if (
+            user.opcode in _PIECEWISE
+            or user.opcode == "barrier"
+            or (user.opcode in _PASSING_ON and user in shared)
+        ):
+            shared.update(user.operands)
+        elif user.opcode == "subtract":
+            # The other operand may be the maximum of a twin of `x`, as under `jax.checkpoint`.
+            for x, other in (user.operands, user.operands[::-1]):
+                if other is not x and other.opcode == "broadcast" and splat_value(other) is None:
+                    shared.add(x)
     return shared
-
-
-def _needs_rounded(user: Instruction, value: Instruction, shared: set[Instruction]) -> bool:
-    if user.opcode in _PIECEWISE or user.opcode == "barrier":
-        return True
-    if user.opcode == "subtract":
-        # The other operand may be the maximum of a twin of `value`, as under `jax.checkpoint`.
-        others = (x for x in user.operands if x is not value)
-        return any(x.opcode == "broadcast" and splat_value(x) is None for x in others)
-    return user.opcode in _PASSING_ON and user in shared

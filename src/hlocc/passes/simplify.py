@@ -5,11 +5,12 @@ For example, `rsqrt(broadcast(reshape(reshape(v))))` becomes `broadcast(rsqrt(re
 
 from collections.abc import Callable
 from itertools import accumulate
+from math import prod
 
 import numpy as np
 
 from hlocc.ir import DType, Instruction, Module, Shape, build, ops
-from hlocc.ir.match import combiner_opcode, identity_of, splat_value
+from hlocc.ir.match import SPLAT_VIEWS, combiner_opcode, identity_of, splat_value
 from hlocc.ir.ops import ELEMENTWISE
 from hlocc.ir.rewrite import Rule, rewrite, rewrite_module
 from hlocc.ir.shape import inverse
@@ -17,6 +18,7 @@ from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.dense_scatter import while_copying, without_scatter
 from hlocc.passes.upsampling import gather_as_broadcast, scatter_as_reduction
 
+_SPLATS = {*SPLAT_VIEWS, "constant"}
 _RULES: dict[str, list[Rule]] = {
     "get-tuple-element": [through_tuple],
     "gather": [gather_as_broadcast],
@@ -35,6 +37,8 @@ def _rule(*opcodes: str) -> Callable[[Rule], Rule]:
 
 def simplify(module: Module) -> None:
     rewrite_module(module, _first_match)
+    if not module.entry.has("scatter"):
+        return
     kept = {p for number, p in enumerate(module.entry.parameters) if number not in module.donations}
     into_kept = {x for x in module.entry.instructions if x.opcode == "scatter" and x.operands[0] in kept}
     if into_kept:
@@ -68,8 +72,10 @@ def _reshape(inst: Instruction) -> Instruction | None:
         return x
     if x.opcode == "reshape":
         return build.reshape(x.operands[0], inst.dims)
+    if not isinstance(x.op, ops.Broadcast):
+        return None
     before, after = ([axis for axis, size in enumerate(v.dims) if size != 1] for v in (x, inst))
-    if isinstance(x.op, ops.Broadcast) and [x.dims[a] for a in before] == [inst.dims[a] for a in after]:
+    if [x.dims[a] for a in before] == [inst.dims[a] for a in after]:
         moved = dict(zip(before, after))
         if all(axis in moved for axis in x.op.dimensions):
             return build.broadcast(x.operands[0], inst.dims, [moved[axis] for axis in x.op.dimensions])
@@ -87,9 +93,9 @@ def _broadcast(inst: Instruction) -> Instruction | None:
         return build.broadcast(
             build.reshape(x, [x.dims[a] for a in kept]), inst.dims, [axes[a] for a in kept]
         )
-    if list(axes) != sorted(axes):
+    if len(axes) > 1 and list(axes) != sorted(axes):
         return build.broadcast(build.transpose(x, inverse(axes)), inst.dims, sorted(axes))
-    return build.reshape(x, inst.dims) if x.shape.size == inst.shape.size else None
+    return build.reshape(x, inst.dims) if prod(x.dims) == prod(inst.dims) else None
 
 
 @_rule("transpose")
@@ -183,7 +189,7 @@ def _is_plain(dtype: DType) -> bool:
 @_rule("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 def _identity_element(inst: Instruction) -> Instruction | None:
     for x, other in (inst.operands, inst.operands[::-1]):
-        value = splat_value(other)
+        value = splat_value(other) if other.opcode in _SPLATS else None
         if value is not None and _is_plain(inst.dtype) and value == identity_of(inst.opcode, inst.dtype):
             keeps_negative_zero = inst.opcode != "add" or not inst.dtype.is_float or np.signbit(value)
             return x if keeps_negative_zero else None

@@ -4,6 +4,7 @@ sum(x[1000000])  becomes  sum(sum(reshape(x, [125, 8000]), axis 1))
 """
 
 from collections import defaultdict
+from functools import lru_cache
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -41,7 +42,11 @@ class _Extents(NamedTuple):
 
     @staticmethod
     def of(inst: Instruction) -> "_Extents":
-        dims, axes = inst.operands[0].dims, inst.op_as(ops.Reduce).dimensions
+        return _Extents._over(inst.operands[0].dims, inst.op_as(ops.Reduce).dimensions)
+
+    @staticmethod
+    @lru_cache(maxsize=1 << 10)
+    def _over(dims: tuple[int, ...], axes: ops.Axes) -> "_Extents":
         length = prod(dims[axis] for axis in axes)
         last = max((axis for axis in axes if dims[axis] > 1), default=0)
         first = max((axis + 1 for axis in range(last) if axis not in axes and dims[axis] > 1), default=0)
@@ -50,7 +55,7 @@ class _Extents(NamedTuple):
 
 
 def split_reductions(module: Module, context: Context) -> None:
-    instructions = [inst for computation in module.computations() for inst in computation.instructions]
+    instructions = [inst for computation in module.computations() for inst in computation.census.callers]
     scatters = [inst for inst in instructions if inst.opcode == "scatter"]
     if context.target.is_gpu and (contended := {x for x in scatters if into_copies(x)}):
         rewrite_module(module, lambda inst: into_copies(inst) if inst in contended else None)
@@ -58,7 +63,8 @@ def split_reductions(module: Module, context: Context) -> None:
         rewrite_module(module, lambda inst: _axis_by_axis(inst) if inst in windows else None)
     for computation in module.computations():
         _merge_column_sums(computation)
-    normalizing = (inst for each in module.computations() for inst in normalizing_reductions(each))
+    with_strips = module.computations() if context.target.is_gpu else []
+    normalizing = (inst for each in with_strips for inst in normalizing_reductions(each))
     norms = {strips for inst in normalizing if (strips := as_strips(inst, context.target))}
 
     def may_split(inst: Instruction) -> bool:
@@ -82,7 +88,9 @@ def split_reductions(module: Module, context: Context) -> None:
         if own.minor <= MAX_INTERLEAVED and _MIN_RUN <= own.run < own.length:
             return _in_two(inst, own, own.length // own.run)  # each part is then contiguous
         wanted = _wanted_parts(own, inst in twinned, context.target)
-        return _in_two(inst, own, _nearest_parts(inst, own, wanted, context.target)) if wanted >= 4 else None
+        if wanted < 4:
+            return None
+        return _in_two(inst, own, _nearest_parts(own, _reduced_sizes(inst), wanted, context.target.is_gpu))
 
     rewrite_module(module, split)
 
@@ -92,12 +100,12 @@ def _is_reduction(inst: Instruction) -> bool:
 
 
 def _reductions(module: Module) -> list[Instruction]:
-    return [inst for c in module.computations() for inst in c.instructions if _is_reduction(inst)]
+    return [inst for c in module.computations() for inst in c.census.callers if _is_reduction(inst)]
 
 
 def _merge_column_sums(computation: Computation) -> None:
     """Joins a sum over leading axes with the sum down the columns that alone reads it, as `vmap` leaves them."""
-    pairs = {x: inner for x in computation.instructions if (inner := _leading_sum_before(x))}
+    pairs = {x: inner for x in computation.census.callers if (inner := _leading_sum_before(x))}
     users = users_of(computation) if pairs else {}
     merged = {}
     for outer, inner in pairs.items():
@@ -144,9 +152,10 @@ def _with_row_twins(module: Module, extents: dict[Instruction, _Extents]) -> set
     neighbours: dict[Instruction, list[Instruction]] = defaultdict(list)
     for inst in (inst for each in module.computations() for inst in each.instructions):
         if inst.op.is_elementwise or inst.opcode in ("reshape", "transpose"):
-            for x in (x for x in inst.operands if x.opcode != "broadcast"):
-                neighbours[inst].append(x)
-                neighbours[x].append(inst)
+            for x in inst.operands:
+                if x.opcode != "broadcast":
+                    neighbours[inst].append(x)
+                    neighbours[x].append(inst)
     reached = {(inst.operands[0], shape) for inst, shape in rows.items()}
     pending = list(reached)
     while pending:
@@ -201,7 +210,8 @@ def _axis_by_axis(inst: Instruction) -> Instruction | None:
     return build.convert(x, inst.dtype)
 
 
-def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target) -> int:
+@lru_cache(maxsize=1 << 10)
+def _nearest_parts(own: _Extents, reduced_sizes: tuple[int, ...], wanted: int, is_gpu: bool) -> int:
     """Returns a number of parts near `wanted`.
 
     Parts that need no padding can share a kernel with the reduction's producers.
@@ -209,24 +219,24 @@ def _nearest_parts(inst: Instruction, own: _Extents, wanted: int, target: Target
     exact = [parts for parts in range(wanted, wanted // 3, -1) if own.length % parts == 0]
     if own.minor > MAX_INTERLEAVED:
         return next(iter(exact), wanted)
-    leading = list(accumulate(_reduced_sizes(inst), mul))
+    leading = list(accumulate(reduced_sizes, mul))
     more = range(wanted + 1, min(8 * wanted, own.length // _MIN_RUN))
     exact += [parts for parts in more if own.length % parts == 0]
     exact += [parts for parts in leading if wanted < parts <= own.length // _MIN_RUN]
     # Whole lines of the operand keep its indices simple, which the CPU needs; a GPU needs aligned vectors.
     lines = [parts for parts in exact if all(parts % count == 0 or count % parts == 0 for count in leading)]
     aligned = [parts for parts in exact if own.length // parts % 8 == 0]
-    return next(iter(aligned + lines if target.is_gpu else lines + aligned), wanted)
+    return next(iter(aligned + lines if is_gpu else lines + aligned), wanted)
 
 
-def _reduced_sizes(inst: Instruction) -> list[int]:
+def _reduced_sizes(inst: Instruction) -> tuple[int, ...]:
     """Returns the reduced sizes: for an array that was flattened first, as by `vdot`, those from before."""
     x = inst.operands[0]
     if x.shape.rank > 1:
-        return [x.dims[axis] for axis in sorted(inst.op_as(ops.Reduce).dimensions)]
+        return tuple(x.dims[axis] for axis in sorted(inst.op_as(ops.Reduce).dimensions))
     while x.shape.rank == 1 and (x.op.is_elementwise or x.opcode == "reshape"):
         x = x.operands[-1]
-    return list(x.dims)
+    return x.dims
 
 
 def _wanted_parts(own: _Extents, has_row_twin: bool, target: Target) -> int:

@@ -4,6 +4,7 @@ A strip is all the rows of a few neighbouring columns. A block that has one to i
 the result at once. So a group norm of [N, H, W, C], which is N batches of H * W rows, reads its input once.
 """
 
+from functools import lru_cache
 from itertools import groupby
 from math import gcd, prod
 from typing import NamedTuple
@@ -46,7 +47,11 @@ def as_strips(inst: Instruction, target: Target) -> Strips | None:
 def strip_form(inst: Instruction) -> Strips | None:
     if not isinstance(inst.op, ops.Reduce):
         return None
-    dims, reduced = inst.operands[0].dims, inst.op.dimensions
+    return _strip_form(inst.operands[0].dims, inst.op.dimensions)
+
+
+@lru_cache(maxsize=1 << 10)
+def _strip_form(dims: tuple[int, ...], reduced: ops.Axes) -> Strips | None:
     axes = [axis for axis, size in enumerate(dims) if size != 1]
     sizes = [prod(dims[axis] for axis in alike) for _, alike in groupby(axes, reduced.__contains__)]
     if axes and axes[0] in reduced:
@@ -61,12 +66,13 @@ def normalizing_reductions(computation: Computation) -> set[Instruction]:
     """Returns the reductions whose results are spread over all their elements again."""
     widest: dict[Instruction, int] = {}  # the size of the largest broadcast that a value reaches
     found = set()
-    for inst in reversed(computation.instructions):
+    for inst in reversed(computation.instructions) if computation.has("reduce") else ():
         size = widest.get(inst, 0)
         if inst.opcode == "broadcast":
             widest[inst.operands[0]] = max(widest.get(inst.operands[0], 0), size, inst.shape.size)
         elif size and (inst.op.is_elementwise or inst.opcode in ("reshape", "get-tuple-element")):
-            widest.update({x: max(widest.get(x, 0), size) for x in inst.operands})
+            for x in inst.operands:
+                widest[x] = max(widest.get(x, 0), size)
         elif inst.opcode == "reduce" and size == inst.operands[0].shape.size:
             found.add(inst)
     return found

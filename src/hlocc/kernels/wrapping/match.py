@@ -16,7 +16,7 @@ _INLINED_MOVES = {"reshape", "broadcast", "slice", "dynamic-slice", "iota", "bit
 
 def wrap_kernels(module: Module, context: Context) -> None:
     wrappable = all_families().wrappable
-    if found := [c for c in module.computations() if any(x.opcode in wrappable for x in c.instructions)]:
+    if found := [c for c in module.computations() if c.has(*wrappable)]:
         mark_rounded_values(module)
         for computation in found:
             matcher = _Matcher(computation)

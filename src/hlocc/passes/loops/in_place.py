@@ -30,7 +30,7 @@ from hlocc.passes.loops.write_back import (
 
 
 def update_stacks_in_place(module: Module) -> None:
-    if not any(inst.opcode in WRITES for each in module.computations() for inst in each.instructions):
+    if not module.has(*WRITES):
         return
     for computation in module.computations():
         update_unrolled_layers(computation)

@@ -130,7 +130,7 @@ def rewrite_loops(
 
     The rule is also given the numbers of the results that are used. The others may be anything of the right shape.
     """
-    if not any(map(is_pure_loop, computation.instructions)):
+    if not any(map(is_pure_loop, computation.census.callers)):
         return
     users = users_of(computation)
 

@@ -26,7 +26,7 @@ def optimize_loops(module: Module, context: Context) -> None:
 
 
 def unroll_loops(module: Module, context: Context) -> None:
-    with_loops = [c for c in module.computations() if any(map(is_pure_loop, c.instructions))]
+    with_loops = [c for c in module.computations() if any(map(is_pure_loop, c.census.callers))]
     if with_loops and context.enables("loops"):
         for computation in with_loops:
             rewrite_loops(computation, _unrolled)

@@ -33,7 +33,7 @@ class Read(NamedTuple):
 
 def sink_invariants(module: Module) -> None:
     for computation in module.computations():
-        if any(map(is_pure_loop, computation.instructions)) and (sunk := _choose(computation)):
+        if any(map(is_pure_loop, computation.census.callers)) and (sunk := _choose(computation)):
             mark_rounded(sunk)
             rewrite_loops(computation, partial(_sink, sunk))
 

@@ -31,7 +31,7 @@ def fuse_attention(module: Module, context: Context) -> None:
     if not (candidates := _with_exponentiated_dots(module)):
         return
     for computation in candidates:
-        if split_sinks(computation, _exponentiated(computation)):
+        if computation.has("concatenate") and split_sinks(computation, _exponentiated(computation)):
             dce(module)
         if split_shared_sums(computation, _exponentiated_dots(computation)):
             dce(module)
@@ -42,7 +42,7 @@ def fuse_attention(module: Module, context: Context) -> None:
 
 
 def _with_exponentiated_dots(module: Module) -> list[Computation]:
-    return [computation for computation in module.computations() if _exponentiated_dots(computation)]
+    return [each for each in module.computations() if each.has("exponential") and _exponentiated_dots(each)]
 
 
 def fusible_scores(computation: Computation, among: Collection[Instruction]) -> list[Instruction]:
@@ -80,7 +80,8 @@ def _matches(computation: Computation, module: Module) -> list[Match]:
     # For each softmax, its first dot and the reason.
     failures: dict[Instruction, tuple[Instruction, str]] = {}
     # Of several dots that are added up before one softmax, the first that can be gives the scores. Others are biases.
-    for dot in sorted(_exponentiated_dots(computation), key=lambda dot: not _is_batched(dot)):
+    dots = [inst for inst in computation.instructions if inst.opcode == "dot" and inst in exponentiated]
+    for dot in sorted(dots, key=lambda dot: not _is_batched(dot)):
         region = Region(dot, users)
         shifted = shifted_exponential(region)
         marks = [shifted] if shifted else region.maxima or region.reductions
@@ -149,6 +150,7 @@ def _replace(computation: Computation, replacements: dict[Instruction, Instructi
             inst.name, inst.location = inst.name or old.name, inst.location or old.location
     everything = post_order([*computation.instructions, *replacements.values()])
     for inst in everything:
-        inst.operands = tuple(replacements.get(x, x) for x in inst.operands)
+        if not replacements.keys().isdisjoint(inst.operands):
+            inst.operands = tuple(replacements.get(x, x) for x in inst.operands)
     computation.root = replacements.get(computation.root, computation.root)
     computation.instructions = post_order(replacements.get(x, x) for x in computation.instructions)

@@ -37,10 +37,10 @@ class _Sinker:
                 return _with_masks_inside(inst, numbers) if numbers else None
             return through_tuple(inst)
 
-        if any(inst.opcode in ("loop", "barrier") for inst in computation.instructions):
+        if computation.has("loop", "barrier"):
             wanted = self._ingredients(computation)
             rewrite(computation, rule)
-        for inst in computation.instructions:
+        for inst in computation.census.callers:
             for callee in inst.called() if inst.opcode in ("loop", "switch") else ():
                 self.sink_in(callee)
 

@@ -96,15 +96,15 @@ def _span_of(x: Instruction, axis: int, span: tuple[int, int], depth: int) -> In
 
 def split_shared_sums(computation: Computation, dots: Sequence[Instruction]) -> bool:
     """Sums each attention's gradient of a shared bias by itself. Tells whether there was such a sum."""
-    users = users_of(computation)
     sizes = {dot.shape.size for dot in dots}
     sums = [
         x
-        for x in computation.instructions
+        for x in computation.census.callers
         if reduction_kind(x) == "sum" and x.operands[0].shape.size in sizes
     ]
     if not any(x.operands[0].opcode == "add" for x in sums):
         return False
+    users = users_of(computation)
     # For each matrix, the maxima of those that it comes from.
     softmaxes: dict[Instruction, set[Instruction]] = {}
     for region in (Region(dot, users) for dot in dots):

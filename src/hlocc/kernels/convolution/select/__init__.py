@@ -21,7 +21,7 @@ from hlocc.passes.context import Context
 
 
 def select_convolutions(module: Module, context: Context) -> None:
-    if not any(inst.opcode == "convolution" for each in module.computations() for inst in each.instructions):
+    if not module.has("convolution"):
         return
     library = Library(context)
     rewrite_module(

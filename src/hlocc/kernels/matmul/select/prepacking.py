@@ -64,7 +64,7 @@ def _with_packed_weights(loop: Instruction, target: Target) -> Instruction | Non
     if not added:
         return None
     for callee in loop.called():
-        callee.instructions[:0] = callee.parameters[-len(added) :]
+        callee.instructions = callee.parameters[-len(added) :] + callee.instructions
     replacements[body.root] = build.pack([*body.results, *body.parameters[-len(added) :]])
     rewrite(body, replacements.get)
     longer = build.make(loop.op, *loop.operands, *added)
