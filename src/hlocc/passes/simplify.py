@@ -16,12 +16,14 @@ from hlocc.ir.rewrite import Rule, rewrite, rewrite_module
 from hlocc.ir.shape import inverse
 from hlocc.passes.cleanup import through_tuple
 from hlocc.passes.dense_scatter import while_copying, without_scatter
+from hlocc.passes.one_hot import sum_of_one_hot
 from hlocc.passes.upsampling import gather_as_broadcast, scatter_as_reduction
 
 _SPLATS = {*SPLAT_VIEWS, "constant"}
 _RULES: dict[str, list[Rule]] = {
     "get-tuple-element": [through_tuple],
     "gather": [gather_as_broadcast],
+    "reduce": [sum_of_one_hot],
     "scatter": [without_scatter, scatter_as_reduction],
 }
 
