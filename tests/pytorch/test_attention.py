@@ -66,6 +66,29 @@ def test_each_variant_is_fused_in_both_directions(variant, device, modules):
     assert attention_ops(modules) == FUSED
 
 
+@pytest.mark.parametrize(
+    ("spelling", "is_grouped"),
+    [
+        ("interleaved", True),
+        pytest.param("dynamic", True, marks=pytest.mark.slow),
+        pytest.param("tiled", False, marks=pytest.mark.slow),
+        pytest.param("read again", False, marks=pytest.mark.slow),
+    ],
+)
+def test_repeated_keys_are_saved_once(spelling, is_grouped, device, modules):
+    def attention(q, *shared):
+        k, v = (x.repeat(1, 2, 1, 1) if spelling == "tiled" else x.repeat_interleave(2, 1) for x in shared)
+        return F.scaled_dot_product_attention(
+            q, k, v, is_causal=True
+        ), k.sin() if spelling == "read again" else None
+
+    q, k, v = inputs(device, (2, 6), (2, 3))
+    assert_matches_eager(attention, q, k, v, dynamic=spelling == "dynamic")
+    sizes = [parameter.shape.size for parameter in forward_first(modules)[1].entry.parameters]
+    assert attention_ops(modules) == FUSED
+    assert not is_grouped or 2 * k.numel() not in sizes
+
+
 def test_the_gradient_of_a_bias(device, modules):
     bias = torch.randn(4, ROWS, KEYS, device=device, requires_grad=True)
     assert_matches_eager(F.scaled_dot_product_attention, *inputs(device), bias)

@@ -2,7 +2,7 @@
 
 backend          `torch.compile`'s entry point
 tracing          AOTAutograd, with `partition`, `caching` and `decompositions`
-                 (`attention_ops` and `layers` hold the larger ones)
+                 (`attention_ops` and `layers` hold the larger ones, and `grouped_heads` is a rewrite)
 graph            an FX graph as plain data, and its specialization for given sizes
 pieces           splits a graph into modules and eager ops, through the table in `lowerings`
 execution        runs those in order, and `launch` runs one module on its `arguments`
