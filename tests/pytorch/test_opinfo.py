@@ -31,8 +31,8 @@ OPS = {op.full_name: op for op in op_db}
 ARBITRARY = re.compile(
     r"empty|rand|normal|uniform|bernoulli|dropout|cauchy|exponential|geometric|multinomial|rrelu|resize|lowrank"
 )
-# The order of equal elements is unspecified, so their positions are not compared.
-VALUES_ONLY = {"topk", "kthvalue"}
+# The order of equal elements is unspecified, so their positions are not compared, and their gradients only in sum.
+VALUES_ONLY = {"topk", "kthvalue", "msort", "median", "nanmedian"}
 MULTI_HEAD_DROPOUT = 9  # its place among the arguments
 IN_CI = """
     add div.floor_rounding remainder pow clamp lt where sum var argmax max.reduction_with_dim cumsum sort topk gather
@@ -104,6 +104,8 @@ def check_sample(op, sample, gradients):
             raise NotTraced from error
         raise
     assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in expected]
+    if op.name in VALUES_ONLY and gradients:
+        actual[-1], expected[-1] = (summed_over_ties(x[-1], sample.input) for x in (actual, expected))
     for number, (ours, theirs) in enumerate(zip([] if is_arbitrary else actual, expected)):
         try:
             assert_close(ours, theirs)
@@ -116,6 +118,11 @@ def check_sample(op, sample, gradients):
             if not (ours - exact).nan_to_num().norm() <= 2 * (theirs - exact).nan_to_num().norm() < torch.inf:
                 raise
             torch.testing.assert_close(ours.isfinite(), theirs.isfinite())
+
+
+def summed_over_ties(gradient, x):
+    distinct, places = x.detach().flatten().double().unique(return_inverse=True)
+    return torch.zeros_like(distinct).index_add(0, places, gradient.flatten().double())
 
 
 def assert_close(ours, theirs):

@@ -6,6 +6,7 @@ pass and recompute the rest.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
@@ -158,6 +159,17 @@ def _soft_margin_backward(upstream: Tensor, x: Tensor, target: Tensor, reduction
     """PyTorch's subtracts one from a sigmoid, which leaves no digits of a small gradient."""
     gradient = -target * upstream * (-target * x).sigmoid()
     return gradient / x.numel() if reduction == _MEAN else gradient
+
+
+@_decomposes(aten._trilinear.default)
+def _trilinear(*args: Any) -> Tensor:
+    """`nn.Bilinear` and its gradients. Each of three operands lists the axes that it lacks, and the result its own."""
+    operands, lacking, summed = args[:3], args[3:6], args[6]
+    rank = operands[0].dim() + len(lacking[0])
+    *axes, kept = (
+        [a for a in range(rank) if a not in {n % rank for n in gone}] for gone in (*lacking, summed)
+    )
+    return torch.einsum(*itertools.chain(*zip(operands, axes)), kept).contiguous()
 
 
 @_decomposes(aten._cdist_forward.default)

@@ -71,7 +71,9 @@ def encoder_layer(
 
     def feed_forward(y: Tensor) -> Tensor:
         hidden = F.linear(y, up_weight, up_bias)
-        return F.linear(F.gelu(hidden) if uses_gelu else hidden.relu(), down_weight, down_bias)
+        approximate = "tanh" if y.is_cuda else "none"  # eager mode has the BLAS library's GELU there
+        hidden = F.gelu(hidden, approximate=approximate) if uses_gelu else hidden.relu()
+        return F.linear(hidden, down_weight, down_bias)
 
     for block, gain, shift in (attend, first_gain, first_shift), (feed_forward, second_gain, second_shift):
         if norm_first:

@@ -12,6 +12,7 @@ from hlocc.pytorch.lowerings import (  # noqa: F401
     products,
     random,
     reductions,
+    resampling,
     triton_kernels,
 )
 from hlocc.pytorch.lowerings.table import LOWERINGS, VIEWS, Call, Check, Effects, cast

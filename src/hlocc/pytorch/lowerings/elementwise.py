@@ -131,6 +131,14 @@ def sign(x: Array) -> Array:
     return x if x.dtype is dtypes.PRED else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
+@lowers("angle")
+def angle(call: Call, x: Array) -> Array:
+    if x.dtype.is_complex:
+        return array.atan2(x.imag, x.real)
+    x = _promoted(x, call.out.dtype)
+    return where(is_nan(x), x, (x < 0).astype(x.dtype) * math.pi)
+
+
 @lowers("signbit")
 def signbit(call: Call, x: Array) -> Array:
     return (x.view(dtypes.signed(x.dtype.bits)) if x.dtype.is_float else x) < 0

@@ -1,4 +1,4 @@
-"""Matrix products and Fourier transforms."""
+"""Matrix products, triangular solves and Fourier transforms."""
 
 from collections.abc import Sequence
 from math import prod
@@ -71,6 +71,14 @@ def grouped_mm(
         return make(op, lhs, rhs, sizes, shape=Shape(call.out.dtype))
 
     return ragged(y.mT, x.mT).mT if x.rank == 3 else ragged(x, y)
+
+
+@lowers("linalg_solve_triangular")
+def solve_triangular(
+    call: Call, a: Array, b: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
+    a, b = (widened(x).broadcast([*call.out.dims[:-2], *x.dims[-2:]]) for x in (a, b))
+    return make(ops.TriangularSolve(left, not upper, unitriangular), a, b)
 
 
 def _transformed(x: Array, kind: Any, axis: int, length: int) -> Array:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlocc.errors import UnsupportedError
-from hlocc.ir import DType, array, dtypes
-from hlocc.ir.array import Array, iota, where
+from hlocc.ir import DType, array, build, dtypes, ops
+from hlocc.ir.array import Array, iota, make, where
 from hlocc.kernels.random.generators import threefry
-from hlocc.pytorch.lowerings.reductions import sorting_order
+from hlocc.pytorch.lowerings.reductions import searchsorted, sorting_order, topk
 from hlocc.pytorch.lowerings.table import Call, Operand, cast, lowers, widened, working_type
 
 
@@ -28,11 +28,12 @@ def _bits(call: Call, dims: Sequence[int]) -> Array:
     return low.astype(dtypes.U64) | high.astype(dtypes.U64) << 32
 
 
-def _uniform(call: Call, dtype: DType) -> Array:
+def _uniform(call: Call, dtype: DType, dims: Sequence[int] | None = None) -> Array:
     """In [0, 1), with no more digits than `dtype` has, so that rounding cannot give 1."""
     if not dtype.is_float:
         raise UnsupportedError(f"it draws {dtype}")
-    bits = _bits(call, call.out.dims) if dtype is dtypes.F64 else _words(call, call.out.dims)[0]
+    dims = call.out.dims if dims is None else dims
+    bits = _bits(call, dims) if dtype is dtypes.F64 else _words(call, dims)[0]
     digits = dtype.finfo.nmant + 1
     return (bits >> bits.dtype.bits - digits).astype(working_type(dtype)) * 2.0**-digits
 
@@ -87,6 +88,25 @@ def bernoulli(call: Call, x: Array, chance: Operand | None = None, **_: Any) -> 
     if isinstance(chance, Array):
         call.require((chance >= 0) & (chance <= 1), RuntimeError, "a probability is not between 0 and 1")
     return _uniform(call, dtypes.F32) < cast(chance, dtypes.F32)
+
+
+@lowers("multinomial")
+def multinomial(call: Call, weights: Array, count: int, replacement: bool = False, **_: Any) -> Array:
+    """Without replacement, the winners of a race of exponential waits. With it, a search in the running sums."""
+    is_valid = (weights >= 0) & array.is_finite(weights) & (widened(weights).sum(-1, keepdims=True) > 0)
+    call.require(is_valid, RuntimeError, "a probability is negative or not finite, or all are zero")
+    weights = weights.astype(dtypes.F64)
+    if replacement and count > 1:
+        # A parallel sum need not rise, nor stand still at a weight of zero.
+        sums = where(weights > 0, weights.cumsum(-1), 0)
+        sums = make(
+            ops.Scan(sums.rank - 1, to_apply=build.combiner("maximum", sums.dtype)),
+            sums,
+            array.full((), 0, sums.dtype),
+        )
+        return searchsorted(call, sums, _uniform(call, sums.dtype) * sums[..., -1:], right=True)
+    waits = -array.log1p(-_uniform(call, weights.dtype, weights.dims))
+    return topk(call, where(weights > 0, weights / waits, -1), count)[1]
 
 
 @lowers("native_dropout")

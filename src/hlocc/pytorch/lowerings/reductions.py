@@ -292,6 +292,21 @@ def kthvalue(call: Call, x: Array, k: int, dim: int = -1, keepdim: bool = False)
     return [part.reshape(call.out.dims) for part in (take_along(x, place, axis), place)]
 
 
+@lowers("median nanmedian")
+def median(call: Call, x: Array, dim: int | None = None, keepdim: bool = False) -> list[Array]:
+    """The lower of two middle elements. NaNs sort last, and the first is the median unless they are ignored."""
+    if not x.size:
+        raise UnsupportedError("it has no elements")
+    x, axis = (x.flatten(), 0) if dim is None else (at_least_1d(x), axis_of(x, dim))
+    order = sorting_order(x, axis)
+    numbers = x.eq(x).astype(order.dtype).sum(axis, keepdims=True)
+    rank = array.maximum(numbers - 1, 0) / 2
+    if call.node.packet == "aten.median":
+        rank = where(numbers < x.dims[axis], numbers, rank)
+    place = take_along(order, rank, axis)
+    return [part.reshape(call.out.dims) for part in (take_along(x, place, axis), place)]
+
+
 @lowers("searchsorted")
 def searchsorted(
     call: Call,
