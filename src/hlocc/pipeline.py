@@ -246,6 +246,7 @@ def optimize(
                 f"cannot disable the pass {name!r}; the optional passes are {', '.join(OPTIONAL_PASSES)}"
             )
     result = Module(module.name, module.entry, module.donations, module.replicas, module.partitions)
+    result.expendable = module.expendable
     dumps, text = dumps or Dumps(module.name), partial(print_module, result, locations=True)
     dumps.write("before_optimizations", text)
     pipeline = options.pipeline or PIPELINE

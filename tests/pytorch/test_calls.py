@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from pytorch.comparing import assert_matches_eager, assert_same, compiled, results_and_gradients
 
 from hlocc.errors import UnsupportedError, UsageError
+from hlocc.pytorch import launch
 from hlocc.pytorch.launch import Launcher
 from hlocc.runtime import stages
 from hlocc.runtime.loaded import LoadedProgram
@@ -342,6 +343,19 @@ def test_random_numbers_follow_the_generator(device):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("replacement", [False, True])
+def test_samples_follow_their_weights(replacement, device):
+    weights = torch.tensor([0, 1, 0, 2, 7, 0.0], device=device)
+    draw = compiled(lambda x: torch.multinomial(x, 3, replacement))
+    drawn = draw(weights.repeat(10_000, 1))
+    assert (drawn[:, 0].bincount(minlength=6) / len(drawn)).tolist() == pytest.approx(
+        (weights / 10).tolist(), abs=0.02
+    )
+    assert weights[drawn].all()
+    assert (drawn.sort().values.diff() > 0).all() != replacement
+
+
 def test_activations_are_freed_during_the_backward_pass(device, monkeypatch):
     saved, alive, queue = [], [], stages.StagedProgram.queue
 
@@ -362,6 +376,40 @@ def test_activations_are_freed_during_the_backward_pass(device, monkeypatch):
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     assert alive[-1] < alive[0]
     assert_same(gradients, torch.autograd.grad(model(x).sum(), list(model.parameters())), 1e-3)
+
+
+@pytest.mark.parametrize("holder", [None, "graph", "hook", "numpy"])
+def test_the_gradient_of_logits_overwrites_them_unless_they_are_held(holder, device, monkeypatch):
+    if holder == "numpy" and device != "cpu":
+        pytest.skip("NumPy has no memory on a GPU")
+    held, in_place, take_over = [], [], launch.take_over
+
+    def watching(given, number):
+        before = given[number].data_ptr()
+        in_place.append((after := take_over(given, number)) == before)
+        return after
+
+    def pack(x):
+        if holder == "hook":
+            held.append((x.detach(), x.detach().clone()))
+        if holder == "numpy":
+            held.append((x.detach().numpy().copy(), x.detach().clone()))
+            return lambda kept=held[-1][0]: torch.from_numpy(kept)
+        return lambda: x
+
+    def function(weight):
+        return F.cross_entropy(x @ weight, labels)
+
+    monkeypatch.setattr(launch, "take_over", watching)
+    x, labels = torch.randn(1024, 8, device=device), torch.randint(1024, [1024], device=device)
+    weight = torch.randn(8, 1024, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+        loss = compiled(function)(weight)
+    expected = torch.autograd.grad(function(weight), weight)
+    for is_kept in [True, False] if holder == "graph" else [False]:
+        assert_same(torch.autograd.grad(loss, weight, retain_graph=is_kept), expected)
+    assert in_place == {None: [True], "graph": [False, True]}.get(holder, [False])
+    assert all(torch.equal(torch.as_tensor(now), before) for now, before in held)
 
 
 @pytest.mark.parametrize(

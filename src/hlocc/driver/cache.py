@@ -133,6 +133,7 @@ def _digest(module: Module) -> str:
         repr(
             (
                 sorted(module.donations.items()),
+                sorted(module.expendable),
                 module.replicas,
                 module.partitions,
                 module.tilings,

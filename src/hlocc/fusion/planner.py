@@ -25,7 +25,9 @@ from hlocc.plan.steps import Barrier, Launch, Loop, Plan, Step, Switch, Tensor
 def fuse(module: Module, context: Context, lowerings: Mapping[str, Lowering]) -> Plan:
     """Groups the ops that fuse into kernels, and gives each other op to its entry in `lowerings`."""
     mark_rounded_values(module)
-    return _Planner(module.entry, module.donations, context, lowerings).plan()
+    plan = _Planner(module.entry, module.donations, context, lowerings).plan()
+    plan.expendable = module.expendable
+    return plan
 
 
 class _Planner:

@@ -172,6 +172,8 @@ class Module:
     tilings: Tilings | None = None
     reasons: dict[str, str] = field(default_factory=dict)
     dynamic_axes: DynamicAxes = field(default_factory=DynamicAxes)
+    # The flat parameters that the caller has no more use for, so that temporary values may overwrite them.
+    expendable: frozenset[int] = frozenset()
     # What passes did or could not do, for `hlocc inspect`.
     notes: list[tuple[Location | None, str]] = field(default_factory=list)
 

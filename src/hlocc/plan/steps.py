@@ -152,6 +152,7 @@ class Plan:
     steps: list[Step]
     results: list[Tensor]
     donations: dict[int, int] = field(default_factory=dict)  # a parameter starts in the memory of a result
+    expendable: frozenset[int] = frozenset()  # other parameters that steps may overwrite
 
     @property
     def has_slots(self) -> bool:

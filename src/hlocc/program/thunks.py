@@ -113,6 +113,12 @@ def slices_of(thunk: Thunk) -> tuple[Slice, ...]:
     return (thunk.selector,) if isinstance(thunk, ConditionalThunk) else thunk.arguments
 
 
+def written_by(thunk: Thunk) -> tuple[Slice, ...]:
+    if isinstance(thunk, KernelThunk | LibraryThunk):
+        return thunk.arguments[thunk.first_written :]
+    return (thunk.destination,) if isinstance(thunk, CopyThunk) else ()
+
+
 def describe(origins: tuple[Origin, ...], limit: int = 4) -> str:
     """The last few instructions of a step, which are those that it stores."""
     shown = [str(origin) for origin in dict.fromkeys(reversed(origins))]
@@ -164,4 +170,4 @@ class Program:
     def writes_constants(self) -> bool:
         """Whether a kernel writes to the constants, among which the state of `rng` lies."""
         steps = (thunk for thunk in walk(self.thunks) if isinstance(thunk, KernelThunk))
-        return any(x.allocation == CONSTANTS for step in steps for x in step.arguments[step.first_written :])
+        return any(x.allocation == CONSTANTS for step in steps for x in written_by(step))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection, Sequence
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,24 @@ class Placer:
         copy = block.as_strided(spec.dims, argument.strides, lead)
         tensors.copy_into(copy, tensor)
         return copy, block.data_ptr()
+
+
+def take_over(given: list[Any], number: int) -> int:
+    """The address at which a dense tensor may be overwritten: its own, or a copy's if anything else holds its memory.
+
+    Autograd does under `retain_graph`, and a hook may. Letting go of the tensor shows whether the memory stays in use.
+    """
+    tensor = given[number]
+    address, size, storage = tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage()
+    given[number] = storage
+    del tensor
+    if (
+        torch._C._storage_Use_Count(storage._cdata) == 1 and storage.resizable()
+    ):  # else it is NumPy's, or a file's
+        return int(address)
+    start = address - storage.data_ptr()
+    given[number] = storage[start : start + size].clone()
+    return int(given[number].data_ptr())
 
 
 def _is_unusual(argument: Argument, device: torch.device) -> bool:

@@ -82,7 +82,7 @@ class Specialization:
             expired = {value.slot for value in (*step.reads, *step.writes)} - needed
             needed.update(value.slot for value in step.reads)
             if isinstance(step, Piece):
-                self._steps.append((Launcher(step, settings, expired, graph.activations), expired))
+                self._steps.append((Launcher(step, settings, expired, graph), expired))
             else:
                 self._steps.append((_eager_step(step.node), expired))
         self._steps.reverse()

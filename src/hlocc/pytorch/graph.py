@@ -17,6 +17,8 @@ from hlocc.ir.graph import Location
 Tree = Any  # lists, tuples and dicts around `Value`s and an op's other arguments
 Bindings = Mapping[sympy.Basic, int | float]
 
+EXPENDABLE = "hlocc_expendable"  # the key in the `meta` of an FX placeholder
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -105,6 +107,7 @@ class Graph:
     slots: int
     # Activations that were saved for this backward graph, whose memory is freed once it lets go of them.
     activations: frozenset[int] = frozenset()
+    expendable: frozenset[int] = frozenset()  # those of them whose memory the graph knows by no other name
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
@@ -159,7 +162,10 @@ def from_fx(module: fx.GraphModule, name: str) -> Graph:
             known[node] = map_leaves(new_value, node.meta.get("val"))
             args, kwargs = map_leaves(argument, (node.args, node.kwargs))
             nodes.append(Node(node.name, _by_name(node.target), args, kwargs, known[node], _location(node)))
-    return Graph(name, inputs, constants, nodes, outputs, len(made), frozenset(activations))
+    expendable = frozenset(
+        known[x].slot for x in module.graph.find_nodes(op="placeholder") if x.meta.get(EXPENDABLE)
+    )
+    return Graph(name, inputs, constants, nodes, outputs, len(made), frozenset(activations), expendable)
 
 
 def _by_name(thing: Any) -> Any:

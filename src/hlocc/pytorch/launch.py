@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda, _re
 from hlocc import config, driver
 from hlocc.program.thunks import FIRST_PARAMETER, SCRATCH
 from hlocc.pytorch import tensors
-from hlocc.pytorch.arguments import Placer
+from hlocc.pytorch.arguments import Placer, take_over
+from hlocc.pytorch.graph import Graph
 from hlocc.pytorch.pieces import Piece
 from hlocc.pytorch.settings import Settings
 from hlocc.runtime import devices, discovery
@@ -59,12 +61,10 @@ def _result_layouts(piece: Piece) -> dict[int, tuple[tuple[int, ...], tuple[int,
 class Launcher:
     """Calls a piece with the values in a list of slots, and leaves its results there.
 
-    `expired` are the slots that nothing reads afterwards, and `activations` those whose memory is then freed.
+    `expired` are the slots that nothing in `graph` reads afterwards.
     """
 
-    def __init__(
-        self, piece: Piece, settings: Settings, expired: Collection[int], activations: Collection[int]
-    ) -> None:
+    def __init__(self, piece: Piece, settings: Settings, expired: Collection[int], graph: Graph) -> None:
         self._piece, self._is_gpu = piece, piece.device.type != "cpu"
         self._empty = _empty_strided_cuda if self._is_gpu else _empty_strided_cpu
         self._slots = [argument.value.slot for argument in piece.arguments]
@@ -81,11 +81,17 @@ class Launcher:
         self._releasable = [
             number
             for number, slot in enumerate(self._slots)
-            if slot in activations and slot in self._expired_early and number not in piece.mutated
+            if slot in graph.activations and slot in self._expired_early and number not in piece.mutated
         ]
         self._target, self._program = target_for(piece.device), None
         if piece.module.entry.results:
-            self._program = driver.compile_module(piece.module, self._target, settings.options(self._target))
+            expendable = frozenset(
+                n
+                for n in self._releasable
+                if self._slots[n] in graph.expendable and not piece.arguments[n].window
+            )
+            module = replace(piece.module, expendable=expendable)
+            self._program = driver.compile_module(module, self._target, settings.options(self._target))
 
     @functools.cached_property
     def _staged(self) -> StagedProgram:
@@ -159,6 +165,8 @@ class Launcher:
             for number in stage.new_results:
                 results[number] = result = empty(*self._layouts[number])
                 bases[first_result + number] = result.data_ptr()
+            for number in stage.overwritten_parameters:
+                bases[FIRST_PARAMETER + number] = take_over(arguments, number)
             staged.queue(stage, bases, stream, is_capturing)
             for number in stage.spent_parameters:
                 arguments[number] = None

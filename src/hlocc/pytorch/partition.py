@@ -1,12 +1,17 @@
 """Decides what the forward graph saves for the backward graph: PyTorch's minimum cut, with a few hints."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
+
+from hlocc.pytorch.graph import EXPENDABLE
+from hlocc.pytorch.grouped_heads import group_repeated_heads
 
 aten = torch.ops.aten
 
@@ -31,13 +36,34 @@ def partition(
     joint: fx.GraphModule, inputs: Sequence[Any], **keywords: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     _skip_aliases(joint.graph)
+    group_repeated_heads(joint.graph)
     _forget_running_statistics(joint.graph)
     _recompute_signs(joint.graph)
     _keep_compared_floats(joint.graph)
     for node in joint.graph.find_nodes(op="call_function", target=torch.ops.hlocc.attention.default):
         if node.args[_MASK_ARGUMENT] is not None:
             _recompute_mask(node.args[_MASK_ARGUMENT])
-    return min_cut_rematerialization_partition(joint, inputs, **keywords)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **keywords)
+    _mark_expendable(forward.graph, backward.graph, keywords["num_fwd_outputs"])
+    return forward, backward
+
+
+def _mark_expendable(forward: fx.Graph, backward: fx.Graph, result_count: int) -> None:
+    """Marks each saved tensor that shares its memory with no other, nor with the caller's arguments and results."""
+
+    def memory_of(node: object) -> StorageWeakRef | None:
+        value = node.meta.get("val") if isinstance(node, fx.Node) else None
+        return (
+            StorageWeakRef(value.untyped_storage())
+            if isinstance(value, Tensor) and value.layout == torch.strided
+            else None
+        )
+
+    saved = backward.find_nodes(op="placeholder")
+    callers = *forward.find_nodes(op="placeholder"), *forward.output_node().args[0][:result_count]
+    holders = collections.Counter(map(memory_of, (*callers, *saved)))
+    for node in saved:
+        node.meta = node.meta | {EXPENDABLE: holders[memory_of(node)] == 1}
 
 
 def _skip_aliases(graph: fx.Graph) -> None:

@@ -47,7 +47,7 @@ def trace_and_compile(
     with (
         decomposing_before_autograd(),
         caching_graphs(settings, gpus),
-        # hlocc overwrites no saved tensor, so a graph may be kept for another backward pass.
+        # hlocc copies a saved tensor that is still held before it overwrites it, so `retain_graph` works.
         mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
     ):
         return compiler(module, example_inputs)

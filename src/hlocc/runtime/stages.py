@@ -23,6 +23,7 @@ class Stage(NamedTuple):
     plan: records.Plan
     scratch_bytes: int  # if not zero, the scratch grows to this size first, and keeps its contents
     new_results: list[int]  # those that need memory from this stage on
+    overwritten_parameters: list[int]  # the releasable ones that no earlier stage writes, and this one does
     spent_parameters: list[int]  # the releasable ones that no later stage reads
 
 
@@ -37,8 +38,16 @@ class StagedProgram:
         device.synchronize()  # the constants were copied on the device's own stream
 
         self.stages = [
-            Stage(loaded.plan_of(loaded.thunks[steps.start : steps.stop]), scratch_bytes, born, spent)
-            for steps, scratch_bytes, born, spent in plan_stages(program, loaded.thunks, releasable)
+            Stage(
+                loaded.plan_of(loaded.thunks[steps.start : steps.stop]),
+                scratch_bytes,
+                born,
+                overwritten,
+                spent,
+            )
+            for steps, scratch_bytes, born, overwritten, spent in plan_stages(
+                program, loaded.thunks, releasable
+            )
         ]
 
     def new_bases(self, parameters: Sequence[int]) -> "array.array[int]":
@@ -57,13 +66,20 @@ class StagedProgram:
 
 def plan_stages(
     program: t.Program, thunks: Sequence[t.Thunk], releasable: Collection[int]
-) -> Iterator[tuple[range, int, list[int], list[int]]]:
+) -> Iterator[tuple[range, int, list[int], list[int], list[int]]]:
     """Yields each stage's steps, and then what `Stage` says of it."""
     places = [[place for inner in t.walk([thunk]) for place in t.slices_of(inner)] for thunk in thunks] or [
         []
     ]
     uses = [(place.allocation, step) for step, touched in enumerate(places) for place in touched]
     first_use, last_use = dict(reversed(uses)), dict(uses)
+    writes = [
+        (place.allocation, step)
+        for step, thunk in enumerate(thunks)
+        for inner in t.walk([thunk])
+        for place in t.written_by(inner)
+    ]
+    first_write = dict(reversed(writes))
     first_result, donated = t.FIRST_PARAMETER + len(program.parameters), set(program.donations.values())
     births = {n: first_use.get(first_result + n, 0) for n in range(len(program.results)) if n not in donated}
     deaths = {n: last_use.get(t.FIRST_PARAMETER + n, 0) for n in releasable}
@@ -80,6 +96,7 @@ def plan_stages(
             steps,
             scratch[stop - 1] if grows else 0,
             [number for number, step in births.items() if step in steps],
+            [number for number in releasable if first_write.get(t.FIRST_PARAMETER + number, -1) in steps],
             [number for number, step in deaths.items() if step in steps],
         )
 

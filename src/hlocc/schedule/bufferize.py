@@ -70,7 +70,7 @@ def kernel_of(step: Step) -> LlvmKernel | None:
 
 
 class _Scope:
-    """One plan. It may overwrite the buffers of its results, and no other buffer that it is given."""
+    """One plan. Of the buffers that it is given, it may overwrite only its results' and expendable parameters'."""
 
     def __init__(
         self, plan: Plan, parameters: list[Buffer], results: Sequence[Buffer | None], constants: _Constants
@@ -82,6 +82,8 @@ class _Scope:
         self.tenant = {value.buffer: value for value in plan.parameters}
         kept = {buffer for value, buffer in zip(plan.results, results) if value.buffer is buffer}
         self.writable = {buffer for buffer in results if buffer and buffer not in kept}
+        self.expendable = {plan.parameters[number] for number in plan.expendable}
+        self.writable |= {value.buffer for value in self.expendable}
         self.wanted = {
             v: buffer for v, buffer in reversed([*zip(plan.results, results)]) if buffer in self.writable
         }
@@ -145,8 +147,9 @@ class _Scope:
             return base if self.last_use[base] == number and step.inputs().count(base) == 1 else None
         if value.shape.nbytes < _MIN_OVERWRITTEN_BYTES:
             return None
-        dying = (v for v in step.overwrites.get(value, ()) if self.last_use[v] == number)
-        return next((v for v in dying if v in self.made), None)
+        dying = [v for v in step.overwrites.get(value, ()) if self.last_use[v] == number]
+        # A parameter comes second, since its caller can free it if it is left alone.
+        return next((v for pool in (self.made, self.expendable) for v in dying if v in pool), None)
 
     def _choose(self, value: Tensor, step: Step, number: int) -> Buffer:
         if value.outlives_run:
