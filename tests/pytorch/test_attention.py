@@ -89,6 +89,27 @@ def test_repeated_keys_are_saved_once(spelling, is_grouped, device, modules):
     assert not is_grouped or 2 * k.numel() not in sizes
 
 
+@pytest.mark.parametrize(
+    "transform",
+    ["gradient of each example", *(pytest.param(x, marks=pytest.mark.slow) for x in ("vmap", "jvp"))],
+)
+def test_under_a_function_transform(transform, device):
+    def attention(x):
+        x = x.transpose(1, 2)
+        return F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True)
+
+    def pushed_forward(x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # eager mode's only choice
+            return torch.func.jvp(attention, (x[0].clone(),), (x[1].clone(),))
+
+    function = {
+        "gradient of each example": torch.func.vmap(torch.func.grad(lambda x: attention(x).square().sum())),
+        "vmap": torch.func.vmap(attention),
+        "jvp": pushed_forward,
+    }[transform]
+    assert_matches_eager(function, torch.randn(3, 2, ROWS, 4, 16, device=device))
+
+
 def test_the_gradient_of_a_bias(device, modules):
     bias = torch.randn(4, ROWS, KEYS, device=device, requires_grad=True)
     assert_matches_eager(F.scaled_dot_product_attention, *inputs(device), bias)

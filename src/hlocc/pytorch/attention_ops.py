@@ -13,8 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hlocc.ir.shape import inverse
 
 # The factors and shifts of MurmurHash3's finalizer.
 MIXERS = ((0x85EBCA6B, 13), (0xC2B2AE35, 16))
@@ -162,6 +166,11 @@ def scaled_dot_product_attention(
         model = as_in_eager_mode(*map(_stand_in, (*tensors, attn_mask)))
         is_matrix = model.dim() == 2
         model = model[None] if is_matrix else model
+    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        with sdpa_kernel(SDPBackend.MATH):  # plain ops, which have every derivative and batching rule
+            output = as_in_eager_mode(*tensors, attn_mask)
+        return output if is_matrix else output.permute(order).contiguous().permute(inverse(order))
     *batch, heads, rows, _ = model.shape
     key_heads = max(x.size(-3) if x.dim() > 2 else 1 for x in (key, value))
     if any(x.dim() > 2 and x.size(-3) not in (1, key_heads) for x in (key, value)):
@@ -176,7 +185,6 @@ def scaled_dot_product_attention(
         else None
         for dims in ((*batch, heads, rows, 1), (key.size(-2),))
     ]
-    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
     scale = float(query.size(-1) ** -0.5 if scale is None else scale)
     output = torch.ops.hlocc.attention(
         query, key, value, order, attn_mask, *noise, dropout_p, is_causal, scale

@@ -86,7 +86,8 @@ def decomposing_before_autograd() -> Iterator[None]:
     """
     keys, table = torch._C.DispatchKey, decompositions()
     kernels = {op: {keys.Autograd: table[op]} for op in _BEFORE_AUTOGRAD}
-    kernels |= {op: {keys.CompositeImplicitAutograd: rule} for op, rule in COMPOSITES.items()}
+    composite_keys = keys.CompositeImplicitAutograd, keys.FuncTorchVmapMode
+    kernels |= {op: dict.fromkeys(composite_keys, rule) for op, rule in COMPOSITES.items()}
     with contextlib.ExitStack() as stack:
         for op, replacements in kernels.items():
             stack.callback(op._dispatch_cache.clear)

@@ -209,6 +209,15 @@ def scatter_add(call: Call, x: Array, dim: int, index: Array, source: Array) -> 
     return scatter(call, x, dim, index, source, "add")
 
 
+@lowers("index_reduce")
+def index_reduce(
+    call: Call, x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool = True
+) -> Array:
+    source = at_least_1d(source)
+    index = index.flatten().broadcast(source.dims, [axis_of(x, dim)])
+    return scatter(call, x, dim, index, source, reduce, include_self=include_self)
+
+
 @lowers("masked_scatter")
 def masked_scatter(call: Call, x: Array, mask: Array, source: Array) -> Array:
     _require_elements(source)
