@@ -71,6 +71,7 @@ class ControlFlow:
     """The part of a kernel builder that makes constants, variables, conditions and loops."""
 
     def __init__(self, writer: Writer) -> None:
+        self.has_loops = False
         self._writer = writer
         self._regions: list[_Region] = []
 
@@ -108,6 +109,7 @@ class ControlFlow:
     @contextmanager
     def loop(self) -> Iterator[None]:
         """Repeats the block until a `leave_unless` in it ends the loop."""
+        self.has_loops = True
         w = self._writer
         before, head, after = w.block, w.fresh("loop"), w.fresh("after")
         region = _Region(exit_label=after)

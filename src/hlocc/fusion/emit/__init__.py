@@ -36,3 +36,4 @@ def _build_for_gpu(k: KernelBuilder, kernel: FusedKernel) -> None:
         gpu_reductions.build_two_way(k, kernel, parts)
     else:
         gpu_columns.build_columns(k, kernel, parts)
+    k.is_plain = not k.has_loops  # LLVM hoists more out of these loops than ptxas does

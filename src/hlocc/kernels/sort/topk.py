@@ -45,6 +45,7 @@ class SelectBest(LlvmKernel):
         return self.rows.length // self.chunk
 
     def build(self, k: KernelBuilder) -> None:
+        k.is_plain = k.target.is_gpu
         pair = [self.key.dtype, S32]
         *sources, best, best_indices = k.arguments(pair if self.has_indices else pair[:1], pair)
         with k.items(self.rows.outer * self.chunks, work=self.chunk, team=k.target.wave_size) as item:

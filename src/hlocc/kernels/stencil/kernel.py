@@ -28,6 +28,7 @@ class StencilKernel(LlvmKernel):
     tiling: Tiling
 
     def build(self, k: KernelBuilder) -> None:
+        k.is_plain = True
         kernel, (rows, columns, *_) = self.step.kernel, self.tiling
         blocks = kernel.domain[BATCH] * rows.tiles * columns.tiles
         with launch(k, kernel, blocks, self.tiling.threads) as frame:
