@@ -199,3 +199,52 @@ def test_a_compile_with_a_socket_timeout_and_closed_streams(script):
     assert "f32[16,1000]" in finish(
         script(PROGRAMS + code, Path(__file__).parents[2] / "examples/softmax.hlo")
     )
+
+
+def children(pid):
+    return [int(x) for x in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def state(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "X"
+
+
+def waits_with_an_assembler(pid):
+    assemblers = children(pid)
+    for _ in range(10):
+        if not assemblers or any(state(each) != "S" for each in [pid, *assemblers]):
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def test_a_spare_takes_the_first_job_and_ends_with_its_assembler(script, files, temp_folder):
+    code = """
+    import sys
+    from sample_kernels import Gated
+    from hlocc.targets import parse_target
+    from hlocc.toolchain import compile_kernels, find_tools, pool
+
+    target = parse_target("sm_90")
+    print(pool.POOL.start(pool.Kind(False, ()), target, find_tools(target)).process.pid, flush=True)
+    input()
+    print(compile_kernels([Gated(*sys.argv[1:])], target)[0].binary[1:4].decode(), flush=True)
+    input()
+    """
+    log, gate = files
+    gate.touch()
+    process = script(code, log, gate, HLOCC_WORKERS="8")
+    nursery = int(process.stdout.readline())
+    wait_until(lambda: len(children(nursery)) == 2)
+    spares = children(nursery)
+    wait_until(lambda: all(map(waits_with_an_assembler, spares)))
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "ELF\n" and first_worker(log) in spares
+    wait_until(lambda: all(map(waits_with_an_assembler, spares)))
+    assemblers = [pid for spare in spares for pid in children(spare)]
+    process.kill()
+    wait_until(lambda: all(state(pid) in "ZX" for pid in spares + assemblers))
+    assert not list(temp_folder.iterdir())

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 from hlocc import driver, toolchain
+from hlocc.dsl import LlvmSource
 from hlocc.options import Options
 from hlocc.targets import parse_target
-from hlocc.toolchain import jobs, nursery
+from hlocc.toolchain import jobs, nursery, samples
+from hlocc.toolchain.llvm_backend import compile_llvm
 from hlocc.toolchain.messages import send
 
 
@@ -78,3 +80,22 @@ def test_chores_wait_for_a_pause_and_yield_to_a_job(monkeypatch):
         send(ours, "first")
         assert (nursery._receive_after_chores(theirs, chores), len(chores)) == ("first", 3)
         assert (nursery._receive_after_chores(theirs, chores), len(chores)) == ("second", 1)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90"])
+def test_the_samples_that_spares_rehearse_on_compile(target):
+    target = parse_target(target)
+    specs = [samples.RowSums(), samples.SoftmaxProduct()] if target.is_gpu else [samples.RowSums()]
+    assert all(kernel.binary for kernel in toolchain.compile_kernels(specs, target))
+
+
+@pytest.mark.parametrize(("registers", "spills"), [(24, True), (128, False)])
+def test_a_plain_kernel_that_spills_gets_all_of_llvm_s_passes(registers, spills):
+    loads = [f"%x{n} = load volatile float, ptr addrspace(1) %p" for n in range(64)]
+    stores = [f"store volatile float %x{n}, ptr addrspace(1) %p" for n in range(64)]
+    header = f'define ptx_kernel void @k(ptr addrspace(1) %p) "nvvm.maxnreg"="{registers}" {{'
+    source = LlvmSource("\n".join([header, *loads, *stores, "ret void", "}"]), (1, 1, 1))
+    plain, full = (
+        compile_llvm(source._replace(is_plain=x), "k", setting(parse_target("sm_90"))) for x in (True, False)
+    )
+    assert (plain.llvm_ir == full.llvm_ir) == spills

@@ -75,37 +75,69 @@ def link_hsaco(relocatable: bytes, tools: Tools) -> bytes:
     return result.read_bytes()
 
 
-@contextlib.contextmanager
-def ptx_assembler(target: Target, tools: Tools) -> Iterator[Callable[[str], bytes]]:
-    """Starts ptxas, and gives the function that hands it the PTX and returns the cubin.
+class Assembler:
+    """A `ptxas` that waits for its input.
 
-    Nearly half of what ptxas spends on a small kernel comes before it opens its input, so it starts before the
-    PTX exists.
+    Nearly half of what ptxas spends on a small kernel comes before it opens that, so it starts before the PTX exists.
     """
+
+    def __init__(self, path: str, chip: str) -> None:
+        self.command = path, chip
+        self.has_spilled = False
+        self._process = _start(
+            path, f"--gpu-name={chip}", "--warn-on-spills", "/dev/stdin", "-o", "/dev/stdout"
+        )
+
+    def assemble(self, ptx: str) -> bytes:
+        cubin, warnings = _finish(self._process, "ptxas", ptx.encode())
+        self.has_spilled = b"spill" in warnings
+        return cubin
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()
+
+
+_latest_assembler: Assembler | None = None
+
+
+@contextlib.contextmanager
+def ptx_assembler(target: Target, tools: Tools) -> Iterator[Assembler]:
+    """An assembler for one kernel."""
+    global _latest_assembler
     if tools.ptxas is None:
         raise ToolchainError(
             "found no ptxas for NVIDIA code: install Triton, set CUDA_PATH or put it on PATH"
         )
-    process = _start(tools.ptxas, f"--gpu-name={target.chip}", "/dev/stdin", "-o", "/dev/stdout")
+    assembler, command = _latest_assembler, (tools.ptxas, target.chip)
+    if assembler is None or assembler.command != command or not assembler.is_waiting:
+        if assembler:
+            assembler.close()
+        assembler = _latest_assembler = Assembler(*command)
+    with contextlib.closing(assembler):
+        yield assembler
 
-    def assemble(ptx: str) -> bytes:
-        return _finish(process, "ptxas", ptx.encode())
 
-    with process:
-        try:
-            yield assemble
-        finally:
-            process.kill()
+def renew_assembler() -> None:
+    """Between a worker's jobs: starts the next kernel's assembler, if an earlier kernel needed one."""
+    global _latest_assembler
+    if _latest_assembler and not _latest_assembler.is_waiting:
+        with contextlib.suppress(OSError):  # it fails again in the job that needs it
+            _latest_assembler = Assembler(*_latest_assembler.command)
 
 
 def _start(*command: str) -> subprocess.Popen[bytes]:
     pipe = subprocess.PIPE
-    return subprocess.Popen(command, cwd=job_folder(), stdin=pipe, stdout=pipe, stderr=pipe)
+    return subprocess.Popen(command, cwd="/", stdin=pipe, stdout=pipe, stderr=pipe)
 
 
-def _finish(process: subprocess.Popen[bytes], tool: str, given: bytes = b"") -> bytes:
+def _finish(process: subprocess.Popen[bytes], tool: str, given: bytes = b"") -> tuple[bytes, bytes]:
     output, errors = process.communicate(given)
     if process.returncode:
         message = errors.decode(errors="replace").strip()
         raise ToolchainError(f"{tool} failed with status {process.returncode}: {message}")
-    return output
+    return output, errors

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -42,6 +43,11 @@ class TritonLaunch(NamedTuple):
     tensor_maps: tuple[TensorMap, ...] = ()
 
 
+def new_job_folder() -> str:
+    """A path for a worker's temporary files. The worker creates the folder if a job needs it."""
+    return os.path.join(tempfile.gettempdir(), f"hlocc-{os.urandom(16).hex()}")
+
+
 def preload(triton: bool, target: Target, tools: Tools) -> None:
     """Runs before any worker is forked. What fails here fails again in the job that needs it, and is told."""
     with contextlib.suppress(Exception):
@@ -63,6 +69,16 @@ def later_loads(triton: bool, target: Target, tools: Tools) -> list[Load]:
 
         loads.append(functools.partial(device_libraries.extract_common, target, tools))
     return loads
+
+
+def rehearse(triton: bool, target: Target, tools: Tools) -> None:
+    """Compiles a sample. A new worker's first job would otherwise fault on thousands of pages."""
+    from hlocc.toolchain import samples
+
+    if triton:
+        build_variant(samples.SoftmaxProduct(), "sample", Setting(target, tools))
+    else:
+        build_kernel(samples.RowSums(), "sample", Setting(target, tools))
 
 
 def build_kernel(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKernel | TritonLaunch:

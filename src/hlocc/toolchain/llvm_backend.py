@@ -50,8 +50,11 @@ def machine_for(target: Target, tools: Tools) -> llvm.TargetMachine:
 def compile_llvm(source: LlvmSource, name: str, setting: Setting) -> CompiledKernel:
     if setting.target.vendor != "nvidia":
         return _compile(source, name, setting, generate)
-    with binaries.ptx_assembler(setting.target, setting.tools) as assemble:
-        return _compile(source, name, setting, functools.partial(_generate_cubin, assemble))
+    with binaries.ptx_assembler(setting.target, setting.tools) as assembler:
+        kernel = _compile(source, name, setting, functools.partial(_generate_cubin, assembler))
+    if source.is_plain and assembler.has_spilled:  # all of LLVM's passes may spare it that
+        return compile_llvm(source._replace(is_plain=False), name, setting)
+    return kernel
 
 
 def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generator) -> CompiledKernel:
@@ -137,7 +140,7 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, tools: Tools)
 
 
 def _generate_cubin(
-    assemble: Callable[[str], bytes],
+    assembler: binaries.Assembler,
     module: llvm.ModuleRef,
     machine: llvm.TargetMachine,
     name: str,
@@ -145,7 +148,7 @@ def _generate_cubin(
 ) -> tuple[bytes, str]:
     ptx = machine.emit_assembly(module)
     setting.keep(name + ".ptx", ptx)
-    binary = assemble(ptx)
+    binary = assembler.assemble(ptx)
     setting.keep(name + ".cubin", binary)
     return binary, ptx if setting.listings else ""
 

@@ -20,17 +20,20 @@ from typing import IO, Any, NamedTuple
 from hlocc import config
 from hlocc.errors import ToolchainError
 from hlocc.targets import Target, usable_cpu_count
+from hlocc.toolchain.jobs import new_job_folder
 from hlocc.toolchain.messages import new_channel, receive, send
 from hlocc.toolchain.tools import Tools
 
 _JOBS_PER_WORKER = 500  # LLVM keeps some memory from every compile
 _MAX_DEFAULT_WORKERS = 32
+_WORKERS_PER_SPARE, _MAX_SPARES = 4, 4  # of each kind
 # The compilers allocate many small blocks, and memory that goes back to the system costs page faults again.
 _MALLOC_TUNABLES = {
     "tcache_count": 2000,
     "top_pad": 16 << 20,
     "mmap_threshold": 32 << 20,
     "trim_threshold": 64 << 20,
+    "hugetlb": 1,  # transparent huge pages, which spare ptxas three quarters of its faults
 }
 
 # The nursery imports the user's copy of hlocc, and everything else from the user's path.
@@ -110,7 +113,8 @@ class Nursery:
             except OSError as error:
                 raise ToolchainError(f"cannot start a compiler process: {error}") from None
         self._has_forked = False
-        send(self.channel, (kind.triton, target, tools))
+        spares = min(worker_limit() // _WORKERS_PER_SPARE, _MAX_SPARES)
+        send(self.channel, (spares, kind.triton, target, tools))
 
     def fork(self, folder: str, descriptors: list[int]) -> None:
         with self._mutex, contextlib.suppress(OSError):  # the worker's socket will tell
@@ -139,7 +143,7 @@ class Worker:
         self.kind = kind
         self.jobs_done = 0
         self._nursery = nursery
-        self._folder = os.path.join(tempfile.gettempdir(), f"hlocc-{os.urandom(16).hex()}")
+        self._folder = new_job_folder()
         self.channel, theirs = new_channel()
         self.log = _new_log()
         with theirs:
