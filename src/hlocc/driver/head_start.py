@@ -18,6 +18,7 @@ from hlocc.toolchain import KernelBatch
 
 # By pass, the ops that no later one changes.
 _SETTLED_BY = {
+    "recurrences": ("recurrence",),
     "slots": ("attention", "attention-gradient"),
     "convolution": ("planned-convolution",),
     "matmul": ("matmul",),
