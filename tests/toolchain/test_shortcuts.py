@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from hlocc import driver, toolchain
+from hlocc import driver, frontend, toolchain
 from hlocc.dsl import LlvmSource
 from hlocc.options import Options
 from hlocc.targets import parse_target
@@ -24,7 +24,7 @@ def layers(x, weights):
 def compilation(target):
     x = jax.ShapeDtypeStruct((256, 64), jnp.float32)
     lowered = jax.jit(layers).lower(x, [jax.ShapeDtypeStruct((64, 64), jnp.float32)] * 3)
-    module = driver.read_module(driver.frontend.load_source(lowered))
+    module = driver.read_module(frontend.load_source(lowered))
     return driver.Compilation(module, parse_target(target), Options(libraries=False))
 
 
