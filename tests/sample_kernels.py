@@ -16,7 +16,7 @@ class Text:
     body: str
     declarations: str = ""
     library_functions: tuple[str, ...] = ()
-    backend = "llvm"
+    backend, is_serial = "llvm", False
 
     def emit(self, name, target):
         convention = {"amd": "protected amdgpu_kernel", "nvidia": "ptx_kernel", "cpu": ""}[target.vendor]
@@ -44,7 +44,7 @@ class Gated:
     log: str
     gate: str
     value: int = 0
-    backend = "llvm"
+    backend, is_serial = "llvm", False
 
     def emit(self, name, target):
         job_folder()

@@ -1,5 +1,6 @@
 """The kernel language against plain Python and NumPy."""
 
+import ctypes
 import operator
 import random
 
@@ -10,6 +11,7 @@ from gpu_kernels import emulate, setting_for
 from hlocc import dsl
 from hlocc.dsl import KernelBuilder
 from hlocc.ir.dtypes import BF16, F32, S32, U32
+from hlocc.native.loader import LoadedCode
 from hlocc.targets import Target, parse_target
 from hlocc.toolchain.llvm_backend import compile_llvm
 
@@ -20,7 +22,13 @@ def run(chip, build, arrays):
     k = KernelBuilder(parse_target(chip))
     build(k)
     source = k.finish("sample")
-    return emulate(chip, compile_llvm(source, "sample", setting_for(chip)), arrays, source.grid)
+    kernel = compile_llvm(source, "sample", setting_for(chip))
+    if chip != "cpu":
+        return emulate(chip, kernel, arrays, source.grid)
+    code, pointers = LoadedCode([kernel.binary]), np.array([x.ctypes.data for x in arrays])
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(code.address("sample"))
+    function(pointers.ctypes.data, 0, source.grid[0], 1)
+    return arrays
 
 
 def random_statements(rng, depth, in_loop=False):
@@ -67,8 +75,9 @@ def write(k, statements, state):
             k.leave_unless(state[a].value % 3 != 0)
 
 
+@pytest.mark.parametrize("chip", ["gfx1100", "cpu"])
 @pytest.mark.parametrize("seed", range(12))
-def test_variables_follow_any_nest_of_loops_and_conditions(seed):
+def test_variables_follow_any_nest_of_loops_and_conditions(seed, chip):
     statements = random_statements(random.Random(seed), depth=3)
     starts = np.random.default_rng(seed).integers(0, 1000, (32, 3), np.uint32)
 
@@ -82,7 +91,23 @@ def test_variables_follow_any_nest_of_loops_and_conditions(seed):
     expected = starts.tolist()
     for state in expected:
         interpret(statements, state)
-    assert run("gfx1100", build, [starts, np.zeros_like(starts)])[1].tolist() == expected
+    assert run(chip, build, [starts, np.zeros_like(starts)])[1].tolist() == expected
+
+
+def test_a_cpus_range_with_known_bounds_runs_as_pythons():
+    bounds = [(start, stop, step) for start in (-2, 0, 3) for stop in (-2, 0, 1, 4) for step in (1, 3)]
+
+    def build(k):
+        [sums] = k.arguments([], [S32])
+        with k.grid(1):
+            for number, (start, stop, step) in enumerate(bounds):
+                total = k.var(k.constant(0, S32))
+                with k.range(k.constant(start, S32), stop, step) as i:
+                    total.value += i + 100
+                sums[number] = total.value
+
+    [sums] = run("cpu", build, [np.zeros(len(bounds), np.int32)])
+    assert sums.tolist() == [sum(i + 100 for i in range(*each)) for each in bounds]
 
 
 @pytest.mark.parametrize("dtype", [S32, U32])

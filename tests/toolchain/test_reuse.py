@@ -39,6 +39,19 @@ def test_only_what_changed_is_compiled(caplog):
     assert kernels_compiled(layers(4, last="sine"), caplog) == 1
 
 
+def test_a_small_product_runs_on_one_thread_with_a_large_ones_code(caplog):
+    def product(size):
+        dot = "dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+        return f"x = f32[{size},{size}] parameter(0)  y = {dot}"
+
+    assert [kernels_compiled(product(size), caplog) for size in (256, 64)] == [1, 0]
+    for size, tasks in (256, 256), (64, 1):
+        executable = hlocc.compile(product(size), target="cpu")
+        x = np.random.default_rng(0).integers(-9, 9, (size, size)).astype(np.float32)
+        assert [kernel.grid[0] for kernel in executable.kernels] == [tasks]
+        np.testing.assert_array_equal(executable(x)[0], x @ x)
+
+
 @pytest.mark.parametrize(("target", "device"), [("cpu", None), ("gfx942", "emulator")])
 def test_executables_with_the_same_code_are_independent(target, device):
     x = np.linspace(0, 1, 64 * 64, dtype=np.float32).reshape(64, 64) / 64

@@ -140,7 +140,7 @@ class KernelBuilder(ControlFlow):
             with self.when(blocks % self._layers == 0 or block < blocks):
                 yield block
             return
-        with self.range(*self.task_range(blocks)) as task:
+        with self._nonempty_range(*self.task_range(blocks)) as task:
             if self.copies > 1:
                 self._copy, task = divmod(task, blocks)
             yield task
@@ -158,9 +158,14 @@ class KernelBuilder(ControlFlow):
         return abi.block_id("z") * ceil_div(self.blocks, self._layers) + abi.block_id("x")
 
     def task_range(self, tasks: int) -> tuple[Value, Value]:
-        """For a CPU kernel that loops by itself in place of `grid`: the tasks that this call must run."""
+        """For a CPU kernel that loops by itself in place of `grid`: the tasks that this call must run.
+
+        There is at least one.
+        """
         assert isinstance(self._abi, CpuAbi)
         self.blocks = tasks
+        if tasks * self.copies == 1:
+            return self.constant(0, U64), self.constant(1, U64)
         return self._abi.task_range()
 
     @property

@@ -144,10 +144,25 @@ class ControlFlow:
         """
         start, stop = (0, start) if stop is None else (start, stop)
         first, end = promote(start, stop) if isinstance(stop, Value) else promote(self._value(start), stop)
+        if not self._writer.target.is_gpu:
+            with self.when(_is_before(first, end)), self._nonempty_range(first, end, step) as counter:
+                yield counter
+            return
         counter = self.var(first)
         with self.while_(lambda: counter.value.signed < end.signed):
             yield counter.value
             counter.value = arithmetic("add", counter.value, step, "nsw")
+
+    @contextmanager
+    def _nonempty_range(self, first: Value, end: Value, step: Integer = 1) -> Iterator[Value]:
+        """A loop that tests at its bottom. Leaving that to LLVM takes a tenth of a CPU kernel's compile."""
+        is_known = first.number is not None and end.number is not None and isinstance(step, int)
+        is_once = is_known and not _is_before(first + step, end)
+        counter = self.var(first)
+        with self.loop():
+            yield first if is_once else counter.value
+            counter.value = arithmetic("add", counter.value, step, "nsw")
+            self.leave_unless(self.constant(not is_once and _is_before(counter.value, end), PRED))
 
     def _value(self, number: Integer) -> Value:
         return number if isinstance(number, Value) else self.constant(number)
@@ -168,6 +183,11 @@ class ControlFlow:
             if any(other.name != value.name for _, other in incoming):
                 variable.current = _fresh_like(value)
                 self._writer.statement(_phi(variable.current, incoming))
+
+
+def _is_before(x: Value, y: Value) -> Condition:
+    x, y = x.signed, y.signed
+    return x < y if x.number is None or y.number is None else x.number < y.number
 
 
 def _snapshot(region: _Region) -> dict[Variable, Value]:

@@ -54,8 +54,12 @@ def bf16_speedup(target: Target) -> int:
 
 
 def thread_share(k: KernelBuilder, tasks: int, blocks: Value) -> tuple[Value, Value]:
-    """The range of blocks that this call computes. The number of tasks is fixed, since it is part of the binary."""
+    """The range of blocks that this call computes. The number of tasks is fixed, since it is part of the binary.
+
+    A thread that is alone takes them all, so the same binary serves for a spec that `is_serial`.
+    """
     begin, end = k.task_range(tasks)
+    end = select(k.task_threads == 1, tasks, end)
     return (begin * blocks + (tasks - 1)) // tasks, (end * blocks + (tasks - 1)) // tasks
 
 

@@ -18,6 +18,10 @@ Backend = Literal["llvm", "triton"]
 class KernelSpec(Protocol):
     backend: ClassVar[Backend]
 
+    @property
+    def is_serial(self) -> bool:
+        """Whether the CPU runs it as one task, whatever its grid. That is no part of its code, nor of its `repr`."""
+
     def emit(self, name: str, target: Target) -> LlvmSource | TritonSource | TritonIrSource:
         """The kernel's source. This runs in a worker, and only if the cache lacks the kernel."""
 
@@ -26,6 +30,7 @@ class LlvmKernel(ABC):
     """The spec of a kernel that is written in the kernel language."""
 
     backend: ClassVar[Backend] = "llvm"
+    is_serial = False
 
     @abstractmethod
     def build(self, k: KernelBuilder) -> None:
@@ -45,6 +50,7 @@ class TritonKernel(ABC):
     """The spec of a kernel for a GPU's matrix units, or of a user's own."""
 
     backend: ClassVar[Backend] = "triton"
+    is_serial = False
 
     @abstractmethod
     def emit(self, name: str, target: Target) -> TritonSource | TritonIrSource: ...

@@ -110,7 +110,8 @@ class KernelBatch:
         with contextlib.closing(progress):
             self._scheduler.run(is_finished)
         _log.debug("kernels: %d requests, %d hits, %d compiled", len(keys), self._hits, self._compiled)
-        return [self._kernel(key) for key in keys]
+        kernels = zip(map(self._kernel, keys), specs)
+        return [dataclasses.replace(x, grid=(1, 1, 1)) if spec.is_serial else x for x, spec in kernels]
 
     def host_object(self, key: str, make_text: Callable[[], str]) -> bytes:
         """As `compile_host_object`."""

@@ -1,8 +1,7 @@
 """LLVM IR to machine code. LLVM aborts on some errors, so only workers import this."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import llvmlite.binding as llvm
 
@@ -12,6 +11,7 @@ from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
 from hlocc.toolchain import binaries, device_libraries
 from hlocc.toolchain.jobs import Setting
+from hlocc.toolchain.llvm_switches import set_switches
 from hlocc.toolchain.tools import Tools
 
 _NEWEST_PTX_TARGET = 90  # later chips take its PTX, and ptxas does the rest
@@ -22,6 +22,7 @@ Generator = Callable[[llvm.ModuleRef, llvm.TargetMachine, str, Setting], tuple[b
 
 def preload(target: Target, tools: Tools) -> None:
     machine_for(target, tools)
+    set_switches(target, tools, is_plain=True)
     if target.vendor == "amd":
         binaries.preload_linker(tools)
     device_libraries.preload(target, tools)
@@ -76,9 +77,8 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
         else:
             _optimize(module, machine, tools)
         llvm_ir = str(module) if setting.listings else ""
-        is_default = tools.llvm_level is None and not tools.llvm_options
-        with _without_strength_reduction(is_default and source.is_plain and target.triple.startswith("x86")):
-            binary, assembly = generator(module, machine, name, setting)
+        set_switches(target, tools, is_plain=source.is_plain)
+        binary, assembly = generator(module, machine, name, setting)
     return CompiledKernel(
         name,
         binary,
@@ -88,18 +88,6 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
         assembly=assembly,
         is_cooperative=source.is_cooperative,
     )
-
-
-@contextlib.contextmanager
-def _without_strength_reduction(applies: bool) -> Iterator[None]:
-    """That pass takes a third of x86's code generation. It speeds up a product's inner loop, but no plain kernel."""
-    if applies:
-        llvm.set_option("hlocc", "-disable-lsr=true")
-    try:
-        yield
-    finally:
-        if applies:
-            llvm.set_option("hlocc", "-disable-lsr=false")
 
 
 def parse(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
@@ -121,11 +109,16 @@ def _tidy(module: llvm.ModuleRef, machine: llvm.TargetMachine, inlines: bool) ->
     ):
         if inlines:
             passes.add_always_inliner_pass()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_simplify_cfg_pass()
+        if machine.triple.startswith("nvptx"):
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_loop_rotate_pass()
+            passes.add_simplify_cfg_pass()
+        else:  # the kernel language writes a CPU's loops rotated
+            passes.add_simplify_cfg_pass()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
         passes.run(module, builder)
 
 

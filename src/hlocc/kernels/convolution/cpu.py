@@ -4,7 +4,7 @@ That factor is a matrix whose rows overlap. A row's terms lie in runs, each of e
 is at the offset of its row, plus that of its run, plus some steps.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Generic, NamedTuple, TypeVar
 
@@ -53,7 +53,7 @@ class CpuConvolution(LlvmKernel):
 
     dtype: DType
     columns: int
-    tasks: int
+    is_serial: bool = field(default=False, repr=False)
 
     def build(self, k: KernelBuilder) -> None:
         image, panels, numbers, result = k.arguments([self.dtype, self.dtype, U64], [self.dtype])
@@ -64,7 +64,7 @@ class CpuConvolution(LlvmKernel):
         result = result.strided(t.rows * t.panels * width, t.panels * width, width)
         sums = k.stack(self.dtype, MAX_BLOCK_ROWS * width).strided(width, 1).vectors(tile.lanes, aligned=True)
 
-        with k.range(*thread_share(k, self.tasks, t.splits * t.row_blocks * t.panels)) as block:
+        with k.range(*thread_share(k, _TASKS, t.splits * t.row_blocks * t.panels)) as block:
             split, band, panel = unravel(block, t.row_blocks, t.panels)
             top, group = band * t.block_rows, image.at(panel // t.panels_per_group * t.channels)
             rows = minimum(t.rows - top, t.block_rows)
@@ -127,9 +127,9 @@ def cpu_kernel(c: Convolution, plan: CpuPlan) -> tuple[CpuConvolution, NDArray[n
         channels=c.channels,
         splits=plan.splits,
     )
-    tasks = _TASKS if rows * terms * c.groups * c.features >= _MIN_SHARED_WORK else 1
+    is_serial = rows * terms * c.groups * c.features < _MIN_SHARED_WORK
     numbers = [*table, *(number for axis in row_axes + run_axes for number in axis)]
-    return CpuConvolution(c.dtype, plan.columns, tasks), np.array(numbers, np.int64)
+    return CpuConvolution(c.dtype, plan.columns, is_serial), np.array(numbers, np.int64)
 
 
 def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """What the CPU's GEMM and GEMV share: a table of sizes, and the walk over the blocks of the result."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from hlocc.dsl import KernelBuilder, Ref, Value, clamp, maximum, minimum, select, unravel
@@ -12,6 +12,7 @@ from hlocc.kernels.microkernel import thread_share
 from hlocc.plan.spec import LlvmKernel
 from hlocc.targets import Target
 
+_TASKS = 256
 _BLOCKS_PER_THREAD = 4  # with so many, it matters little that some threads get one more
 _USUAL_THREADS = 8
 
@@ -82,7 +83,7 @@ class BlockedProduct(LlvmKernel):
     index_types: tuple[DType, ...]
     ragged: Ragged | None
     sum_type: DType
-    tasks: int
+    is_serial: bool = field(default=False, repr=False, kw_only=True)
 
     max_columns: ClassVar[int]  # of a block
 
@@ -100,7 +101,7 @@ class BlockedProduct(LlvmKernel):
         granules = self.granules(k.target)
         down, across = self._cut(k, t, granules)
         blocks = t.batches * down * across
-        with k.range(*thread_share(k, self.tasks, blocks)) as number:
+        with k.range(*thread_share(k, _TASKS, blocks)) as number:
             batch, band, column = unravel(number, down, across)
             (i, i_end), (j, j_end) = map(_part, (t.m, t.n), granules, (band, column), (down, across))
             lhs_start, rhs_start, result_start = self._origins(k, t, numbers.at(len(t)), indices, batch)

@@ -1,5 +1,7 @@
 """Chooses the CPU's kernel for a product, and writes its table."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +16,6 @@ from hlocc.kernels.microkernel import Tile
 from hlocc.targets import Target
 
 _MAX_BLOCK_ROWS = 576
-_TASKS = 256
 _MIN_BLOCK_WORK = 1 << 18  # multiply-adds that are worth waking another core for
 _MIN_SAVED_WORK = 1 << 22
 _MIN_COSTED_ROWS = 8  # with fewer, the time goes to reading the right factor
@@ -24,8 +25,7 @@ def cpu_kernel(p: Problem, target: Target, *, is_gemv: bool) -> tuple[BlockedPro
     """The kernel's spec, and the table that it reads."""
     types = _factor(p.lhs), _factor(p.rhs), p.index_types, p.ragged, p.sum_type
     worthwhile = p.batches * max(p.m, _MIN_COSTED_ROWS) * p.n * p.k // _MIN_BLOCK_WORK
-    tasks = _TASKS if worthwhile > 1 else 1
-    kernel = CpuGemv(*types, tasks, p.m) if is_gemv else CpuGemm(*types, tasks, _tile(p, target), _is_bf16(p))
+    kernel = CpuGemv(*types, p.m) if is_gemv else CpuGemm(*types, _tile(p, target), _is_bf16(p))
     table = ProductTable(
         *(p.m, p.n, p.k),
         *(p.lhs.offset, p.lhs.row, p.lhs.column, *(p.lhs.segment or Segment(p.k, 0))),
@@ -42,7 +42,7 @@ def cpu_kernel(p: Problem, target: Target, *, is_gemv: bool) -> tuple[BlockedPro
     moves = [n for start in starts for n in StartTable(start.offset, start.highest, start.stride)]
     strides = (p.lhs.batch, p.rhs.batch, p.result.batch, *(start.batch for start in starts))
     axes = [n for axis in zip(p.batch, *strides) for n in axis]
-    return kernel, np.array([*table, *moves, *axes], np.int64)
+    return replace(kernel, is_serial=worthwhile <= 1), np.array([*table, *moves, *axes], np.int64)
 
 
 def _tile(p: Problem, target: Target) -> Tile:
