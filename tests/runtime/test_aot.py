@@ -15,8 +15,8 @@ from support import TARGETS
 
 import hlocc
 from hlocc import aot
-from hlocc.native import elf
 from hlocc.runtime import driver
+from hlocc.toolchain import elf
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 RANDOM = np.random.default_rng(0)

@@ -8,12 +8,12 @@ from hlocc.aot import entry
 from hlocc.aot.header import header
 from hlocc.aot.model import model_object
 from hlocc.errors import UnsupportedError, UsageError
-from hlocc.native import elf
 from hlocc.native.language import symbol_of
-from hlocc.native.merge import merge
 from hlocc.program import thunks as t
 from hlocc.targets import parse_target
 from hlocc.targets.cpu import host_architecture
+from hlocc.toolchain import elf
+from hlocc.toolchain.merge import merge
 
 _BASELINES = {"x86_64": "cpu:x86-64", "aarch64": "cpu:aarch64"}
 

@@ -4,13 +4,13 @@ import struct
 from collections.abc import Iterable, Sequence
 
 from hlocc.aot import entry
-from hlocc.native import elf
 from hlocc.native.language import WORD, Struct, symbol_of
 from hlocc.program import thunks as t
 from hlocc.runtime import commands, discovery, driver, gpu
 from hlocc.runtime.executor.records import Plan
 from hlocc.runtime.libraries.search import HIP_LIBRARIES
 from hlocc.targets.cpu import AMX_REQUEST, linux_feature_names
+from hlocc.toolchain import elf
 
 Word = int | elf.Symbol  # a number, or the address of something
 _READ_ONLY, _WRITABLE = 1, 2

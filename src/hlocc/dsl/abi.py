@@ -70,7 +70,7 @@ class CpuAbi(Abi):
     def header(self, name: str, threads: int, low_occupancy: bool) -> str:
         # A frame larger than the guard page must touch the stack as it grows.
         parameters = "ptr %arguments, i64 %begin, i64 %end, i64 %threads"
-        return f'define void @{name}({parameters}) nounwind "probe-stack"="inline-asm"'
+        return f'define void @{name}({parameters}) nounwind "probe-stack"="inline-asm" section ".text.{name}"'
 
 
 class GpuAbi(Abi):

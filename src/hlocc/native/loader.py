@@ -11,8 +11,8 @@ import struct
 from collections.abc import Sequence
 
 from hlocc.errors import ArtifactError, DeviceError
-from hlocc.native import elf
 from hlocc.targets.cpu import host_architecture
+from hlocc.toolchain import elf
 
 _STUB_BYTES = 16  # a jump through the address that follows it, for a symbol that may lie far away
 _JUMPS = {elf.X86_64: bytes.fromhex("ff2502000000cccc"), elf.AARCH64: bytes.fromhex("5000005800021fd6")}

@@ -139,7 +139,7 @@ class KernelBatch:
         rank = (_EMIT_TRITON if triton else self._llvm_rank, -len(text))
         workers = Kind(triton, self._setting.tools.llvm_options)
         key = self._keys[spec] = cache_key(self._scope, digest)
-        self._need(Job(rank, key, name, jobs.build_kernel, spec, workers))
+        self._need(Job(rank, key, name, jobs.build_kernel, spec, workers, not self._setting.target.is_gpu))
         return key
 
     def _is_done(self, key: str, spec: "KernelSpec | None") -> bool:

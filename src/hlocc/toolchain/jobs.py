@@ -5,9 +5,9 @@ import functools
 import importlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from hlocc.program.kernel import CompiledKernel, TensorMap
 from hlocc.targets import Target
@@ -92,6 +92,15 @@ def build_kernel(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKer
     from hlocc.toolchain.triton_backend import launch_of
 
     return launch_of(source)
+
+
+def build_cpu_kernels(specs: Mapping[str, "KernelSpec"], setting: Setting) -> list[CompiledKernel]:
+    """As `build_kernel` for each name and spec, in less time."""
+    from hlocc.dsl.source import LlvmSource
+    from hlocc.toolchain.llvm_backend import compile_together
+
+    sources = {name: spec.emit(name, setting.target) for name, spec in specs.items()}
+    return compile_together(cast(dict[str, LlvmSource], sources), setting)
 
 
 def build_variant(spec: "KernelSpec", name: str, setting: Setting) -> CompiledKernel:

@@ -1,7 +1,8 @@
 """LLVM IR to machine code. LLVM aborts on some errors, so only workers import this."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 
@@ -9,13 +10,16 @@ from hlocc.dsl.source import LlvmSource
 from hlocc.errors import ToolchainError
 from hlocc.program.kernel import CompiledKernel
 from hlocc.targets import Target
-from hlocc.toolchain import binaries, device_libraries
+from hlocc.toolchain import binaries, device_libraries, elf
 from hlocc.toolchain.jobs import Setting
 from hlocc.toolchain.llvm_switches import set_switches
+from hlocc.toolchain.merge import function_alone
 from hlocc.toolchain.tools import Tools
 
 _NEWEST_PTX_TARGET = 90  # later chips take its PTX, and ptxas does the rest
 _OPTIONS = ("-x86-disable-avoid-SFB",)  # that pass aborts on a masked load that feeds a store
+# A longer kernel gains little from sharing a module, and often has to be compiled again for its constants.
+_MAX_SHARING_LINES = 150
 
 Generator = Callable[[llvm.ModuleRef, llvm.TargetMachine, str, Setting], tuple[bytes, str]]
 
@@ -48,7 +52,35 @@ def machine_for(target: Target, tools: Tools) -> llvm.TargetMachine:
     )
 
 
+def compile_together(sources: Mapping[str, LlvmSource], setting: Setting) -> list[CompiledKernel]:
+    """What `compile_llvm` gives for each name and source.
+
+    A third of a small kernel's compile goes to setting LLVM's passes up, so those that can share one module do.
+    """
+    objects: dict[str, bytes | None] = {}
+    texts = {name: source.text for name, source in sources.items() if _can_share_module(source, setting)}
+    if len(texts) > 1 and not (setting.listings or setting.keep_folder):
+        shared = LlvmSource("\n".join(texts.values()), (1, 1, 1), is_plain=True)
+        code = elf.read_object(_compile(shared, "kernels", setting, generate).binary)
+        objects = {name: function_alone(code, name) for name in texts}
+    return [
+        CompiledKernel(name, binary, source.grid, source.block)
+        if (binary := objects.get(name))
+        else compile_llvm(source, name, setting)
+        for name, source in sources.items()
+    ]
+
+
+def _can_share_module(source: LlvmSource, setting: Setting) -> bool:
+    """It is one short function that declares nothing. On other CPUs than x86, an object does not name its constants."""
+    is_short = source.text.startswith("define") and source.text.count("\n") < _MAX_SHARING_LINES
+    return source.is_plain and is_short and setting.target.triple.startswith("x86")
+
+
 def compile_llvm(source: LlvmSource, name: str, setting: Setting) -> CompiledKernel:
+    if _can_share_module(source, setting):  # then it must have the bytes that it would have had
+        kernel = _compile(source, name, setting, generate)
+        return replace(kernel, binary=function_alone(elf.read_object(kernel.binary), name) or kernel.binary)
     if setting.target.vendor != "nvidia":
         return _compile(source, name, setting, generate)
     with binaries.ptx_assembler(setting.target, setting.tools) as assembler:
@@ -71,9 +103,9 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
         module.name = name
         device_libraries.link(module, context, source.library_functions, target, tools)
         is_one_function = sum(not function.is_declaration for function in module.functions) == 1
-        is_plain = source.is_plain if target.vendor == "nvidia" else is_one_function and not target.is_gpu
-        if tools.llvm_level is None and is_plain:
-            _tidy(module, machine, inlines=not is_one_function)
+        is_light = target.vendor != "amd" and (source.is_plain or (is_one_function and not target.is_gpu))
+        if tools.llvm_level is None and is_light:
+            _tidy(module, machine, inlines=target.is_gpu and not is_one_function)
         else:
             _optimize(module, machine, tools)
         llvm_ir = str(module) if setting.listings else ""

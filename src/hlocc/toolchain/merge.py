@@ -1,8 +1,8 @@
-"""Merges ELF objects into one, as `ld -r` would, and hides all but the exported symbols."""
+"""Merges ELF objects into one, as `ld -r` would, and takes one function out of an object."""
 
 from collections.abc import Mapping, Sequence
 
-from hlocc.native import elf
+from hlocc.toolchain import elf
 
 _SECTIONS = {".text": elf.ALLOC | elf.EXECUTE, ".rodata": elf.ALLOC, ".data": elf.ALLOC | elf.WRITE}
 _RELOCATABLE, _FUNCTION, _INFO_LINK = 1, 2, 0x40
@@ -10,7 +10,7 @@ _ALIGNMENT = 256
 
 
 def merge(objects: Sequence[elf.Object], exports: Mapping[str, str]) -> bytes:
-    """One object made of several.
+    """One object made of several, in which all but the exported symbols are hidden.
 
     `exports` gives the new name of each symbol that stays visible. A name's first definition wins.
     """
@@ -43,6 +43,29 @@ def merge(objects: Sequence[elf.Object], exports: Mapping[str, str]) -> bytes:
     return _write(
         objects[0].machine, contents, relocations, sorted(used, key=lambda symbol: symbol.is_global)
     )
+
+
+def function_alone(code: elf.Object, name: str) -> bytes | None:
+    """An object with one function and its constants, which is the same whatever else `code` holds.
+
+    The function must have a section to itself. The result is None if it refers to data of unknown size.
+    """
+    text = code.sections[next(symbol.section for symbol in code.symbols if symbol.name == name)]
+    numbers = {old: new for new, old in enumerate(dict.fromkeys(x.symbol for x in text.relocations), 1)}
+    sections = {
+        1: text._replace(relocations=[x._replace(symbol=numbers[x.symbol]) for x in text.relocations])
+    }
+    symbols = [elf.Symbol(name, 1, 0, True)]
+    for symbol in (code.symbols[old] for old in numbers):
+        if symbol.section:
+            pool = code.sections[symbol.section]
+            if not (symbol.name and pool.entry_size):
+                return None
+            constant = pool.data[symbol.offset : symbol.offset + pool.entry_size]
+            sections[len(sections) + 1] = elf.Section(constant, elf.ALLOC, pool.entry_size, [])
+            symbol = elf.Symbol(f".L{len(symbols)}", len(sections), 0, False)
+        symbols.append(symbol)
+    return merge([elf.Object(code.machine, sections, symbols)], {name: name})
 
 
 def _write(

@@ -32,6 +32,7 @@ class Section(NamedTuple):
     flags: int
     alignment: int
     relocations: list[Relocation]
+    entry_size: int = 0  # if it is a pool of constants of one size
 
 
 class Symbol(NamedTuple):
@@ -61,11 +62,11 @@ def _read(binary: bytes) -> Object:
     headers = list(SECTION_HEADER.iter_unpack(binary[table : table + count * SECTION_HEADER.size]))
     contents = [binary[header[4] : header[4] + header[5]] for header in headers]
     sections = {}
-    for number, (name, kind, flags, _, _, size, _, _, alignment, _) in enumerate(headers):
+    for number, (name, kind, flags, _, _, size, _, _, alignment, entry_size) in enumerate(headers):
         is_unwind_table = contents[HEADER.unpack_from(binary)[-1]].startswith(b".eh_frame", name)
         if flags & ALLOC and kind in (PROGBITS, NOBITS) and not is_unwind_table:
             data = bytes(size) if kind == NOBITS else contents[number]
-            sections[number] = Section(data, flags, max(alignment, 1), [])
+            sections[number] = Section(data, flags, max(alignment, 1), [], entry_size)
     for header, data in zip(headers, contents):
         if header[1] == RELA and header[7] in sections:
             sections[header[7]].relocations.extend(map(Relocation._make, RELOCATION.iter_unpack(data)))
