@@ -145,8 +145,8 @@ class ControlFlow:
         start, stop = (0, start) if stop is None else (start, stop)
         first, end = promote(start, stop) if isinstance(stop, Value) else promote(self._value(start), stop)
         if not self._writer.target.is_gpu:
-            with self.when(_is_before(first, end)), self._nonempty_range(first, end, step) as counter:
-                yield counter
+            with self.when(_is_before(first, end)), self._nonempty_range(first, end, step) as number:
+                yield number
             return
         counter = self.var(first)
         with self.while_(lambda: counter.value.signed < end.signed):
