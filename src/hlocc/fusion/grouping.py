@@ -247,15 +247,15 @@ class Grouping:
                 finished.update(stage.outputs)
             elif placement.run > 1:
                 return False
-            for node in body.nodes:
-                if node.index is not None and node.op == "load" and stage.inputs[node.buffer] in written:
-                    level, places = written[stage.inputs[node.buffer]]
+            for buffer, index in body.loads:
+                if (value := stage.inputs[buffer]) in written:
+                    level, places = written[value]
                     # Only a block with a strip to itself has its sums over rows in time for another pass.
                     if level == ROW and (placement.level != ROW or body.steps):
                         needs_strips = True
-                        if stage.inputs[node.buffer] not in finished:
+                        if value not in finished:
                             return False
-                    if ix.substitute(node.index, placement.variables) not in places:
+                    if ix.substitute(index, placement.variables) not in places:
                         return False
             for store in body.stores:
                 places = written.setdefault(stage.outputs[store.buffer], (placement.level, set()))[1]
@@ -308,7 +308,7 @@ def _reach(
 
 def _is_costly_in_each_pass(stage: Stage) -> bool:
     """Whether it loads too much for a strip to hold, as a pooling window does, and so had better be stored first."""
-    loads = Counter(node.buffer for node in stage.body.nodes if node.op == "load")
+    loads = Counter(buffer for buffer, _ in stage.body.loads)
     large = (count for n, count in loads.items() if stage.inputs[n].shape.size >= stage.body.elements)
     return max(large, default=0) > _MAX_STRIP_LOADS
 

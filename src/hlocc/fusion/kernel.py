@@ -132,4 +132,6 @@ def without_dead_nodes(
     nodes: Sequence[Node], stores: Sequence[Store]
 ) -> tuple[tuple[Node, ...], tuple[Store, ...]]:
     new = {old: number for number, old in enumerate(reachable(nodes, needs_of(stores)))}
+    if len(new) == len(nodes):
+        return tuple(nodes), tuple(stores)
     return tuple(nodes[old].moved(new) for old in new), tuple(store.moved(new) for store in stores)

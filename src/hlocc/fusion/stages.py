@@ -56,11 +56,16 @@ class Body:
         return self.size * self.record * max(self.steps, 1)
 
     @cached_property
+    def loads(self) -> list[tuple[int, Index]]:
+        """The input and the index of each."""
+        return [(x.buffer, x.index) for x in self.nodes if x.op == "load" and x.index is not None]
+
+    @cached_property
     def is_large_transpose(self) -> bool:
         """Whether it has no reduction, and reads a large array across that array's rows."""
         if self.steps or self.size < MIN_TILED_SIZE:
             return False
-        return any(_is_across_rows(node.index) for node in self.nodes if node.op == "load" and node.index)
+        return any(_is_across_rows(index) for _, index in self.loads)
 
 
 @lru_cache(maxsize=1 << 12)

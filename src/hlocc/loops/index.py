@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice, pairwise
 from math import gcd
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from hlocc.ir.shape import row_major_strides
@@ -46,7 +47,7 @@ class Index(NamedTuple):
 
     def plus(self, other: "Index | int", factor: int = 1) -> "Index":
         if isinstance(other, int):
-            return Index(self.terms, self.offset + other * factor)
+            return Index(self.terms, self.offset + other * factor) if other else self
         return weighted_sum([(self, 1), (other, factor)])
 
     def times(self, factor: int) -> "Index":
@@ -131,7 +132,7 @@ def weighted_sum(parts: Iterable[tuple[Index, int]]) -> Index:
         offset += index.offset * weight
         for atom, factor in index.terms:
             factors[atom] = factors.get(atom, 0) + factor * weight
-    return Index(tuple(sorted(term for term in factors.items() if term[1])), offset)
+    return Index(tuple(sorted(filter(itemgetter(1), factors.items()))), offset)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -119,6 +119,7 @@ class Executable(bridge.Storage):
         return [load(0)] if len(numbers) == 1 else collectives.run_together(self.members, load)
 
     def _describe(self, loaded: LoadedProgram, number: int, result_kinds: Sequence[str]) -> int:
+        @functools.cache
         def empty_buffer(shape: Shape, kind: str) -> int:
             fields = {"type": protocol.TYPE_CODES[shape.dtype], "rank": shape.rank, "size": shape.nbytes}
             fields["memory"] = self._client.memories[number][kind]

@@ -4,6 +4,7 @@ With a `Parallel` at the root, each call has blocks of its own: that is horizont
 persistent kernel, in which one GPU block runs all blocks of each call in turn, with barriers in place of launches.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
@@ -167,9 +168,10 @@ def in_parallel(steps: list[Step], kernels: list[LlvmKernel]) -> Step:
     reads, writes = tensors[:count], tensors[count:]
     spec = CompositeKernel(tuple(numbers), Parallel(calls), len(reads), len(writes))
     merged = Step(Launch(spec), reads, writes, [origin for step in steps for origin in step.origins])
+    times_read = Counter(reads)
     for step in steps:
         merged.bases |= step.bases
         merged.overwrites |= {
-            v: [x for x in safe if reads.count(x) == 1] for v, safe in step.overwrites.items()
+            v: [x for x in safe if times_read[x] == 1] for v, safe in step.overwrites.items()
         }
     return merged

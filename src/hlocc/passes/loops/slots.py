@@ -64,7 +64,7 @@ def _places(access: Instruction, part: Instruction, sweep: Sweep | None) -> tupl
     if sweep is None or not part.shape.size or any(size != 1 for size in whole[: sweep.axis]):
         return None
     offsets = sweep.positions * (part.shape.nbytes // sweep.size)
-    strides = np.unique(np.diff(offsets))
-    if len(strides) != 1 or not strides[0] or (offsets % ALIGNMENT).any():
+    strides = np.diff(offsets)
+    if not strides.any() or (strides != strides[0]).any() or (offsets % ALIGNMENT).any():
         return None
     return int(offsets[0]), int(strides[0])
