@@ -77,6 +77,10 @@ class Index(NamedTuple):
 
     def digits(self) -> list[Digit]:
         """The terms as mixed-radix digits. A division that cuts no atom evenly is an atom of its own."""
+        return list(self._digits())
+
+    @lru_cache(maxsize=1 << 12)  # noqa: B019
+    def _digits(self) -> list[Digit]:
         factors: dict[Atom, dict[int, int]] = {}  # of each atom's quotient by each unit
         for atom, factor in self.terms:
             base, unit = atom, 1

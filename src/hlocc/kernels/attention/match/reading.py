@@ -6,12 +6,11 @@ becomes loads of `layer`, `table`, `cache` and `scales`, so that `k` is never st
 """
 
 from collections.abc import Container, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from hlocc.dsl.triton import supports
 from hlocc.ir import DType, Instruction, dtypes, ops
-from hlocc.ir.graph import Users, post_order
+from hlocc.ir.graph import Users
 from hlocc.ir.match import splat_value
 from hlocc.kernels.attention.match.layout import LAYOUT_OPS
 from hlocc.kernels.attention.match.region import has_term
@@ -140,11 +139,15 @@ class Reader:
     def _is_overwritten(self, array: Instruction) -> bool:
         """Whether it is updated in place before the kernels run, so that reading it would take a copy of it all."""
         updates = (x for x in self._users.get(array, ()) if x.opcode in _UPDATES and x.operands[0] is array)
-        return any(update in self._earlier for update in updates)
-
-    @cached_property
-    def _earlier(self) -> set[Instruction]:
-        return set(post_order(self._dots))
+        later = list(updates)
+        seen = set(later)
+        for inst in later:
+            if inst in self._dots:
+                return True
+            fresh = [user for user in self._users.get(inst, ()) if user not in seen]
+            later += fresh
+            seen.update(fresh)
+        return False
 
 
 def _is_index_arithmetic(inst: Instruction) -> bool:

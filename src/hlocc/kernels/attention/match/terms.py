@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Term:
     def is_reduced(self) -> bool:
         return "sum" in self.ops or "max" in self.ops
 
-    @property
+    @cached_property
     def value(self) -> float | None:
         """Of a constant, as a Python number; otherwise None."""
         if self.op != "constant":
@@ -72,18 +72,20 @@ class Terms:
         self._arrays: list[Instruction] = []  # what each buffer of a load is
 
     def _add(self, node: Node, args: tuple[Term, ...]) -> Term:
-        node = node._replace(args=tuple(arg.number for arg in args))
+        node = Node(node.op, node.dtype, tuple([arg.number for arg in args]), node.attr, node.index)
         if (number := self._nodes.add(node)) not in self._terms:
             ops = frozenset([node.op]).union(*(arg.ops for arg in args))
             self._terms[number] = self._simpler(node.op, node.dtype, args) or Term(number, node, args, ops)
         return self._terms[number]
 
     def make(self, op: str, dtype: DType, *args: Term, attr: int | Comparison | None = None) -> Term:
-        return self._add(Node(op, dtype, attr=attr), args)
+        return self._add(Node(op, dtype, (), attr), args)
 
     def changed(self, term: Term, *args: Term, index: Index | None = None) -> Term:
         """`term` with other arguments, or at another index."""
-        return self._add(term.node._replace(index=index or term.node.index), args)
+        if index is None and args == term.args:
+            return term
+        return self._add(term.node._replace(index=index) if index else term.node, args)
 
     def index(self, index: Index) -> Term:
         return self._add(Node("index", dtypes.S32, index=index), ())
