@@ -27,6 +27,7 @@ from hlocc.timings import phase
 _log = logging.getLogger("hlocc.cache")
 
 Encoded = tuple[encoding.Json, list[bytes]]
+Labels = list[tuple[str, str]]
 
 
 def make_names_distinct(module: Module) -> None:
@@ -50,27 +51,34 @@ def _instructions(module: Module) -> list[Instruction]:
     ]
 
 
-def _labels(module: Module) -> list[tuple[str, str]]:
+def _labels(module: Module) -> Labels:
     """The name and location of each instruction, and last a blank pair for what passes made up."""
     return [(inst.name, str(inst.location or "")) for inst in _instructions(module)] + [("", "")]
 
 
-def _encode(compilation: Compilation, labels: list[tuple[str, str]]) -> tuple[str, list[bytes]]:
-    """Compiles the program, and encodes it with the numbers of `_labels` in place of names and locations.
+def _encode_without_kernels(compilation: Compilation, labels: Labels) -> tuple[str, list[bytes]]:
+    """Encodes the program with the numbers of `_labels` in place of names and locations.
 
     Passes hand an instruction's name on to whatever replaces it, so distinct names lead back to the numbers.
     """
-    make_names_distinct(compilation.module)
     names = [*(inst.name for inst in _instructions(compilation.module)), ""]
     by_name = {name: number for number, name in enumerate(names)}
     by_location = {location: number for number, (_, location) in enumerate(labels)}
-    description, blobs = encoding.encode(compilation.program)
+    description, blobs = encoding.encode(compilation.program_with([]))
     origins = []
     for name, opcode, location in description["origins"]:
         number = by_name.get(name, by_name[""])
         is_own = labels[number][1] == location  # else it is that of a call
         origins.append((number, opcode, number if is_own else by_location.get(location, by_name[""])))
     return json.dumps(description | {"name": "", "origins": origins, "answers": compilation.answers}), blobs
+
+
+def _labelled(encoded: Encoded, module: Module, labels: Labels, key: str) -> tuple[Program, bytes]:
+    """The program with the module's names and locations, and the entry by which an alias finds it so."""
+    description, blobs = encoded
+    origins = [(labels[name][0], opcode, labels[at][1]) for name, opcode, at in description["origins"]]
+    labelled = {"name": module.name, "origins": origins}
+    return encoding.decode(description | labelled, blobs), json.dumps([key, labelled]).encode()
 
 
 class ProgramCache:
@@ -95,31 +103,39 @@ class ProgramCache:
         module = compilation.module
         with phase("cache"):
             key, labels = toolchain.cache_key("program", self._scope, _digest(module)), _labels(module)
-            found = self._read(key)
-        if found is None:
+            if found := self._read(key):
+                program, pointer = _labelled(found, module, labels, key)
+        if not found:
             _log.debug("programs: 1 request, 0 hits")
-            text, blobs = _encode(compilation, labels)
-            self._store.put(key, msgpack.packb([text, *blobs]))
-            found = json.loads(text), blobs
+            program, pointer = self._build(compilation, labels, key)
+        if alias:
+            self._store.put(toolchain.cache_key("alias", self._scope, alias), pointer)
+        return program
+
+    def _build(self, compilation: Compilation, labels: Labels, key: str) -> tuple[Program, bytes]:
+        """Compiles and stores a program. All but its kernels is encoded, and decoded again, while they compile."""
+
+        def without_kernels() -> tuple[str, Program, bytes]:
+            with phase("cache"):
+                text, blobs = _encode_without_kernels(compilation, labels)
+                return text, *_labelled((json.loads(text), blobs), compilation.module, labels, key)
+
+        make_names_distinct(compilation.module)
+        kernels, (text, program, pointer) = compilation.kernels_and(without_kernels)
         with phase("cache"):
-            description, blobs = found
-            origins = [
-                (labels[name][0], opcode, labels[at][1]) for name, opcode, at in description["origins"]
-            ]
-            labelled = {"name": module.name, "origins": origins}
-            if alias:
-                self._store.put(
-                    toolchain.cache_key("alias", self._scope, alias), json.dumps([key, labelled]).encode()
-                )
-            return encoding.decode(description | labelled, blobs)
+            about_kernels, binaries = encoding.encode_kernels(kernels)
+            kernels_text, blobs = json.dumps(about_kernels), [program.constants, *binaries]
+            self._store.put(key, msgpack.packb([text, kernels_text, *blobs]))
+            program.kernels = encoding.decode_kernels(json.loads(kernels_text), blobs)
+        return program, pointer
 
     def _read(self, key: str) -> Encoded | None:
         """A stored program, if the libraries still answer as they did and no dumps or files are wanted."""
         entry = None if toolchain.keeps_temporary_files() or wants_dumps() else self._store.get(key)
         if entry is None:
             return None
-        text, *blobs = msgpack.unpackb(entry)
-        description = json.loads(text)
+        text, kernels_text, *blobs = msgpack.unpackb(entry)
+        description = json.loads(text) | json.loads(kernels_text)
         if any(self._device.ask(name, question) != said for name, question, said in description["answers"]):
             return None
         _log.debug("programs: 1 request, 1 hit")

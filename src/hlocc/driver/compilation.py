@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from hlocc import toolchain
 from hlocc.collector import collector_paused
@@ -25,6 +25,8 @@ from hlocc.runtime.loaded import LoadedProgram
 from hlocc.schedule.emit_thunks import Assignment, emit_thunks
 from hlocc.targets import Target
 from hlocc.timings import phase
+
+T = TypeVar("T")
 
 _RUNS_PER_TIMING = 8  # so that a call's overhead does not hide the differences between candidates
 
@@ -97,14 +99,20 @@ class Compilation:
     @functools.cached_property
     def kernels(self) -> list[CompiledKernel]:
         """The machine code of each kernel that the thunks launch."""
+        return self.kernels_and(lambda: None)[0]
+
+    def kernels_and(self, meanwhile: Callable[[], T]) -> tuple[list[CompiledKernel], T]:
+        """The kernels, and the result of a function that runs after the planning, while the workers are busy."""
         self._start_workers()
         with toolchain.kernel_batch(self.target, listings=self._listings) as batch:
             # Autotuning compiles kernels itself, and would wait for those that this batch has claimed.
             with contextlib.nullcontext() if self.context.options.autotune else self._forecast.feeding(batch):
                 specs = self.assignment.specs
+            batch.start(specs)
+            result = meanwhile()
             try:
                 with _stage("kernels"):
-                    return batch.finish(specs)
+                    return batch.finish(specs), result
             except Error as error:
                 failed = getattr(error, "spec", None)
                 for thunk in t.walk(self.assignment.thunks):
@@ -115,7 +123,10 @@ class Compilation:
 
     @functools.cached_property
     def program(self) -> t.Program:
-        kernels, assignment, module = self.kernels, self.assignment, self.module
+        return self.program_with(self.kernels)
+
+    def program_with(self, kernels: list[CompiledKernel]) -> t.Program:
+        assignment, module = self.assignment, self.module
         return t.Program(
             name=module.name,
             target=self.target.name,

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 def encode(program: t.Program) -> tuple[Json, list[bytes]]:
     """A program as JSON data and blobs. Names and locations appear only under `name` and `origins`."""
     origins: list[tuple[str, str, str]] = []
-    binaries = {binary: n for n, binary in enumerate(dict.fromkeys(k.binary for k in program.kernels), 1)}
+    kernels, binaries = encode_kernels(program.kernels)
 
     def numbered(origin: t.Origin) -> int:
         origins.append((origin.name, origin.opcode, origin.location))
@@ -56,6 +56,20 @@ def encode(program: t.Program) -> tuple[Json, list[bytes]]:
         "results": [(shape.dtype.name, shape.dims) for shape in program.results],
         "donations": sorted(program.donations.items()),
         "temp_bytes": program.temp_bytes,
+        **kernels,
+        "thunks": thunks(program.thunks),
+        "buffers": [(b.place, b.shape, numbered(b.origin), b.first, b.last) for b in program.buffers],
+        "origins": origins,
+    }
+    if any(program.dynamic_axes):
+        description["dynamic_axes"] = program.dynamic_axes
+    return description, [program.constants, *binaries]
+
+
+def encode_kernels(kernels: Sequence[CompiledKernel]) -> tuple[Json, list[bytes]]:
+    """The part of a program's description that is about its kernels, and the blobs that follow the constants."""
+    binaries = {binary: n for n, binary in enumerate(dict.fromkeys(k.binary for k in kernels), 1)}
+    return {
         "blobs": 1 + len(binaries),
         "kernels": [
             {
@@ -68,15 +82,25 @@ def encode(program: t.Program) -> tuple[Json, list[bytes]]:
             }
             | ({"tensor_maps": kernel.tensor_maps} if kernel.tensor_maps else {})
             | ({"is_cooperative": True} if kernel.is_cooperative else {})
-            for kernel in program.kernels
+            for kernel in kernels
         ],
-        "thunks": thunks(program.thunks),
-        "buffers": [(b.place, b.shape, numbered(b.origin), b.first, b.last) for b in program.buffers],
-        "origins": origins,
-    }
-    if any(program.dynamic_axes):
-        description["dynamic_axes"] = program.dynamic_axes
-    return description, [program.constants, *binaries]
+    }, list(binaries)
+
+
+def decode_kernels(description: Json, blobs: Sequence[bytes]) -> list[CompiledKernel]:
+    return [
+        CompiledKernel(
+            k["name"],
+            blobs[k["blob"]],
+            tuple(k["grid"]),
+            k["block"],
+            k["dynamic_lds_bytes"],
+            tuple(map(tuple, k["scalars"])),
+            decode_tensor_maps(k.get("tensor_maps", ())),
+            is_cooperative=k.get("is_cooperative", False),
+        )
+        for k in description["kernels"]
+    ]
 
 
 def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
@@ -118,19 +142,7 @@ def decode(description: Json, blobs: Sequence[bytes]) -> t.Program:
         parameters=shapes("parameters"),
         results=shapes("results"),
         thunks=thunks(description["thunks"]),
-        kernels=[
-            CompiledKernel(
-                k["name"],
-                blobs[k["blob"]],
-                tuple(k["grid"]),
-                k["block"],
-                k["dynamic_lds_bytes"],
-                tuple(map(tuple, k["scalars"])),
-                decode_tensor_maps(k.get("tensor_maps", ())),
-                is_cooperative=k.get("is_cooperative", False),
-            )
-            for k in description["kernels"]
-        ],
+        kernels=decode_kernels(description, blobs),
         constants=blobs[0],
         temp_bytes=description["temp_bytes"],
         donations=dict(description["donations"]),
