@@ -119,6 +119,17 @@ class Census:
         self.opcodes = {inst.opcode for inst in instructions}
         self.callers = [inst for inst in instructions if inst.may_call]
         self.live_wiring: object = None  # as `remove_dead` last left it
+        self._calling: list[Op] = []
+        self._callees: dict[bool, list[Computation]] = {}
+
+    def callees(self, *, sealed: bool) -> list["Computation"]:
+        """They are found again if a pass has given a caller another op."""
+        if (calling := [inst.op for inst in self.callers]) != self._calling:
+            self._calling, self._callees = calling, {}
+        if sealed not in self._callees:
+            ops = {id(op): op for op in calling if sealed or not op.is_sealed}
+            self._callees[sealed] = [callee for op in ops.values() for callee in op.called()]
+        return self._callees[sealed]
 
 
 @dataclass(eq=False, repr=False)
@@ -198,8 +209,7 @@ class Module:
 
 def callees_of(computation: Computation, *, sealed: bool = False) -> Iterator[Computation]:
     """Returns the computations that the instructions call, some of them more than once."""
-    calling = {id(inst.op): inst.op for inst in computation.census.callers}
-    return iter([callee for op in calling.values() if sealed or not op.is_sealed for callee in op.called()])
+    return iter(computation.census.callees(sealed=sealed))
 
 
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
