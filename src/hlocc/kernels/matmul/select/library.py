@@ -15,6 +15,8 @@ from hlocc.targets import Target
 _MAX_SIZE = 2**31 - 1
 _MAX_WORKSPACE_BYTES = 12 << 20
 _MIN_K_PER_SPLIT = 128
+_MIN_OUTPUTS_PER_UNIT = 2 * 128 * 256  # two large tiles
+_MAX_SHORT_PRODUCT = 1 << 36  # multiplications, which take about 0.2 ms
 
 
 class BlasSelector:
@@ -77,7 +79,6 @@ def _plan(problem: Problem, epilogue: Computation | None, split_k: int, target: 
             c, beta = matrix, weight
         else:
             return None
-    partial_sums = max(8, p.k // _MIN_K_PER_SPLIT) * p.result_size  # for the library's own split-K
     return BlasLt(
         split_k=split_k,
         m=p.n,
@@ -93,8 +94,22 @@ def _plan(problem: Problem, epilogue: Computation | None, split_k: int, target: 
         beta=beta,
         activation=form.activation,
         tf32=uses_tf32(target, dtype, p.exact),
-        workspace_bytes=min(_MAX_WORKSPACE_BYTES, partial_sums * p.sum_type.itemsize + 4096),
+        workspace_bytes=_workspace_bytes(p, target),
     )
+
+
+def _workspace_bytes(p: Problem, target: Target) -> int:
+    """Room for the library's own split-K.
+
+    On Hopper, cuBLASLt also deals out many tiles by a counter there. Clearing it takes 4 us, so a short product is
+    faster without a workspace.
+    """
+    has_many_tiles = p.result_size >= _MIN_OUTPUTS_PER_UNIT * target.compute_units
+    is_short = p.operand_type.bits == 16 and p.result_size * p.k <= _MAX_SHORT_PRODUCT
+    if target.capability == 90 and has_many_tiles and is_short:
+        return 0
+    partial_sums = max(8, p.k // _MIN_K_PER_SPLIT) * p.result_size
+    return min(_MAX_WORKSPACE_BYTES, partial_sums * p.sum_type.itemsize + 4096)
 
 
 def _matrix(argument: int, view: View, rows: int, columns: int) -> BlasMatrix | None:
