@@ -15,7 +15,7 @@ from hlocc.ir.attributes import WindowDim
 from hlocc.ir.shape import row_major_strides
 from hlocc.pytorch.lowerings.indexing import put_along, take_along
 from hlocc.pytorch.lowerings.reductions import extreme
-from hlocc.pytorch.lowerings.table import Call, Number, lowers, lowest, padded, per_axis, widened
+from hlocc.pytorch.lowerings.table import Call, Number, along, lowers, lowest, padded, per_axis, widened
 
 Sizes = Sequence[int]
 
@@ -38,6 +38,8 @@ def _windows(
 
 
 def _pooled(x: Array, opcode: str, start: Number, windows: Sequence[WindowDim]) -> Array:
+    if all(w == WindowDim(1) for w in windows):
+        return x
     window = (*[WindowDim(1)] * (x.rank - len(windows)), *windows)
     return make(
         ops.ReduceWindow(window, to_apply=build.combiner(opcode, x.dtype)), x, full((), start, x.dtype)
@@ -179,7 +181,11 @@ def avg_pool(
 ) -> Array:
     inputs, outputs = (dims[-_rank_of(call) :] for dims in (x.dims, call.out.dims))
     windows = _windows(inputs, outputs, kernel, stride, padding)
-    sums = _pooled(widened(x), "add", 0, windows)
+    sums = widened(x)
+    for axis, w, count in zip(range(-len(windows), 0), windows, outputs):
+        if count == 1:  # a global pool, whose window may be far larger than the input
+            sums = sums[along(x.rank + axis, slice(w.size - w.low))].sum(axis, keepdims=True)
+    sums = _pooled(sums, "add", 0, [w if count > 1 else WindowDim(1) for w, count in zip(windows, outputs)])
     return sums / array.constant(_divisors(inputs, outputs, windows, counts_padding, override), sums.dtype)
 
 
@@ -189,8 +195,24 @@ def avg_pool_backward(call: Call, gradient: Array, x: Array, *rest: Any) -> Arra
     inputs, outputs = (dims[-_rank_of(call) :] for dims in (x.dims, gradient.dims))
     windows, gradient = _windows(inputs, outputs, *steps), widened(gradient)
     divisors = array.constant(_divisors(inputs, outputs, windows, counts_padding, override), gradient.dtype)
-    spread = [WindowDim(w.size, 1, w.size - 1 - w.low, w.size - 1 - w.high, w.stride) for w in windows]
-    return _pooled(gradient / divisors, "add", 0, spread)
+    shares, spread = gradient / divisors, []
+    for axis, w, size in zip(itertools.count(x.rank - len(windows)), windows, inputs):
+        if w.size <= w.stride or shares.dims[axis] == 1:
+            shares = _to_disjoint_windows(shares, axis, w, size)
+            spread.append(WindowDim(1))
+        else:
+            spread.append(WindowDim(w.size, 1, w.size - 1 - w.low, w.size - 1 - w.high, w.stride))
+    return _pooled(shares, "add", 0, spread)
+
+
+def _to_disjoint_windows(x: Array, axis: int, w: WindowDim, size: int) -> Array:
+    """Each of `size` inputs gets the value of the one window that covers it, or zero."""
+    before, count, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
+    taps = min(w.size, w.low + size)
+    period = w.stride if count > 1 else taps
+    x = x.broadcast([*before, count, taps, *after], [a + (a > axis) for a in range(x.rank)])
+    x = padded(x, axis + 1, 0, period - taps).reshape([*before, count * period, *after])
+    return padded(x, axis, -w.low, size + w.low - count * period)
 
 
 def _adaptive_members(size: int, count: int) -> np.ndarray:
