@@ -110,6 +110,23 @@ def test_under_a_function_transform(transform, device):
     assert_matches_eager(function, torch.randn(3, 2, ROWS, 4, 16, device=device))
 
 
+@pytest.mark.slow
+def test_dynamic_sizes_that_are_expressions(device):
+    def attention(image):
+        x = (
+            F.pad(F.avg_pool2d(image, 2).flatten(2), (1, 0))
+            .mT.contiguous()
+            .unflatten(2, (2, 8))
+            .transpose(1, 2)
+        )
+        places = torch.arange(x.size(2), device=device)
+        return F.scaled_dot_product_attention(x, x, x, places <= places[:, None])
+
+    assert_matches_eager(
+        attention, torch.randn(3, 16, 6, 10, device=device, requires_grad=True), dynamic=True
+    )
+
+
 def test_the_gradient_of_a_bias(device, modules):
     bias = torch.randn(4, ROWS, KEYS, device=device, requires_grad=True)
     assert_matches_eager(F.scaled_dot_product_attention, *inputs(device), bias)

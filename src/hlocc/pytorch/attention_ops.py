@@ -166,13 +166,16 @@ def scaled_dot_product_attention(
         model = as_in_eager_mode(*map(_stand_in, (*tensors, attn_mask)))
         is_matrix = model.dim() == 2
         model = model[None] if is_matrix else model
-    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
+        order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         with sdpa_kernel(SDPBackend.MATH):  # plain ops, which have every derivative and batching rule
             output = as_in_eager_mode(*tensors, attn_mask)
         return output if is_matrix else output.permute(order).contiguous().permute(inverse(order))
-    *batch, heads, rows, _ = model.shape
-    key_heads = max(x.size(-3) if x.dim() > 2 else 1 for x in (key, value))
+    # The sizes come from the operands, since the tracer has not seen the symbols in the model's.
+    batch, rows = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors)), query.size(-2)
+    heads, key_heads = (
+        max(x.size(-3) if x.dim() > 2 else 1 for x in some) for some in (tensors, (key, value))
+    )
     if any(x.dim() > 2 and x.size(-3) not in (1, key_heads) for x in (key, value)):
         return as_in_eager_mode(*tensors, attn_mask)
     query, key, value = (

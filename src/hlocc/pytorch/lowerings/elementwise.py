@@ -97,6 +97,11 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     return where(abs(weight) < 0.5, start + weight * step, end - (1 - weight) * step)
 
 
+@pointwise("square")  # it comes from arithmetic on dynamic sizes, after the decompositions
+def square(x: Array) -> Array:
+    return x * x
+
+
 @pointwise("reciprocal")
 def reciprocal(x: Array) -> Array:
     return 1 / x
@@ -192,7 +197,7 @@ def _rounds_up(rest: Array, divisor: Array) -> Array:
     return rest.ne(0) & (rest < 0).ne(divisor < 0)
 
 
-@lowers("div")
+@lowers("div true_divide")  # the second comes as `square` does
 def div(call: Call, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Array:
     x, y = _promoted(x, call.out.dtype), _divisor(call, y)
     if rounding_mode is None:
