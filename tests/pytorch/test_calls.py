@@ -57,6 +57,21 @@ def test_channels_last_stays_so_without_transposes(device, modules):
         assert not [x for x in optimized.entry.instructions if x.opcode == "transpose" and x.dims[0] == 5]
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_contiguous_images_are_transposed_only_at_the_ends(dynamic, device, modules):
+    from hlocc import driver
+    from hlocc.targets import parse_target
+
+    middle = torch.nn.GroupNorm(4, 16), torch.nn.SiLU(), torch.nn.Upsample(scale_factor=2)
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 3), *middle, torch.nn.Conv2d(16, 8, 3)).to(device)
+    assert_matches_eager(model, torch.randn(5, 8, 9, 9, device=device), dynamic=dynamic)
+    target = parse_target("sm_90")
+    for module in modules:
+        optimized = driver.Compilation(module, target, driver.resolve_options(target)).optimized
+        moved = [x.dims for x in optimized.entry.instructions if x.opcode in ("transpose", "scatter")]
+        assert not [dims for dims in moved if dims[0] == 5 and 16 in dims]
+
+
 def test_results_alias_as_in_eager_mode(device):
     def function(x):
         y = x + 1
@@ -313,6 +328,15 @@ def test_activations_of_every_short_float(dtype, device):
     exact = wide * torch.special.erfc(-wide * 0.5**0.5) / 2
     torch.testing.assert_close(smooth, exact.to(dtype), rtol=limits.eps, atol=1e-7, equal_nan=True)
     torch.testing.assert_close(bounded, wide.tanh().to(dtype), rtol=limits.eps, atol=1e-7, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(1280, 1280, 0), ((12, 2), 3, 1), (5, (9, 2), 2), (2, 3, 0)]
+)
+def test_averages_over_disjoint_or_oversized_windows(kernel, stride, padding, device):
+    x = torch.randn(2, 3, 9, 11, device=device, requires_grad=True)
+    assert_matches_eager(lambda x: F.avg_pool2d(x, kernel, stride, padding, ceil_mode=True), x)
 
 
 def test_a_relu_between_a_batch_norm_and_a_pool_is_not_saved(device, modules):

@@ -1,8 +1,9 @@
 """The PyTorch back end. Only the modules of this package import torch, and this file does not.
 
 backend          `torch.compile`'s entry point
-tracing          AOTAutograd, with `partition`, `caching` and `decompositions`
-                 (`attention_ops` and `layers` hold the larger ones, and `grouped_heads` is a rewrite)
+tracing          AOTAutograd, with `caching` and `decompositions`
+                 (`attention_ops` and `layers` hold the larger ones)
+partition        what is saved for the backward graph, with `grouped_heads` and `saved`, which use `editing`
 graph            an FX graph as plain data, and its specialization for given sizes
 pieces           splits a graph into modules and eager ops, through the table in `lowerings`
 execution        runs those in order, and `launch` runs one module on its `arguments`

@@ -16,7 +16,8 @@ import torch
 import torch._inductor.inductor_prims  # defines the max pool that saves one byte for each index
 from torch import Tensor
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table, get_decompositions
-from torch._prims_common import is_integer_dtype
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._prims_common import is_integer_dtype, suggest_memory_format
 
 from hlocc.pytorch import layers
 from hlocc.pytorch.attention_ops import scaled_dot_product_attention
@@ -37,6 +38,7 @@ _BEYOND_CORE = """
 _UNSOUND = {"aten._scaled_dot_product_flash_attention_for_cpu"}
 _MEAN = 1  # ATen's number for that reduction of a loss
 _BAG_MEAN, _BAG_MAX = 1, 2
+_MIN_CHANNELS_LAST = 4  # with fewer channels, eager mode resizes into a contiguous image on a GPU
 
 # PyTorch turns these into a device's own kernels before a table of decompositions could see them.
 COMPOSITES: dict[Any, Callable[..., Any]] = {
@@ -45,6 +47,7 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.lstm_cell.default: layers.lstm_cell,
 }
 _BEFORE_AUTOGRAD = (aten.grid_sampler_2d.default, aten._cdist_forward.default, aten._pdist_forward.default)
+_NEAREST = (aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
 _OURS: dict[Any, Callable[..., Any]] = {
     aten._native_multi_head_attention.default: layers.multi_head_attention,
     aten._transformer_encoder_layer_fwd.default: layers.encoder_layer,
@@ -88,12 +91,28 @@ def decomposing_before_autograd() -> Iterator[None]:
     kernels = {op: {keys.Autograd: table[op]} for op in _BEFORE_AUTOGRAD}
     composite_keys = keys.CompositeImplicitAutograd, keys.FuncTorchVmapMode
     kernels |= {op: dict.fromkeys(composite_keys, rule) for op, rule in COMPOSITES.items()}
+    kernels |= {
+        op: dict.fromkeys((keys.Autograd, keys.CompositeImplicitAutograd), _nearest) for op in _NEAREST
+    }
     with contextlib.ExitStack() as stack:
         for op, replacements in kernels.items():
             stack.callback(op._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(op.py_kernels, replacements))
             op._dispatch_cache.clear()
         yield
+
+
+def _nearest(x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None) -> Tensor:
+    """Resizes one axis at a time, so that a whole factor is seen to be a broadcast, and its gradient a short sum."""
+    y = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
+    for axis, size in enumerate(upsample_compute_output_size(x.shape, sizes, factors), 2):
+        step = 1 / factors[axis - 2] if factors else x.size(axis) / size
+        sources = (torch.arange(size, dtype=torch.float32, device=x.device) * step).long()
+        y = aten._unsafe_index(y, [*[None] * axis, sources])
+    is_narrow = x.is_cuda and x.dim() == 4 and x.size(1) < _MIN_CHANNELS_LAST
+    return y.to(x.dtype).contiguous(
+        memory_format=torch.contiguous_format if is_narrow else suggest_memory_format(x)
+    )
 
 
 @_decomposes(aten.addbmm.default)

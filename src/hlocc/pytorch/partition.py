@@ -1,17 +1,15 @@
 """Decides what the forward graph saves for the backward graph: PyTorch's minimum cut, with a few hints."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
-from hlocc.pytorch.graph import EXPENDABLE
 from hlocc.pytorch.grouped_heads import group_repeated_heads
+from hlocc.pytorch.saved import claim_saved_tensors
 
 aten = torch.ops.aten
 
@@ -42,28 +40,13 @@ def partition(
     _keep_compared_floats(joint.graph)
     for node in joint.graph.find_nodes(op="call_function", target=torch.ops.hlocc.attention.default):
         if node.args[_MASK_ARGUMENT] is not None:
-            _recompute_mask(node.args[_MASK_ARGUMENT])
+            _recompute_from_positions(node.args[_MASK_ARGUMENT])
+    for node in joint.graph.find_nodes(op="call_function", target=aten._unsafe_index_put.default):
+        for indices in filter(None, node.args[1]):
+            _recompute_from_positions(indices)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **keywords)
-    _mark_expendable(forward.graph, backward.graph, keywords["num_fwd_outputs"])
+    claim_saved_tensors(forward, backward, keywords["num_fwd_outputs"])
     return forward, backward
-
-
-def _mark_expendable(forward: fx.Graph, backward: fx.Graph, result_count: int) -> None:
-    """Marks each saved tensor that shares its memory with no other, nor with the caller's arguments and results."""
-
-    def memory_of(node: object) -> StorageWeakRef | None:
-        value = node.meta.get("val") if isinstance(node, fx.Node) else None
-        return (
-            StorageWeakRef(value.untyped_storage())
-            if isinstance(value, Tensor) and value.layout == torch.strided
-            else None
-        )
-
-    saved = backward.find_nodes(op="placeholder")
-    callers = *forward.find_nodes(op="placeholder"), *forward.output_node().args[0][:result_count]
-    holders = collections.Counter(map(memory_of, (*callers, *saved)))
-    for node in saved:
-        node.meta = node.meta | {EXPENDABLE: holders[memory_of(node)] == 1}
 
 
 def _skip_aliases(graph: fx.Graph) -> None:
@@ -115,17 +98,16 @@ def _keep_compared_floats(graph: fx.Graph) -> None:
                 node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
-def _recompute_mask(mask: fx.Node) -> None:
-    """The gradient's kernels skip masked tiles only if they see how the mask is made from positions."""
-    pending = [mask]
+def _recompute_from_positions(root: fx.Node) -> None:
+    """Lets the backward pass see how a mask or an index is made, so that it can skip tiles or spare a scatter."""
+    pending = [root]
     while pending:
         node = pending.pop()
-        op = node.target
-        if (
-            not isinstance(op, torch._ops.OpOverload)
-            or "recompute" in node.meta
-            or node.meta["val"].requires_grad
-        ):
+        op, value = node.target, node.meta.get("val")
+        is_plain = isinstance(op, torch._ops.OpOverload) and isinstance(
+            value, Tensor
+        )  # else an input or a size
+        if not is_plain or "recompute" in node.meta or value.requires_grad:
             continue
         if op.is_view or torch.Tag.pointwise in op.tags or op.overloadpacket in _CHEAP_SOURCES:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

@@ -5,9 +5,10 @@ bytes are then transposed, at its edges and inside it.
 """
 
 from collections import ChainMap, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from hlocc.ir import Computation, Instruction, Module, ops
+from hlocc.ir.shape import inverse
 from hlocc.passes.layout.order import ROW_MAJOR, Layout, from_axes
 from hlocc.passes.layout.ties import AxisOrders, Tie, carried_values, ties_of
 
@@ -24,10 +25,11 @@ def assign_layouts(module: Module, best_orders: AxisOrders) -> Layouts:
         for x, order in zip((*inst.operands, inst), best_orders(inst))
         if x.shape.size
     ]
-    if not any(layout for _, layout in wishes):
+    seeds = [*wishes, *_transposed_images(module, wishes)]
+    if not any(layout for _, layout in seeds):
         return {}
     graph, layouts, visited = _Graph(computations, wishes), dict[Instruction, Layout](), set[Instruction]()
-    for x, layout in wishes:
+    for x, layout in seeds:
         if layout and x not in visited:
             region = graph.spread(x, layout, layouts)
             visited.update(region)
@@ -36,6 +38,18 @@ def assign_layouts(module: Module, best_orders: AxisOrders) -> Layouts:
             ):
                 layouts |= region
     return layouts
+
+
+def _transposed_images(
+    module: Module, wishes: list[tuple[Instruction, Layout]]
+) -> Iterator[tuple[Instruction, Layout]]:
+    """The far side of each transpose from or to a channels-last image, with the layout in which nothing moves."""
+    images = {x.dims for x, layout in wishes if not layout}
+    for x in module.entry.instructions if images else ():
+        if isinstance(x.op, ops.Transpose) and x.operands[0].dims in images:
+            yield x, from_axes(inverse(x.op.dimensions), x.dims)
+        elif isinstance(x.op, ops.Transpose) and x.dims in images:
+            yield x.operands[0], from_axes(x.op.dimensions, x.operands[0].dims)
 
 
 def _bytes_in_one_run(computations: list[Computation]) -> dict[Instruction, int]:
