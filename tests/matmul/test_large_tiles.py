@@ -6,6 +6,7 @@ Bulk copies run only on a Hopper GPU. Elsewhere they are compiled, and launched 
 import ctypes
 import dataclasses
 import re
+import subprocess
 from ctypes import CFUNCTYPE, POINTER, c_int, c_uint32, c_uint64, c_void_p
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support import TARGETS, device_of, normal, run
+from triton.backends.nvidia.compiler import get_ptxas
 
 from hlocc import api, driver
 from hlocc.frontend import parse
@@ -33,6 +35,7 @@ from hlocc.toolchain.resources import kernel_resources
 
 BF16 = ml_dtypes.bfloat16
 HOPPER = parse_target("sm_90")
+RESERVED_LDS_BYTES = 1024  # for each block, which a kernel's figure counts and the chip's does not
 on_hopper = pytest.mark.skipif("sm_90" not in TARGETS, reason="needs a Hopper GPU")
 
 
@@ -100,13 +103,15 @@ class Case:
         return driver.Compilation(parse(lowered.as_text()), small, Options(libraries=False))
 
     def with_bulk_copies(self, monkeypatch):
-        """In any of the tilings. Few are persistent, so those come first half of the time."""
-        best_first, persists = bulk_tiling.timed_tilings, self.rng.random() < 0.5
+        """In any of the tilings. Most are split, and few persistent or tall, so one such kind comes first."""
+        best_first = bulk_tiling.timed_tilings
+        kinds = lambda t: t.is_persistent, lambda t: t.rows > t.columns, lambda t: t.split_k == 1, bool
+        is_wanted = kinds[self.rng.integers(len(kinds))]
 
         def shuffled(*args):
             timed = best_first(*args)
             timed = [timed[n] for n in self.rng.permutation(len(timed))]
-            return sorted(timed, key=lambda each: not each.plan.is_persistent) if persists else timed
+            return sorted(timed, key=lambda each: not is_wanted(each.plan))
 
         monkeypatch.setattr(bulk_tiling, "timed_tilings", shuffled)
         monkeypatch.setattr(bulk_tiling, "_repays", lambda *_: True)
@@ -138,7 +143,8 @@ def seeds(count, quick):
 def test_random_products_through_pointers(seed, target, monkeypatch):
     case = Case(seed, sides=(5, 14), terms=(3, 12))
     plan = MatrixUnit(
-        **{"rows": 32, "columns": 48, "depth": 32, "warps": 2, "stages": 2},
+        **({"rows": 48, "columns": 32} if seed % 3 == 1 else {"rows": 32, "columns": 48}),
+        **{"depth": 32, "warps": 2, "stages": 2},
         split_k=2 if seed % len(EPILOGUES) == 0 else 1,
         is_persistent=seed % 2 == 0,
         finished_columns=16 if seed % 4 < 2 else 0,
@@ -198,17 +204,48 @@ def test_tf32_is_rounded_without_bias_and_keeps_special_values(spec):
     assert abs(errors).max() <= 2**-11 and abs(errors.mean()) < 2**-16
 
 
+@on_hopper
+@pytest.mark.parametrize("factor", [1, 1 + 2**-7])
+def test_an_epilogue_rounds_any_bf16_and_takes_its_tanh(factor, monkeypatch):
+    """Each scaled value has two readers, so it is rounded."""
+
+    def function(x, w, every):
+        scaled = x @ w * every
+        return jnp.where(abs(scaled) < 100, jnp.tanh(scaled), scaled)
+
+    monkeypatch.setattr(bulk_tiling, "_repays", lambda *_: True)
+    monkeypatch.setattr(gemm.GemmSelector, "_fused_seconds", lambda *_: 0)
+    every = np.arange(1 << 16, dtype=np.uint16).view(BF16).reshape(256, 256)
+    args = np.eye(256, dtype=BF16), np.full((256, 256), factor, BF16), every
+    module = parse(jax.jit(function).lower(*args).as_text())
+    compilation = driver.Compilation(module, HOPPER, Options(libraries=False))
+    assert [matmul.plan.finishes_in_bulk for matmul in matmuls(compilation) if matmul.epilogue] == [True]
+    (ours,) = api.Executable([compilation.program])(*args)
+    with np.errstate(all="ignore"):
+        ours, scaled = np.asarray(ours, np.float32), (every * BF16(factor)).astype(np.float32)
+        is_small = abs(scaled) < 100
+    np.testing.assert_array_equal(ours[~is_small], scaled[~is_small])
+    np.testing.assert_allclose(ours[is_small], np.tanh(scaled[is_small]), rtol=2**-8 + 2**-10)
+    assert (np.signbit(ours) == np.signbit(scaled))[is_small].all()
+
+
 @pytest.mark.parametrize("seed", seeds(21, quick={3}))
-def test_a_kernel_takes_the_parameters_that_it_is_given_and_does_not_spill(seed, monkeypatch):
+def test_a_kernel_takes_the_parameters_that_it_is_given_and_runs_unhindered(seed, monkeypatch, tmp_path):
     compilation = Case(seed, sides=(17, 90), terms=(17, 200)).with_bulk_copies(monkeypatch)
     monkeypatch.setattr(compilation, "_listings", True)
     program = compilation.program
     launches = [(x, program.kernels[x.kernel]) for x in program.thunks if hasattr(x, "kernel")]
-    [(thunk, kernel)] = [(thunk, kernel) for thunk, kernel in launches if kernel.tensor_maps]
+    thunk, kernel = next((thunk, kernel) for thunk, kernel in launches if kernel.tensor_maps)
     widths = {"map": "8", "i": "32", "q": "64", "Q": "64"}
     given = ["64"] * len(thunk.arguments) + [widths[kind] for kind, _ in kernel.scalars]
     assert re.findall(r"^\s*\.param (?:\.align 64 )?\.[bu](\d+)", kernel.assembly, re.MULTILINE) == given
-    assert not kernel_resources(kernel, HOPPER).scratch_bytes
+    used = kernel_resources(kernel, HOPPER)
+    plan = matmuls(compilation)[0].plan
+    blocks = 2 if plan.registers or plan.warps == 4 else 1
+    assert not used.scratch_bytes and blocks * used.lds_bytes <= HOPPER.lds_bytes + RESERVED_LDS_BYTES
+    (source := tmp_path / "kernel.ptx").write_text(kernel.assembly)
+    command = [get_ptxas(HOPPER.capability).path, "-arch=sm_90a", source, "-o", tmp_path / "kernel.cubin"]
+    assert "serialized" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
 def matrices_seen_by_launch(program, arrays):
@@ -243,7 +280,7 @@ def matrices_seen_by_launch(program, arrays):
     return seen
 
 
-def test_a_stored_program_describes_its_operands_to_the_copy_engine(monkeypatch):
+def test_a_stored_program_describes_its_arrays_to_the_copy_engine(monkeypatch):
     def function(x, stack, layer):
         return x[8:, 16:].T @ stack[layer]
 
@@ -253,9 +290,12 @@ def test_a_stored_program_describes_its_operands_to_the_copy_engine(monkeypatch)
     arrays = x, stack, np.array(1, np.uint32)
     module = parse(jax.jit(function).lower(*arrays).as_text())
     program = driver.Compilation(module, HOPPER, Options(libraries=False)).program
-    left, *rights = matrices_seen_by_launch(encoding.decode(*encoding.encode(program)), arrays)
+    result = rng.standard_normal((144, 136)).astype(np.float16)
+    stored = encoding.decode(*encoding.encode(program))
+    left, right, written = matrices_seen_by_launch(stored, (*arrays, result))
     np.testing.assert_array_equal(left, x[8:, 16:])
-    assert rights and all(np.array_equal(right, stack) for right in rights)
+    np.testing.assert_array_equal(right, stack)
+    np.testing.assert_array_equal(written, result)
 
 
 def chosen(function, *shapes, dtype=BF16, target="sm_90", **options):

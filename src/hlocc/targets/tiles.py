@@ -20,10 +20,13 @@ class BulkTile(NamedTuple):
     columns: int
     stages: int
     share: float  # of the matrix unit's peak, that the loop over K sustains
+    operation: float  # what one of an epilogue's adds to the time, in those of the vector units at full speed
     blocks: int = 1  # on a compute unit; with two, one's epilogue runs beside the other's products
     depth_bytes: int = 128
-    finished_columns: int = 64  # that the epilogue takes at a time
+    warps: int = 8
     may_persist: bool = False
+    may_finish_in_bulk: bool = True
+    needs_plain_epilogue: bool = False  # it has few registers or warps left for one
 
 
 class AttentionTile(NamedTuple):
@@ -54,11 +57,12 @@ class TileTable(NamedTuple):
 # Timed on an H200.
 HOPPER = TileTable(
     bulk_gemm=(
-        BulkTile(128, 256, stages=4, share=0.92, may_persist=True),
-        BulkTile(128, 128, stages=6, share=0.9),
-        BulkTile(128, 192, stages=5, share=0.85, blocks=2, depth_bytes=64, finished_columns=32),
-        BulkTile(128, 160, stages=3, share=0.84, blocks=2, finished_columns=32),
-        BulkTile(128, 128, stages=3, share=0.76, blocks=2),
+        BulkTile(128, 256, 4, share=0.92, operation=2.8, may_persist=True),
+        BulkTile(128, 128, 6, share=0.9, operation=2.8),
+        BulkTile(128, 192, 5, share=0.85, operation=1.3, blocks=2, depth_bytes=64),
+        BulkTile(192, 128, 5, 0.89, 1.3, blocks=2, depth_bytes=64, warps=4, needs_plain_epilogue=True),
+        BulkTile(128, 160, 3, share=0.84, operation=1.3, blocks=2, may_finish_in_bulk=False),
+        BulkTile(128, 128, 3, share=0.83, operation=0.85, blocks=2),
     )
 )
 CDNA = TileTable(

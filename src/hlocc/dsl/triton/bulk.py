@@ -1,10 +1,11 @@
-"""Tiles that the bulk copy engine loads, on the chips that have one (`Target.has_bulk_copies`).
+"""Tiles that the bulk copy engine loads and stores, on the chips that have one (`Target.has_bulk_copies`).
 
 One thread asks for a whole tile, so the others spend no registers or instructions on its addresses and masks.
-A kernel takes a `Descriptor` as a parameter after its scalars, and reads a tile with `descriptor.load(coordinates)`.
+A kernel takes a `Descriptor` as a parameter after its scalars, and copies a tile with `descriptor.load(coordinates)`
+or `descriptor.store(coordinates, tile)`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hlocc.dsl.source import Descriptor
 from hlocc.dsl.triton.formats import NAMES
@@ -23,12 +24,16 @@ def can_copy(dtype: DType, offset: int, dims: Sequence[int], strides: Sequence[i
     return is_aligned and contiguous == 1 and all(outer) and len(dims) <= _MAX_AXES and max(dims) <= _MAX_SIZE
 
 
+def coordinates(indices: Iterable[str]) -> str:
+    return f"[{', '.join(f'tl.cast({index}, tl.int32)' for index in indices)}]"
+
+
 def descriptor(
     argument: int, dtype: DType, offset: int, dims: Sequence[int], strides: Sequence[int], tile: Sequence[int]
 ) -> Descriptor:
     """For tiles of a view of the kernel's pointer with this number, whose lines have at least 32 bytes.
 
-    They are for the matrix unit, so f32 is rounded to TF32 on the way.
+    Only the matrix unit reads f32 this way, so that is rounded to TF32 on the way.
     """
     swizzle = min(_MAX_SWIZZLE_BYTES, tile[-1] * dtype.itemsize)
     tensor = TensorMap(

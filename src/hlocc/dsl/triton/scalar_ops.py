@@ -41,7 +41,6 @@ _OPS = {
     **dict.fromkeys((BF16, F16, F32), _FLOAT_OPS),
 }
 _ANY_TYPE_OPS = ("constant", "index", "within", "select", "round", "compare", "is-finite")
-_OPAQUE = 'tl.inline_asm_elementwise("", "=r,0", [{0}], tl.float32, is_pure=True, pack=1)'
 
 
 def supports(op: str, dtype: DType, source: DType | None = None, *, positive_divisor: bool = False) -> bool:
@@ -64,7 +63,8 @@ def apply_function(code: Code, function: Function, args: Sequence[str]) -> list[
     values: list[str] = []
     for node in function.nodes:
         if node.op == "argument":
-            values.append(code.let(args[node.position]))
+            argument = args[node.position]
+            values.append(argument if argument.isidentifier() else code.let(argument))
         else:
             values.append(apply_node(code, node, [values[arg] for arg in node.args]))
     return [values[result] for result in function.results]
@@ -78,19 +78,23 @@ def apply_node(code: Code, node: Node, args: Sequence[str], *, coarse: bool = Fa
     if op == "select":
         return _select(code, *args)
     if op == "round":
-        return code.let(rounded(args[0], dtype))
+        return rounded(code, args[0], dtype)
     if op == "convert":
+        if dtype is BF16 and args[0] in code.bf16_values:
+            return args[0]
         converted = f"{args[0]} != 0" if dtype is PRED else f"{args[0]}.to({register_type(dtype)})"
-        return code.let(rounded(converted, dtype))
+        return rounded(code, converted, dtype)
     if op == "compare":
         direction = node.comparison.direction
         code.compares_with_zero |= not code.zeros.isdisjoint(args)
         return code.let(f"{args[0]} {_RELATIONS[direction]} {args[1]}")
     if op == "is-finite":
         return code.let(f"tl.abs({args[0]}) < {literal(math.inf)}")
+    if op == "tanh" and dtype is BF16 and code.target.vendor == "nvidia":  # 11 bits, as in a fused kernel
+        return code.let(_ptx("tanh.approx.f32 $0, $1;", "=f,f", *args))
     is_coarse_tanh = op == "tanh" and (coarse or dtype in HALVES)
     value = _coarse_tanh(code, args[0]) if is_coarse_tanh else _OPS[dtype][op].format(*args)
-    return code.let(rounded(value, dtype) if dtype is F16 else value)
+    return rounded(code, value, dtype) if dtype is F16 else code.let(value)
 
 
 def _coarse_tanh(code: Code, x: str) -> str:
@@ -116,7 +120,7 @@ def _select(code: Code, condition: str, *arms: str) -> str:
     Triton 3.6's LLVM makes a minimum of it, which keeps the sign of y = -0.
     """
     if_true, if_false = (
-        _OPAQUE.format(arm) if arm in code.zeros and code.compares_with_zero else arm for arm in arms
+        _ptx("", "=r,0", arm) if arm in code.zeros and code.compares_with_zero else arm for arm in arms
     )
     return code.let(f"tl.where({condition}, {if_true}, {if_false})")
 
@@ -125,14 +129,33 @@ def literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f"float('{value}')"
 
 
-def rounded(value: str, dtype: DType) -> str:
-    """An f32 expression, rounded as it would be by storing it as `dtype`."""
-    return f"({value}).to({element_type(dtype)}).to(tl.float32)" if dtype in HALVES else value
+def _ptx(text: str, constraints: str, value: str) -> str:
+    """An f32 that inline assembly makes of each element."""
+    return (
+        f'tl.inline_asm_elementwise("{text}", "{constraints}", [{value}], tl.float32, is_pure=True, pack=1)'
+    )
 
 
-def from_storage(loaded: str, dtype: DType) -> str:
+def rounded(code: Code, value: str, dtype: DType) -> str:
+    """An f32 expression, rounded as it would be by storing it as `dtype`.
+
+    NVIDIA's chips convert a pair to bf16 four times as fast as one number, and a pair with zero is an f32 already.
+    """
+    if dtype is BF16 and value in code.bf16_values:
+        return value
+    if dtype is BF16 and code.target.vendor == "nvidia":
+        name = code.let(_ptx("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", value))
+        code.bf16_values.add(name)
+        return name
+    return code.let(f"({value}).to({element_type(dtype)}).to(tl.float32)" if dtype in HALVES else value)
+
+
+def from_storage(code: Code, loaded: str, dtype: DType) -> str:
     """What a load gives, in its register type."""
-    return f"({loaded} != 0)" if dtype is PRED else f"{loaded}.to({register_type(dtype)})"
+    name = code.let(f"{loaded} != 0" if dtype is PRED else f"{loaded}.to({register_type(dtype)})")
+    if dtype is BF16:
+        code.bf16_values.add(name)
+    return name
 
 
 def index_expression(index: Index, variables: Mapping[int, str], loaded: Mapping[int, str] = {}) -> str:

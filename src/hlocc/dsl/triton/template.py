@@ -27,6 +27,7 @@ class Code:
         self.lines: list[str] = []
         self.indent = ""
         self.zeros: set[str] = set()  # the float constants that equal zero
+        self.bf16_values: set[str] = set()  # the f32 tensors that rounding to bf16 would not change
         self.compares_with_zero = False
         self._numbers = count()
 

@@ -400,7 +400,7 @@ class _Program:
         loaded = _load(f"in{node.buffer} + {position}", scope.mask(*sorted(node.index.variables)), other=0)
         if node.dtype.is_narrow:
             return code.let(decoded(code.let(loaded), node.dtype, self.target))
-        return code.let(from_storage(loaded, node.dtype))
+        return from_storage(code, loaded, node.dtype)
 
 
 def _load(address: str, mask: str | None, other: float) -> str:

@@ -167,10 +167,10 @@ class ImplicitGemm(TritonKernel):
         if not self.epilogue:
             return total
         dtype = self.epilogue.nodes[0].dtype
-        args = [rounded(total, dtype) if dtype is F16 else total]
+        args = [rounded(code, total, dtype) if dtype is F16 else total]
         for number, extra in enumerate(self.extras):
             place = "offset, mask" if extra.is_whole else "column, is_feature"
-            args.append(from_storage(f"tl.load(extra{number} + {place})", extra.dtype))
+            args.append(from_storage(code, f"tl.load(extra{number} + {place})", extra.dtype))
         [value] = apply_function(code, self.epilogue, args)
         return value
 

@@ -57,6 +57,11 @@ class View(NamedTuple):
         """Whether strides and a fixed offset say where it lies, as a library needs."""
         return not (self.starts or self.segment)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether each row and each column has elements of its own, unlike those of a broadcast."""
+        return bool(self.row and self.column)
+
     def transposed(self) -> "View":
         return self._replace(row=self.column, column=self.row)
 
@@ -152,12 +157,17 @@ class Problem(NamedTuple):
     def memory_axes(self, side: Side) -> tuple[list[int], list[int]]:
         """The sizes and the strides of an operand: the batch axes that move it, its starts, and its matrices."""
         view = self.view(side)
-        axes = [(size, stride) for size, stride in zip(self.batch, view.batch) if stride]
-        axes += [(start.highest + 1, start.stride) for start in view.starts]
         if side == "lhs":
-            axes += self.in_memory_order(side, (self.m, view.row), (self.k, view.column))
-        else:
-            axes += self.in_memory_order(side, (self.n, view.column), (self.k, view.row))
+            return self._axes(view, self.in_memory_order(side, (self.m, view.row), (self.k, view.column)))
+        return self._axes(view, self.in_memory_order(side, (self.n, view.column), (self.k, view.row)))
+
+    def result_axes(self, view: View) -> tuple[list[int], list[int]]:
+        """The same for the result, or one of the extras."""
+        return self._axes(view, [(self.m, view.row), (self.n, view.column)])
+
+    def _axes(self, view: View, matrix: Iterable[tuple[int, int]]) -> tuple[list[int], list[int]]:
+        axes = [(size, stride) for size, stride in zip(self.batch, view.batch) if stride]
+        axes += [*((start.highest + 1, start.stride) for start in view.starts), *matrix]
         return [size for size, _ in axes], [stride for _, stride in axes]
 
     def dims(self, side: Side, group: int = 1) -> tuple[int, ...]:

@@ -72,6 +72,13 @@ class Addresses:
         steps = [f"{at} * {self.stride(f'{array}_{name}', step)}" for at, name, step in axes if step or whole]
         return " + ".join([*origin, f"({' + '.join(steps) or 0})"])
 
+    def matrix(self, array: str, view: View) -> list[str]:
+        """The coordinates of the block's matrix, along the axes of a tensor map."""
+        starts = (
+            self.code.let(self.start(f"{array}_start{n}", start)) for n, start in enumerate(view.starts)
+        )
+        return [*(index for index, stride in zip(self.batch, view.batch) if stride), *starts]
+
     def start(self, name: str, start: Start) -> str:
         """An index that is known only at run time, clamped."""
         place = [self.arrays.indices[start.number]]

@@ -1,15 +1,14 @@
 """The GEMM for GPUs with matrix units, as a Triton kernel."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from hlocc.dsl import TritonSource, triton
 from hlocc.dsl.triton import Code, Hook, Template, amd, element_type
 from hlocc.intmath import ceil_div, next_power_of_two
 from hlocc.ir import DType
-from hlocc.ir.dtypes import F16, F32
-from hlocc.kernels.matmul.gpu.addresses import Addresses, Axis, mask
+from hlocc.ir.dtypes import F32
+from hlocc.kernels.matmul.gpu.addresses import Addresses
+from hlocc.kernels.matmul.gpu.finishing import Finisher, Span, Sums, column_axis, row_axis
 from hlocc.kernels.matmul.gpu.tile_loads import BulkLoads, PointerLoads, Strip
 from hlocc.kernels.matmul.plans import MatrixUnit
 from hlocc.kernels.matmul.problem import Problem, operand_types
@@ -69,7 +68,7 @@ _MULTIPLY = Template("""
         $advance(begin)
 
     $totals = $zeros
-    for step in range((terms + ($depth - 1)) // $depth):
+    for step in range($steps()):
         start, is_inside = begin + step * $depth, tl.arange(0, $depth) < terms - step * $depth
         $add_products(start, is_inside)
         $advance_a_step()
@@ -111,6 +110,7 @@ class MatrixUnitGemm(TritonKernel):
         hooks.expand(_PERSISTENT if t.is_persistent else _ONE_TILE)
         scalars = hooks.addresses.scalars
         descriptors = {x.strip.name: x.descriptor() for x in hooks.loads if isinstance(x, BulkLoads)}
+        descriptors |= hooks.finisher.descriptors
         itemsize = max(dtype.itemsize for dtype in hooks.pointers.values())
         options = amd.gemm_options(target, p.operand_type, sums=t.rows * t.columns, depth=t.depth)
         if t.registers:
@@ -129,12 +129,10 @@ class MatrixUnitGemm(TritonKernel):
         )
 
 
-class _Sums(NamedTuple):
-    """A tensor with some of a tile's columns."""
-
-    name: str
-    first: int
-    columns: int
+def _spans(size: int) -> list[Span]:
+    """The sides of Triton's tensors are powers of two, so 192 rows or columns are two of them."""
+    sizes = [1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1]
+    return [Span(sum(sizes[:n]), each) for n, each in enumerate(sizes)]
 
 
 def _of_product(array: str, number: int) -> str:
@@ -149,11 +147,11 @@ class _Hooks:
         p, t = self.p, self.tiling
         reads = {f"in{n}": dtype for n, dtype in enumerate(operand_types([p]))}
         own_results = spec.result_types[: len(spec.result_types) // spec.count]
-        self.results = {f"out{n}": dtype for n, dtype in enumerate(own_results)}
-        self.names = [*reads, *self.results]
+        results = {f"out{n}": dtype for n, dtype in enumerate(own_results)}
+        self.names = [*reads, *results]
         self.pointers = {
             _of_product(name, number): dtype
-            for arrays in (reads, self.results)
+            for arrays in (reads, results)
             for number in range(spec.count)
             for name, dtype in arrays.items()
         }
@@ -161,11 +159,14 @@ class _Hooks:
         matrices = 1 if p.ragged == "rows" else p.batches
         self.tiles = t.split_k * matrices * p.row_tiles(t.rows) * ceil_div(p.n, t.columns)
 
-        # The sides of Triton's tensors are powers of two, so 192 columns are two of them.
-        widths = [1 << bit for bit in reversed(range(t.columns.bit_length())) if t.columns >> bit & 1]
-        self.totals = [_Sums(f"total{n}", sum(widths[:n]), width) for n, width in enumerate(widths)]
-        strips = [Strip("lhs", "a", "first_row", t.rows)]
-        strips += [Strip("rhs", f"b{first}", f"first_column + {first}", n) for _, first, n in self.totals]
+        self.finisher = Finisher(
+            t, at, spec.epilogue, results, self.names[-1] if spec.has_line_sums else None
+        )
+
+        self.rows, self.columns = _spans(t.rows), _spans(t.columns)
+        self.totals = [Sums(f"total{i.first}_{j.first}", i, j) for j in self.columns for i in self.rows]
+        strips = [Strip("lhs", f"a{first}", f"first_row + {first}", n) for first, n in self.rows]
+        strips += [Strip("rhs", f"b{first}", f"first_column + {first}", n) for first, n in self.columns]
         self.loads = [
             BulkLoads(x, t.depth, at) if t.copies_in_bulk else PointerLoads(x, t.depth, at, spec.dequantize)
             for x in strips
@@ -173,7 +174,9 @@ class _Hooks:
 
     def expand(self, template: Template, **more: Hook) -> None:
         p, t, at = self.p, self.tiling, self.addresses
-        zeros = (f"tl.zeros(({t.rows}, {x.columns}), {element_type(p.sum_type)})" for x in self.totals)
+        zeros = (
+            f"tl.zeros(({x.rows.size}, {x.columns.size}), {element_type(p.sum_type)})" for x in self.totals
+        )
         hooks: dict[str, Hook] = {
             **{name: at.aligned(name.lower(), size) for name, size in zip("MNK", (p.m, p.n, p.k))},
             **{"rows": t.rows, "columns": t.columns, "depth": t.depth, "band": _BAND},
@@ -193,6 +196,7 @@ class _Hooks:
             "unravel_batch": at.unravel_batch,
             "enter_group": self._enter_group,
             "multiply": lambda: self.expand(_MULTIPLY),
+            "steps": self._steps,
             "begin_loads": self._begin_loads,
             "advance": self._advance,
             "advance_a_step": lambda: self._advance(str(t.depth)),
@@ -226,19 +230,24 @@ class _Hooks:
             self.expand(_GROUP_OF_ROWS, bounds=at.arrays.indices[0], groups=groups, group_lanes=lanes)
             at.batch = ["group"]
 
-    def _rows(self) -> Axis:
-        i = self.code.let(f"first_row + tl.arange(0, {self.tiling.rows})")
-        overhangs = self.p.m % self.tiling.rows > 0 or self.p.ragged == "rows"
-        return Axis(i, self.code.let(f"{i} < M") if overhangs else None)
-
-    def _columns(self, sums: _Sums) -> Axis:
-        j = self.code.let(f"first_column + tl.arange({sums.first}, {sums.first + sums.columns})")
-        return Axis(j, self.code.let(f"{j} < N") if self.p.n % self.tiling.columns else None)
-
     # The loop over K
 
+    def _steps(self) -> str:
+        """Where it can, it shows that there is a step.
+
+        For the case of none, Triton would repeat a persistent block's epilogue, and the zeros that it then sets can
+        make NVIDIA's assembler wait after each matrix instruction.
+        """
+        t = self.tiling
+        if t.is_persistent and t.copies_in_bulk:
+            return str(t.k_per_split(self.p.k) // t.depth)
+        steps = f"(terms + {t.depth - 1}) // {t.depth}"
+        return f"tl.maximum({steps}, 1)" if t.copies_in_bulk else steps
+
     def _begin_loads(self) -> None:
-        for loads, free in zip(self.loads, [self._rows(), *map(self._columns, self.totals)]):
+        t, at = self.tiling, self.addresses
+        axes = [*(row_axis(x, t, at) for x in self.rows), *(column_axis(x, t, at) for x in self.columns)]
+        for loads, free in zip(self.loads, axes):
             loads.begin(free)
 
     def _advance(self, terms: str) -> None:
@@ -251,51 +260,11 @@ class _Hooks:
             options += f", input_precision='{dot_precision(self.code.target, p.exact)}'"
         if p.operand_type.is_narrow:  # by default Hopper sums fp8 products with fewer bits than f32 has
             options += f", max_num_imprecise_acc={self.tiling.depth}"
-        x, *ys = (self.code.let(loads.load(start, is_inside)) for loads in self.loads)
-        for total, y in zip(self.totals, ys):
-            self.code.add(f"{total.name} = tl.dot({x}, {y}, {total.name}, {options})")
-
-    # The epilogue
+        tiles = {loads.strip.name: self.code.let(loads.load(start, is_inside)) for loads in self.loads}
+        for name, rows, columns in self.totals:
+            x, y = tiles[f"a{rows.first}"], tiles[f"b{columns.first}"]
+            self.code.add(f"{name} = tl.dot({x}, {y}, {name}, {options})")
 
     def _finish(self) -> None:
-        rows = self._rows()
-        for total in self.totals:
-            for sums in self._chunks(total):
-                self._finish_chunk(sums.name, rows, self._columns(sums))
-
-    def _chunks(self, sums: _Sums) -> Iterator[_Sums]:
-        """Parts that are finished one after another, and so need fewer registers and less LDS."""
-        t, half = self.tiling, sums.columns // 2
-        if sums.columns <= (t.finished_columns or t.columns):
-            yield sums
-            return
-        halves = self.code.let(f"tl.split({sums.name}.reshape({t.rows}, 2, {half}).permute(0, 2, 1))")
-        for number in range(2):
-            yield from self._chunks(_Sums(f"{halves}[{number}]", sums.first + number * half, half))
-
-    def _finish_chunk(self, total: str, rows: Axis, columns: Axis) -> None:
-        p, at, values = self.p, self.addresses, [total]
-        if epilogue := self.spec.epilogue:
-            dtype = epilogue.nodes[0].dtype
-            product = f"{total}.to({triton.register_type(dtype)})"
-            args = [triton.rounded(product, dtype) if dtype is F16 else product]
-            for array, view in zip(at.arrays.extras, p.extras):
-                args.append(triton.from_storage(at.load(array, view, rows, columns), view.dtype))
-            values = triton.apply_function(self.code, epilogue, args)
-        offsets = at.offsets("out", p.result, rows.indices, columns.indices, whole=True)
-        if self.tiling.split_k > 1:
-            offsets += f" + split * {at.aligned('out_size', p.result_size)}"
-        place, inside = self.code.let(offsets), mask(rows.inside, columns.inside)
-        stored = [self.code.let(f"{x}.to({element_type(t)})") for x, t in zip(values, self.results.values())]
-        for value, array in zip(stored, self.results):
-            amd.store_tile(self.code, f"{array} + {place}", value, inside)
-        if self.spec.has_line_sums:
-            self._store_line_sums(stored[0], rows, columns)
-
-    def _store_line_sums(self, stored: str, rows: Axis, columns: Axis) -> None:
-        """Stores the sum of the tile's rows."""
-        value = f"{stored}.to(tl.float32)"
-        if rows.inside:
-            value = f"tl.where({mask(rows.inside, None)}, {value}, 0.0)"
-        place = f"{list(self.results)[-1]} + row_tile * N + {columns.indices}"
-        self.code.add(f"tl.store({place}, tl.sum({value}, 0), {columns.inside})")
+        for columns in self.columns:
+            self.finisher.finish([total for total in self.totals if total.columns == columns])

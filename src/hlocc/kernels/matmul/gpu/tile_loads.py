@@ -17,7 +17,7 @@ from hlocc.loops.scalar import Function
 
 
 class Strip(NamedTuple):
-    """The rows of the left operand, or some columns of the right one, that a block multiplies."""
+    """Some rows of the left operand, or some columns of the right one, that a block multiplies."""
 
     side: Side
     name: str
@@ -97,10 +97,7 @@ class BulkLoads:
         return bulk.descriptor(argument, self.view.dtype, self.view.offset, dims, strides, tile)
 
     def begin(self, free: Axis) -> None:
-        at, view = self.addresses, self.view
-        self.matrix = [index for index, stride in zip(at.batch, view.batch) if stride]
-        for number, start in enumerate(view.starts):
-            self.matrix.append(at.code.let(at.start(f"{self.strip.side}_start{number}", start)))
+        self.matrix = self.addresses.matrix(self.strip.side, self.view)
 
     def advance(self, terms: str) -> None:
         """Each copy is told where its tile starts."""
@@ -108,7 +105,7 @@ class BulkLoads:
     def load(self, start: str, k_inside: str) -> str:
         side, is_along_k = self.strip.side, self.p.lies_along_k(self.strip.side)
         coordinates = [*self.matrix, *self.p.in_memory_order(side, self.strip.first, start)]
-        tile = f"{self.strip.name}.load([{', '.join(f'tl.cast({x}, tl.int32)' for x in coordinates)}])"
+        tile = f"{self.strip.name}.load({bulk.coordinates(coordinates)})"
         if self.matrix:
             tile += f".reshape({list(self.tile)})"
         return f"{tile}.T" if is_along_k == (side == "rhs") else tile

@@ -3,7 +3,7 @@
 The slowdowns were measured on an H200.
 """
 
-from math import prod
+from math import inf, prod
 
 from hlocc.intmath import ceil_div
 from hlocc.kernels.matmul.problem import SIDES, Problem, View
@@ -14,7 +14,10 @@ from hlocc.targets import Target
 
 _MAX_GENERATED_SHARE = 0.9  # of the library's time
 _MIN_GAINED_LAUNCHES = 3  # in a whole call, to repay compiling a kernel
+# The same with bulk copies, where a gain comes from a spared pass, which the cache makes shorter than estimated.
+_MAX_BULK_SHARE, _GAINED_LAUNCHES_PER_OPERATION = 0.85, 2
 _SUSTAINED_SHARE = 0.7  # of the matrix unit's peak, that the library's best kernels reach
+_LIBRARY_SHARE_OF_BULK = 0.93  # of our bare product's time with bulk copies, that those take
 
 # How many times as long as those a product takes.
 _GENERATED = 1.2
@@ -47,15 +50,17 @@ def _seconds(p: Problem, target: Target, slowdown: float, launches: float = 1) -
     return machine.seconds(launches=launches) + max(multiplying, moving)
 
 
-def library_seconds(p: Problem, target: Target) -> float:
+def library_seconds(p: Problem, target: Target, in_bulk: float = inf) -> float:
+    """`in_bulk` is our own time with bulk copies, which the library beats wherever it has a good kernel."""
+    best = _LIBRARY_SHARE_OF_BULK * in_bulk
     if not (uses_tf32(target, p.operand_type, p.exact) and target.family == "hopper"):
-        return _seconds(p, target, 1)
+        return min(_seconds(p, target, 1), best)
     slowdown = _LIBRARY_TF32[p.lies_along_k("lhs"), p.lies_along_k("rhs")]
     tiles = p.batches * ceil_div(p.m, _LIBRARY_TILE) * ceil_div(p.n, _LIBRARY_TILE)
     for tiles_per_unit, least in _LIBRARY_TF32_BY_TILES:
         if tiles <= tiles_per_unit * target.compute_units:
             return _seconds(p, target, max(slowdown, least), 1 + _LIBRARY_TF32_START_LAUNCHES)
-    return _seconds(p, target, slowdown)
+    return min(_seconds(p, target, slowdown), best)
 
 
 def generated_seconds(p: Problem, target: Target) -> float:
@@ -72,7 +77,7 @@ def copy_seconds(nbytes: int, target: Target) -> float:
 
 def slice_copies_seconds(p: Problem, target: Target) -> float:
     """What it takes to copy the matrices that a library cannot reach where they lie."""
-    extras = [(view, p.result_size * view.dtype.itemsize) for view in p.extras if view.row and view.column]
+    extras = [(view, p.result_size * view.dtype.itemsize) for view in p.extras if view.is_full]
     return sum(copy_seconds(nbytes, target) for view, nbytes in _matrices(p) + extras if not view.is_strided)
 
 
@@ -97,3 +102,11 @@ def repays_generating(generated: float, library: float, runs: int, target: Targe
     """Whether a kernel that runs so many times in a call gains enough on the library to be compiled."""
     is_clear = generated < _MAX_GENERATED_SHARE * library
     return is_clear and runs * (library - generated) >= target.machine.seconds(launches=_MIN_GAINED_LAUNCHES)
+
+
+def repays_bulk_copies(generated: float, library: float, runs: int, fused: Epilogue, target: Target) -> bool:
+    """The same for a kernel with bulk copies, whose large tile makes each operation of an epilogue slow to compile."""
+    least = target.machine.seconds(
+        launches=_MIN_GAINED_LAUNCHES + _GAINED_LAUNCHES_PER_OPERATION * fused.operations()
+    )
+    return generated < _MAX_BULK_SHARE * library and runs * (library - generated) >= least

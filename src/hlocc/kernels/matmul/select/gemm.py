@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from math import inf
 from typing import NamedTuple
 
 from hlocc.ir import DType, Instruction, dtypes
@@ -52,6 +53,7 @@ class _Way(NamedTuple):
     transposed: tuple[Side, ...]
     skipped: int  # how many of the longest epilogues it passes over. Another kernel does the rest of those
     seconds: float
+    rest: float  # the seconds of that other kernel
 
 
 class _Decision(NamedTuple):
@@ -66,8 +68,7 @@ class GemmSelector:
     ) -> None:
         self.graph, self.context, self.target = graph, context, context.target
         self._library, self._is_in_loop = library, is_in_loop
-        # Bulk copies only match the library's speed, so they would not repay their longer compile beside it.
-        self._copies_in_bulk = self.target.has_bulk_copies and not library and context.enables("bulk-copies")
+        self._copies_in_bulk = self.target.has_bulk_copies and context.enables("bulk-copies")
         self._rounded: dict[Instruction, Instruction] = {}
         self._decisions: dict[Hashable, _Decision] = {}
         self._repeats = Counter(Sizes.of(inst) for inst in graph.position if inst.opcode == "dot")
@@ -106,15 +107,23 @@ class GemmSelector:
         return dot.op, gemm.dtype, gemm.decoded and dot, *sides, *map(_epilogue_outline, gemm.epilogues)
 
     def _decide(self, gemm: _Gemm) -> _Decision:
-        """The library is preferred, unless our kernel gains enough on it."""
         ours, library = self._our_way(gemm), self._library_way(gemm)
+        return _Decision(ours, library, library is not None and not self._repays(gemm, ours, library))
+
+    def _repays(self, gemm: _Gemm, ours: _Way, library: _Way) -> bool:
+        """Whether our kernel gains enough on the library to be compiled."""
+        target, fused = self.target, gemm.epilogues[ours.skipped]
         p = self._oriented(self._laid_out(gemm, ours.transposed).bare()).problem
-        if not library or policy.prefers_generated(p, self.target, is_in_loop=self._is_in_loop):
-            return _Decision(ours, library, prefers_library=False)
-        fused = gemm.product(gemm.epilogues[ours.skipped]).problem
-        seconds = library.seconds + cost.slice_copies_seconds(fused, self.target)
+        if policy.prefers_generated(p, target, is_in_loop=self._is_in_loop):
+            return True
         runs = policy.runs(self._repeats[Sizes.of(gemm.dot)], is_in_loop=self._is_in_loop)
-        return _Decision(ours, library, not cost.repays_generating(ours.seconds, seconds, runs, self.target))
+        theirs = library.seconds + cost.slice_copies_seconds(gemm.product(fused).problem, target)
+        if not self._bulk_tilings(p, fused):
+            return cost.repays_generating(ours.seconds + ours.rest, theirs + library.rest, runs, target)
+        # Unless a product needs its result, the rest of an epilogue joins a kernel that runs in any case.
+        if self.graph.feeds_dot(gemm.epilogues[0].outputs[-1]):
+            theirs += library.rest - ours.rest
+        return cost.repays_bulk_copies(ours.seconds, theirs, runs, fused, target)
 
     # Our kernel
 
@@ -126,18 +135,22 @@ class GemmSelector:
         p, repeats = bare.problem, self._repeats[Sizes.of(gemm.dot)]
         is_worth_compiling = policy.repays_epilogue(p, self._repeats.total(), repeats)
         epilogues = gemm.epilogues if is_worth_compiling else [bare.epilogue]
-        times = [self._fused_seconds(p, epilogue, whole) for epilogue in epilogues]
-        best = gemm.epilogues.index(epilogues[times.index(min(times))])
-        return _Way(gemm.transposed, best, copying + min(times))
+        ways = [
+            _Way(
+                gemm.transposed,
+                gemm.epilogues.index(epilogue),
+                copying + self._fused_seconds(p, epilogue),
+                cost.leftover_seconds(epilogue, whole, p, self.target),
+            )
+            for epilogue in epilogues
+        ]
+        return min(ways, key=lambda way: way.seconds + way.rest)
 
-    def _fused_seconds(self, p: Problem, fused: Epilogue, whole: Epilogue) -> float:
-        """The time of a product and its `whole` epilogue, if our kernel does the `fused` part."""
-        target = self.target
-        rest = cost.leftover_seconds(fused, whole, p, target)
+    def _fused_seconds(self, p: Problem, fused: Epilogue) -> float:
         if timed := self._bulk_tilings(p, fused):
-            return timed[0].seconds + rest
-        fusing = cost.epilogue_seconds(fused, p, target, is_generated=True)
-        return cost.generated_seconds(p, target) + fusing + rest
+            return timed[0].seconds
+        fusing = cost.epilogue_seconds(fused, p, self.target, is_generated=True)
+        return cost.generated_seconds(p, self.target) + fusing
 
     def _bulk_tilings(self, p: Problem, epilogue: Epilogue) -> Sequence[bulk_tiling.Timed]:
         if not (self._copies_in_bulk and bulk_tiling.suits(p, self.target)):
@@ -194,10 +207,11 @@ class GemmSelector:
         if not (call := self._library.choice(bare, map(gemm.product, gemm.epilogues))):
             return None
         p, done = bare.problem, call.products[0].epilogue
-        seconds = copying + cost.library_seconds(p, self.target)
-        seconds += cost.epilogue_seconds(done, p, self.target, is_generated=False)
-        seconds += cost.leftover_seconds(done, whole, p, self.target)
-        return _Way(gemm.transposed, gemm.epilogues.index(done), seconds)
+        timed = self._bulk_tilings(p, bare.epilogue)
+        seconds = cost.library_seconds(p, self.target, timed[0].seconds if timed else inf)
+        seconds += copying + cost.epilogue_seconds(done, p, self.target, is_generated=False)
+        rest = cost.leftover_seconds(done, whole, p, self.target)
+        return _Way(gemm.transposed, gemm.epilogues.index(done), seconds, rest)
 
     def _library_calls(self, gemm: _Gemm, way: _Way | None) -> Iterator[Choice]:
         """The call, if the library can compute the product."""
@@ -288,7 +302,7 @@ def _bulk_seconds(p: Problem, target: Target) -> float:
     """The time of a bare product, with bulk copies if they suit it."""
     if not bulk_tiling.suits(p, target):
         return cost.generated_seconds(p, target)
-    return bulk_tiling.timed_tilings(p, Finishing(p.result.dtype.itemsize), True, target)[0].seconds
+    return bulk_tiling.timed_tilings(p, Finishing.storing(p.result.dtype), True, target)[0].seconds
 
 
 def _layout(placed: Placed) -> Hashable:

@@ -107,7 +107,7 @@ def _max_sums(p: Problem, target: Target, is_heavy: bool) -> int:
     # Unaligned operands pass through registers, each element with an address of its own.
     if itemsize == 8 or any(p.vector_length(side, VECTOR_BYTES) * itemsize < VECTOR_BYTES for side in SIDES):
         return 1 << 12
-    matrices = sum(bool(view.row and view.column) for view in p.extras)
+    matrices = sum(view.is_full for view in p.extras)
     if matrices > 1 and target.vendor == "amd" and target.registers <= 256:
         return 1 << 13
     converts = p.quantized or not (p.lhs.dtype is p.rhs.dtype is p.operand_type)
