@@ -1,6 +1,7 @@
-"""Exchanges between the lanes of an AMD wave that need no trip through the LDS crossbar.
+"""Exchanges between the lanes of a wave that need no lane number in a register.
 
-DPP lets an instruction take an operand from another lane of its row of 16. LLVM folds the move into its user.
+On AMD's chips they also spare the trip through the LDS crossbar: DPP lets an instruction take an operand from another
+lane of its row of 16, and LLVM folds the move into its user.
 """
 
 from hlocc.dsl.value import Value
@@ -22,8 +23,11 @@ _SAME_COLUMNS = "i32 u0x76543210, i32 u0xFEDCBA98"
 def exchange(word: Value, mask: int) -> Value | None:
     """The word of the lane whose number differs by the one bit of `mask`. None if the chip has no short way."""
     target = word.writer.target
+    if target.vendor == "nvidia":
+        butterfly = f"call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, {word}, i32 {mask}, i32 31)"
+        return Value(word.writer, word.writer.effect(butterfly), U32)
     is_rdna = target.family.startswith("rdna")
-    if target.vendor != "amd" or mask > (_ROW if is_rdna else _ROW // 2):
+    if mask > (_ROW if is_rdna else _ROW // 2):
         return None
     if mask == _ROW:
         return _call(word, f"permlanex16(i32 poison, {word}, {_SAME_COLUMNS}, i1 false, i1 true)")
