@@ -95,6 +95,7 @@ class RandomAttention(NamedTuple):
     cache: str = "dense"
     sink: str | None = None  # takes the place of `softmax`
     learns_bias: bool = False
+    score_type: str = "float32"  # a 16-bit one makes the gradient's products 16-bit too
 
     def function(self, q, k, v, upstream, position, flags, bias):
         """The output, and the gradients of the queries, keys, values, bias and sinks."""
@@ -103,7 +104,7 @@ class RandomAttention(NamedTuple):
 
         def attention(q, k, v, bias, sinks):
             bias = bias if self.learns_bias else jax.lax.stop_gradient(bias)
-            s = jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=np.float32)
+            s = jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=self.score_type).astype(np.float32)
             s = MASKINGS[self.masking](ADJUSTMENTS[self.before](s, bias), mask, self.fill)
             s = ADJUSTMENTS[self.after](s, bias)
             weights = SINKS[self.sink](s, sinks) if self.sink else SOFTMAXES[self.softmax](s, mask)
@@ -175,6 +176,17 @@ def random_attention(seed, sizes=SIZES):
         cache=pick(["dense"] * len(CACHES) + list(CACHES)),
         sink=sink,
         learns_bias=pick([False, True]),
+    )
+
+
+def random_narrow_attention(seed, sizes, depths):
+    """One whose products are all of 16-bit floats. Its scores are small, so that rounding them matters little."""
+    case = random_attention(seed, sizes)
+    dtype = "float16" if case.dtype == "float16" else "bfloat16"
+    before = "scale" if case.before == "near the fill" else case.before
+    depth = depths[seed % len(depths)]
+    return case._replace(
+        dtype=dtype, score_type=dtype, magnitude=0.5, depth=depth, before=before, cache="dense"
     )
 
 

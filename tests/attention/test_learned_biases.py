@@ -8,6 +8,7 @@ from attentions import distance, forms, inputs, mix, optimized, scores
 from support import TARGETS, assert_matches_xla, normal
 
 import hlocc
+from hlocc.kernels.attention.form import KEY, ROW
 
 GPU = TARGETS[-2:][0]  # an emulated one, or a real one
 BATCH, LENGTH, HEADS, BUCKETS = 3, 70, 2, 9
@@ -71,3 +72,13 @@ def test_scratch_does_not_grow_with_the_batch_of_matrices():
     shape = jax.ShapeDtypeStruct((32, 1024, HEADS, 8), np.float32)
     lowered = jax.jit(jax.grad(loss, (0, 1, 2, 3))).lower(normal(BUCKETS, HEADS), *[shape] * 3)
     assert hlocc.compile(lowered, target="cpu").temp_bytes < 32 * HEADS * 1024 * 1024
+
+
+def test_a_bias_whose_heads_are_innermost_is_transposed_first():
+    def loss(table, q, k, v):
+        return jnp.sum(mix(jax.nn.softmax(scores(q, k) + relative(table, q, k)), v) ** 2)
+
+    args = normal(BUCKETS, HEADS), *inputs(BATCH, LENGTH, LENGTH, HEADS)[:3]
+    found = forms(optimized(jax.grad(loss, range(4)), *args, target="gfx942"))
+    loads = [node.index for form in found for node in form.scores.nodes if node.op == "load"]
+    assert [index.stride(KEY) for index in loads if {ROW, KEY} <= index.variables] == [1] * 4

@@ -15,8 +15,10 @@ from hlocc.dsl.writer import Writer
 from hlocc.intmath import round_up
 from hlocc.ir import DType
 from hlocc.ir.dtypes import U32, U64
+from hlocc.program.kernel import TensorMap
 
 SHARED_POOL = "@pool"  # the shared memory of a kernel's subroutines
+_DYNAMIC_POOL, _DYNAMIC_ALIGNMENT = "@dynamic", 1024
 
 
 class Parameter(NamedTuple):
@@ -80,6 +82,8 @@ class GpuAbi(Abi):
         super().__init__(writer)
         self._vendor = BY_VENDOR[writer.target.vendor]
         self._signature = ""
+        self.dynamic_lds_bytes = self.resident_blocks = 0
+        self.tensor_maps: list[TensorMap] = []
 
     def block_id(self, axis: str) -> Value:
         return Value(self.writer, self.writer.pure(self._vendor.block_id.format(axis=axis)), U32)
@@ -102,10 +106,25 @@ class GpuAbi(Abi):
     def shared(self, dtype: DType, count: int) -> Pointer:
         return define_shared(self.writer, self.writer.fresh("@lds"), dtype, count)
 
+    def dynamic_shared(self, size: int, align: int) -> Pointer:
+        declaration = f"external addrspace(3) global [0 x i8], align {_DYNAMIC_ALIGNMENT}"
+        self.writer.globals.definitions[_DYNAMIC_POOL] = f"{_DYNAMIC_POOL} = {declaration}"
+        start = round_up(self.dynamic_lds_bytes, align)
+        self.dynamic_lds_bytes = start + size
+        return Pointer(f"getelementptr (i8, {SHARED} {_DYNAMIC_POOL}, i32 {start})", SHARED)
+
+    def tensor_map(self, tensor: TensorMap) -> Pointer:
+        name = f"%map{len(self.tensor_maps)}"
+        self.tensor_maps.append(tensor)
+        self._signature += f", {GENERIC} {self._vendor.table_passing}([128 x i8]) align 64 {name}"
+        return Pointer(name, GENERIC)
+
     def header(self, name: str, threads: int, low_occupancy: bool) -> str:
         attributes = self._vendor.block_size.format(threads=threads)
         if low_occupancy:
             attributes += " " + self._vendor.low_occupancy
+        elif self.resident_blocks:
+            attributes += " " + self._vendor.resident_blocks.format(blocks=self.resident_blocks)
         convention = self._vendor.calling_convention
         return f"define {convention} void @{name}({self._signature}) convergent nounwind {attributes}"
 

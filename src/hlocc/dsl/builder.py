@@ -24,6 +24,7 @@ from hlocc.intmath import ceil_div
 from hlocc.ir import DType, dtypes
 from hlocc.ir.dtypes import U8, U32, U64
 from hlocc.loops.scalar import Node
+from hlocc.program.kernel import TensorMap
 from hlocc.targets import Target
 
 BLOCK = 256  # the threads of a GPU's block, unless a kernel has a reason for another number
@@ -74,7 +75,12 @@ class KernelBuilder(ControlFlow):
         else:
             grid = (self.blocks * self.copies, 1, 1)
         functions = tuple(shared.library_functions)
-        return LlvmSource("\n".join(parts), grid, self.threads, functions, self.is_cooperative, self.is_plain)
+        source = LlvmSource(
+            "\n".join(parts), grid, self.threads, functions, self.is_cooperative, self.is_plain
+        )
+        if not isinstance(abi := self._abi, GpuAbi):
+            return source
+        return source._replace(dynamic_lds_bytes=abi.dynamic_lds_bytes, tensor_maps=tuple(abi.tensor_maps))
 
     def _function(self, name: str) -> str:
         return self._writer.function(self._abi.header(name, self.threads, self.low_occupancy))
@@ -122,6 +128,17 @@ class KernelBuilder(ControlFlow):
         pointer = self._abi.shared(formats.storage_type(dtype), count)
         return Ref(self._writer, pointer, dtype, index_type=U32 if pointer.space == SHARED else U64)
 
+    def dynamic_shared(self, dtype: DType, count: int, align: int = MAX_ALIGNMENT) -> Ref:
+        """A shared array in the LDS that a GPU's launch asks for. Only that may pass 48 KiB on NVIDIA's chips."""
+        assert isinstance(self._abi, GpuAbi)
+        pointer = self._abi.dynamic_shared(dtype.itemsize * count, align)
+        return Ref(self._writer, pointer, dtype, index_type=U32)
+
+    def tensor_map(self, tensor: TensorMap) -> Pointer:
+        """One more parameter, after the `arguments`, through which the bulk copy engine reads one of them."""
+        assert isinstance(self._abi, GpuAbi)
+        return self._abi.tensor_map(tensor)
+
     def stack(self, dtype: DType, count: int) -> Ref:
         """A flat array on the stack of a CPU's thread."""
         name = self._writer.alloca(llvm_type(formats.storage_type(dtype)), count)
@@ -144,6 +161,11 @@ class KernelBuilder(ControlFlow):
             if self.copies > 1:
                 self._copy, task = divmod(task, blocks)
             yield task
+
+    def fit_blocks(self, count: int) -> None:
+        """Gives a thread as many registers as leave room for so many blocks of four waves on a compute unit."""
+        assert isinstance(self._abi, GpuAbi)
+        self._abi.resident_blocks = count
 
     def _block_number(self, abi: GpuAbi) -> Value:
         """Folds blocks that do not fit along x into layers, the last of which may reach past the end."""

@@ -4,7 +4,7 @@ import math
 
 from hlocc.dsl.functions import copysign, fma, select, sqrt
 from hlocc.dsl.intrinsics import BY_VENDOR
-from hlocc.dsl.value import Value, call_pure, intrinsic, map_lanes, promote
+from hlocc.dsl.value import Operand, Value, call_pure, intrinsic, map_lanes, promote
 from hlocc.dsl.vector_math import VECTOR_FUNCTIONS
 from hlocc.ir.dtypes import F32
 
@@ -19,7 +19,7 @@ _C_NAMES = {
 }
 
 
-def elementary(op: str, *operands: Value, coarse: bool = False) -> Value:
+def elementary(op: str, *operands: Operand, coarse: bool = False) -> Value:
     """The function with this opcode. A `coarse` result need only be as accurate as a bf16."""
     args = promote(*operands)
     x, target = args[0], args[0].writer.target

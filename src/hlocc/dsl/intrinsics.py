@@ -9,6 +9,7 @@ class Intrinsics:
     calling_convention: str
     block_size: str  # function attributes
     low_occupancy: str  # attributes that give each thread all the registers that it can use
+    resident_blocks: str  # attributes that leave registers for so many blocks of four waves
     table_space: str  # the type of a pointer to a table of arguments that is passed by value
     table_passing: str
 
@@ -41,6 +42,7 @@ AMD = Intrinsics(
     calling_convention="protected amdgpu_kernel",
     block_size='"amdgpu-flat-work-group-size"="{threads},{threads}" "uniform-work-group-size"="true"',
     low_occupancy='"amdgpu-waves-per-eu"="1,2"',
+    resident_blocks='"amdgpu-waves-per-eu"="{blocks}"',
     table_space="ptr addrspace(4)",
     table_passing="byref",
     thread_id="call i32 @llvm.amdgcn.workitem.id.x()",
@@ -80,6 +82,7 @@ NVIDIA = Intrinsics(
     calling_convention="ptx_kernel",
     block_size='"nvvm.reqntid"="{threads}"',
     low_occupancy='"nvvm.minctasm"="1"',
+    resident_blocks='"nvvm.minctasm"="{blocks}"',
     table_space="ptr",
     table_passing='readonly "nvvm.grid_constant" byval',
     thread_id="call i32 @llvm.nvvm.read.ptx.sreg.tid.x()",

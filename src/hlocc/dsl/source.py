@@ -17,6 +17,8 @@ class LlvmSource(NamedTuple):
     library_functions: tuple[str, ...] = ()  # of ocml or libdevice
     is_cooperative: bool = False  # its blocks wait for each other
     is_plain: bool = False  # see `KernelBuilder.is_plain`
+    dynamic_lds_bytes: int = 0
+    tensor_maps: tuple[TensorMap, ...] = ()  # parameters that follow the pointers
 
 
 class Descriptor(NamedTuple):

@@ -61,6 +61,11 @@ class Target:
         return self.vendor == "nvidia" or (self.family == "cdna4" and not self.is_generic)
 
     @property
+    def instruction_set(self) -> str:
+        """The chip's name for LLVM and ptxas. Hopper's own instructions need a suffix."""
+        return self.chip + "a" if self.family == "hopper" else self.chip
+
+    @property
     def is_generic(self) -> bool:
         """Whether the code is for a whole AMD family, since LLVM does not know the chip."""
         return self.vendor == "amd" and self.chip.endswith("-generic")

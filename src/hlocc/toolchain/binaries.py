@@ -113,7 +113,7 @@ def ptx_assembler(target: Target, tools: Tools) -> Iterator[Assembler]:
         raise ToolchainError(
             "found no ptxas for NVIDIA code: install Triton, set CUDA_PATH or put it on PATH"
         )
-    assembler, command = _latest_assembler, (tools.ptxas, target.chip)
+    assembler, command = _latest_assembler, (tools.ptxas, target.instruction_set)
     if assembler is None or assembler.command != command or not assembler.is_waiting:
         if assembler:
             assembler.close()

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 
 from hlocc.dsl.source import LlvmSource
 from hlocc.errors import ToolchainError
-from hlocc.program.kernel import CompiledKernel
+from hlocc.program.kernel import TENSOR_MAP, CompiledKernel
 from hlocc.targets import Target
 from hlocc.toolchain import binaries, device_libraries, elf
 from hlocc.toolchain.jobs import Setting
@@ -43,8 +43,8 @@ def _initialize(options: tuple[str, ...]) -> None:
 @functools.cache
 def machine_for(target: Target, tools: Tools) -> llvm.TargetMachine:
     _initialize(tools.llvm_options)
-    chip = target.chip
-    if target.vendor == "nvidia" and target.capability not in (80, 86, 87, 89):
+    chip = target.instruction_set
+    if target.vendor == "nvidia" and target.capability not in (80, 86, 87, 89, 90):
         chip = f"sm_{_NEWEST_PTX_TARGET if target.capability >= _NEWEST_PTX_TARGET else 80}"
     level = 2 if tools.llvm_level is None else tools.llvm_level
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -116,6 +116,9 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
         binary,
         source.grid,
         source.block,
+        source.dynamic_lds_bytes,
+        tuple((TENSOR_MAP, number) for number in range(len(source.tensor_maps))),
+        source.tensor_maps,
         llvm_ir=llvm_ir,
         assembly=assembly,
         is_cooperative=source.is_cooperative,

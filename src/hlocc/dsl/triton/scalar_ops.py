@@ -9,7 +9,7 @@ from hlocc.dsl.triton.formats import HALVES, element_type, register_type
 from hlocc.dsl.triton.template import Code
 from hlocc.ir import DType
 from hlocc.ir.dtypes import BF16, F16, F32, PRED, S8, S32, S64, U8, U32
-from hlocc.loops.index import LOADED, QUOTIENT, Atom, Digit, Index
+from hlocc.loops.index import LOADED, QUOTIENT, Digit, Index
 from hlocc.loops.scalar import Function, Node
 
 _RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
@@ -160,16 +160,19 @@ def from_storage(code: Code, loaded: str, dtype: DType) -> str:
 
 def index_expression(index: Index, variables: Mapping[int, str], loaded: Mapping[int, str] = {}) -> str:
     """An index as a sum of digits, given the expressions of its variables and of the nodes whose values it takes."""
-
-    def text(atom: Atom) -> str:
-        if atom.kind == QUOTIENT:
-            return f"(({index_expression(atom.inner, variables, loaded)}) // {atom.number})"
-        return (loaded if atom.kind == LOADED else variables)[atom.number]
-
-    def term(digit: Digit) -> str:
-        value = text(digit.atom) if digit.unit == 1 else f"{text(digit.atom)} // {digit.unit}"
-        value = value if digit.is_leading else f"{value} % {digit.size}"
-        return value if digit.stride == 1 else f"{value} * {digit.stride}"
-
-    terms = list(map(term, index.digits()))
+    terms = [
+        digit_expression(digit, variables, loaded) + ("" if digit.stride == 1 else f" * {digit.stride}")
+        for digit in index.digits()
+    ]
     return " + ".join([*terms, str(index.offset)] if index.offset or not terms else terms)
+
+
+def digit_expression(digit: Digit, variables: Mapping[int, str], loaded: Mapping[int, str]) -> str:
+    """A digit of an index, without its stride."""
+    atom = digit.atom
+    if atom.kind == QUOTIENT:
+        value = f"(({index_expression(atom.inner, variables, loaded)}) // {atom.number})"
+    else:
+        value = (loaded if atom.kind == LOADED else variables)[atom.number]
+    value = value if digit.unit == 1 else f"{value} // {digit.unit}"
+    return value if digit.is_leading else f"{value} % {digit.size}"

@@ -16,9 +16,7 @@ from hlocc.dsl import (
     Ref,
     Value,
     add,
-    from_storage,
     iota,
-    map_lanes,
     minimum,
     reduce_lanes,
     select,
@@ -47,10 +45,8 @@ from hlocc.kernels.attention.form import (
     matrices_along,
     pairs_of,
 )
+from hlocc.kernels.attention.point import Point
 from hlocc.kernels.attention.tuning import Tiles
-from hlocc.kernels.microkernel import widen
-from hlocc.loops.index import LOADED, QUOTIENT, Index
-from hlocc.loops.scalar import Node, loaded_nodes, reachable
 from hlocc.plan.spec import LlvmKernel
 
 _MIN_EXPONENT = -80.0  # smaller weights would make subnormal products, which are very slow
@@ -76,68 +72,21 @@ class CpuAttention(LlvmKernel):
         repeats = stored.repeats if (stored := _stored(self.form)) else 1
         with k.grid(scores.batch // repeats * blocks) as task, k.range(repeats) as repeat:
             run, block = divmod(task, blocks)
-            point = _Point(k, self.form, buffers, {BATCH: run * repeats + repeat})
+            point = _CpuPoint(k, self.form, buffers, {BATCH: run * repeats + repeat})
             work = _Task(self, point, block, strips=strips, lanes=lanes)
             with work.ready():
                 work.run()
 
 
-class _Point:
-    """The values of nodes where each variable has a value, which may be a vector."""
-
-    def __init__(self, k: KernelBuilder, form: Form, buffers: list[Ref], variables: dict[int, Value]) -> None:
-        self.k, self.form, self.buffers, self.variables = k, form, buffers, variables
-        self.given: dict[str, Value] = {}  # the ops that the kernel supplies
-        self.values: dict[int, Value] = {}
-
-    def at(self, variables: dict[int, Value]) -> "_Point":
-        """The point with further variables, at which all that is known here holds too."""
-        point = _Point(self.k, self.form, self.buffers, self.variables | variables)
-        point.given, point.values = dict(self.given), dict(self.values)
-        return point
-
-    def value(self, root: int) -> Value:
-        nodes = self.form.scores.nodes
-        for number in reachable(nodes, [root], stop=self.values):
-            self.values[number] = self._computed(nodes[number])
-        return self.values[root]
-
-    def position(self, index: Index) -> Value:
-        total = self.k.constant(index.offset, U64)
-        for digit in index.digits():
-            atom = digit.atom
-            if atom.kind == QUOTIENT:
-                whole = self.position(atom.inner) // atom.number
-            else:
-                whole = (self.values if atom.kind == LOADED else self.variables)[atom.number].to(U64)
-            total += (
-                whole // digit.unit if digit.is_leading else whole // digit.unit % digit.size
-            ) * digit.stride
-        return total
-
-    def _computed(self, node: Node) -> Value:
-        args = [self.values[arg] for arg in node.args]
-        if node.op in self.given:
-            return self.given[node.op]
-        if node.op == "exponent":
-            return _exp(args[0] - self.given["row-maximum"])
-        if node.index is None:
-            return self.k.apply(node, args, args[0].dtype if args else node.dtype)
-        if node.op == "index":
-            return self.position(node.index).to(node.dtype)
-        buffer, depths = self.buffers[node.buffer], self.variables.get(DEPTH)
-        is_gathered = any(self.values[number].lanes > 1 for number in loaded_nodes(node.index))
-        if depths is not None and node.index.stride(DEPTH) == 1 and not is_gathered:
-            value = buffer.vectors(depths.lanes)[self.at({DEPTH: depths[0]}).position(node.index)]
-        else:
-            value = from_storage(map_lanes(buffer.raw.load, self.position(node.index)), node.dtype)
-        return widen(value, node.dtype, F32) if node.dtype.is_narrow else value
+class _CpuPoint(Point):
+    def exp(self, x: Value) -> Value:
+        return _exp(x)
 
 
 class _Task:
     """One block of the owned axis. The last axis of each of its arrays but two is a strip's lanes."""
 
-    def __init__(self, spec: CpuAttention, point: _Point, block: Value, *, strips: int, lanes: int) -> None:
+    def __init__(self, spec: CpuAttention, point: Point, block: Value, *, strips: int, lanes: int) -> None:
         self.k, self.form, self.scores, self.point = point.k, spec.form, spec.form.scores, point
         self.swept, self.owned = spec.form.swept, OTHER_AXIS[spec.form.swept]
         self.lanes, self.length, self.extents = lanes, spec.tiles.swept, self.scores.extents
@@ -227,7 +176,7 @@ class _Task:
             with k.range(round_up(product.factor.depth, GRANULE)) as depth:
                 self._vectors(sums)[strip, depth] = 0.0
 
-    def _saved_statistics(self, form: Gradient, point: _Point) -> dict[str, Value]:
+    def _saved_statistics(self, form: Gradient, point: Point) -> dict[str, Value]:
         """A row's statistics. If the op is given the output, this computes and stores the delta."""
         k, row = self.k, point.variables[ROW]
         values = {op: self._by_row(point.buffers[operand])[row] for op, operand in form.saved.items()}
@@ -323,7 +272,7 @@ class _Task:
             matrix = product.factor
             self.units[matrix].accumulate(sums.row(strip), decay, factor, weights, lines, matrix.depth)
 
-    def _online_softmax(self, strip: Value, point: _Point, start: Value, count: Value) -> Value:
+    def _online_softmax(self, strip: Value, point: Point, start: Value, count: Value) -> Value:
         """Finds a tile's weights and updates the statistics. Gives the factor by which earlier sums shrink."""
         k, logits = self.k, self._vectors(self.weights[0])
         maximum = k.var(point.given["row-maximum"])
@@ -343,7 +292,7 @@ class _Task:
         self._vectors(self.statistics["row-sum"])[strip] = total.value
         return decay
 
-    def _line(self, point: _Point, start: Value, line: Value) -> _Point:
+    def _line(self, point: Point, start: Value, line: Value) -> Point:
         """The point of one vector of a tile."""
         point = point.at({self.swept: start + line})
         point.given |= {op: self._vectors(dots)[line] for op, dots in self.dots.items()}
@@ -351,7 +300,7 @@ class _Task:
             point.given |= self._saved_statistics(self.form, point)
         return point
 
-    def _weigh(self, line: Value, point: _Point) -> None:
+    def _weigh(self, line: Value, point: Point) -> None:
         for node, weights in zip(self.weighted, self.weights):
             self._vectors(weights)[line] = point.value(node)
 
@@ -379,9 +328,7 @@ class _Task:
                         finish(total) if finish else total
                     )
 
-    def _finish_row(
-        self, form: Forward, strip: Value, lane: Value, point: _Point
-    ) -> Callable[[Value], Value]:
+    def _finish_row(self, form: Forward, strip: Value, lane: Value, point: Point) -> Callable[[Value], Value]:
         """Writes a row's statistics, and gives the function from its sums to its results."""
         maximum, total = (self.statistics[op][strip, lane] for op in ("row-maximum", "row-sum"))
         for result, value in zip(self.results[1:], (maximum, total)):
@@ -390,7 +337,7 @@ class _Task:
         undefined = self._undefined_result(form.guard, point, is_defined)
         return lambda sums: select(is_defined, sums * scale, undefined)
 
-    def _undefined_result(self, guard: int | None, point: _Point, is_defined: Value) -> Value:
+    def _undefined_result(self, guard: int | None, point: Point, is_defined: Value) -> Value:
         """What a row gives if its softmax is undefined. Only such a row sweeps over the guard again."""
         k = self.k
         passes = k.var(k.constant(guard is None, PRED))

@@ -7,6 +7,7 @@ from hlocc.kernels.attention.cpu import CpuAttention
 from hlocc.kernels.attention.gpu import TritonAttention
 from hlocc.kernels.attention.op import Attention, AttentionGradient
 from hlocc.kernels.attention.tuning import cpu_tiles, gpu_tiles
+from hlocc.kernels.attention.warpgroup.kernel import WarpgroupAttention
 from hlocc.plan.builder import StepBuilder
 from hlocc.plan.steps import Tensor
 
@@ -20,10 +21,11 @@ def lower_attention(inst: Instruction, operands: list[Tensor], b: StepBuilder) -
     if b.target.is_gpu:
         is_wide = any(x.shape.size >= _MIN_WIDE_SIZE for x in (*operands, *b.results))
         uses_buffers = amd.fits_buffers(b.target, max(x.shape.nbytes for x in (*operands, *b.results)))
-        spec = TritonAttention(
-            form, reads, writes, inst.op.tiles or gpu_tiles(form, b.target), is_wide, uses_buffers
-        )
-        b.launch(spec, operands, b.results)
+        tiles = inst.op.tiles or gpu_tiles(form, b.target)
+        if tiles.is_warpgroup:
+            b.launch(WarpgroupAttention(form, reads, writes, tiles, is_wide), operands, b.results)
+        else:
+            b.launch(TritonAttention(form, reads, writes, tiles, is_wide, uses_buffers), operands, b.results)
     else:
         b.launch(CpuAttention(form, reads, writes, cpu_tiles(form)), operands, b.results)
     return b.results

@@ -43,7 +43,14 @@ from hlocc.kernels.attention.form import (
     matrices_along,
     pairs_of,
 )
-from hlocc.kernels.attention.tuning import MAX_TESTED_BLOCKS, MAX_WHOLE_DEPTH, MIN_TILE, Tiles, padded
+from hlocc.kernels.attention.tuning import (
+    MAX_TESTED_BLOCKS,
+    MAX_WHOLE_DEPTH,
+    MIN_TILE,
+    Tiles,
+    branches_on_mask,
+    padded,
+)
 from hlocc.kernels.fp8 import decoded
 from hlocc.kernels.precision import TF32_UNBIASING, dot_precision, uses_tf32
 from hlocc.loops.index import Index
@@ -128,7 +135,7 @@ class _Program:
         self.programs = self.scores.batch * spec.form.splits * self.blocks[owned] * spec.tiles.parts
         self.index_type = "tl.int64" if spec.is_wide else "tl.int32"
         self.skip = self.scores.skip if 1 < self.blocks[swept] <= MAX_TESTED_BLOCKS else None
-        self.mask = None if self.skip is None else self.scores.mask
+        self.mask = self.scores.mask if self.skip is not None and branches_on_mask(spec.form) else None
         self.matrices: dict[tuple[Matrix, int], str] = {}  # those that are loaded whole, by axis
         self.uniform: dict[int, str] = {}  # the values of the batch's invariants
         self.outer = self.tile = self._scope({owned: "[:, None]", swept: "[None, :]"})
@@ -392,6 +399,9 @@ class _Program:
             return code.let(f"tl.exp2(({args[0]} - maximum{by_row}) * {_LOG2_E})")
         if node.op == "divide" and self.scores.nodes[node.args[1]].op == "row-sum":
             return code.let(amd.quotient(code, *args))
+        if node.op == "add" and any(self.scores.nodes[arg].op == "score" for arg in node.args):
+            # Triton would start the score's sum from the other addend, which rounds differently.
+            return code.let(f"tl.fma({args[0]}, 1.0, {args[1]})")
         if node.index is None:
             return apply_node(code, node, args, coarse=self.scores.query.dtype.bits == 16)
         position = self._index(node.index, scope)

@@ -3,6 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
+from hlocc.dsl.hopper import PANEL, PIECE, STRIP
 from hlocc.intmath import ceil_div, next_power_of_two, round_down
 from hlocc.kernels.attention.form import (
     BATCH,
@@ -15,26 +16,36 @@ from hlocc.kernels.attention.form import (
     Matrix,
     matrices_along,
 )
+from hlocc.kernels.attention.warpgroup.views import bulk_view
 from hlocc.kernels.precision import has_matrix_unit
-from hlocc.loops.scalar import reachable
+from hlocc.loops.scalar import Node, reachable
 from hlocc.targets import Target
 
 MIN_TILE = 16  # the side of the smallest matrix instruction
 MAX_TESTED_BLOCKS = 4096  # a program tests all its tiles for skipping at once
-MIN_SIDE_TO_BRANCH_ON_MASK = 512
 MAX_DEPTH = 576  # the 512 of a latent or an autoencoder, and 64 more for positions
 MAX_ROWS_TO_DEQUANTIZE = 512  # with more, computing the keys and values once is faster
 MAX_WHOLE_DEPTH = 256  # deeper heads are multiplied in chunks
 _TYPICAL_TILE = 64
 _MAX_PLAIN_NODES = 7  # the three matrices, a scale and the softmax
+_MAX_LIGHT_NODES = 6  # the score, a scale, the mask and the exponent
 _WIDE_TILE = 128  # a forward program with no more keys than this takes them in one tile
 _GROUP_BYTES = 24 << 20  # what the last level of cache keeps for the matrices of a group
 _CHIPLETS = 8  # programs go to those of a CDNA chip in turn, so a multiple of this keeps a matrix on one
 _MIN_SIDE_TO_MEASURE = 512  # in a smaller matrix, a pass to find bounds costs more than skipping saves
+_MIN_SIDE_TO_BRANCH_ON_MASK = 512
 _MIN_MASK_SHARING = 4  # heads or sequences
 _MIN_KEYS_TO_SPLIT = 512
 _MIN_GRADIENT_SPLIT = 512
 _MAX_SPLITS = 64
+_LIBRARY_FUNCTIONS = (
+    "exponential",
+    "log",
+    "power",
+    "sqrt",
+    "rsqrt",
+    "erf",
+)  # Triton rounds these in its own way
 _MIN_CPU_TASKS = 32
 _MIN_CPU_ROWS_FOR_TALL_TILES = 4096
 
@@ -50,7 +61,8 @@ class Tiles(NamedTuple):
     chunk: int = 0
     parts: int = 1  # and this many programs share the depth of the results
     group: int = 1  # matrices whose programs take turns
-    occupancy: int = 0  # on AMD, the waves that must fit on a SIMD
+    occupancy: int = 0  # the waves that must fit on a SIMD
+    is_warpgroup: bool = False  # for the kernels in `warpgroup/`, and not Triton's
 
 
 def padded(size: int) -> int:
@@ -66,6 +78,15 @@ def max_summarized_mask(extents: dict[int, int]) -> int:
     """The size of the largest stored mask that is worth a pass to find the tiles which it rules out."""
     is_long = min(extents[ROW], extents[KEY]) >= _MIN_SIDE_TO_MEASURE
     return prod(extents.values()) // _MIN_MASK_SHARING if is_long else 0
+
+
+def branches_on_mask(form: Form) -> bool:
+    """In Triton, a branch around the mask pays only over many tiles, and in a gradient only if it spares loads."""
+    nodes, mask = form.scores.nodes, form.scores.mask
+    if mask is None or min(form.scores.rows, form.scores.keys) < _MIN_SIDE_TO_BRANCH_ON_MASK:
+        return False
+    condition = reachable(nodes, nodes[mask.select].args[:1])
+    return isinstance(form, Forward) or any(nodes[number].op == "load" for number in condition)
 
 
 def forward_splits(extents: dict[int, int], target: Target) -> int:
@@ -105,6 +126,49 @@ def cpu_tiles(form: Form) -> Tiles:
 
 
 def gpu_tiles(form: Form, target: Target) -> Tiles:
+    tiles = _triton_tiles(form, target)
+    return _warpgroup_tiles(form, tiles.group, target) if suits_warpgroup(form, target) else tiles
+
+
+def suits_warpgroup(form: Form, target: Target) -> bool:
+    """Whether the kernels in `warpgroup/` can run an op, and are the faster.
+
+    They wait for a bias or a dropout's flags in each tile, which Triton loads ahead.
+    """
+    scores, nodes = form.scores, form.scores.nodes
+    if not (target.has_bulk_copies and form.products and form.splits == 1):
+        return False
+    return (
+        min(scores.rows, scores.keys) >= STRIP // 2
+        and all(x.dtype.bits == 16 and x.depth % PIECE == 0 and x.depth <= 2 * PANEL for x in _matrices(form))
+        and all(bulk_view(form, matrix, _TYPICAL_TILE) for matrix in matrices_along(form, form.swept))
+        and not any(nodes[n].op in _LIBRARY_FUNCTIONS for n in reachable(nodes, [scores.logit]))
+        and not any(map(_is_tile_load, _usual_nodes(form)))
+    )
+
+
+def _warpgroup_tiles(form: Form, group: int, target: Target) -> Tiles:
+    """The best of a sweep on an H200. Two strips halve what deep heads read from the cache."""
+    scores, tiles = (
+        form.scores,
+        Tiles(STRIP, _TYPICAL_TILE, 4, 2, group=group, occupancy=2, is_warpgroup=True),
+    )
+    if isinstance(form, Gradient):
+        return tiles
+    if any(matrix.depth > PANEL for matrix in _matrices(form)):
+        fills_chip = scores.batch * ceil_div(scores.rows, 2 * STRIP) >= 2 * target.compute_units
+        return tiles._replace(owned=2 * STRIP) if fills_chip and scores.rows > 4 * STRIP else tiles
+    return tiles._replace(occupancy=5 if len(_usual_nodes(form)) <= _MAX_LIGHT_NODES else 4)
+
+
+def _usual_nodes(form: Form) -> list[Node]:
+    """Those of the weights that a tile needs if the mask leaves it whole."""
+    nodes, mask = form.scores.nodes, form.scores.mask
+    roots = [form.scores.logit, *(product.weight for product in form.products)]
+    return [nodes[n] for n in reachable(nodes, roots, stop=nodes[mask.select].args[:1] if mask else ())]
+
+
+def _triton_tiles(form: Form, target: Target) -> Tiles:
     """The largest tiles that fit the registers, shrunk to fit the problem, to fill the chip and to fit LDS."""
     scores, matrices = form.scores, _matrices(form)
     owned, swept = scores.extents[OTHER_AXIS[form.swept]], scores.extents[form.swept]
@@ -140,7 +204,7 @@ def candidate_tiles(form: Form, target: Target) -> list[Tiles]:
     No tile is so low that Triton would take another matrix instruction for it. The parts of a split sum
     end where tiles do, and can be compared only if those stay.
     """
-    first, extents = gpu_tiles(form, target), form.scores.extents
+    first, extents = _triton_tiles(form, target), form.scores.extents
     others = [first._replace(stages=n) for n in (first.stages - 1, first.stages + 1) if n > 0]
     others.append(first._replace(warps=4 if first.warps > 4 else 8))
     if form.splits == 1:
@@ -152,7 +216,10 @@ def candidate_tiles(form: Form, target: Target) -> list[Tiles]:
             others.append(first._replace(swept=2 * first.swept))
         if first.swept >= _TYPICAL_TILE:
             others.append(first._replace(swept=first.swept // 2))
-    return [first, *(tiles._replace(occupancy=0) for tiles in others)]
+    candidates = [first, *(tiles._replace(occupancy=0) for tiles in others)]
+    if (default := gpu_tiles(form, target)).is_warpgroup:
+        return [default, default._replace(owned=STRIP, stages=3, occupancy=1), first]
+    return candidates
 
 
 def _largest_tiles(form: Form, target: Target, *, depth: int, head_bytes: int, has_unit: bool) -> Tiles:
@@ -233,8 +300,11 @@ def _matrices(form: Form) -> set[Matrix]:
 
 def _tile_load_bytes(form: Form) -> int:
     """The bytes that are loaded for each score."""
-    loads = (node for node in form.scores.nodes if node.op == "load")
-    return sum(load.dtype.itemsize for load in loads if load.index and {ROW, KEY} <= load.index.variables)
+    return sum(node.dtype.itemsize for node in form.scores.nodes if _is_tile_load(node))
+
+
+def _is_tile_load(node: Node) -> bool:
+    return node.op == "load" and node.index is not None and {ROW, KEY} <= node.index.variables
 
 
 def _lds_bytes(form: Form, tiles: Tiles, head_bytes: int, target: Target) -> int:

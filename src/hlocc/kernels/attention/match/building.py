@@ -27,7 +27,7 @@ from hlocc.kernels.attention.match.reading import Reach, Reader
 from hlocc.kernels.attention.match.region import INNER, MATRIX_TYPES, View, WeightProduct
 from hlocc.kernels.attention.match.skipping import Skipping
 from hlocc.kernels.attention.match.softmax import Softmax, vanishes
-from hlocc.kernels.attention.match.terms import Term, Terms, parts_of, parts_with
+from hlocc.kernels.attention.match.terms import Term, Terms, parts_of
 from hlocc.kernels.attention.match.uses import MatrixSum
 from hlocc.kernels.attention.op import Attention, AttentionGradient
 from hlocc.kernels.fp8 import loadable_fp8
@@ -50,12 +50,14 @@ class _Body:
         """Adds a term with its parts, and gives its node."""
         if term not in self._numbers:
             if term.op == "load":
-                self._numbers[term] = self.load(self._terms.array_of(term), term.index, Reach())
+                array = self._terms.array_of(term)
+                reach = None if array.opcode == "transpose" else Reach()  # the region chose to store that
+                self._numbers[term] = self.load(array, term.index, reach)
             else:
                 self._numbers[term] = self.nodes.add(term.node._replace(args=tuple(map(self.add, term.args))))
         return self._numbers[term]
 
-    def load(self, array: Instruction, place: Index, reach: Reach) -> int:
+    def load(self, array: Instruction, place: Index, reach: Reach | None) -> int:
         """Adds the nodes that read an element of `array` where it lies, and gives the last."""
         read = self._reader.read(array, place, reach)
         inputs, numbers = list(read.inputs), dict[int, int]()
@@ -158,7 +160,7 @@ class Builder:
         product = Product(body.add(self._in_kernel(weight)), value, place)
         guard = None if found.guard.value else body.add(self._in_kernel(found.guard))
         sink = body.add(self._in_kernel(softmax.sink)) if softmax.sink else None
-        scores = self._scores(body, [weight], branches=self._branches(is_forward=True))
+        scores = self._scores(body, [weight])
         form = Forward(scores, product, found.normalized and splits == 1, guard, splits, sink)
 
         statistics = [Shape(dtypes.F32, (splits, *self._by_row.values()))] * 2
@@ -188,7 +190,7 @@ class Builder:
         if output:
             saved = Matrix(body.add(output), self._found.value.depth, dtypes.F32)
             shapes.append(Shape(dtypes.F32, tuple(self._by_row.values())))
-        scores = self._scores(body, [use.weight for use in uses], branches=self._branches(is_forward=False))
+        scores = self._scores(body, [use.weight for use in uses])
         delta = 2 if len(statistics) > 2 else None
         form = Gradient(scores, swept, tuple(products), upstream, saved, delta, splits)
         results = self._instruction(AttentionGradient(form), body, shapes)
@@ -208,7 +210,7 @@ class Builder:
         assert views
         stored = Stored(body.add(self._in_kernel(use.weight)), repeats)
         upstream, delta = self._pair(body, *views), 2 if len(statistics) > 2 else None
-        form = Gradient(self._scores(body, [], branches=False), KEY, (), upstream, None, delta, 1, stored)
+        form = Gradient(self._scores(body, []), KEY, (), upstream, None, delta, 1, stored)
         batch, rows, keys = self.extents.values()
         shape = Shape(dtypes.F32, (batch // repeats, rows, keys))
         [partial] = self._instruction(AttentionGradient(form), body, [shape])
@@ -227,21 +229,12 @@ class Builder:
         self.ops.append(inst)
         return build.unpack(inst)
 
-    def _branches(self, *, is_forward: bool) -> bool:
-        """A branch around the mask pays only over many tiles, and in a gradient only if it spares loads."""
-        is_long = min(self.extents[ROW], self.extents[KEY]) >= tuning.MIN_SIDE_TO_BRANCH_ON_MASK
-        loads = any("load" in x.args[0].ops for x in parts_with("select", self._found.softmax.logit))
-        return self._target.is_gpu and is_long and (is_forward or loads)
-
-    def _scores(self, body: _Body, weights: Sequence[Term], *, branches: bool) -> Scores:
-        """Completes `body`. Tiles are skipped if there are `weights` that all vanish in them.
-
-        If it `branches`, the tiles that a mask leaves whole do not evaluate it.
-        """
+    def _scores(self, body: _Body, weights: Sequence[Term]) -> Scores:
+        """Completes `body`. Tiles are skipped if there are `weights` that all vanish in them."""
         found, logit = self._found, self._in_kernel(self._found.softmax.logit)
         query, key = self._pair(body, found.query, found.key)
         condition = self._skipping.condition(logit) if weights and all(map(vanishes, weights)) else None
-        idle = self._skipping.idle_mask(logit) if condition and branches else None
+        idle = self._skipping.idle_mask(logit) if condition and self._target.is_gpu else None
         root, skip = body.add(logit), body.add(condition) if condition else None
         mask = Mask(*map(body.add, idle)) if idle else None
         dots = [found.region.dot, *(x for x in found.region.consumers if x.opcode == "dot")]

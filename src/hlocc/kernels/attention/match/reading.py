@@ -114,7 +114,10 @@ class Reader:
     def __init__(self, users: Users, dots: Sequence[Instruction], stored: Container[Instruction]) -> None:
         self._users, self._dots, self._stored = users, dots, stored
 
-    def read(self, operand: Instruction, place: Index, reach: Reach) -> Read:
+    def read(self, operand: Instruction, place: Index, reach: Reach | None) -> Read:
+        """With no `reach`, the operand itself is loaded."""
+        if reach is None:
+            return Read(operand, place, {operand}, Reach())
         if reach.arithmetic:
             read = Read(operand, place, self._stored, reach)
             sources = [x.opcode for x in read.inputs if not read.is_small(x)]
@@ -127,7 +130,7 @@ class Reader:
             _is_fused(x) and x.shape.size > operand.shape.size for x in read.inputs
         ):
             return read
-        return Read(operand, place, {operand}, Reach())
+        return self.read(operand, place, None)
 
     def _readers(self, array: Instruction) -> int:
         return sum(self._readers(x) if x.opcode in LAYOUT_OPS else 1 for x in self._users.get(array, ()))

@@ -320,9 +320,22 @@ class Region:
                 self.upstream = views
                 return self.terms.real("upstream")
         term = self._from_operands(inst, place, depth) if depth < MAX_MASK_TERMS else None
+        if term and inst.opcode == "transpose" and self._is_better_transposed(term, place):
+            return self.terms.load(inst, place)
         if term and (term.is_scored or inst.opcode in layout.LAYOUT_OPS or self._is_cheap(term, inst, place)):
             return term
         return self.terms.load(inst, place)
+
+    def _is_better_transposed(self, term: Term, place: Index) -> bool:
+        """As a bias is whose heads are innermost, such as T5's."""
+        if term.is_scored or not self._lies_in_lines(place):
+            return False
+        return not all(self._lies_in_lines(part.index) for part in parts_of([term]) if part.op == "load")
+
+    def _lies_in_lines(self, place: Index) -> bool:
+        """Whether the elements that a tile of scores needs are few, or neighbours in memory along one side."""
+        is_matrix = place.variables & self.rows and place.variables & self.keys
+        return not is_matrix or any(place.stride(axis) in (1, -1) for axis in self.rows | self.keys)
 
     def _is_cheap(self, term: Term, inst: Instruction, place: Index) -> bool:
         parts = parts_of([term])
