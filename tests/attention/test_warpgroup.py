@@ -10,7 +10,7 @@ import pytest
 from attentions import SPELLINGS, causal, dropout, forms, inputs, mix, optimized, scores, with_gradient
 from kv_caches import CACHES
 from random_attentions import LARGE_SIZES, SIZES, fault, random_attention, random_narrow_attention
-from support import TARGETS, assert_matches_xla, normal
+from support import TARGETS, assert_matches_xla, normal, run
 from warpgroup_stand_in import StandInAttention
 
 from hlocc import driver
@@ -135,6 +135,21 @@ def test_logits_that_rise_or_fall_along_a_row(target, slope):
 
     args = bf16_inputs(batch=1, rows=32, keys=330, heads=1, depth=8)[:3]
     assert_matches_xla(attend, *args, target=target, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("magnitude", [2.0**15, pytest.param(2.0**48, marks=pytest.mark.slow)])
+def test_the_gradients_find_the_same_huge_logits(target, magnitude):
+    """One key has all of a row's weight, and a logit that is off by one unit would make that 0 or infinite."""
+    q, k, v, upstream = bf16_inputs(batch=1, rows=70, keys=70, heads=1, depth=24)
+    q, k = ((x * magnitude).astype(jnp.bfloat16) for x in (q, k))
+    lowered = jax.jit(with_gradient(causal)).lower(q, k, v, upstream)
+    output, *gradients = (x[0, :, 0].astype(float) for x in run(lowered, (q, k, v, upstream), target))
+    q, k, v, upstream = (x[0, :, 0].astype(float) for x in (q, k, v, upstream))
+    logits = np.where(np.tri(70), q @ k.T * 24**-0.5, -1e30)
+    weights = np.eye(70)[logits.argmax(1)]
+    np.testing.assert_array_equal(output, weights @ v)
+    np.testing.assert_allclose(gradients[2], weights.T @ upstream, rtol=1e-2, atol=1e-6)
+    assert np.isfinite(gradients).all()
 
 
 def narrow_cases(sizes, depths, quick, slow=0):
