@@ -40,7 +40,7 @@ def test_products_and_attentions_start_first_and_no_kernel_starts_in_vain(target
     monkeypatch.setattr(toolchain, "start_workers", lambda *_, **__: None)
     planned = compilation(target).kernels
     slow = {spec for spec in planned if "Attention" in type(spec).__name__ or "Gemm" in type(spec).__name__}
-    assert len(slow) >= 2 and set().union(*early[:-1]) == slow and early[-1] == set(planned)
+    assert len(slow) >= 2 and set().union(*early[:-2]) == slow and early[-2] == set(planned)
 
 
 def test_a_plain_kernel_leaves_llvm_as_it_found_it():
