@@ -9,11 +9,13 @@ from loop_support import optimized
 from random_solvers import random_batched
 from support import TARGETS, assert_matches_xla, normal
 
+import hlocc
 from hlocc.fusion.per_example import regions
 from hlocc.fusion.per_example.cost import Seconds
 
 SLOW = pytest.mark.slow
 BATCH = 19
+GPUS = [target for target in TARGETS if target != "cpu"]
 
 
 def on(targets, *, quick):
@@ -91,6 +93,49 @@ def test_examples_leave_a_while_loop_one_by_one(target):
     assert len(set(jax.vmap(newton)(x, y)[1].tolist())) > 3
     assert_kernels(1, jax.vmap(newton), x, y)
     assert_matches_xla(jax.vmap(newton), x, y, target=target)
+
+
+@on(GPUS, quick=["gfx1100"])
+def test_a_team_of_several_waves(target):
+    def balance(cost):
+        def step(state):
+            f = -jax.nn.logsumexp(state[1][None] - cost, 1)
+            g = -jax.nn.logsumexp(f[:, None] - cost, 0)
+            return state[0] + 1, g + jnp.argmax(cost + g) % 2, abs(g - state[1]).max()
+
+        return lax.while_loop(lambda s: (s[2] > 0.3) & (s[0] < 3), step, (0, cost[0], 1.0))
+
+    cost = normal(8, 33, 33) * np.geomspace(1e-2, 5, 8, dtype="f4")[:, None, None]
+    executable = hlocc.compile(jax.jit(jax.vmap(balance)).lower(cost), target)
+    assert [kernel.block for kernel in executable.kernels] == [128]
+    assert_matches_xla(jax.vmap(balance), cost, target=target)
+
+
+@SLOW
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize("size", [4, 128])
+def test_every_routine_works_with_any_team(size, target, monkeypatch):
+    def function(a):
+        (w, v), (u, s, vt), (q, r) = jnp.linalg.eigh(a @ a.mT), jnp.linalg.svd(a), jnp.linalg.qr(a)
+        factor = jnp.linalg.cholesky(a @ a.mT + jnp.eye(10))
+        tall = jnp.sin(a.reshape(-1, 100, 1) * jnp.arange(1.0, 4))
+        products = v * w[:, None] @ v.mT, u * s[:, None] @ vt, jnp.linalg.inv(factor + r)
+        return (
+            w,
+            s,
+            q,
+            r,
+            factor,
+            products,
+            jnp.linalg.qr(tall),
+            lax.linalg.lu(tall),
+            jnp.linalg.svdvals(tall),
+        )
+
+    monkeypatch.setattr(regions, "team_size", lambda *_: size)
+    # Each size has its own batch, since the cache does not know of the patch.
+    with jax.default_matmul_precision("highest"):
+        assert_matches_xla(function, normal(2 + size.bit_length(), 10, 10), target=target, tolerance=1e-4)
 
 
 def halvings(a, x, *, freezes=True, is_flag_exact=True, counts=False):

@@ -1,6 +1,6 @@
 """Per-example kernels: a part of a program in which the examples of a batch never read each other's values.
 
-That is what `vmap` makes of a small solver. On a GPU a team of threads in one wave takes an example through all
+That is what `vmap` makes of a small solver. On a GPU a team of threads takes an example through all
 of it, loops and factorizations included, and keeps its arrays in LDS. On the CPU a lane of the vectors does.
 
     regions.py     the pass, which finds such parts
@@ -10,5 +10,6 @@ of it, loops and factorizations included, and keeps its arrays in LDS. On the CP
     cost.py        whether an op is faster inside such a kernel
     lowering.py    a region as the steps of `steps.py`
     memory.py      where each array lies
+    sizing.py      how many threads an example gets
     kernel.py      the code, in terms of `team.py`
 """

@@ -23,19 +23,15 @@ from hlocc.fusion.emit.stores import write
 from hlocc.fusion.kernel import FusedKernel, Store, needs_of
 from hlocc.fusion.per_example.steps import EXAMPLE, LOCAL, Call, Repeat, Slot, Stage, Step, Vote
 from hlocc.fusion.per_example.team import MIN_SHARED_TERMS, LocalArray, Team
-from hlocc.intmath import ceil_div, next_power_of_two, previous_power_of_two
+from hlocc.intmath import ceil_div, previous_power_of_two
 from hlocc.ir.dtypes import U8, U32
 from hlocc.loops import index as ix
 from hlocc.loops.index import Index
 from hlocc.loops.scalar import Node, reachable
 from hlocc.passes.op_costs import op_cost
 from hlocc.plan.spec import LlvmKernel
-from hlocc.targets import Target
 
 MAX_EXAMPLE_BYTES = 40 << 10  # every GPU has this much LDS for a block
-_WAVE_BYTES = 8 << 10  # of LDS; with more, too few waves share a compute unit to hide its latency
-_WAVES_PER_UNIT = 16  # that keep a compute unit busy
-_THREAD_ELEMENTS = 8  # the fewest of the largest array that a thread should have
 _THREADS = 64
 _MAX_STACK_BYTES = 128 << 10
 _WORD, _WIDEST_ELEMENT = 4, 8  # bytes
@@ -64,23 +60,17 @@ class PerExampleKernel(LlvmKernel):
         has_bytes = any(slot.dtype.itemsize < _WORD and not slot.is_register for slot in self.slots)
         return has_bytes or any(node.op == "within" for node in self.arrays.nodes)
 
-    def best_team_size(self, target: Target) -> int:
-        """The fewest threads for an example that fill the chip, and leave room in LDS for enough waves."""
-        largest = max((prod(slot.dims) for slot in self.slots), default=1)
-        filling = ceil_div(target.compute_units * _WAVES_PER_UNIT * target.wave_size, self.batch)
-        useful = min(filling, max(largest // _THREAD_ELEMENTS, 1))
-        needed = ceil_div(self.example_bytes * target.wave_size, _WAVE_BYTES)
-        return min(max(previous_power_of_two(useful), next_power_of_two(max(needed, 1))), target.wave_size)
-
     def build(self, k: KernelBuilder) -> None:
         (self._build_for_gpu if k.target.is_gpu else self._build_for_cpu)(k)
 
     def _build_for_gpu(self, k: KernelBuilder) -> None:
         size = self.team_size
         # Neighbouring examples start in banks of their own.
-        unit = size * max([_WORD, *(slot.dtype.itemsize for slot in self.slots if not slot.is_register)])
+        unit = min(size, k.target.wave_size) * max(
+            [_WORD, *(slot.dtype.itemsize for slot in self.slots if not slot.is_register)]
+        )
         pitch = (ceil_div(self.example_bytes, unit) | 1) * unit
-        choices = (k.required_threads or _THREADS, k.target.wave_size)
+        choices = (k.required_threads or max(_THREADS, size), max(k.target.wave_size, size))
         threads = next((n for n in choices if n // size * pitch <= MAX_EXAMPLE_BYTES), choices[-1])
         teams = threads // size
         with launch(k, self.arrays, ceil_div(self.batch, teams), threads) as frame:

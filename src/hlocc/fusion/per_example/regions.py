@@ -22,6 +22,7 @@ from hlocc.fusion.per_example.ownership import (
     without,
 )
 from hlocc.fusion.per_example.runs import has_limit, in_runs
+from hlocc.fusion.per_example.sizing import team_size
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import post_order, users_of
 from hlocc.ir.rewrite import rewrite
@@ -38,7 +39,6 @@ _MAX_COPIED_ELEMENTS = 64  # of one example, in an array that another kernel wou
 _MAX_NODES = 6000  # one kernel compiles on one core
 _MAX_BUFFERS = 96
 _MAX_SLOWDOWN = 2  # of a neighbour, since leaving it out may also cut the region in two
-_GPU_LOOP_SHARE = 0.5  # of the estimate for separate kernels, which fusion and persistent kernels beat
 _MAX_LOOP_SECONDS = 0.5  # the host sees Ctrl-C only between kernels
 _RUN_SECONDS = 0.02
 _MIN_LOOP_BATCH = 8  # of a loop without a factorization; with fewer, a whole block serves it better
@@ -74,7 +74,7 @@ def lower_per_example(inst: Instruction, operands: list[Tensor], b: StepBuilder)
         raise UnsupportedError(f"{inst.location}: this {inst.opcode} does not fall into small examples")
     kernel, inputs = lowered
     if b.target.is_gpu:
-        kernel = replace(kernel, team_size=kernel.best_team_size(b.target))
+        kernel = replace(kernel, team_size=team_size(kernel, b.target))
     tables = [Tensor(x.shape, x, x.op_as(ops.Constant).literal) for x in inputs[len(operands) :]]
     step = b.launch(kernel, [*operands, *tables], b.results)
     step.origins[:0] = {(x.opcode, x.location): x for x in _within(body.instructions) if x.location}.values()
@@ -122,8 +122,8 @@ def _loop_batches(inst: Instruction, target: Target) -> set[int]:
 def _loop_gains(inst: Instruction, batch: int, target: Target) -> bool:
     inside, outside = seconds(inst, batch, target)
     has_routine = any(isinstance(x.op, RoutineOp) for x in _within([inst]))
-    share = _GPU_LOOP_SHARE if target.is_gpu else _MAX_SLOWDOWN if has_routine else 1
-    return inside <= min(outside * share, _MAX_LOOP_SECONDS)
+    slowdown = _MAX_SLOWDOWN if has_routine and not target.is_gpu else 1
+    return inside <= min(outside * slowdown, _MAX_LOOP_SECONDS)
 
 
 def _trips_in_a_run(loop: Instruction, batch: int, target: Target) -> int:

@@ -4,6 +4,7 @@ On the CPU a team is one thread, and each value is a vector with a lane for each
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from hlocc.dsl import (
@@ -16,6 +17,7 @@ from hlocc.dsl import (
     any_lane,
     linear,
     minimum,
+    reduce_team,
     reduce_wave,
     register_type,
     vector,
@@ -32,10 +34,10 @@ _TYPICAL_COST = 8
 
 @dataclass(frozen=True)
 class Team:
-    """`size` neighbouring threads of a wave, among which this one is number `member`.
+    """`size` neighbouring threads, among which this one is number `member`.
 
-    All teams of a wave must reach each `sync`, `reduce` and `anywhere` together. One that is not `active` does
-    so too, but has no indices of its own.
+    All teams of a wave, or of the block if each has several waves, must reach each `sync`, `reduce` and `anywhere`
+    together. One that is not `active` does so too, but has no indices of its own.
     """
 
     k: KernelBuilder
@@ -47,16 +49,39 @@ class Team:
     def is_first(self) -> Condition:
         return self.active & (self.member == 0)
 
+    @property
+    def _spans_waves(self) -> bool:
+        return self.size > 1 and self.size > self.k.target.wave_size
+
     def sync(self) -> None:
         """Shows each thread what the others wrote."""
-        if self.size > 1:
+        if self._spans_waves:
+            self.k.barrier()
+        elif self.size > 1:
             self.k.wave_barrier()
 
+    @contextmanager
+    def first_wave(self) -> Iterator["Team"]:
+        """A block for work too narrow to be worth barriers. Only one wave runs it, and a `sync` ends it."""
+        if self._spans_waves:
+            with self.k.when(self.member < self.k.target.wave_size):
+                yield replace(self, size=self.k.target.wave_size)
+        else:
+            yield self
+        self.sync()
+
     def reduce(self, values: Sequence[Value], combine: Combine) -> list[Value]:
-        return reduce_wave(self.k, values, combine, self.size)
+        if not self._spans_waves:
+            return reduce_wave(self.k, values, combine, self.size)
+        totals = reduce_team(self.k, values, combine, self.size)
+        self.sync()
+        return totals
 
     def anywhere(self, condition: Value) -> Value:
-        """Whether a condition holds for some example of the wave or vector, whose loops must end together."""
+        """Whether a condition holds for some example of the teams or lanes whose loops must end together."""
+        if self._spans_waves:
+            [found] = Team(self.k, self.k.threads).reduce([condition.to(U32)], lambda xs, ys: [xs[0] | ys[0]])
+            return found != 0
         return self.k.ballot(condition) != 0 if self.k.target.is_gpu else any_lane(condition)
 
     def steps(self, count: int) -> Iterator[Integer]:
@@ -89,12 +114,16 @@ class Team:
     def deal(self, start: Integer, stop: int, terms: int) -> Iterator[tuple[Integer, "Team"]]:
         """Deals out items of up to so many `terms` of work, each to as many threads as there are to spare."""
         size = min(self.size // next_power_of_two(stop), next_power_of_two(terms))
+        size = min(size, self.k.target.wave_size) if self._spans_waves else size
         if size <= 1 or terms < MIN_SHARED_TERMS:
             cost = _TYPICAL_COST * terms
             yield from ((item, Team(self.k)) for item in self.each(start, stop, cost))
             return
         item = self.k.constant(self.member) // size
-        yield minimum(item, stop - 1), Team(self.k, size, self.member % size, (item >= start) & (item < stop))
+        # Spare threads read the last item, which only those in the wave that writes it may do.
+        with self.k.when(not self._spans_waves or (self.member & -self.k.target.wave_size) < stop * size):
+            group = Team(self.k, size, self.member % size, (item >= start) & (item < stop))
+            yield minimum(item, stop - 1), group
 
 
 @dataclass(frozen=True)

@@ -99,9 +99,10 @@ class SmallLu(SmallOp):
             team.sync()
             pivot = a[j, j]
             divisor = choose(pivot.size() == 0, pivot.like(1), pivot)
-            for i in team.each(j + 1, m):
-                factor = a[i, j] = a[i, j] / divisor
-                for column in Team(k).each(j + 1, n):
+            for i, group in team.deal(j + 1, m, terms=n):
+                factor = a[i, j] / divisor
+                _write(group, a, (i, j), factor)
+                for column in group.each(j + 1, n):
                     a[i, column] = a[i, column].plus_product(-factor, a[j, column])
             team.sync()
 

@@ -24,11 +24,11 @@ class SmallQr(SmallOp):
     def apply(self, team: Team, *arrays: Matrix) -> None:
         a, taus = arrays
         for j in team.steps(min(a.dims)):
-            tau = make_reflector(team, a, j)
-            with team.k.when(team.is_first):
-                taus[j] = tau
-            team.sync()
-            reflect(team, a, j, tau.conj(), a, first_column=j + 1)
+            with team.first_wave() as wave:
+                tau = make_reflector(wave, a, j)
+                with team.k.when(wave.is_first):
+                    taus[j] = tau
+            reflect(team, a, j, taus[j].conj(), a, first_column=j + 1)
 
 
 @ops.define("small-reflect", ONE_OR_MORE)

@@ -65,10 +65,10 @@ class Number:
 
 
 def inverse_root(x: Value) -> Value:
-    """`1 / sqrt(x)`. A GPU's own estimate may be biased, which adds up over many rotations, so it is refined."""
+    """`1 / sqrt(x)` of a normal number. A GPU's estimate may be biased, which adds up over many rotations."""
     if not x.writer.target.is_gpu or x.dtype is not F32:
         return 1 / sqrt(x)
-    estimate = elementary("rsqrt", x)
+    estimate = elementary("rsqrt-of-normal", x)
     return fma(estimate * 0.5, fma(-x * estimate, estimate, 1), estimate)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlocc.dsl import Integer, Value, add, copysign, elementary, fma, minimum, select, select_each, sqrt
+from hlocc.dsl import Integer, Value, copysign, elementary, fma, minimum, select, select_each, sqrt
 from hlocc.fusion.per_example.team import LocalArray, Team
 from hlocc.ir import ops
 from hlocc.ir.array import Array, full, make, unpack, where
@@ -35,36 +35,41 @@ class SmallTridiagonal(SmallOp):
         k, (whole, taus) = team.k, arrays
         a = whole.without_first_row()
         for j in team.steps(a.dims[0]):
-            tau = make_reflector(team, a, j)
-            team.sync()
-            beta = a[j, j]
-            team.sync()
+            beta, tau = k.vars(a.zero.parts), k.vars(a.zero.parts)
+            with team.first_wave() as wave:
+                tau.values = make_reflector(wave, a, j).parts
+                with k.when(wave.is_first):
+                    beta.values, a[j, j] = a[j, j].parts, a.zero.like(1)
+            _reflect_both_sides(team, a, j, Number(tau.values), w=taus)
             with k.when(team.is_first):
-                a[j, j] = beta.like(1)
-            team.sync()
-            _reflect_both_sides(team, a, j, tau, w=taus)
-            with k.when(team.is_first):
-                a[j, j], taus[j] = beta, tau
+                a[j, j], taus[j] = Number(beta.values), Number(tau.values)
         team.sync()
 
 
 def _reflect_both_sides(team: Team, a: Matrix, j: Integer, tau: Number, w: Matrix) -> None:
-    """Takes v w* + w v* from the square right of v, which is column `j` from row `j` on. It overwrites `w` there."""
-    alone, rows = Team(team.k), a.dims[0]
-    overlap = team.k.vars(a.zero.parts)
-    for i in team.each(j, rows):
-        product = Sum(alone, a.zero)
-        for term in alone.each(j, rows):
+    """Takes v w* + w v* from the square right of v, which is column `j` from row `j` on. It overwrites `w` there.
+
+    Only the first wave needs `tau`.
+    """
+    rows = a.dims[0]
+    for i, group in team.deal(j, rows, terms=rows):
+        product = Sum(group, a.zero)
+        for term in group.each(j, rows):
             product.add(a[i, term + 1], a[term, j])
-        w[i] = x = tau * product.total()
-        overlap.values = Number(overlap.values).plus_product(x.conj(), a[i, j]).parts
-    weight = (tau * Number(team.reduce(overlap.values, add))).map(lambda part: part * -0.5)
-    for i in team.each(j, rows):
-        w[i] = w[i].plus_product(weight, a[i, j])
+        total = product.total()
+        with team.k.when(group.is_first):
+            w[i] = total
     team.sync()
-    for i in team.each(j, rows):
+    with team.first_wave() as wave:
+        overlap = Sum(wave, a.zero)
+        for i in wave.each(j, rows):
+            overlap.add((tau * w[i]).conj(), a[i, j])
+        weight = (tau * overlap.total()).map(lambda part: part * -0.5)
+        for i in wave.each(j, rows):
+            w[i] = (tau * w[i]).plus_product(weight, a[i, j])
+    for i, group in team.deal(j, rows, terms=rows):
         own_v, own_w = -a[i, j], -w[i]
-        for term in alone.each(j, rows):
+        for term in group.each(j, rows):
             updated = a[i, term + 1].plus_product(own_v, w[term].conj())
             a[i, term + 1] = updated.plus_product(own_w, a[term, j].conj())
     team.sync()
@@ -111,11 +116,12 @@ class SmallQl(SmallOp):
 
     def apply(self, team: Team, *arrays: Matrix) -> None:
         q, d, e = (matrix.planes[0] for matrix in arrays)
-        for top in team.steps(d.dims[0] - 1):
-            with team.k.range(_MAX_SWEEPS):
-                bottom = _end_of_block(team, d, e, top)
-                team.k.leave_unless(team.anywhere(bottom > top))
-                _sweep(team, q, d, e, top, bottom)
+        with team.first_wave() as wave:
+            for top in wave.steps(d.dims[0] - 1):
+                with wave.k.range(_MAX_SWEEPS):
+                    bottom = _end_of_block(wave, d, e, top)
+                    wave.k.leave_unless(wave.anywhere(bottom > top))
+                    _sweep(wave, q, d, e, top, bottom)
 
 
 def _end_of_block(team: Team, d: LocalArray, e: LocalArray, top: Integer) -> Value:
@@ -129,26 +135,31 @@ def _end_of_block(team: Team, d: LocalArray, e: LocalArray, top: Integer) -> Val
 
 
 def _sweep(team: Team, q: LocalArray, d: LocalArray, e: LocalArray, top: Integer, bottom: Value) -> None:
-    """Chases a bulge from `bottom` up to `top`. The examples of a wave walk all rows together, and skip the others."""
+    """Chases a bulge from `bottom` up to `top`. The examples of a wave walk all rows together, and skip the others.
+
+    Each rotation waits for the last, so a row of T is loaded a step ahead and only arithmetic is in that chain.
+    """
     k, last, one = team.k, d.dims[0] - 1, d.constant(1)
     shift = _wilkinson_shift(d[top], d[top + 1], e[top])
-    state, below = k.vars([one, one, d.constant(0), d[bottom] - shift]), k.var(d[last])
+    state = k.vars([one, one, d.constant(0), d[bottom] - shift])
+    rows = k.vars([d[last - 1], e[last - 1], d[last], e[last]])
     with k.range(last - top) as step:
         i = last - 1 - step
-        is_inside, above, coupling = bottom > i, d[i], e[i]
+        is_inside, ahead, (above, coupling, below, next_coupling) = bottom > i, minimum(i - 1, i), rows.values
+        rows.values = [d[ahead], e[ahead], above, coupling]
         team.sync()
-        (cosine, sine, *rest), diagonal, length = _chased(state.values, above, below.value, coupling)
+        (cosine, sine, *rest), diagonal, length = _chased(state.values, above, below, coupling)
         state.values = select_each(is_inside, [cosine, sine, *rest], state.values)
-        with k.when(team.is_first):
-            d[i + 1] = select(is_inside, diagonal, below.value)
-            e[i + 1] = select(is_inside, select(bottom > i + 1, length, 0), e[i + 1])
-        below.value, cosine, sine = above, select(is_inside, cosine, 1), select(is_inside, sine, 0)
+        cosine, sine = select(is_inside, cosine, 1), select(is_inside, sine, 0)
         for row in team.each(0, q.dims[0]):
             x, y = q[row, i], q[row, i + 1]
             q[row, i], q[row, i + 1] = fma(cosine, x, -sine * y), fma(sine, x, cosine * y)
-    _, _, debt, coupling = state.values
+        with k.when(team.is_first):
+            d[i + 1] = select(is_inside, diagonal, below)
+            e[i + 1] = select(is_inside, select(bottom > i + 1, length, 0), next_coupling)
+    (_, _, debt, coupling), (_, _, first, _) = state.values, rows.values
     with k.when(team.is_first):
-        d[top], e[top] = below.value - debt, select(bottom > top, coupling, 0)
+        d[top], e[top] = first - debt, select(bottom > top, coupling, 0)
     team.sync()
 
 
