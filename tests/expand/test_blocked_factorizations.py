@@ -8,6 +8,7 @@ from jax import lax
 from support import TARGETS, normal, run
 
 import hlocc
+from hlocc.kernels.linalg import householder
 
 slow = pytest.mark.slow
 # By target, whether hlocc may call libraries. The emulator has none.
@@ -71,6 +72,24 @@ def test_qr(dtype, rows, columns, target, libraries):
     assert_orthonormal_columns(q)
     assert_near(q @ np.triu(r), a, a)
     assert_near(r[:1], np.linalg.qr(a[:1]).R, a[:1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns", "mode"),
+    [
+        (np.float32, 43, 37, "reduced"),
+        pytest.param(np.complex64, 35, 61, "reduced", marks=slow),
+        pytest.param(np.complex128, 58, 33, "complete", marks=slow),
+    ],
+)
+def test_qr_in_stages(dtype, rows, columns, mode, monkeypatch):
+    monkeypatch.setattr(householder, "_MIN_STAGED_SECONDS", 0)
+    monkeypatch.setattr(householder, "_PRODUCT_PANEL", 9)
+    a = hard_matrices(rows, columns, dtype)
+    q, r = results(lambda a: jnp.linalg.qr(a, mode), a, TARGETS[0], libraries=False)
+    assert_orthonormal_columns(q)
+    assert_near(q @ np.triu(r), a, a)
+    assert_near(r[:1], np.linalg.qr(a[:1], mode).R, a[:1])
 
 
 @pytest.mark.parametrize(("target", "libraries"), WAYS)

@@ -1,26 +1,59 @@
 """Blocked QR, and products with its reflectors. Leading axes are a batch.
 
 The product of a panel's reflectors is 1 - V T V*, with T upper triangular, so applying it takes matrix products.
-All panels have one shape, with zeros above their diagonal, so one loop body serves them.
+All panels have one shape, with zeros above their diagonal, so one loop body serves them. That body multiplies
+those zeros too, so a large matrix is taken in stages, each on what the last has left.
 """
 
-from hlocc.intmath import ceil_div, round_up
+from hlocc.intmath import ceil_div, previous_power_of_two, round_up
 from hlocc.ir import Instruction, Shape, dtypes, ops
-from hlocc.ir.array import Array, copysign, for_loop, full, make, operands_of, pack, sqrt, unpack, where
+from hlocc.ir.array import (
+    Array,
+    concatenate,
+    copysign,
+    for_loop,
+    full,
+    make,
+    operands_of,
+    pack,
+    sqrt,
+    unpack,
+    where,
+)
 from hlocc.ir.ops.rules import require
 from hlocc.kernels.linalg.matrices import columns_at, columns_of, identity, largest, rows_of, squared
 from hlocc.kernels.linalg.triangular import PANEL, fits_block, require_panels
 from hlocc.passes.context import Context
 
-_QR_PANEL = 64  # columns
+_QR_PANEL, _MIN_QR_PANEL = 64, 16  # columns
+_CPU_PANEL_BYTES = 1 << 20  # each column is a pass over its panel, which should stay in a core's cache
 _PRODUCT_PANEL = 128
+_MIN_STAGED_SECONDS = 0.015  # of the products; each stage has kernels of its own to compile
 
 
 def qr(op: ops.Qr, context: Context, a: Array) -> list[Array]:
+    if not (done := _first_stage(context, a, min(a.dims[-2:]))):
+        return _qr_by_panels(context, a)
+    left, taus = _qr_by_panels(context, a[..., :done])
+    [right] = reflect(ops.Reflect(adjoint=True), context, left, taus, a[..., done:])
+    rest, later_taus = qr(op, context, right[..., done:, :])
+    right = concatenate([right[..., :done, :], rest], -2)
+    return [concatenate([left, right], -1), concatenate([taus, later_taus], -1)]
+
+
+def _first_stage(context: Context, a: Array, reflectors: int) -> int:
+    """How many reflectors to take before the matrix is cut down, or 0 if that gains too little."""
+    seconds = context.target.machine.seconds(operations=2 * a.size * reflectors)
+    is_worth_it = seconds > _MIN_STAGED_SECONDS and reflectors >= 3 * _PRODUCT_PANEL
+    return round_up(reflectors // 3, _PRODUCT_PANEL) if is_worth_it else 0
+
+
+def _qr_by_panels(context: Context, a: Array) -> list[Array]:
     *batch, m, n = a.dims
     count = min(m, n)
     has_kernel = context.target.is_gpu and fits_block(m, a.dtype)
-    width = PANEL if has_kernel else min(count, _QR_PANEL)
+    cached = previous_power_of_two(max(_CPU_PANEL_BYTES // (m * a.dtype.itemsize), _MIN_QR_PANEL))
+    width = PANEL if has_kernel else min(count, _QR_PANEL, count if context.target.is_gpu else cached)
     panels = ceil_div(count, width)
 
     def factor(panel: Array, first: Array) -> list[Array]:
@@ -83,7 +116,12 @@ def _factor_panel(panel: Array, first: Array) -> list[Array]:
 
 
 def householder_product(op: ops.HouseholderProduct, context: Context, a: Array, taus: Array) -> list[Array]:
-    return reflect(ops.Reflect(), context, a, taus, identity(a))
+    q = identity(a)
+    if done := _first_stage(context, a, taus.dims[-1]):
+        [rest] = householder_product(op, context, a[..., done:, done:], taus[..., done:])
+        q = where(columns_of(a) < done, q, rest.pad([done, done], [0, 0]))
+        taus = taus[..., :done]
+    return reflect(ops.Reflect(), context, a, taus, q)
 
 
 def reflect(op: ops.Reflect, context: Context, a: Array, taus: Array, c: Array) -> list[Array]:
