@@ -19,7 +19,6 @@ from hlocc.ir.array import (
     where,
 )
 from hlocc.ir.ops.rules import require
-from hlocc.kernels.linalg import householder
 from hlocc.kernels.linalg.matrices import (
     columns_of,
     diagonal,
@@ -166,26 +165,21 @@ def svd(op: ops.Svd, context: Context, a: Array) -> list[Array]:
     a, is_finite = finite_part(a)
     scale = largest(a, -2, -1)
     a /= scale.astype(a.dtype)
-    values, *factors = _of_square(context, a) if m == n else _of_tall(op, context, a)
+    values, *factors = _of_square(a) if m == n else _of_tall(op, a)
     results = [values * scale[..., 0], *factors]
     return [nan_unless(is_finite, x) for x in (results[:1] if op.factors == "none" else results)]
 
 
-def _qr(context: Context, a: Array) -> list[Array]:
-    """Always the generated QR, which is tested on columns that shrink into denormals."""
-    return householder.qr(ops.Qr(), context, a)
-
-
-def _of_tall(op: ops.Svd, context: Context, a: Array) -> list[Array]:
+def _of_tall(op: ops.Svd, a: Array) -> list[Array]:
     m, n = a.dims[-2:]
-    packed, taus = _qr(context, a)
+    packed, taus = unpack(make(ops.Qr(), a))
     r = packed[..., :n, :]
     values, u, vt = unpack(make(ops.Svd("reduced"), where(rows_of(r) <= columns_of(r), r, 0)))
     u = u.pad([0, 0], [m - n, m - n if op.factors == "complete" else 0])
     return [values, make(ops.Reflect(), packed, taus, where(columns_of(u) < n, u, identity(u))), vt]
 
 
-def _of_square(context: Context, a: Array) -> list[Array]:
+def _of_square(a: Array) -> list[Array]:
     """The eigenvalues of [[0, A*], [A, 0]] are the singular values and their negatives, with the vectors [v, u].
 
     The vectors of a tiny value mix with those of the negatives. QR makes U and V orthogonal again, and moves each
@@ -193,7 +187,7 @@ def _of_square(context: Context, a: Array) -> list[Array]:
     """
     *batch, n, _ = a.dims
     vectors, values = unpack(make(ops.Eigh(lower=True), a.pad([n, 0], [0, n])))
-    packed, taus = _qr(context, vectors[..., n:].flip(-1).reshape([*batch, 2, n, n]))
+    packed, taus = unpack(make(ops.Qr(), vectors[..., n:].flip(-1).reshape([*batch, 2, n, n])))
     q = make(ops.HouseholderProduct(), packed, taus)
     q = where(diagonal(packed).real[..., None, :] < 0, -q, q)
     # Half the distance between a value and its negative is never below zero, and is in order.
