@@ -168,12 +168,17 @@ def test_a_loop_is_left_early_only_if_no_example_can_tell(changes, is_one_kernel
 
 
 @on(TARGETS, quick=["cpu"])
-def test_a_loop_without_a_limit_returns_to_the_host_now_and_then(target, monkeypatch):
+@pytest.mark.parametrize("limit", [None, 10**9])
+def test_a_loop_without_a_low_limit_returns_to_the_host_now_and_then(limit, target, monkeypatch):
     def shrunk(a, x):
-        def step(x):
-            return 0.5 * lax.linalg.triangular_solve(a, x, left_side=True, unit_diagonal=True)
+        def step(state):
+            count, x = state
+            return count + 1, 0.5 * lax.linalg.triangular_solve(a, x, left_side=True, unit_diagonal=True)
 
-        return lax.while_loop(lambda x: abs(x).max() > 0.1, step, x)
+        def goes_on(state):
+            return (abs(state[1]).max() > 0.1) & (limit is None or state[0] < limit)
+
+        return lax.while_loop(goes_on, step, (0, x))
 
     monkeypatch.setattr(regions, "_trips_in_a_run", lambda *_: 3)
     sizes = np.geomspace(1e-2, 1e3, BATCH, dtype="f4")[:, None, None]

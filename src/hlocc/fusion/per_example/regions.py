@@ -21,7 +21,7 @@ from hlocc.fusion.per_example.ownership import (
     is_vote,
     without,
 )
-from hlocc.fusion.per_example.runs import has_limit, in_runs
+from hlocc.fusion.per_example.runs import has_limit, in_runs, stated_limit
 from hlocc.fusion.per_example.sizing import team_size
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import post_order, users_of
@@ -127,8 +127,14 @@ def _loop_gains(inst: Instruction, batch: int, target: Target) -> bool:
 
 
 def _trips_in_a_run(loop: Instruction, batch: int, target: Target) -> int:
-    assumed = max(seconds(loop, batch, target).inside, target.machine.seconds(launches=1))
+    assumed = max(seconds(loop, batch, target).inside, target.machine.seconds(launches=1, dependent_loads=1))
     return ceil(ASSUMED_TRIPS * _RUN_SECONDS / assumed)
+
+
+def _ends_soon(inst: Instruction, batch: int, target: Target) -> bool:
+    loop = inst.op_as(ops.Loop)
+    runs = stated_limit(loop) / _trips_in_a_run(inst, batch, target)
+    return loop.trip_count is not None or (has_limit(loop) and runs * _RUN_SECONDS <= _MAX_LOOP_SECONDS)
 
 
 class _Matcher:
@@ -142,7 +148,7 @@ class _Matcher:
         self.computation, self.batch, self.context, self.target = computation, batch, context, context.target
         self.ownership, self.users = Ownership(batch), users_of(computation)
         self.replacements: dict[Instruction, Instruction] = {}
-        self.unlimited: list[Instruction] = []  # loops that would join if they had a limit
+        self.unlimited: list[Instruction] = []  # loops that would join if they had a low limit
 
     def replace_regions(self) -> None:
         regions = [members for members in self._components() if any(map(_is_anchor, members))]
@@ -209,12 +215,13 @@ class _Matcher:
             return False
         if self.batch not in _loop_batches(inst, self.target) or not self.ownership.admit(inst):
             return False
-        outermost, *inner = (has_limit(x.op) for x in _within([inst]) if isinstance(x.op, ops.Loop))
+        _, *inner = (has_limit(x.op) for x in _within([inst]) if isinstance(x.op, ops.Loop))
         if not all(inner) or not self._ends_alike(inst, self.users) or self._is_lane_loop(inst):
             return False
-        if not outermost:
-            self.unlimited.append(inst)
-        return outermost
+        if _ends_soon(inst, self.batch, self.target):
+            return True
+        self.unlimited.append(inst)
+        return False
 
     def _is_lane_loop(self, inst: Instruction) -> bool:
         return as_lane_loop(inst, inst.operands, range(len(inst.operands)), self.target) is not None

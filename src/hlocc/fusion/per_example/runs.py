@@ -1,16 +1,27 @@
-"""Splits a loop that may never end into runs of some trips, since the host sees Ctrl-C only between kernels."""
+"""Splits a loop that may run for long into runs of some trips, since the host sees Ctrl-C only between kernels."""
 
 from hlocc.ir import Instruction, Shape, dtypes, ops
 from hlocc.ir.array import Array, full, make, operands_of, pack, trace, unpack
 from hlocc.ir.loop_state import keeping_invariants
+from hlocc.ir.match import splat_value
 from hlocc.ir.rewrite import instantiate
 
 
 def has_limit(loop: ops.Loop) -> bool:
     """Whether it counts its trips, as a solver with a largest number of steps does."""
+    return loop.trip_count is not None or bool(_count_tests(loop))
+
+
+def stated_limit(loop: ops.Loop) -> int:
+    """The lowest constant that its condition lets a count reach, or 0 if there is none."""
+    bounds = (splat_value(operand) for test in _count_tests(loop) for operand in test.operands)
+    return min((int(bound) for bound in bounds if bound is not None and bound > 1), default=0)
+
+
+def _count_tests(loop: ops.Loop) -> list[Instruction]:
     tests = (x for x in loop.condition.instructions if isinstance(x.op, ops.Compare))
     orders = (x for x in tests if x.op_as(ops.Compare).direction not in ("EQ", "NE"))
-    return loop.trip_count is not None or any(x.operands[0].dtype.is_integer for x in orders)
+    return [x for x in orders if x.operands[0].dtype.is_integer]
 
 
 def in_runs(inst: Instruction, trips: int) -> Instruction:
