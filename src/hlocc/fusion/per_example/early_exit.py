@@ -11,9 +11,10 @@ In JAX's own loops the guard is the wish. Equinox carries it as state, and then 
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from hlocc.fusion.per_example.ownership import batch_runs, changing_state
+from hlocc.fusion.per_example.ownership import batch_runs
 from hlocc.ir import Instruction, dtypes, ops
 from hlocc.ir.graph import post_order
+from hlocc.ir.loop_state import changing_state
 
 _FALSE, _TRUE = range(2)
 
@@ -23,7 +24,7 @@ def may_leave_early(
 ) -> bool:
     """`votes` are the condition's `any`s over the examples, and `used` numbers the results that are read."""
     loop = inst.op_as(ops.Loop)
-    changing = changing_state(loop)
+    changing = changing_state(loop.body)
     own = [n for n in changing if batch_runs(inst.operands[n].dims, batch)]
     uniform = [n for n in changing if n not in own]
     others = [x for x in _conjuncts(loop.condition.root) if x not in votes]

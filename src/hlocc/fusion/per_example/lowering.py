@@ -13,15 +13,16 @@ from hlocc.fusion.per_example.ops import batch_dims, is_routine, routine_of
 from hlocc.fusion.per_example.ownership import (
     UNIFORM,
     Ownership,
-    changing_state,
     factors,
     is_table,
     terms_of,
+    within,
     without,
 )
 from hlocc.fusion.per_example.steps import LOCAL, TERM, Call, Repeat, Slot, Stage, Step, Vote
 from hlocc.fusion.stages import reduction_results, scatter_target
 from hlocc.ir import Computation, Instruction, Shape, build, dtypes, ops
+from hlocc.ir.loop_state import changing_state
 from hlocc.loops import index as ix
 from hlocc.loops.elements import Coordinates, Elements, Guard, scalar_function
 from hlocc.loops.index import Index
@@ -54,14 +55,6 @@ def lower_region(body: Computation, batch: int) -> tuple[PerExampleKernel, list[
     return PerExampleKernel(arrays, steps, slots), inputs
 
 
-def _nested(computation: Computation) -> Iterator[Instruction]:
-    for inst in computation.instructions:
-        yield inst
-        if isinstance(inst.op, ops.Loop):
-            yield from _nested(inst.op.body)
-            yield from _nested(inst.op.condition)
-
-
 class _Storage:
     """The values that get a slot: those that would otherwise be computed or fetched more than once."""
 
@@ -83,7 +76,7 @@ class _Storage:
                 if inst.op.trip_count is None:
                     self._choose(inst.op.condition)
                 self._choose(inst.op.body)
-                for number in changing_state(inst.op):
+                for number in changing_state(inst.op.body):
                     self._read(inst.operands[number], 1, 0)
             elif inst.opcode not in ("tuple", "get-tuple-element", "barrier"):
                 self._choose_one(inst)
@@ -113,7 +106,7 @@ class _Builder(Elements):
     """Adds the steps of each stored value. Every value has a slot of its own, until `allocate` merges them."""
 
     def __init__(self, body: Computation, ownership: Ownership) -> None:
-        inputs = [*body.parameters, *filter(is_table, _nested(body))]
+        inputs = [*body.parameters, *filter(is_table, within(body.instructions))]
         super().__init__(set(inputs))
         self.inputs = {inst: number for number, inst in enumerate(inputs)}
         self.outputs = {inst: number for number, inst in enumerate(body.results, len(inputs))}
@@ -273,7 +266,7 @@ class _Builder(Elements):
         fills, ownership = self.ownership.fills[inst], self.ownership
         writes = self._start_fills(inst, fills) if fills else {}
         state = {}
-        for number in (n for n in changing_state(loop) if n not in fills):
+        for number in (n for n in changing_state(loop.body) if n not in fills):
             parameter = loop.body.parameters[number]
             axes = ownership.axes[parameter]
             self._homes[parameter] = self._slot(parameter.shape, axes)

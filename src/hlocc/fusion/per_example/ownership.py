@@ -13,6 +13,7 @@ from hlocc.fusion.per_example.ops import batch_dims, is_routine
 from hlocc.fusion.per_example.steps import ELEMENT, EXAMPLE, TERM
 from hlocc.fusion.stages import scatter_target
 from hlocc.ir import Computation, Instruction, dtypes, ops
+from hlocc.ir.loop_state import changing_state
 from hlocc.ir.match import combiner_opcode, splat_value
 from hlocc.ir.shape import other_axes
 from hlocc.loops import index as ix
@@ -66,8 +67,13 @@ def is_vote(inst: Instruction) -> bool:
     return combiner_opcode(inst.op.to_apply) == "or" and splat_value(inst.operands[1]) == 0
 
 
-def changing_state(loop: ops.Loop) -> list[int]:
-    return [n for n, (old, new) in enumerate(zip(loop.body.parameters, loop.body.results)) if old is not new]
+def within(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """The instructions, and all that the loops among them run."""
+    for inst in instructions:
+        yield inst
+        if isinstance(inst.op, ops.Loop):
+            yield from within(inst.op.body.instructions)
+            yield from within(inst.op.condition.instructions if inst.op.trip_count is None else [])
 
 
 def is_supported(inst: Instruction) -> bool:
@@ -178,7 +184,7 @@ class Ownership:
             return False
         if not isinstance(whole.op, ops.Loop):
             self.axes[inst] = self.axes[whole]
-        elif number in changing_state(whole.op):
+        elif number in changing_state(whole.op.body):
             self.axes[inst] = self.axes[whole.op.body.parameters[number]]
         else:
             self.same[inst] = whole.operands[number]
@@ -187,7 +193,7 @@ class Ownership:
     def _admit_loop(self, inst: Instruction, loop: ops.Loop, is_outermost: bool) -> bool:
         self._forget(loop.body)
         self._forget(loop.condition)
-        changing, parameters = changing_state(loop), loop.body.parameters
+        changing, parameters = changing_state(loop.body), loop.body.parameters
         updates = slice_updates(loop, changing) if is_outermost else {}
         fills = {n: chain for n, chain in updates.items() if self._is_large(chain)}
         for number, (parameter, start) in enumerate(zip(parameters, inst.operands)):

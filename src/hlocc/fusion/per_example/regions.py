@@ -1,6 +1,6 @@
 """The `per-example` pass: gathers small factorizations, small solvers' loops and their neighbours into regions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import ceil, prod
@@ -15,16 +15,17 @@ from hlocc.fusion.per_example.lowering import lower_region
 from hlocc.fusion.per_example.ops import PerExample, RoutineOp, batch_dims
 from hlocc.fusion.per_example.ownership import (
     Ownership,
-    changing_state,
     is_supported,
     is_table,
     is_vote,
+    within,
     without,
 )
 from hlocc.fusion.per_example.runs import has_limit, in_runs, stated_limit
 from hlocc.fusion.per_example.sizing import team_size
 from hlocc.ir import Computation, Instruction, Module, build, ops
 from hlocc.ir.graph import post_order, users_of
+from hlocc.ir.loop_state import changing_state
 from hlocc.ir.rewrite import rewrite
 from hlocc.passes.cleanup import remove_dead
 from hlocc.passes.context import Context
@@ -77,17 +78,8 @@ def lower_per_example(inst: Instruction, operands: list[Tensor], b: StepBuilder)
         kernel = replace(kernel, team_size=team_size(kernel, b.target))
     tables = [Tensor(x.shape, x, x.op_as(ops.Constant).literal) for x in inputs[len(operands) :]]
     step = b.launch(kernel, [*operands, *tables], b.results)
-    step.origins[:0] = {(x.opcode, x.location): x for x in _within(body.instructions) if x.location}.values()
+    step.origins[:0] = {(x.opcode, x.location): x for x in within(body.instructions) if x.location}.values()
     return step.writes
-
-
-def _within(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """The instructions, and all in the loops among them."""
-    for inst in instructions:
-        yield inst
-        if isinstance(inst.op, ops.Loop):
-            yield from _within(inst.op.body.instructions)
-            yield from _within(inst.op.condition.instructions if inst.op.trip_count is None else [])
 
 
 def _takes_loops(context: Context) -> bool:
@@ -108,10 +100,10 @@ def _batches(computation: Computation, context: Context) -> list[int]:
 
 
 def _loop_batches(inst: Instruction, target: Target) -> set[int]:
-    loop, members = inst.op_as(ops.Loop), list(_within([inst]))
-    voting = {x.operands[0].shape.size for x in _within(loop.condition.instructions) if is_vote(x)}
+    loop, members = inst.op_as(ops.Loop), list(within([inst]))
+    voting = {x.operands[0].shape.size for x in within(loop.condition.instructions) if is_vote(x)}
     routines = [batch_dims(x) for x in members if isinstance(x.op, RoutineOp)]
-    changing = changing_state(loop)
+    changing = changing_state(loop.body)
     carried = (inst.operands[n].dims for n in changing if n not in slice_updates(loop, changing))
     leading = max(carried, key=prod, default=())[:1]
     if routines:
@@ -121,7 +113,7 @@ def _loop_batches(inst: Instruction, target: Target) -> set[int]:
 
 def _loop_gains(inst: Instruction, batch: int, target: Target) -> bool:
     inside, outside = seconds(inst, batch, target)
-    has_routine = any(isinstance(x.op, RoutineOp) for x in _within([inst]))
+    has_routine = any(isinstance(x.op, RoutineOp) for x in within([inst]))
     slowdown = _MAX_SLOWDOWN if has_routine and not target.is_gpu else 1
     return inside <= min(outside * slowdown, _MAX_LOOP_SECONDS)
 
@@ -215,7 +207,7 @@ class _Matcher:
             return False
         if self.batch not in _loop_batches(inst, self.target) or not self.ownership.admit(inst):
             return False
-        _, *inner = (has_limit(x.op) for x in _within([inst]) if isinstance(x.op, ops.Loop))
+        _, *inner = (has_limit(x.op) for x in within([inst]) if isinstance(x.op, ops.Loop))
         if not all(inner) or not self._ends_alike(inst, self.users) or self._is_lane_loop(inst):
             return False
         if _ends_soon(inst, self.batch, self.target):

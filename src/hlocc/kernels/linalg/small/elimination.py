@@ -1,7 +1,6 @@
 """Cholesky, LU and forward substitution of one small matrix, by a team."""
 
 import math
-from collections.abc import Sequence
 
 from hlocc.dsl import Integer, Value, isnan, select, select_each, sqrt
 from hlocc.fusion.per_example.team import Team
@@ -9,6 +8,7 @@ from hlocc.ir import ops
 from hlocc.ir.array import Array, make, unpack
 from hlocc.ir.dtypes import S32, U32
 from hlocc.ir.ops.base import ONE_OR_MORE
+from hlocc.kernels.linalg.lu_in_registers import better_pivot
 from hlocc.kernels.linalg.small.numbers import Matrix, Number, Sum, choose
 from hlocc.kernels.linalg.small.op import SmallOp
 
@@ -114,9 +114,4 @@ def _pivot_row(team: Team, a: Matrix, j: Integer) -> Value:
     for i in team.each(j, a.dims[0]):
         size = select(isnan(a[i, j].size()), math.inf, a[i, j].size())
         leader.values = select_each(size > leader[0].value, [size, k.constant(i, U32, lanes)], leader.values)
-    return team.reduce(leader.values, _better_pivot)[1]
-
-
-def _better_pivot(one: Sequence[Value], other: Sequence[Value]) -> list[Value]:
-    (size, row), (other_size, other_row) = one, other
-    return select_each((other_size > size) | ((other_size == size) & (other_row < row)), other, one)
+    return team.reduce(leader.values, better_pivot)[1]
