@@ -122,6 +122,12 @@ def test_without_the_kernel_only_the_recurrent_products_stay_in_the_loops():
     assert len(instructions(module, "loop")) == 2
 
 
+def test_a_wide_layer_that_no_kernel_holds_stacks_no_products():
+    args = jax.eval_shape(lambda: inputs(8, (256,), 1024, jnp.bfloat16))
+    module = optimized(layer(lstm), *args, target="sm_90")
+    assert not [x for x in module.entry.instructions if x.opcode in ("dot", "matmul", "recurrence")]
+
+
 def test_a_term_of_a_sum_overflows_where_it_is_converted():
     def step(w, state, x):
         h, total = state

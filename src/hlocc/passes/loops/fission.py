@@ -6,6 +6,7 @@
 One large product fills the chip, where each small one costs a launch.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -26,6 +27,9 @@ MIN_TRIPS = 4
 MAX_STACKED_BYTES = 1 << 30
 _MAX_INSTRUCTIONS = 600
 _MAX_PRODUCT_LAUNCHES = 2  # a product that takes longer than so many launches gains little
+_MAX_HOISTED_LAUNCHES = (
+    0.6  # the longest that writing and reading a step's slices of hoisted products may take
+)
 
 
 def split_recurrent_loops(module: Module, target: Target) -> bool:
@@ -48,7 +52,7 @@ def _split(inst: Instruction, used: set[int], target: Target) -> list[Instructio
     roles = _Roles(loop, *order)
     if not any(as_linear(x, roles.varying) for x in roles.recurrent - roles.known):
         return None
-    return _Fission(roles).results(used)
+    return _Fission(roles, target).results(used)
 
 
 def _is_small(dot: Instruction, target: Target) -> bool:
@@ -162,11 +166,11 @@ def _cut(x: Instruction, axis: int, start: int, stop: int) -> Instruction:
 class _Fission:
     """Moves the work. The stacks of values that stay in the loop are placeholders until it is closed."""
 
-    def __init__(self, roles: _Roles) -> None:
+    def __init__(self, roles: _Roles, target: Target) -> None:
         self.roles, self.loop, self.trips = roles, roles.loop, len(roles.positions)
         self.stacks: dict[Instruction, Instruction] = {}
         self.saved: dict[Instruction, Instruction] = {}
-        self.nbytes = 0
+        self.machine, self.nbytes = target.machine, 0
 
     def results(self, used: set[int]) -> list[Instruction] | None:
         roles, loop, count = self.roles, self.loop, len(self.loop.starts)
@@ -185,7 +189,7 @@ class _Fission:
         staying = up_to(loop.outer, [*roles.recurrent, *self.saved, *(loop.updated[n] for n in kept)])
         before = {x: self._stacked(x) for x in self._hoisted(set(staying))}
         self.nbytes += sum(x.shape.nbytes for x in self.saved.values())
-        if not (before or after) or self.nbytes > MAX_STACKED_BYTES:
+        if not (after or self._repays_hoisting(before)) or self.nbytes > MAX_STACKED_BYTES:
             return None
         numbers = {placeholder: self._save(value, kept) for value, placeholder in self.saved.items()}
         loop.outer.update(before.values())
@@ -195,6 +199,11 @@ class _Fission:
         for inst in up_to(loop.outer | set(found), list(after.values())):
             inst.operands = tuple(found.get(x, x) for x in inst.operands)
         return [found.get(after[n], after[n]) if n in after else results[n] for n in range(count)]
+
+    def _repays_hoisting(self, values: Collection[Instruction]) -> bool:
+        """Whether moving them out of the loop saves more than their way through memory costs."""
+        moving = self.machine.seconds(nbytes=2 * sum(x.shape.nbytes for x in values))
+        return 0 < moving <= self.machine.seconds(launches=_MAX_HOISTED_LAUNCHES)
 
     def _hoisted(self, staying: set[Instruction]) -> list[Instruction]:
         """Returns the known products, or sums of them, that the loop still reads."""
