@@ -107,7 +107,7 @@ def test_a_team_of_several_waves(target):
 
     cost = normal(8, 33, 33) * np.geomspace(1e-2, 5, 8, dtype="f4")[:, None, None]
     executable = hlocc.compile(jax.jit(jax.vmap(balance)).lower(cost), target)
-    assert [kernel.block for kernel in executable.kernels] == [128]
+    assert [kernel.block for kernel in executable.kernels] == [256]
     assert_matches_xla(jax.vmap(balance), cost, target=target)
 
 
@@ -234,5 +234,7 @@ def test_a_factorization_runs_without_the_pass(target):
 @pytest.mark.parametrize("seed", [n if 1 <= n <= 3 else pytest.param(n, marks=SLOW) for n in range(90)])
 def test_random_programs_are_exact(seed, monkeypatch):
     monkeypatch.setattr(regions, "seconds", lambda *_: Seconds(0, 0))
+    if size := (None, 8, None, None, 128)[seed % 5]:
+        monkeypatch.setattr(regions, "team_size", lambda *_: size)
     function, args = random_batched(seed)
     assert_matches_xla(function, *args, target=TARGETS[seed % len(TARGETS)])

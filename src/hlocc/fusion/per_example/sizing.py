@@ -18,32 +18,40 @@ _WAVES_PER_UNIT = 16  # that keep a compute unit busy
 # The least that a thread should have:
 _THREAD_ELEMENTS = 8  # of the largest array
 _THREAD_TERMS = 4  # of the largest stage of a loop, or of a matrix that is factored
-_THREAD_OPERATIONS = 12  # in the mean stage of a loop, if a barrier ends each
+_THREAD_OPERATIONS = 8  # in the mean stage of a loop, if a barrier ends each
+
+_AMPLE_OPERATIONS = 20  # of a thread in that stage, beside which the barrier costs little even on a full chip
+_LARGE_EXAMPLE_BYTES = 16 << 10  # of which so few fit a compute unit that each needs a wide team
+_WIDE_TEAM = 128  # threads; a factorization gains too little from fewer to pay for barriers
 
 
 def team_size(kernel: PerExampleKernel, target: Target) -> int:
     """The fewest threads that fill the chip, and leave room in LDS for enough waves."""
-    wave = target.wave_size
+    filling = ceil_div(target.compute_units * _WAVES_PER_UNIT * target.wave_size, kernel.batch)
+    wide = previous_power_of_two(min(max(_across_waves(kernel, filling), 1), BLOCK))
+    return wide if wide > target.wave_size else _within_wave(kernel, filling, target.wave_size)
+
+
+def _within_wave(kernel: PerExampleKernel, filling: int, wave_size: int) -> int:
     elements = max((prod(slot.dims) for slot in kernel.slots), default=1)
     terms = max(map(_terms, _stages_in_loops(kernel.steps)), default=1)
-    in_one_wave = min(max(elements // _THREAD_ELEMENTS, terms // _THREAD_TERMS, 1), wave)
-    across_waves = min(_threads_worth_barriers(kernel), BLOCK)
-    useful = across_waves if across_waves >= 2 * wave else in_one_wave
-    filling = ceil_div(target.compute_units * _WAVES_PER_UNIT * wave, kernel.batch)
-    needed = next_power_of_two(max(ceil_div(kernel.example_bytes * wave, _WAVE_BYTES), 1))
-    return max(previous_power_of_two(min(useful, filling)), min(needed, wave))
+    useful = max(elements // _THREAD_ELEMENTS, terms // _THREAD_TERMS, 1)
+    needed = next_power_of_two(max(ceil_div(kernel.example_bytes * wave_size, _WAVE_BYTES), 1))
+    return min(max(previous_power_of_two(min(useful, filling)), needed), wave_size)
 
 
-def _threads_worth_barriers(kernel: PerExampleKernel) -> int:
-    """Only loops and factorizations take long enough to gain from several waves."""
+def _across_waves(kernel: PerExampleKernel, filling: int) -> int:
+    """The threads that are worth barriers. Only loops and factorizations take long enough for that."""
     nodes, stages = kernel.arrays.nodes, list(_stages_in_loops(kernel.steps))
     operations = sum(
         _terms(stage) * sum(op_cost(nodes[n].op) for n in reachable(nodes, needs_of(stage.stores)))
         for stage in stages
-    )
+    ) // max(len(stages), 1)
     calls = (x for x in _nested(kernel.steps) if isinstance(x, Call) and isinstance(x.routine, RoutineOp))
     elements = max((prod(kernel.slots[x.slots[0]].dims[x.batch_rank :]) for x in calls), default=0)
-    return max(operations // (max(len(stages), 1) * _THREAD_OPERATIONS), elements // _THREAD_TERMS)
+    useful = max(operations // _THREAD_OPERATIONS, elements // _THREAD_TERMS)
+    needed = max(filling, _WIDE_TEAM if kernel.example_bytes > _LARGE_EXAMPLE_BYTES else 0)
+    return min(useful, max(needed if needed >= _WIDE_TEAM else 0, operations // _AMPLE_OPERATIONS))
 
 
 def _terms(stage: Stage) -> int:

@@ -6,6 +6,7 @@ On the CPU a team is one thread, and each value is a vector with a lane for each
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import gcd
 
 from hlocc.dsl import (
     Combine,
@@ -22,7 +23,7 @@ from hlocc.dsl import (
     register_type,
     vector,
 )
-from hlocc.intmath import next_power_of_two, round_down
+from hlocc.intmath import next_power_of_two, previous_power_of_two, round_down
 from hlocc.ir.dtypes import U32
 
 MIN_SHARED_TERMS = 9  # of a sum that is worth the shuffles that sharing it takes
@@ -30,6 +31,7 @@ _MAX_UNROLLED_STEPS = 3
 _MAX_UNROLLED_COST = 64
 _MAX_CHUNK, _MAX_CHUNK_COST = 8, 32
 _TYPICAL_COST = 8
+_BANKS = 32  # of LDS
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Team:
     size: int = 1
     member: Integer = 0
     active: Condition = True
+    run: int = 1  # neighbouring indices for one thread, which leave the banks between to the teams beside it
 
     @property
     def is_first(self) -> Condition:
@@ -100,16 +103,22 @@ class Team:
                 with k.range(k.constant(start) + self.member, stop, size) as index:
                     yield index
                 return
-            own, (rounds, rest) = self.member + start, divmod(max(stop - start, 0), size)
-            chunk = min(max(_MAX_CHUNK_COST // cost, 1), _MAX_CHUNK)
+            rounds, rest = divmod(max(stop - start, 0), size)
+            run, chunk = gcd(self.run, rounds), min(max(_MAX_CHUNK_COST // cost, 1), _MAX_CHUNK)
+            own, chunk = self.member * run + start, previous_power_of_two(chunk) if run > 1 else chunk
+
+            def offset(round_: Integer) -> Integer:
+                return round_ // run * (run * size) + round_ % run
+
             looped = 0 if rounds == 1 or rounds * cost <= _MAX_UNROLLED_COST else round_down(rounds, chunk)
             if looped:
-                with k.range(0, looped * size, chunk * size) as first:
-                    yield from (first + own + n * size for n in range(chunk))
-            yield from (own + n * size for n in range(looped, rounds))
+                with k.range(0, looped, chunk) as first:
+                    base = offset(first) + own
+                    yield from (base + offset(n) for n in range(chunk))
+            yield from (own + offset(n) for n in range(looped, rounds))
             if rest:
                 with k.when(self.member < rest):
-                    yield own + rounds * size
+                    yield self.member + (start + rounds * size)
 
     def deal(self, start: Integer, stop: int, terms: int) -> Iterator[tuple[Integer, "Team"]]:
         """Deals out items of up to so many `terms` of work, each to as many threads as there are to spare."""
@@ -122,7 +131,8 @@ class Team:
         item = self.k.constant(self.member) // size
         # Spare threads read the last item, which only those in the wave that writes it may do.
         with self.k.when(not self._spans_waves or (self.member & -self.k.target.wave_size) < stop * size):
-            group = Team(self.k, size, self.member % size, (item >= start) & (item < stop))
+            run = max(min(self.size, _BANKS) // size, 1)
+            group = Team(self.k, size, self.member % size, (item >= start) & (item < stop), run)
             yield minimum(item, stop - 1), group
 
 

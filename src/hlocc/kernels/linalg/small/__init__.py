@@ -43,8 +43,13 @@ def _eliminates(a: Array, context: Context, *others: tuple[int, int]) -> bool:
     )
 
 
+def _factors(a: Array, context: Context) -> bool:
+    """Beyond one panel, the kernels that keep real matrices in registers are faster even on a large batch."""
+    return _eliminates(a, context) and (a.dtype.is_complex or min(a.dims[-2:]) <= _MAX_SIDE)
+
+
 def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None:
-    if not _eliminates(a, context):
+    if not _factors(a, context):
         return None
     [factor] = call(SmallCholesky, a if op.lower else a.mT)
     # As in XLA, a matrix that is not positive definite gives NaN throughout.
@@ -60,7 +65,7 @@ def solve(op: ops.TriangularSolve, context: Context, a: Array, b: Array) -> list
 
 
 def lu(op: ops.Lu, context: Context, a: Array) -> list[Array] | None:
-    return call(SmallLu, a) if _eliminates(a, context) else None
+    return call(SmallLu, a) if _factors(a, context) else None
 
 
 def qr(op: ops.Qr, context: Context, a: Array) -> list[Array] | None:
