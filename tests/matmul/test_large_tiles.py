@@ -319,7 +319,9 @@ def test_only_large_products_on_hopper_take_bulk_copies(side, options, is_bulk):
     assert matmul.plan.copies_in_bulk == is_bulk
 
 
-@pytest.mark.parametrize("dtype, activation", [(BF16, jax.nn.relu), (np.float32, jax.nn.gelu)])
+@pytest.mark.parametrize(
+    "dtype, activation", [(BF16, jax.nn.relu), (BF16, jax.nn.gelu), (np.float32, jax.nn.gelu)]
+)
 def test_a_gradient_in_a_scan_sums_its_bias_in_the_epilogue(dtype, activation):
     def loss(layers, x):
         def layer(x, weights):

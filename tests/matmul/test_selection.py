@@ -141,11 +141,11 @@ def test_a_generated_tf32_kernel_takes_weights_through_registers():
 
 
 @pytest.mark.parametrize("rows, is_fused", [(256, True), (16384, False)])
-def test_a_long_epilogue_is_fused_only_where_a_launch_counts(rows, is_fused):
+def test_without_bulk_copies_a_long_epilogue_is_fused_only_where_a_launch_counts(rows, is_fused):
     def function(x, weights, before):
         return jax.vjp(jax.nn.gelu, before)[1](x @ weights)
 
-    (matmul,), _ = lowered(function, array(rows, 1024), array(1024, 2048), array(rows, 2048), target="sm_90")
+    (matmul,), _ = lowered(function, array(rows, 1024), array(1024, 2048), array(rows, 2048), target="sm_80")
     assert bool(matmul.epilogue) == is_fused
 
 
