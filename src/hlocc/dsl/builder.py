@@ -56,9 +56,8 @@ class KernelBuilder(ControlFlow):
         self.is_cooperative = False  # its blocks wait for each other, so all must be on the chip at once
         self.is_plain = False  # its code is as it should run, so that LLVM may do less
         self.required_threads = BLOCK if caller else None  # a subroutine has its caller's block
-        self.adapt_arguments: Callable[..., list[Ref]] | None = (
-            None  # answers the next `arguments` in its place
-        )
+        # Answers the next `arguments` in its place.
+        self.adapt_arguments: Callable[..., list[Ref]] | None = None
         self.blocks = self.threads = 1
         self._abi: Abi = (SubroutineAbi if caller else GpuAbi if target.is_gpu else CpuAbi)(self._writer)
         self._layers = 1  # along z, if the blocks are too many for x

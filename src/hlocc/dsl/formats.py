@@ -39,9 +39,8 @@ def from_storage(raw: Value, dtype: DType) -> Value:
 def to_storage(value: Value, dtype: DType) -> Value:
     if dtype is PRED:
         return value.to(U8)
-    if bits := value.writer.widened_from.get(
-        (value.name, dtype)
-    ):  # a copy needs no rounding, and keeps a NaN's bits
+    # A copy needs no rounding, and keeps a NaN's bits.
+    if bits := value.writer.widened_from.get((value.name, dtype)):
         return Value(value.writer, bits, U16, value.lanes)
     if dtype is BF16 and _rounds_by_fma(value):
         return (_nearest_bf16(value).bitcast(U32) >> 16).to(U16)

@@ -27,9 +27,8 @@ STEP = 16  # the terms of one instruction
 _LINE_BYTES, _PATTERN_LINES = 128, 8
 _PATTERN_BYTES = _PATTERN_LINES * _LINE_BYTES
 _DESCRIPTOR_UNIT = 16  # bytes
-_DESCRIPTOR_TOP = (
-    1 << 30 | _PATTERN_BYTES // _DESCRIPTOR_UNIT
-)  # the swizzle, and the distance between patterns
+# The swizzle, and the distance between patterns.
+_DESCRIPTOR_TOP = 1 << 30 | _PATTERN_BYTES // _DESCRIPTOR_UNIT
 _WAIT_FOR_PHASE = (
     "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
 )

@@ -59,9 +59,8 @@ def take_over(given: list[Any], number: int) -> int:
     address, size, storage = tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage()
     given[number] = storage
     del tensor
-    if (
-        torch._C._storage_Use_Count(storage._cdata) == 1 and storage.resizable()
-    ):  # else it is NumPy's, or a file's
+    # Memory that is not resizable is NumPy's, or a file's.
+    if torch._C._storage_Use_Count(storage._cdata) == 1 and storage.resizable():
         return int(address)
     start = address - storage.data_ptr()
     given[number] = storage[start : start + size].clone()

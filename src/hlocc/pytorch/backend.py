@@ -51,7 +51,6 @@ def _start_building_runtime() -> None:
             native_library()
 
     toolchain.start_workers(host := parse_target("cpu"))
-    toolchain.fingerprint(
-        host
-    )  # here, since the thread would wait for the GIL after each file that this reads
+    # Here, since the thread would wait for the GIL after each file that this reads.
+    toolchain.fingerprint(host)
     threading.Thread(target=build, name="hlocc runtime").start()

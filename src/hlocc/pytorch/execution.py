@@ -106,9 +106,8 @@ class CompiledGraph(OutputCode):
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings = graph, settings
-        self._boxed_call = (
-            True  # the arguments come as a list, which the call empties so that they can be freed
-        )
+        # The arguments come as a list, which the call empties so that they can be freed.
+        self._boxed_call = True
         self._readers = size_readers(graph)
         self._specializations: dict[tuple[int, ...], Specialization] = {}
         self._lock = threading.Lock()

@@ -104,9 +104,8 @@ def _recompute_from_positions(root: fx.Node) -> None:
     while pending:
         node = pending.pop()
         op, value = node.target, node.meta.get("val")
-        is_plain = isinstance(op, torch._ops.OpOverload) and isinstance(
-            value, Tensor
-        )  # else an input or a size
+        # Any other node is an input or a size.
+        is_plain = isinstance(op, torch._ops.OpOverload) and isinstance(value, Tensor)
         if not is_plain or "recompute" in node.meta or value.requires_grad:
             continue
         if op.is_view or torch.Tag.pointwise in op.tags or op.overloadpacket in _CHEAP_SOURCES:

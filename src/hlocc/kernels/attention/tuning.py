@@ -38,14 +38,8 @@ _MIN_MASK_SHARING = 4  # heads or sequences
 _MIN_KEYS_TO_SPLIT = 512
 _MIN_GRADIENT_SPLIT = 512
 _MAX_SPLITS = 64
-_LIBRARY_FUNCTIONS = (
-    "exponential",
-    "log",
-    "power",
-    "sqrt",
-    "rsqrt",
-    "erf",
-)  # Triton rounds these in its own way
+# Triton rounds these in its own way.
+_LIBRARY_FUNCTIONS = ("exponential", "log", "power", "sqrt", "rsqrt", "erf")
 _MIN_CPU_TASKS = 32
 _MIN_CPU_ROWS_FOR_TALL_TILES = 4096
 

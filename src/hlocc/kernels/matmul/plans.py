@@ -30,9 +30,8 @@ class MatrixUnit(Tiling):
 
     stages: int
     copies_in_bulk: bool = False  # the bulk copy engine loads the operands
-    finishes_in_bulk: bool = (
-        False  # it also loads the epilogue's matrices and stores the results, all of 16 bits
-    )
+    # It also loads the epilogue's matrices and stores the results, all of 16 bits.
+    finishes_in_bulk: bool = False
     is_persistent: bool = False  # one block stays on each compute unit, and takes every so many tiles
     finished_columns: int = 0  # if not 0, the epilogue takes so many at a time
     registers: int = 0  # if not 0, NVIDIA's assembler gives a thread no more, so that another block fits

@@ -27,9 +27,8 @@ MIN_TRIPS = 4
 MAX_STACKED_BYTES = 1 << 30
 _MAX_INSTRUCTIONS = 600
 _MAX_PRODUCT_LAUNCHES = 2  # a product that takes longer than so many launches gains little
-_MAX_HOISTED_LAUNCHES = (
-    0.6  # the longest that writing and reading a step's slices of hoisted products may take
-)
+# The longest that writing and reading a step's slices of hoisted products may take.
+_MAX_HOISTED_LAUNCHES = 0.6
 
 
 def split_recurrent_loops(module: Module, target: Target) -> bool:
