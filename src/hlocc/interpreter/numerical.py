@@ -71,12 +71,10 @@ def _ragged_dot(inst: Instruction, lhs: NDArray, rhs: NDArray, sizes: NDArray) -
 
 def _convolution(inst: Instruction, image: NDArray, kernel: NDArray) -> NDArray:
     op = inst.op_as(ops.Convolution)
-    axes, window, feature_groups, batch_groups = (
-        op.dim_labels,
-        op.window,
-        op.feature_group_count,
-        op.batch_group_count,
-    )
+    axes = op.dim_labels
+    window = op.window
+    feature_groups = op.feature_group_count
+    batch_groups = op.batch_group_count
     groups = feature_groups * batch_groups
     order = (axes.output_batch, *axes.output_spatial, axes.output_feature)
     dims = [inst.dims[axis] for axis in order]

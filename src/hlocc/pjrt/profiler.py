@@ -105,10 +105,8 @@ def _described(program: t.Program, thunk: t.Thunk, places: Sequence[Location]) -
 def _lines(spans: Sequence[Span], steps: dict[int, _Step]) -> dict[str, list[xspace.Event]]:
     lines = {}
     for thread, group in itertools.groupby(sorted(spans, key=lambda x: x.thread), lambda x: x.thread):
-        own, suffix = (
-            [(span, steps[id(span.thunk)]) for span in group],
-            f", thread {thread}" if thread else "",
-        )
+        own = [(span, steps[id(span.thunk)]) for span in group]
+        suffix = f", thread {thread}" if thread else ""
         lines[f"Ops{suffix}"] = list(_scope_events(own, 0))
         lines[f"Kernels{suffix}"] = [xspace.Event(step.label, span.start, span.end) for span, step in own]
     return lines

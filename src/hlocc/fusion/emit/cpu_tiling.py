@@ -113,10 +113,8 @@ def _worth_hoisting(kernel: FusedKernel) -> list[int]:
     if rows < 4 * _MIN_ROWS_TO_HOIST or not MIN_LINE < columns <= _MAX_CACHED_COLUMNS:
         return []
     reductions = {number for number, node in enumerate(nodes) if node.op == "reduce"}
-    by_row, by_column = (
-        dependents(nodes, varying_nodes(kernel, ROW) | reductions),
-        varying_nodes(kernel, COLUMN),
-    )
+    by_row = dependents(nodes, varying_nodes(kernel, ROW) | reductions)
+    by_column = varying_nodes(kernel, COLUMN)
     work = {n for n in by_column if _is_strided_load(nodes[n]) or op_cost(nodes[n].op) > 1}
     needed = {need for number in by_row for need in nodes[number].needs()} & by_column - by_row
     return [n for n in sorted(needed) if not work.isdisjoint(reachable(nodes, [n]))][:_MAX_HOISTED]

@@ -143,10 +143,8 @@ def suits_warpgroup(form: Form, target: Target) -> bool:
 
 def _warpgroup_tiles(form: Form, group: int, target: Target) -> Tiles:
     """The best of a sweep on an H200. Two strips halve what deep heads read from the cache."""
-    scores, tiles = (
-        form.scores,
-        Tiles(STRIP, _TYPICAL_TILE, 4, 2, group=group, occupancy=2, is_warpgroup=True),
-    )
+    scores = form.scores
+    tiles = Tiles(STRIP, _TYPICAL_TILE, 4, 2, group=group, occupancy=2, is_warpgroup=True)
     if isinstance(form, Gradient):
         return tiles
     if any(matrix.depth > PANEL for matrix in _matrices(form)):

@@ -114,10 +114,8 @@ class ImplicitGemm(TritonKernel):
     def emit(self, name: str, target: Target) -> TritonSource:
         c, plan, code = self.convolution, self.plan, Code(target)
         is_forward, channel_vector = c.kind == FORWARD, min(c.channels, 16 // c.dtype.itemsize)
-        row_blocks, column_blocks = (
-            ceil_div(c.rows_and_terms[0], plan.rows),
-            ceil_div(c.features, plan.columns),
-        )
+        row_blocks = ceil_div(c.rows_and_terms[0], plan.rows)
+        column_blocks = ceil_div(c.features, plan.columns)
         sizes = {"row_blocks": row_blocks, "column_blocks": column_blocks, **self._sizes(channel_vector)}
         scalars: dict[str, int] = {}
         for variable, value in sizes.items():

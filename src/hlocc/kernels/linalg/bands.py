@@ -229,11 +229,9 @@ class BandUpdate(LlvmKernel):
         bands, groups = m.rows // PANEL - 1, ceil_div(m.columns - PANEL, _THREADS)
         with k.grid(bands * m.batch * groups, _THREADS) as block:
             (band, number, group), first = unravel(block, m.batch, groups), start[0]
-            a, top, left = (
-                m.matrix(array, number),
-                first + (band + 1) * PANEL,
-                first + PANEL + group * _THREADS,
-            )
+            a = m.matrix(array, number)
+            top = first + (band + 1) * PANEL
+            left = first + PANEL + group * _THREADS
             with k.when((top < m.rows) & (left < m.columns)):
                 own = a.column(minimum(left + k.thread, m.columns - 1))
                 column = [own[top + i] for i in range(PANEL)]

@@ -86,10 +86,8 @@ class Matmul(ops.InternalOp):
     def decompose(self, inst: Instruction) -> Instruction:
         """Of the parts of split-K, and of the line sums, the first takes all, and the others are zero."""
         if self.count > 1:
-            one, shares = (
-                replace(self, count=1),
-                zip(self._shares(inst.operands), self._shares(inst.shape.elements)),
-            )
+            one = replace(self, count=1)
+            shares = zip(self._shares(inst.operands), self._shares(inst.shape.elements))
             parts = [one.decompose(Instruction(one, Shape.tuple_of(results), own)) for own, results in shares]
             return build.pack([x for part in parts for x in build.unpack(part)])
         operands = [x.flatten() for x in operands_of(inst)]

@@ -69,10 +69,8 @@ class _Patch:
             is_past_first: Condition = local >= axis.halo
             is_before_last: Condition = local < axis.extent - axis.halo
             if not is_periodic:
-                is_past_first, is_before_last = (
-                    is_past_first | (tile == 0),
-                    is_before_last | (tile == axis.tiles - 1),
-                )
+                is_past_first |= tile == 0
+                is_before_last |= tile == axis.tiles - 1
             wrapped = (position + -before % size) // lanes % (size // lanes)
             index = self.frame.variable(wrapped, size // lanes).times(lanes)
             found[place] = index, (position < size + before) & is_past_first & is_before_last

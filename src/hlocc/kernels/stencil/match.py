@@ -123,10 +123,8 @@ class _Point(StepElements):
     def slice_of(self, write: Instruction) -> Store:
         """The point's element of a step's slice of a stack. A smaller slice stands for the middle of the grid."""
         _, value, *starts = write.operands
-        grid, axes = (
-            [n for n in self.dims if n > 1],
-            [axis for axis, size in enumerate(value.dims) if size > 1],
-        )
+        grid = [n for n in self.dims if n > 1]
+        axes = [axis for axis, size in enumerate(value.dims) if size > 1]
         if len(axes) != len(grid) or any(value.dims[axis] > size for axis, size in zip(axes, grid)):
             raise Unfit
         dims = [dict(zip(axes, grid)).get(axis, 1) for axis in range(value.shape.rank)]

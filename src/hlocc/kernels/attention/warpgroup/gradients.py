@@ -67,10 +67,8 @@ class KeyGradientBlock(_GradientBlock):
 
     def has_empty_row(self) -> Value:
         k, rows = self.k, self.scores.rows
-        maxima, found = (
-            self.by_row(self.point.buffers[self.form.saved["row-maximum"]]),
-            k.var(k.constant(False, PRED)),
-        )
+        maxima = self.by_row(self.point.buffers[self.form.saved["row-maximum"]])
+        found = k.var(k.constant(False, PRED))
         with k.range(0, rows, _SCANNED_ROWS * WARPGROUP) as first:
             for n in range(_SCANNED_ROWS):
                 found.value |= (
