@@ -22,7 +22,7 @@ class LlvmSource(NamedTuple):
 
 
 class Descriptor(NamedTuple):
-    """A parameter through which the bulk copy engine reads one of a kernel's arrays."""
+    """A parameter through which the bulk copy engine reads or writes one of a kernel's arrays."""
 
     type: str  # as Triton names it
     tensor: TensorMap

@@ -6,7 +6,7 @@ of it, loops and factorizations included, and keeps its arrays in LDS. On the CP
     regions.py     the pass, which finds such parts
     ownership.py   which elements of each array are an example's own
     early_exit.py  whether an example may leave a loop that runs while any of them wants to
-    runs.py        a limit for a loop that has none
+    runs.py        short runs of a loop that has no limit, or a very high one
     cost.py        whether an op is faster inside such a kernel
     lowering.py    a region as the steps of `steps.py`
     memory.py      where each array lies
