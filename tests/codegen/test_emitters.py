@@ -285,3 +285,12 @@ def test_the_root_of_a_softened_distance_has_the_bits_of_any_other(target):
     squares = np.stack(results[3:])
     [expected] = run(jax.jit(lax.rsqrt).lower(squares), [squares], target)
     np.testing.assert_array_equal(results[:3], expected)
+
+
+def test_an_interpolation_with_channels_last(target):
+    def warp(image, flow):
+        places = list(jnp.mgrid[:37, :31] + flow)
+        return jax.vmap(lambda plane: jax.scipy.ndimage.map_coordinates(plane, places, 1), 2, 2)(image)
+
+    flow = indices(64, 2, 37, 31, low=-64).astype(np.float32) / 16
+    assert_matches_xla(warp, normal(37, 31, 3), flow, target=target)

@@ -12,6 +12,7 @@ from hlocc.fusion.kernel import BATCH, COLUMN, ROW, FusedKernel
 from hlocc.intmath import ceil_div
 from hlocc.loops import index as ix
 from hlocc.loops.index import QUOTIENT, Index
+from hlocc.loops.scalar import loaded_nodes
 from hlocc.passes.op_costs import op_cost
 
 VECTOR_BYTES = 16  # of a GPU's widest access
@@ -114,6 +115,13 @@ def stepwise_nodes(kernel: FusedKernel) -> tuple[int, frozenset[int]]:
         if is_level and node.op != "reduce" and all(n in found or n not in varying for n in node.needs()):
             found.add(number)
     return period, frozenset(found)
+
+
+def scattered_loads(kernel: FusedKernel) -> int:
+    """How many loads go to a place that each column computes, in a buffer about as large as the domain."""
+    own = varying_nodes(kernel, COLUMN) - stepwise_nodes(kernel)[1]
+    loads = (node for node, index in kernel.indexed("load") if not own.isdisjoint(loaded_nodes(index)))
+    return sum(4 * kernel.buffers[node.buffer].size >= prod(kernel.domain) for node in loads)
 
 
 def narrowest_stream(kernel: FusedKernel) -> int:

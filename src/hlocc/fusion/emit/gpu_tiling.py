@@ -10,6 +10,7 @@ from hlocc.fusion.emit.access import (
     column_dims,
     element_cost,
     narrowest_stream,
+    scattered_loads,
     varying_nodes,
 )
 from hlocc.fusion.emit.reductions import Phases
@@ -26,6 +27,7 @@ _MAX_LIGHT_NODES = 40  # of a kernel that leaves a thread registers to spare
 _MAX_VECTOR_NODES = 2400  # nodes times lanes; past that a kernel is bound by arithmetic, and slow to compile
 _MAX_LOADED = 256  # elements, which may all be in registers at once
 _MAX_WITHOUT_TAIL = 1 << 18  # elements; a larger array is worth extra code for those after its last vector
+_MIN_TAPS = 4
 _MAX_REPEATED_NODES = 200
 _MAX_LARGE_TILE_NODES = 60
 _MIN_PEELED = 1 << 16  # elements of a kernel whose rows are worth aligning
@@ -64,6 +66,9 @@ def loop_lanes(k: KernelBuilder, kernel: FusedKernel) -> int:
             return ATOMIC_VECTOR_LANES if is_wide and fits else 1
     # Too few threads to fill the chip are better off with one element each.
     if size * k.copies <= 4 * BLOCK:
+        return 1
+    # The taps of an interpolation share cache lines between threads only if their columns are neighbours.
+    if scattered_loads(kernel) >= _MIN_TAPS:
         return 1
     lanes = vector_lanes(kernel, 0 if size > _MAX_WITHOUT_TAIL else size)
     # A thread that writes more than 16 bytes of an array does so in pieces, each half a sector.
