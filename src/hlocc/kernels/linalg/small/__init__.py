@@ -22,6 +22,7 @@ OPCODES = tuple(op.opcode for op in _OPS)
 
 _MAX_SIDE = 32  # the shorter one
 _MAX_SIDE_IN_LARGE_BATCH, _LARGE_BATCH = 64, 256
+_MAX_FACTORED_SIDE = 48
 _MAX_SIDE_WITHOUT_LANES, _MIN_LANES = 12, 4  # on the CPU, where other kernels are vectorized along a row
 _VECTORS = 2  # that an op keeps beside its matrices, such as the pivots
 
@@ -44,8 +45,8 @@ def _eliminates(a: Array, context: Context, *others: tuple[int, int]) -> bool:
 
 
 def _factors(a: Array, context: Context) -> bool:
-    """Beyond one panel, the kernels that keep real matrices in registers are faster even on a large batch."""
-    return _eliminates(a, context) and (a.dtype.is_complex or min(a.dims[-2:]) <= _MAX_SIDE)
+    """Whether a team beats the blocked Cholesky and LU, which pad a real matrix to whole panels."""
+    return _eliminates(a, context) and (a.dtype.is_complex or min(a.dims[-2:]) <= _MAX_FACTORED_SIDE)
 
 
 def cholesky(op: ops.Cholesky, context: Context, a: Array) -> list[Array] | None:
