@@ -28,6 +28,7 @@ from hlocc.options import Options
 from hlocc.program import encoding
 from hlocc.program.thunks import FIRST_PARAMETER
 from hlocc.runtime import commands
+from hlocc.runtime.branches import narrow_kernels
 from hlocc.runtime.device import native_library
 from hlocc.runtime.executor import records, runner
 from hlocc.targets import parse_target
@@ -335,6 +336,19 @@ def test_a_gradient_in_a_scan_sums_its_bias_in_the_epilogue(dtype, activation):
 
     found = chosen(gradient, (4, 1024, 3072), (4, 3072), (4, 3072, 1024), (8192, 1024), dtype=dtype)
     assert [matmul.plan.copies_in_bulk for matmul in found if matmul.has_line_sums] == [True]
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_weights_gradient_is_not_split_if_another_product_can_run_beside_it(has_company):
+    def gradients(x, dy, w):
+        return x.T @ dy, dy @ w.T if has_company else None
+
+    lowered = jax.jit(gradients).lower(
+        *(jax.ShapeDtypeStruct(x, BF16) for x in [(8192, 768), (8192, 3072), (768, 3072)])
+    )
+    compilation = driver.Compilation(parse(lowered.as_text()), HOPPER, Options(libraries=False))
+    assert all(matmul.plan.split_k == 1 for matmul in matmuls(compilation)) == has_company
+    assert len(narrow_kernels(compilation.program)) == has_company
 
 
 @pytest.mark.parametrize("epilogue", [masked_with_sums, shifted_with_sums])

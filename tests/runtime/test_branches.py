@@ -28,6 +28,15 @@ def test_chains_and_large_steps_are_left_alone():
     assert waits_of([copy(0, 1, 1 << 30), copy(0, 2, 1 << 30)]) == [None] * 3
 
 
+def test_large_steps_fork_if_one_is_narrow():
+    def launch(kernel, source, destination):
+        return t.KernelThunk(kernel, t.slices_of(copy(source, destination, 1 << 30)), 1, (), ())
+
+    thunks = [launch(0, 0, 1), launch(1, 1, 2), launch(0, 1, 3)]
+    assert waits_of(thunks, narrow={1}) == [[1], [1], [2], [1, 2]]
+    assert waits_of(thunks) == [None] * 4
+
+
 def in_random_order(thunks, rng):
     """An order that the waits allow, in which late steps tend to go first. The start has the number -1."""
     waits = waits_of(thunks)

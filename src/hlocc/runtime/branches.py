@@ -5,18 +5,32 @@ backward pass. Only near neighbours overlap, so that their data stays in cache a
 """
 
 from collections.abc import Container, Sequence
+from math import prod
 
 from hlocc.program import thunks as t
 from hlocc.runtime.executor.records import BRANCH_WINDOW
+from hlocc.targets import parse_target
+from hlocc.targets.tiles import leaves_units_idle
 
 _PURE_LIBRARIES = ("blas_lt", "convolution")  # they touch nothing but their arguments
-# Steps that are larger on average fill the chip, and lose more by forks than they gain.
+# Steps that are larger on average fill the chip, and lose more by forks than they gain, unless one is narrow.
 _MAX_MEAN_BYTES = 64 << 20
 
 Waits = list[int] | None  # how many steps back those are that a step waits for. 1 is the step before
 
 
-def waits_of(thunks: Sequence[t.Thunk], cooperative: Container[int] = ()) -> list[Waits]:
+def narrow_kernels(program: t.Program) -> set[int]:
+    """The large products that leave a part of the chip to other kernels."""
+    launches = (x for x in t.walk(program.thunks) if isinstance(x, t.KernelThunk))
+    in_bulk = (x for x in launches if program.kernels[x.kernel].tensor_maps)
+    products = {x.kernel for x in in_bulk if any(origin.opcode == "matmul" for origin in x.origins)}
+    units = parse_target(program.target).compute_units if products else 0
+    return {number for number in products if leaves_units_idle(prod(program.kernels[number].grid), units)}
+
+
+def waits_of(
+    thunks: Sequence[t.Thunk], cooperative: Container[int] = (), narrow: Container[int] = ()
+) -> list[Waits]:
     """What each step waits for, and last what the end does. It is None where the steps run in a chain.
 
     The `cooperative` kernels have the chip to themselves.
@@ -30,7 +44,8 @@ def waits_of(thunks: Sequence[t.Thunk], cooperative: Container[int] = ()) -> lis
             is_small = sum(x.size for step in stretch for x in t.slices_of(step)) < _MAX_MEAN_BYTES * len(
                 stretch
             )
-            found = _waits_in_stretch(stretch) if is_small else []
+            has_narrow = any(isinstance(x, t.KernelThunk) and x.kernel in narrow for x in stretch)
+            found = _waits_in_stretch(stretch) if is_small or has_narrow else []
             waits += found if any(own != [1] for own in found) else [None] * (len(stretch) + 1)
             stretch = []
     return waits

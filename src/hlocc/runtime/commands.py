@@ -9,7 +9,7 @@ from hlocc.native.language import WORD
 from hlocc.program import thunks as t
 from hlocc.program.kernel import CUDA_SWIZZLES, TENSOR_MAP, TensorMap
 from hlocc.runtime import driver as d
-from hlocc.runtime.branches import Waits, waits_of
+from hlocc.runtime.branches import Waits, narrow_kernels, waits_of
 from hlocc.runtime.executor import records as r
 
 Code = list[int]
@@ -37,6 +37,7 @@ class Encoder:
         self.is_gpu = program.is_gpu
         self.graph_count = 0
         self._cooperative = {n for n, kernel in enumerate(program.kernels) if kernel.is_cooperative}
+        self._narrow = narrow_kernels(program)
 
     def encode(self, thunks: Sequence[t.Thunk], graphs: bool) -> Code:
         code: Code = []
@@ -74,7 +75,9 @@ class Encoder:
         return self._replayed(thunks, self._body(thunks), predicate)
 
     def _body(self, thunks: Sequence[t.Thunk]) -> Code:
-        waits = waits_of(thunks, self._cooperative) if self.branches else [None] * (len(thunks) + 1)
+        waits = (
+            waits_of(thunks, self._cooperative, self._narrow) if self.branches else [None] * (len(thunks) + 1)
+        )
         return self._parts(thunks, waits) + _branch(waits[-1])
 
     def _parts(self, thunks: Sequence[t.Thunk], waits: Sequence[Waits]) -> Code:

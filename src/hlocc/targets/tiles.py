@@ -29,6 +29,11 @@ class BulkTile(NamedTuple):
     needs_plain_epilogue: bool = False  # it has few registers or warps left for one
 
 
+def leaves_units_idle(blocks: int, compute_units: int) -> bool:
+    """Whether a kernel with bulk copies has so few blocks that the next one should run beside it."""
+    return 3 * blocks <= 2 * compute_units
+
+
 class AttentionTile(NamedTuple):
     """A program owns some rows and sweeps over the keys, or the other way round."""
 

@@ -18,7 +18,7 @@ from hlocc.kernels.matmul.select.epilogue import Epilogue
 from hlocc.kernels.matmul.select.policy import MAX_THIN_ROWS
 from hlocc.kernels.precision import uses_tf32
 from hlocc.targets import Target
-from hlocc.targets.tiles import BulkTile
+from hlocc.targets.tiles import BulkTile, leaves_units_idle
 
 _HALVES = (dtypes.BF16, dtypes.F16)
 _MIN_LAUNCHES = 2  # a product that is shorter than so many is better off in small tiles
@@ -34,6 +34,7 @@ _NARROW_OPERATION_SHARE = 0.65  # 16-bit results take coarser functions
 _CACHE_GAIN = 1.95  # how much faster than other loads the copies of shared tiles come from the cache
 _EXPOSED_TRAFFIC = 0.73  # of the time that memory takes for the epilogue's loads and stores
 _MISS_COST = 2  # in hits of the cache. Each part of an epilogue waits for its matrices
+_FILLED_SHARE = 0.5  # of the compute units that a kernel leaves idle, that its company puts to use
 _LONE_BLOCK_DELAY = 0.4  # of a tile's time, if its few stages counted on a second block and there is none
 
 
@@ -44,12 +45,15 @@ class Finishing(NamedTuple):
     loaded_bytes: int = 0
     operations: int = 0
     is_narrow: bool = False  # all its matrices are of 16 bits
+    has_company: bool = False  # nothing waits for the results, and another product can run meanwhile
 
     @staticmethod
-    def of(epilogue: Epilogue) -> "Finishing":
+    def of(epilogue: Epilogue, has_company: bool) -> "Finishing":
         matrices = [*epilogue.outputs, *(placed.array for placed in epilogue.inputs if placed.is_full())]
         is_narrow = all(x.dtype in _HALVES for x in matrices)
-        return Finishing(epilogue.stored_bytes(), epilogue.loaded_bytes(), epilogue.operations(), is_narrow)
+        return Finishing(
+            epilogue.stored_bytes(), epilogue.loaded_bytes(), epilogue.operations(), is_narrow, has_company
+        )
 
     @staticmethod
     def storing(dtype: DType) -> "Finishing":
@@ -147,6 +151,8 @@ def _seconds(p: Problem, tile: BulkTile, t: MatrixUnit, finishing: Finishing, ta
     rounds: float = ceil_div(tiles, target.compute_units)
     if rounds % tile.blocks:
         rounds += _LONE_BLOCK_DELAY
+    elif finishing.has_company and leaves_units_idle(tiles, target.compute_units):
+        rounds -= _FILLED_SHARE * (1 - tiles / target.compute_units)
     moved = finishing.loaded_bytes + finishing.stored_bytes
     operation = tile.operation * (_NARROW_OPERATION_SHARE if finishing.is_narrow else 1)
     each = machine.seconds(

@@ -104,7 +104,15 @@ class GemmSelector:
         dot = gemm.dot
         may_copy = uses_tf32(self.target, gemm.dtype, is_exact(dot))
         sides = [(_layout(gemm.operands[side]), may_copy and self._sharers(dot, side)) for side in SIDES]
-        return dot.op, gemm.dtype, gemm.decoded and dot, *sides, *map(_epilogue_outline, gemm.epilogues)
+        has_company = self._has_company(dot, gemm.epilogues[0])
+        return (
+            dot.op,
+            gemm.dtype,
+            gemm.decoded and dot,
+            has_company,
+            *sides,
+            *map(_epilogue_outline, gemm.epilogues),
+        )
 
     def _decide(self, gemm: _Gemm) -> _Decision:
         ours, library = self._our_way(gemm), self._library_way(gemm)
@@ -118,7 +126,7 @@ class GemmSelector:
             return True
         runs = policy.runs(self._repeats[Sizes.of(gemm.dot)], is_in_loop=self._is_in_loop)
         theirs = library.seconds + cost.slice_copies_seconds(gemm.product(fused).problem, target)
-        if not self._bulk_tilings(p, fused):
+        if not self._bulk_tilings(gemm.dot, p, fused):
             return cost.repays_generating(ours.seconds + ours.rest, theirs + library.rest, runs, target)
         # Unless a product needs its result, the rest of an epilogue joins a kernel that runs in any case.
         if self.graph.feeds_dot(gemm.epilogues[0].outputs[-1]):
@@ -139,26 +147,33 @@ class GemmSelector:
             _Way(
                 gemm.transposed,
                 gemm.epilogues.index(epilogue),
-                copying + self._fused_seconds(p, epilogue),
+                copying + self._fused_seconds(gemm.dot, p, epilogue),
                 cost.leftover_seconds(epilogue, whole, p, self.target),
             )
             for epilogue in epilogues
         ]
         return min(ways, key=lambda way: way.seconds + way.rest)
 
-    def _fused_seconds(self, p: Problem, fused: Epilogue) -> float:
-        if timed := self._bulk_tilings(p, fused):
+    def _fused_seconds(self, dot: Instruction, p: Problem, fused: Epilogue) -> float:
+        if timed := self._bulk_tilings(dot, p, fused):
             return timed[0].seconds
         fusing = cost.epilogue_seconds(fused, p, self.target, is_generated=True)
         return cost.generated_seconds(p, self.target) + fusing
 
-    def _bulk_tilings(self, p: Problem, epilogue: Epilogue) -> Sequence[bulk_tiling.Timed]:
+    def _bulk_tilings(self, dot: Instruction, p: Problem, epilogue: Epilogue) -> Sequence[bulk_tiling.Timed]:
         if not (self._copies_in_bulk and bulk_tiling.suits(p, self.target)):
             return ()
-        return bulk_tiling.timed_tilings(p, Finishing.of(epilogue), epilogue.is_bare, self.target)
+        finishing = Finishing.of(epilogue, self._has_company(dot, epilogue))
+        return bulk_tiling.timed_tilings(p, finishing, epilogue.is_bare, self.target)
+
+    def _has_company(self, dot: Instruction, epilogue: Epilogue) -> bool:
+        """Whether another product can run beside this one. The library's kernels gain nothing by that."""
+        is_final = all(map(self.graph.is_final, epilogue.outputs))
+        return not self._library and is_final and self.graph.shares_operand(dot)
 
     def _generated(self, fused: Product, gemm: _Gemm) -> Iterator[Choice]:
-        for plan, _ in self._bulk_tilings(fused.problem, fused.epilogue)[: policy.MAX_TIMED_CHOICES // 2]:
+        timed = self._bulk_tilings(fused.dot, fused.problem, fused.epilogue)
+        for plan, _ in timed[: policy.MAX_TIMED_CHOICES // 2]:
             yield Choice((fused,), plan)
         copies = [gemm.operands[side].array for side in gemm.transposed]
         fused, bare = (self._with_rounded_rhs(x, copies) for x in (fused, self._oriented(gemm.bare())))
@@ -207,7 +222,7 @@ class GemmSelector:
         if not (call := self._library.choice(bare, map(gemm.product, gemm.epilogues))):
             return None
         p, done = bare.problem, call.products[0].epilogue
-        timed = self._bulk_tilings(p, bare.epilogue)
+        timed = self._bulk_tilings(gemm.dot, p, bare.epilogue)
         seconds = cost.library_seconds(p, self.target, timed[0].seconds if timed else inf)
         seconds += copying + cost.epilogue_seconds(done, p, self.target, is_generated=False)
         rest = cost.leftover_seconds(done, whole, p, self.target)

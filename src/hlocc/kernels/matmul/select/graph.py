@@ -57,6 +57,16 @@ class Graph:
             pending += self.users[inst]
         return True
 
+    def is_final(self, x: Instruction) -> bool:
+        """Whether `x` is a result that no work reads."""
+        return x in self._results and all(user.opcode == "tuple" for user in self.users[x])
+
+    def shares_operand(self, dot: Instruction) -> bool:
+        """Whether another dot reads one of its operands, as those of a layer's two gradients do."""
+        return any(
+            user is not dot and user.opcode in PRODUCTS for x in dot.operands for user in self.users[x]
+        )
+
     def is_in_memory(self, x: Instruction) -> bool:
         """Whether `x` is in memory in any case."""
         return x.opcode in (*GIVEN, "get-tuple-element", *_UPDATES) or x in self.stored
