@@ -164,3 +164,24 @@ def test_a_computed_tf32_operand_is_rounded_without_bias():
     np.testing.assert_array_equal(rounded[0, :4], x[0, :4])
     errors = rounded[1:].astype(float) / x[1:] - 1
     assert abs(errors).max() < 2**-10 and abs(errors.mean()) < 2**-15
+
+
+def test_bulk_copies_replace_the_library_only_where_they_gain_clearly():
+    def layer(x, up, bias, down):
+        return jax.nn.gelu(x @ up.T + bias) @ down.T
+
+    def plans(rows, width, hidden, dtype):
+        shapes = (rows, width), (hidden, width), (hidden,), (width, hidden)
+        args = (array(*shape, dtype=dtype) for shape in shapes)
+        return [matmul.plan for matmul in lowered(layer, *args, target="sm_90", libraries=True)[0]]
+
+    assert all(isinstance(plan, BlasLt) for plan in plans(8192, 1024, 4096, jnp.bfloat16))
+    assert plans(1024, 1024, 8192, "f")[1].copies_in_bulk
+
+
+def test_dots_of_equal_sizes_keep_their_own_epilogues():
+    def function(x, weights):
+        return [x @ w * scale for w, scale in zip(weights, (2, 3, 2, 1))]
+
+    matmuls, _ = lowered(function, array(2048, 2048), [array(2048, 2048)] * 4, target="sm_90", libraries=True)
+    assert sorted(matmul.plan.alpha for matmul in matmuls) == [1, 2, 2, 3]
