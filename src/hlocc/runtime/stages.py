@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from hlocc.intmath import round_up
 from hlocc.program import thunks as t
 from hlocc.runtime.device import Device, native_library
 from hlocc.runtime.executor import cpython, records
@@ -17,6 +18,7 @@ from hlocc.runtime.loaded import LoadedProgram
 
 _MIN_SAVED_BYTES = 1 << 20  # a stage costs a launch
 _MAX_STAGES = 32
+_COPIED_PER_SAVED_BYTE = 4  # at most, when the scratch grows
 
 
 class Stage(NamedTuple):
@@ -84,43 +86,74 @@ def plan_stages(
     births = {n: first_use.get(first_result + n, 0) for n in range(len(program.results)) if n not in donated}
     deaths = {n: last_use.get(t.FIRST_PARAMETER + n, 0) for n in releasable}
 
-    scratch = _scratch_sizes(places, program.temp_bytes)
-    born, freed = [after - before for before, after in itertools.pairwise([0, *scratch])], [0] * len(places)
+    born, freed = [0] * len(places), [0] * len(places)
     for number, step in births.items():
         born[step] += program.results[number].nbytes
     for number, step in deaths.items():
         freed[step] += program.parameters[number].nbytes
-    for start, stop in itertools.pairwise([0, *_cuts(born, freed), len(places)]):
-        steps, grows = range(start, stop), not start or scratch[stop - 1] > scratch[start - 1]
+    scratch = _scratch_sizes(_scratch_needs(places, program.temp_bytes), _bytes_held(born, freed))
+    growth = list(map(int.__sub__, scratch, [0, *scratch]))
+    cuts = _cuts(list(map(int.__add__, born, growth)), freed, growth)
+    for start, stop in itertools.pairwise([0, *cuts, len(places)]):
+        steps = range(start, stop)
         yield (
             steps,
-            scratch[stop - 1] if grows else 0,
+            scratch[start] if growth[start] else 0,
             [number for number, step in births.items() if step in steps],
             [number for number in releasable if first_write.get(t.FIRST_PARAMETER + number, -1) in steps],
             [number for number, step in deaths.items() if step in steps],
         )
 
 
-def _scratch_sizes(places: Sequence[Sequence[t.Slice]], total: int) -> list[int]:
-    """The scratch that the steps up to each one need. It is the total halved some times, so it is seldom copied."""
+def _bytes_held(born: Sequence[int], freed: Sequence[int]) -> list[int]:
+    """During each step, counted from the start of the run."""
+    return list(itertools.accumulate(map(int.__sub__, born, [0, *freed])))
+
+
+def _scratch_needs(places: Sequence[Sequence[t.Slice]], total: int) -> list[int]:
+    """The scratch that the steps up to each one need."""
     ends = (
         max((x.offset + x.size for x in touched if x.allocation == t.SCRATCH), default=0)
         for touched in places
     )
-    return [
-        total >> max((total // max(end, 1)).bit_length() - 1, 0) for end in itertools.accumulate(ends, max)
-    ]
+    return [min(round_up(end, t.ALIGNMENT), total) for end in itertools.accumulate(ends, max)]
 
 
-def _cuts(born: Sequence[int], freed: Sequence[int]) -> Iterator[int]:
+class _Growth(NamedTuple):
+    """One way to size the scratch for the steps so far."""
+
+    peak: int
+    copied: int
+    sizes: tuple[tuple[int, int], ...]  # each with the step before which it ends
+
+
+def _scratch_sizes(needs: Sequence[int], held: Sequence[int]) -> list[int]:
+    """The scratch in each step, for the lowest peak that is worth its copies. A copy needs both blocks at once."""
+    stops = [step for step in range(1, len(needs)) if needs[step] > needs[step - 1]] + [len(needs)]
+    best = {0: _Growth(0, 0, ())}
+    for stop in stops:
+        size, ways, most, end = needs[stop - 1], [], held[stop - 1], stop
+        for start, earlier in reversed(best.items()):
+            most, end, old = max(most, *held[start:end]), start, needs[start - 1] if start else 0
+            peak = max(earlier.peak, most + size, held[start] + old + size)
+            ways.append(_Growth(peak, earlier.copied + old, (*earlier.sizes, (size, stop))))
+        best[stop] = min(ways, key=lambda way: way.peak + way.copied // _COPIED_PER_SAVED_BYTE)
+    sizes: list[int] = []
+    for size, stop in best[len(needs)].sizes:
+        sizes += [size] * (stop - len(sizes))
+    return sizes
+
+
+def _cuts(born: Sequence[int], freed: Sequence[int], growth: Sequence[int]) -> Iterator[int]:
     """The fewest steps at which to start a stage, for nearly the peak that a cut before every step would give.
 
-    `born` and `freed` are the bytes that each step needs first, and needs last.
+    `born` and `freed` are the bytes that each step needs first, and needs last. Any `growth` of the scratch
+    starts a stage too.
     """
     allocated, released = list(itertools.accumulate(born)), [0, *itertools.accumulate(freed)]
-    peak, start = max(map(int.__sub__, allocated, released)), 0
+    peak, start = max(_bytes_held(born, freed)), 0
     slack = max(_MIN_SAVED_BYTES, allocated[-1] // _MAX_STAGES)
     for step, total in enumerate(allocated):
-        if total - released[start] > peak + slack:
+        if step and (growth[step] or total - released[start] > peak + slack):
             yield step
             start = step
