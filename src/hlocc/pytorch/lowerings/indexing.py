@@ -66,6 +66,11 @@ def take(call: Call, x: Array, index: Array) -> Array:
     return x.flatten().take(checked(call, index, x.size, from_end=True))
 
 
+@lowers("put")
+def put(call: Call, x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
+    return index_put(call, x.flatten(), [index.flatten()], source.flatten(), accumulate).reshape(x.dims)
+
+
 def take_along(x: Array, positions: Array, axis: int) -> Array:
     """`numpy.take_along_axis`, for arrays that agree on all other axes."""
     batch = other_axes(x.rank, [axis])
