@@ -194,13 +194,13 @@ def _trilinear(*args: Any) -> Tensor:
 
 @_decomposes(aten._cdist_forward.default)
 def _cdist(x: Tensor, y: Tensor, order: float, compute_mode: int | None = None) -> Tensor:
-    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, max(x.dim(), y.dim()))
 
 
 @_decomposes(aten._pdist_forward.default)
 def _pdist(x: Tensor, order: float = 2) -> Tensor:
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return torch.linalg.vector_norm(x[first] - x[second], order, -1)
+    return torch.linalg.vector_norm(x[first] - x[second], order, 1)
 
 
 @_decomposes(aten._weight_norm_interface_backward.default)
