@@ -129,10 +129,16 @@ def test_a_view_of_a_mutated_input_that_outlives_a_piece(device):
     assert_same([ours], [theirs])
 
 
+def test_scratch_grows_only_where_that_lowers_the_peak():
+    needs = [10, 20, 20, 100]
+    assert stages._scratch_sizes(needs, held=[0, 0, -200, -200]) == [20, 20, 20, 100]
+    assert stages._scratch_sizes(needs, held=[0, 0, 0, 0]) == [100] * 4
+
+
 def test_scratch_that_grows_between_stages(device, monkeypatch):
     sizes, grown = [], Launcher._grown
     monkeypatch.setattr(Launcher, "_grown", lambda *args: sizes.append(args[2]) or grown(*args))
-    monkeypatch.setattr(stages, "_MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(stages, "_scratch_sizes", lambda needs, held: needs)
     layers = [
         x for _ in range(4) for x in (torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.AvgPool2d((4, 1)))
     ]
