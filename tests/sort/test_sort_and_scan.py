@@ -77,6 +77,12 @@ def test_a_block_sorts_several_tiles_in_turn(target, tile, monkeypatch):
     np.testing.assert_array_equal(compute(jnp.argsort, x, target=target)[0], np.argsort(x, kind="stable"))
 
 
+def test_a_row_that_is_shorter_than_a_tile(target, monkeypatch):
+    monkeypatch.setattr(lowering, "_radix_tile", lambda *_: 4096)
+    x = draw((2, 2100), np.int16)
+    np.testing.assert_array_equal(compute(jnp.argsort, x, target=target)[0], np.argsort(x, kind="stable"))
+
+
 @pytest.mark.parametrize("length", [100, 3000])
 def test_sorting_by_several_keys(target, length):
     first, second = draw((length,), np.int8, 5), draw((length,), BF16, 9)

@@ -55,6 +55,7 @@ class KernelBuilder(ControlFlow):
         self.low_occupancy = False  # too few threads to fill the chip, so each may have all the registers
         self.is_cooperative = False  # its blocks wait for each other, so all must be on the chip at once
         self.is_plain = False  # its code is as it should run, so that LLVM may do less
+        self.needs_strength_reduction = True  # of its loops, on an NVIDIA GPU
         self.required_threads = BLOCK if caller else None  # a subroutine has its caller's block
         # Answers the next `arguments` in its place.
         self.adapt_arguments: Callable[..., list[Ref]] | None = None
@@ -79,7 +80,11 @@ class KernelBuilder(ControlFlow):
         )
         if not isinstance(abi := self._abi, GpuAbi):
             return source
-        return source._replace(dynamic_lds_bytes=abi.dynamic_lds_bytes, tensor_maps=tuple(abi.tensor_maps))
+        return source._replace(
+            dynamic_lds_bytes=abi.dynamic_lds_bytes,
+            tensor_maps=tuple(abi.tensor_maps),
+            needs_strength_reduction=self.needs_strength_reduction,
+        )
 
     def _function(self, name: str) -> str:
         return self._writer.function(self._abi.header(name, self.threads, self.low_occupancy))

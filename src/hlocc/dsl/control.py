@@ -107,8 +107,11 @@ class ControlFlow:
         self._join(after, [(before, region.on_entry), (w.block, _snapshot(region))])
 
     @contextmanager
-    def loop(self) -> Iterator[None]:
-        """Repeats the block until a `leave_unless` in it ends the loop."""
+    def loop(self, *, rolled: bool = False) -> Iterator[None]:
+        """Repeats the block until a `leave_unless` in it ends the loop.
+
+        ptxas unrolls a loop as it sees fit, at a cost in compile time, unless it is `rolled`.
+        """
         self.has_loops = True
         w = self._writer
         before, head, after = w.block, w.fresh("loop"), w.fresh("after")
@@ -117,7 +120,9 @@ class ControlFlow:
         handle = w.begin_block(head)
         with self._inside(region):
             yield
-        w.statement(f"br label %{head}")
+        if rolled:
+            w.globals.definitions["!0"] = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
+        w.statement(f"br label %{head}" + (", !llvm.loop !0" if rolled else ""))
         for variable, phi in region.phis.items():
             w.prepend(handle, _phi(phi, [(before, region.on_entry[variable]), (w.block, variable.current)]))
         self._join(after, [(block, region.phis | values) for block, values in region.exits])
@@ -137,7 +142,9 @@ class ControlFlow:
             yield
 
     @contextmanager
-    def range(self, start: Integer, stop: Integer | None = None, step: Integer = 1) -> Iterator[Value]:
+    def range(
+        self, start: Integer, stop: Integer | None = None, step: Integer = 1, *, rolled: bool = False
+    ) -> Iterator[Value]:
         """A loop like Python's `range`, with a positive step. Its bounds must fit a signed integer.
 
         The counter has the type of the bounds, and is a u32 if both are Python numbers.
@@ -149,7 +156,8 @@ class ControlFlow:
                 yield number
             return
         counter = self.var(first)
-        with self.while_(lambda: counter.value.signed < end.signed):
+        with self.loop(rolled=rolled):
+            self.leave_unless(counter.value.signed < end.signed)
             yield counter.value
             counter.value = arithmetic("add", counter.value, step, "nsw")
 

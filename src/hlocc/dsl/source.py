@@ -19,6 +19,7 @@ class LlvmSource(NamedTuple):
     is_plain: bool = False  # see `KernelBuilder.is_plain`
     dynamic_lds_bytes: int = 0
     tensor_maps: tuple[TensorMap, ...] = ()  # parameters that follow the pointers
+    needs_strength_reduction: bool = True  # see `KernelBuilder`
 
 
 class Descriptor(NamedTuple):

@@ -109,7 +109,9 @@ def _compile(source: LlvmSource, name: str, setting: Setting, generator: Generat
         else:
             _optimize(module, machine, tools)
         llvm_ir = str(module) if setting.listings else ""
-        set_switches(target, tools, is_plain=source.is_plain)
+        set_switches(
+            target, tools, is_plain=source.is_plain, needs_strength_reduction=source.needs_strength_reduction
+        )
         binary, assembly = generator(module, machine, name, setting)
     return CompiledKernel(
         name,

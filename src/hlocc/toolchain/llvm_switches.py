@@ -11,7 +11,7 @@ from hlocc.toolchain.tools import Tools
 
 Switch = tuple[str, bool]  # an option, and the value that is not its default
 
-# It can take a third of code generation. It speeds up a product's inner loop, but no plain kernel.
+# It can take a third of code generation. It speeds up a product's inner loop, but no plain kernel on x86.
 _NO_STRENGTH_REDUCTION = "disable-lsr", True
 # These look for what C compilers write and no emitter does, or they only make scalar code shorter.
 _IDLE_ON_X86 = {
@@ -33,11 +33,16 @@ _IDLE_ON_X86 = {
 _in_force: set[Switch] = set()
 
 
-def set_switches(target: Target, tools: Tools, *, is_plain: bool) -> None:
+def set_switches(
+    target: Target, tools: Tools, *, is_plain: bool, needs_strength_reduction: bool = True
+) -> None:
     """A user who gives LLVM options of their own gets all of its passes."""
     wanted: set[Switch] = set()
-    if tools.llvm_level is None and not tools.llvm_options and target.triple.startswith("x86"):
-        wanted = _IDLE_ON_X86 | {_NO_STRENGTH_REDUCTION} if is_plain else _IDLE_ON_X86
+    if tools.llvm_level is None and not tools.llvm_options:
+        if target.triple.startswith("x86"):
+            wanted = _IDLE_ON_X86 | {_NO_STRENGTH_REDUCTION} if is_plain else _IDLE_ON_X86
+        elif target.vendor == "nvidia" and not needs_strength_reduction:
+            wanted = {_NO_STRENGTH_REDUCTION}
     for switch in wanted ^ _in_force:
         option, value = switch
         llvm.set_option("hlocc", f"-{option}={int(value == (switch in wanted))}")

@@ -15,6 +15,7 @@ from hlocc.dsl import (
     add,
     atomic_add,
     match_lanes,
+    maximum,
     minimum,
     popcount,
     saturating_subtract,
@@ -30,7 +31,7 @@ from hlocc.plan.spec import LlvmKernel
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS  # and the threads of a block
-_RANKED_TOGETHER = 2  # elements of a thread
+_RANKED_TOGETHER, _MOVED_TOGETHER = 2, 4  # elements of a thread
 _CPU_LANES = 8
 
 
@@ -63,13 +64,24 @@ class _Chunk:
                     for source, result in zip(self.sources, results):
                         result[place] = source[first + lane]
 
-    def read_tile(self, start: Value, past_end: int) -> tuple[list[list[Value]], list[Value]]:
-        """A thread's elements and their digits, which are `past_end` beyond the row. Each wave has one stretch."""
-        k, length, wave_size = self.k, self.rows.length, self.k.target.wave_size
-        stretch = self.tile // DIGITS * wave_size
-        positions = [start + k.wave * stretch + k.lane + n for n in range(0, stretch, wave_size)]
-        elements = [[source[minimum(p, length - 1)] for source in self.sources] for p in positions]
-        return elements, [select(p < length, self.digit(x), past_end) for p, x in zip(positions, elements)]
+    def overlap(self, start: Value) -> Value:
+        """By how much a tile is moved back so as to end with the row, which spares its loads their bounds checks."""
+        if self.rows.length % self.tile == 0:
+            return self.k.constant(0)
+        return saturating_subtract(start + self.tile, self.rows.length)
+
+    def read_tile(self, start: Value, in_overlap: int) -> tuple[list[list[Value]], list[Value]]:
+        """A thread's elements and their digits, which are `in_overlap` before `start`. Each wave has one stretch."""
+        k, overlap = self.k, self.overlap(start)
+        stretch = self.tile // DIGITS * k.target.wave_size
+        first, offsets = k.wave * stretch + k.lane, range(0, stretch, k.target.wave_size)
+        if self.rows.length < self.tile:
+            elements = [[x[saturating_subtract(first + n, overlap)] for x in self.sources] for n in offsets]
+        else:
+            own = [source.at(start - overlap + first) for source in self.sources]
+            elements = [[x[n] for x in own] for n in offsets]
+        digits = [select(first + n < overlap, in_overlap, self.digit(x)) for n, x in zip(offsets, elements)]
+        return elements, digits
 
 
 @dataclass(frozen=True)
@@ -87,7 +99,7 @@ class _RadixPass(LlvmKernel):
 
     @contextmanager
     def each_chunk(self, k: KernelBuilder, operands: Sequence[Ref], shift: Ref) -> Iterator[_Chunk]:
-        k.is_plain, chunks = True, self.table.length
+        k.is_plain, k.needs_strength_reduction, chunks = True, False, self.table.length
         with k.items(self.rows.number * chunks, work=self.chunk, team=DIGITS, threads=DIGITS) as item:
             row, number = item // chunks, (item % chunks).to(U32)
             begin, sources = number * self.chunk, [x.raw for x in self.rows.select(operands, row)]
@@ -102,13 +114,13 @@ class RadixHistogram(_RadixPass):
     def build(self, k: KernelBuilder) -> None:
         *operands, shift, table = k.arguments([*self.types, U32], [U32])
         with self.each_chunk(k, operands, shift) as chunk:
-            counts = k.shared(U32, DIGITS + 1)  # the last is for positions beyond the row
+            counts = k.shared(U32, DIGITS + 1)  # the last is for positions in an overlap
             with k.strided(DIGITS + 1) as digit:
                 counts[digit] = 0
             k.barrier()
             if k.target.is_gpu:
                 with k.range(chunk.begin, chunk.end, self.tile) as start:
-                    for digit in chunk.read_tile(start, past_end=DIGITS)[1]:
+                    for digit in chunk.read_tile(start, in_overlap=DIGITS)[1]:
                         atomic_add(counts.at(digit), k.constant(1))
             else:
                 chunk.count_in_order(counts)
@@ -155,14 +167,16 @@ class RadixScatter(_RadixPass):
 def _scatter_tile(k: KernelBuilder, chunk: _Chunk, start: Value, cursor: Value, results: list[Ref]) -> Value:
     """Sorts a tile in shared memory, so that each digit's elements are written together.
 
-    `cursor` is where the next element with this thread's digit goes. Gives the number of those in the tile.
+    `cursor` is where the next element with this thread's digit goes. Gives the number of those in the tile,
+    which for the last tile of a row may be too high.
     """
     waves = DIGITS // k.target.wave_size
     counters = k.shared(U32, waves * DIGITS).shaped(waves, DIGITS)
     displacements = k.shared(U32, DIGITS)  # from a slot of the sorted tile to a position in the row
     sorted_digits = k.shared(U8, chunk.tile)
     staging = k.shared(U8, chunk.tile * max(result.dtype.itemsize for result in results))
-    elements, digits = chunk.read_tile(start, past_end=DIGITS - 1)  # so that those stay last
+    elements, digits = chunk.read_tile(start, in_overlap=0)  # so that those stay first
+    overlap = chunk.overlap(start)
 
     # Rank within each wave. The queue turns through registers, so the loop need not be unrolled.
     for wave in range(waves):
@@ -181,7 +195,7 @@ def _scatter_tile(k: KernelBuilder, chunk: _Chunk, start: Value, cursor: Value, 
     first = _exclusive_sum(k, before[-1])
     for wave in range(waves):
         counters[wave, k.thread] = first + before[wave]
-    displacements[k.thread] = cursor - first
+    displacements[k.thread] = cursor - maximum(first, overlap)
     k.barrier()
 
     # Scatter into the tile, and from there into the row.
@@ -196,11 +210,12 @@ def _scatter_tile(k: KernelBuilder, chunk: _Chunk, start: Value, cursor: Value, 
         for slot, element in zip(slots, elements):
             staged[slot] = element[operand]
         k.barrier()
-        own = [k.thread + n for n in range(0, chunk.tile, DIGITS)]
-        moves = [(displacements[sorted_digits[slot]] + slot, staged[slot]) for slot in own]
-        for slot, (place, value) in zip(own, moves):
-            with k.when(slot < chunk.end - start):
-                result[place] = value
+        with k.range(k.thread, chunk.tile, _MOVED_TOGETHER * DIGITS, rolled=True) as first_slot:
+            own = [first_slot + n * DIGITS for n in range(_MOVED_TOGETHER)]
+            moves = [(displacements[sorted_digits[slot]] + slot, staged[slot]) for slot in own]
+            for slot, (place, value) in zip(own, moves):
+                with k.when(slot >= overlap):
+                    result[place] = value
     return before[-1]
 
 
