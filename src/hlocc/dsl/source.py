@@ -42,6 +42,7 @@ class TritonSource(NamedTuple):
     backend_options: tuple[tuple[str, Any], ...] = ()
     uses_buffers: bool = False  # a promise that every access is within 2 GiB after its pointer
     descriptors: tuple[Descriptor, ...] = ()
+    is_plain: bool = False  # it runs as fast on an NVIDIA GPU without LLVM's optimizer
 
 
 class TritonIrSource(NamedTuple):

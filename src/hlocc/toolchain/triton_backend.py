@@ -26,7 +26,7 @@ from hlocc.toolchain import binaries
 from hlocc.toolchain.cache import cache_key
 from hlocc.toolchain.jobs import Setting, TritonLaunch
 from hlocc.toolchain.resources import kernel_resources
-from hlocc.toolchain.triton_shortcuts import small_library, without_mlir_cleanup
+from hlocc.toolchain.triton_shortcuts import quick_front_end, small_library, without_cleanup
 
 Source = TritonSource | TritonIrSource
 
@@ -64,12 +64,12 @@ def _signature(source: TritonSource) -> list[tuple[str, bool]]:
 def _identity(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_identity(item) for item in value]
-    return value.cache_key if hasattr(value, "arg_names") else value  # a Triton function, by its source
+    return value.src if hasattr(value, "arg_names") else value  # a Triton function, by its source
 
 
 def _variant(source: TritonSource) -> str:
     constants = [(name, _identity(value)) for name, value in sorted(source.constants.items())]
-    settings = (source.warps, source.stages, source.backend_options, source.uses_buffers)
+    settings = (source.warps, source.stages, source.backend_options, source.uses_buffers, source.is_plain)
     return cache_key(repr((_identity(source.function), _signature(source), constants, settings)))
 
 
@@ -179,7 +179,7 @@ def _stages(source: Source, backend: Any, **more_options: Any) -> tuple[Any, dic
 
 def _lower_for_nvidia(source: Source, backend: Any, module: Any, metadata: dict[str, Any]) -> Any:
     _, stages = _stages(source, backend, **small_library(module))
-    with without_mlir_cleanup():
+    with without_cleanup(is_plain=isinstance(source, TritonSource) and source.is_plain):
         return stages["llir"](module, metadata)
 
 
@@ -199,7 +199,8 @@ def _compile(source: Source, setting: Setting, stand_in: str | None) -> Compiled
     else:
         name = f"{source.function.__name__.strip('_')}_{_variant(source)[:16]}"
         source.function._repr = lambda _: name  # Triton's hook for the symbol
-        code = module_from_ast(_ast_source(source), backend, options)
+        with quick_front_end():
+            code = module_from_ast(_ast_source(source), backend, options)
     metadata = {"target": backend.target, **options.__dict__}
     binaries.job_folder()
     made = {}

@@ -1,11 +1,16 @@
-"""Spares Triton the steps of its lowering for NVIDIA that take a fifth of its time and barely change its code."""
+"""Spares Triton the steps that take up to two fifths of its time and barely change its code."""
 
 import contextlib
+import functools
+import inspect
 import re
+import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
-from triton._C.libtriton import passes
+from triton._C.libtriton import llvm, passes
+from triton.compiler import code_generator
 
 from hlocc.toolchain.binaries import job_folder
 
@@ -36,14 +41,52 @@ done:
 
 
 @contextlib.contextmanager
-def without_mlir_cleanup() -> Iterator[None]:
-    """Leaves out canonicalization and CSE. Once tensors are unrolled these are slow, and LLVM does them again."""
-    saved = passes.common.add_canonicalizer, passes.common.add_cse
-    passes.common.add_canonicalizer = passes.common.add_cse = lambda manager: None
+def _replaced(owner: object, **attributes: object) -> Iterator[None]:
+    saved = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     try:
+        for name in saved:
+            setattr(owner, name, attributes[name])
         yield
     finally:
-        passes.common.add_canonicalizer, passes.common.add_cse = saved
+        for name, value in saved.items():
+            setattr(owner, name, value)
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def without_cleanup(*, is_plain: bool) -> Iterator[None]:
+    """Leaves out canonicalization and CSE, which are slow once tensors are unrolled, and which LLVM does again.
+
+    A plain kernel also does without LLVM's optimizer, and is left to its code generator and ptxas.
+    """
+    with (
+        _replaced(passes.common, add_canonicalizer=_nothing, add_cse=_nothing, add_symbol_dce=_nothing),
+        _replaced(llvm, OPTIMIZE_O3=llvm.OPTIMIZE_O0 if is_plain else llvm.OPTIMIZE_O3),
+    ):
+        yield
+
+
+def quick_front_end() -> contextlib.AbstractContextManager[None]:
+    """Triton 3.6 sets warning filters for each node of a kernel, and inspects the callee's signature for each call."""
+    return _replaced(
+        code_generator,
+        warnings=SimpleNamespace(
+            **vars(warnings) | {"catch_warnings": contextlib.nullcontext, "simplefilter": _nothing}
+        ),
+        inspect=SimpleNamespace(**vars(inspect) | {"signature": _signature}),
+    )
+
+
+def _signature(callee: Any) -> inspect.Signature:
+    """A method's has its `self` too. Triton only looks for parameters of its own there."""
+    function = getattr(callee, "__func__", callee)
+    return _function_signature(function) if inspect.isfunction(function) else inspect.signature(callee)
+
+
+_function_signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 
 def small_library(module: Any) -> dict[str, Any]:

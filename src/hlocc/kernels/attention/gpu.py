@@ -105,6 +105,7 @@ class TritonAttention(TritonKernel):
             stages=tiles.stages,
             backend_options=tuple(options.items()),
             uses_buffers=self.uses_buffers,
+            is_plain=True,
         )
 
 

@@ -159,7 +159,9 @@ class ImplicitGemm(TritonKernel):
         if self.epilogue:  # it names its FMAs
             options["enable_fp_fusion"] = False
         uses_buffers = amd.fits_buffers(target, largest * plan.splits * F32.itemsize)
-        return source._replace(backend_options=tuple(options.items()), uses_buffers=uses_buffers)
+        return source._replace(
+            backend_options=tuple(options.items()), uses_buffers=uses_buffers, is_plain=True
+        )
 
     def _finished(self, code: Code, total: str) -> str:
         if not self.epilogue:
