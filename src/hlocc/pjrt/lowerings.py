@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, debugging, dispatch
+from jax._src import checkify, config, debugging, dispatch
 from jax._src.interpreters import mlir
 from jax._src.lax import lax
 
@@ -64,5 +64,6 @@ def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
         and {lhs.dtype.name, ctx.avals_out[0].dtype.name} <= {"bfloat16", "float16", "float32", "float64"}
         and isinstance(params["precision"], tuple | None)
     ):
-        params["platform"] = "gpu"
-    return lax._ragged_dot_general_lower(ctx, *operands, **params)
+        return lax._ragged_dot_general_lower(ctx, *operands, **params, platform="gpu")
+    with config.jax_ragged_dot_use_ragged_dot_instruction(False):
+        return lax._ragged_dot_general_lower(ctx, *operands, **params)
