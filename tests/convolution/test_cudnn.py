@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(not TARGETS[0].startswith("sm_"), reason="needs 
 @pytest.mark.parametrize("name", CASES)
 def test_layer_and_gradients(name, dtype, tolerance):
     function, args = layer(CASES[name], dtype)
-    if name == "strided" or (dtype is np.float32 and "depthwise" not in name):
+    is_convolution = name != "pointwise"  # that one is a product
+    if name == "strided" or (dtype is np.float32 and is_convolution and "depthwise" not in name):
         assert library_calls(hlocc.compile(jax.jit(function).lower(*args), target=TARGETS[0]))
     assert_matches_xla(function, *args, target=TARGETS[0], tolerance=tolerance)
 
@@ -26,9 +27,11 @@ def test_scratch_survives_caching_and_saving(options, tmp_path):
     function, args = layer(CASES["strided"], jnp.bfloat16)
     fresh, cached = (hlocc.compile(jax.jit(function).lower(*args), TARGETS[0], **options) for _ in range(2))
     cached.save(tmp_path / "layer.hlx")
+    # The fastest algorithm may be one that needs no scratch.
+    assert "autotune" in options or any(call["algorithm"][1] for call in library_calls(fresh))
     expected = jax.tree.leaves(function(*args))
     for executable in (fresh, cached, hlocc.load(tmp_path / "layer.hlx")):
-        assert any(call["algorithm"][1] for call in library_calls(executable))
+        assert library_calls(executable) == library_calls(fresh) != []
         for ours, theirs in zip(executable(*args), expected):
             ours, theirs = np.asarray(ours).astype(float), np.asarray(theirs).astype(float)
             assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(theirs)

@@ -114,7 +114,8 @@ def test_products_read_and_write_slots_without_copies(target):
     # The carried activations and their gradient.
     assert copied_bytes(steps_in_loops(plan)) <= 2 * args[1].nbytes
     assert all(step.inputs() for step in plan.steps), "no stack is zeroed"
-    assert_matches_xla(function, *args, target=target)
+    with jax.default_matmul_precision("highest"):
+        assert_matches_xla(function, *args, target=target)
 
 
 def test_slots_within_slots():
