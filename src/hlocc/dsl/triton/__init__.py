@@ -7,7 +7,6 @@ from hlocc.dsl.triton.formats import element_type, pointer_type, register_type
 from hlocc.dsl.triton.scalar_ops import (
     apply_function,
     apply_node,
-    digit_expression,
     from_storage,
     index_expression,
     literal,
@@ -22,7 +21,6 @@ __all__ = [
     "Template",
     "apply_function",
     "apply_node",
-    "digit_expression",
     "element_type",
     "from_storage",
     "index_expression",

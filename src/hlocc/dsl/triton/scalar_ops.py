@@ -161,13 +161,13 @@ def from_storage(code: Code, loaded: str, dtype: DType) -> str:
 def index_expression(index: Index, variables: Mapping[int, str], loaded: Mapping[int, str] = {}) -> str:
     """An index as a sum of digits, given the expressions of its variables and of the nodes whose values it takes."""
     terms = [
-        digit_expression(digit, variables, loaded) + ("" if digit.stride == 1 else f" * {digit.stride}")
+        _digit_expression(digit, variables, loaded) + ("" if digit.stride == 1 else f" * {digit.stride}")
         for digit in index.digits()
     ]
     return " + ".join([*terms, str(index.offset)] if index.offset or not terms else terms)
 
 
-def digit_expression(digit: Digit, variables: Mapping[int, str], loaded: Mapping[int, str]) -> str:
+def _digit_expression(digit: Digit, variables: Mapping[int, str], loaded: Mapping[int, str]) -> str:
     """A digit of an index, without its stride."""
     atom = digit.atom
     if atom.kind == QUOTIENT:

@@ -196,7 +196,9 @@ def candidate_tiles(form: Form, target: Target) -> list[Tiles]:
     No tile is so low that Triton would take another matrix instruction for it. The parts of a split sum
     end where tiles do, and can be compared only if those stay.
     """
-    first, extents = _triton_tiles(form, target), form.scores.extents
+    first, extents = gpu_tiles(form, target), form.scores.extents
+    if first.is_warpgroup:
+        return [first, first._replace(owned=STRIP, stages=3, occupancy=1), _triton_tiles(form, target)]
     others = [first._replace(stages=n) for n in (first.stages - 1, first.stages + 1) if n > 0]
     others.append(first._replace(warps=4 if first.warps > 4 else 8))
     if form.splits == 1:
@@ -208,10 +210,7 @@ def candidate_tiles(form: Form, target: Target) -> list[Tiles]:
             others.append(first._replace(swept=2 * first.swept))
         if first.swept >= _TYPICAL_TILE:
             others.append(first._replace(swept=first.swept // 2))
-    candidates = [first, *(tiles._replace(occupancy=0) for tiles in others)]
-    if (default := gpu_tiles(form, target)).is_warpgroup:
-        return [default, default._replace(owned=STRIP, stages=3, occupancy=1), first]
-    return candidates
+    return [first, *(tiles._replace(occupancy=0) for tiles in others)]
 
 
 def _largest_tiles(form: Form, target: Target, *, depth: int, head_bytes: int, has_unit: bool) -> Tiles:
